@@ -1,0 +1,43 @@
+"""Fault injection and simulation testing for code that calls LLMs."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from pytest_llmfault import faults, specs, strategies
+    from pytest_llmfault._harness.harness import LLMFault
+    from pytest_llmfault._model.errors import NotExercised, SpecViolation
+    from pytest_llmfault._model.messages import Request, ToolCall
+
+__all__ = [
+    "LLMFault",
+    "NotExercised",
+    "Request",
+    "SpecViolation",
+    "ToolCall",
+    "faults",
+    "specs",
+    "strategies",
+]
+
+# pytest imports this package on every run, so nothing else is loaded until it is asked for.
+_HOMES = {
+    "LLMFault": "_harness.harness",
+    "NotExercised": "_model.errors",
+    "Request": "_model.messages",
+    "SpecViolation": "_model.errors",
+    "ToolCall": "_model.messages",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name in _HOMES:
+            return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+        if name in __all__:
+            return import_module(f"{__name__}.{name}")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

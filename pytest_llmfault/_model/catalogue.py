@@ -1,0 +1,50 @@
+"""The register of fault kinds, which `pytest_llmfault.faults` fills as it defines them."""
+
+from collections.abc import Callable, Iterable
+from typing import TypeVar, get_args
+
+from pytest_llmfault._model.faults import Fault, Resend, Severity
+from pytest_llmfault._model.validation import check_choice
+
+F = TypeVar("F", bound=Callable[..., Fault])
+
+# In the order of definition, which is from mild to harsh: the order that shrinking follows.
+KINDS: dict[str, Callable[..., Fault]] = {}
+# The kinds that make no sense without an argument.
+_NEED_ARGUMENTS = {"latency", "http", "tool_result"}
+
+
+def register(constructor: F) -> F:
+    KINDS[constructor.__name__] = constructor
+    return constructor
+
+
+def plain_faults() -> list[Fault]:
+    """One fault of every kind that needs no argument."""
+    return [make() for kind, make in KINDS.items() if kind not in _NEED_ARGUMENTS]
+
+
+def as_fault(entry: object) -> Fault:
+    """The fault that a user means by a fault or a kind's name."""
+    if isinstance(entry, Fault):
+        return entry
+    if isinstance(entry, str):
+        check_choice("fault", entry, KINDS)
+        if entry in _NEED_ARGUMENTS:
+            raise ValueError(f"The fault {entry!r} needs an argument: write faults.{entry}(...).")
+        return KINDS[entry]()
+    if entry in KINDS.values():
+        raise TypeError(f"Call the fault: write faults.{getattr(entry, '__name__', '')}().")
+    raise TypeError(f"Expected a fault, such as faults.rate_limit(), or its name: got {entry!r}.")
+
+
+def selectors(names: str | Iterable[str]) -> tuple[str, ...]:
+    """Checks the value of a `kinds=` or `on=`: kinds, severities and `resend` values."""
+    chosen = (names,) if isinstance(names, str) else tuple(names)
+    for name in chosen:
+        check_choice("fault kind", name, [*KINDS, *get_args(Severity), *get_args(Resend)])
+    return chosen
+
+
+def is_selected(fault: Fault, chosen: tuple[str, ...]) -> bool:
+    return fault.kind in chosen or fault.severity in chosen or fault.resend in chosen

@@ -1,0 +1,135 @@
+"""What happened in a run. Times are seconds on the harness's clock.
+
+Many events share one simulated instant, so `start_order` and `end_order` number every start and
+end in the order in which they came.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Generic, Literal, NamedTuple, TypeVar, cast
+
+from pytest_llmfault._model.faults import Fault
+from pytest_llmfault._model.messages import Reply, Request
+
+T = TypeVar("T")
+
+# ok: a healthy reply arrived. failed: the fault reached the client, or its own timeout fired.
+# cancelled: the application let go first. pending: none of these yet.
+Outcome = Literal["ok", "failed", "cancelled", "pending"]
+Source = Literal["reply", "cassette", "mock", "synthetic", "off-cassette", "live"]
+
+
+class RequestTimeouts(NamedTuple):
+    connect: float | None = None
+    read: float | None = None
+    write: float | None = None
+    pool: float | None = None
+
+
+class Site(NamedTuple):
+    """A line of the application."""
+
+    file: str
+    line: int
+    function: str
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Attempt:
+    """One HTTP request to a provider."""
+
+    number: int  # from 1
+    request: Request = field(repr=False)
+    fault: Fault | None = None  # injected, or found in a recorded or mocked response
+    status: int | None = None
+    started: float
+    ended: float | None = None
+    outcome: Outcome = "pending"
+    timeouts: RequestTimeouts = field(default=RequestTimeouts(), repr=False)
+    sdk_retry: int = 0  # 0 for the request that the application made, then 1, 2, ...
+    call: int | None = None  # the number of the call that caused it
+
+    actor: int = field(default=0, repr=False)  # one number for each task or thread
+    site: Site | None = field(default=None, repr=False)
+    start_order: int = field(default=0, repr=False)
+    end_order: int | None = field(default=None, repr=False)
+    stamp: str = field(default="", repr=False)  # what its markers begin with
+    source: Source | None = field(default=None, repr=False)  # of the healthy reply, if one was used
+    reply: Reply | None = field(default=None, repr=False)  # as the provider sent it
+    intact: Reply | None = field(default=None, repr=False)  # before a fault cut or edited it
+    timed_out: bool = field(default=False, repr=False)  # by the request's own timeout
+    endless: bool = field(default=False, repr=False)  # nothing ended its wait, so we did
+    closed: bool = field(default=True, repr=False)  # False while its response is held open
+    # A transport of the user's that the fault was answered above: its retries cannot be seen.
+    bypassed_transport: str | None = field(default=None, repr=False)
+
+    @property
+    def provider(self) -> str:
+        return self.request.provider
+
+    @property
+    def host(self) -> str:
+        return self.request.host
+
+    @property
+    def model(self) -> str:
+        return self.request.model
+
+    @property
+    def api(self) -> str:
+        return self.request.api
+
+    @property
+    def stream(self) -> bool:
+        return self.request.stream
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Call(Generic[T]):
+    """One finished call of the application, with its result or its exception."""
+
+    number: int  # from 1
+    name: str
+    args: tuple[Any, ...] = ()
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+    started: float
+    ended: float
+    error: BaseException | None = None
+    value: T | None = None  # of an iterator that raised, the items that came first
+    attempts: list[Attempt] = field(default_factory=list, repr=False)
+    start_order: int = field(default=0, repr=False)
+    end_order: int = field(default=0, repr=False)
+
+    @property
+    def duration(self) -> float:
+        return self.ended - self.started
+
+    def result(self) -> T:
+        """What the application returned. If it raised, that is raised again."""
+        if self.error is not None:
+            raise self.error
+        return cast(T, self.value)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class BlockedLoop:
+    """A blocking sleep on an event loop, other than in sync code that the test gave to `run`."""
+
+    at: float
+    seconds: float
+    call: int | None
+    actor: int
+    site: Site | None
+    order: int
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Record:
+    """Everything up to `now`: all that checks and reports are given."""
+
+    attempts: tuple[Attempt, ...] = ()  # attempts[n - 1] has number n
+    calls: tuple[Call[Any], ...] = ()  # in the order of their start
+    blocked_loops: tuple[BlockedLoop, ...] = ()
+    now: float = 0
+    providers: frozenset[str] = frozenset()  # the names that a target may use
+    simulated: bool = True  # False: real time, in which every wait runs a little long

@@ -1,0 +1,35 @@
+"""Markers in synthetic replies, which show what attempt a call's result came from.
+
+They hold only letters and digits and match in any case, so they outlive most rewriting.
+"""
+
+import re
+import zlib
+from typing import NamedTuple
+
+from pytest_llmfault._model.messages import Request
+
+_MARKER = re.compile(r"(sim\d+x[0-9a-f]{5})p(\d\d)", re.IGNORECASE)
+
+
+class Marker(NamedTuple):
+    stamp: str
+    part: int
+
+    def __str__(self) -> str:
+        return f"{self.stamp}p{self.part:02}"
+
+
+def stamp_for(number: int, request: Request, fault_kind: str | None) -> str:
+    """The share of a marker that names its attempt.
+
+    The number alone would let a reply cached by an earlier test pass for one of this test's,
+    and a process-wide counter would make no two histories alike.
+    """
+    said = [message.content for message in request.messages]
+    digest = zlib.crc32(ascii((said, request.model, fault_kind)).encode())
+    return f"sim{number}x{digest & 0xFFFFF:05x}"
+
+
+def find_markers(text: str) -> list[Marker]:
+    return [Marker(stamp.lower(), int(part)) for stamp, part in _MARKER.findall(text)]

@@ -1,0 +1,53 @@
+"""Targets: which provider and model a fault, reply or spec applies to."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+from pytest_llmfault._model.messages import Request
+from pytest_llmfault._model.validation import check_choice
+
+
+@dataclass(frozen=True, slots=True)
+class Target:
+    provider: str = "*"  # or a host
+    model: str = "*"
+
+    @classmethod
+    def parse(cls, text: str | None) -> "Target":
+        if text is None:
+            return cls()
+        if not isinstance(text, str):
+            raise TypeError(f"target={text!r} must be a string such as 'openai/gpt-4o'.")
+        # Only the first slash divides: OpenRouter's model names have one of their own.
+        provider, slash, model = text.partition("/")
+        if not provider or (slash and not model) or model.startswith("/"):
+            raise ValueError(
+                f"target={text!r} must read 'provider', 'provider/model', '*/model' or 'host:port'."
+            )
+        return cls(provider, model or "*")
+
+    @property
+    def _is_host(self) -> bool:
+        return ":" in self.provider or "." in self.provider
+
+    def check_provider(self, known: Collection[str]) -> None:
+        if self.provider != "*" and not self._is_host:
+            check_choice("provider", self.provider, known)
+
+    def matches(self, request: Request) -> bool:
+        host = request.host
+        names = ("*", request.provider, host, f"{host}:443", f"{host}:80")
+        return self.provider in names and self._matches_model(request.model)
+
+    def _matches_model(self, model: str) -> bool:
+        return self.model in ("*", model) or fnmatchcase(model, self.model)
+
+    @property
+    def specificity(self) -> tuple[bool, int, bool, bool]:
+        """Sorts last the target that says most: an exact model, a longer glob, a host."""
+        literal = sum(character not in "*?" for character in self.model)
+        return literal == len(self.model), literal, self._is_host, self.provider != "*"
+
+    def __str__(self) -> str:
+        return self.provider if self.model == "*" else f"{self.provider}/{self.model}"

@@ -1,0 +1,256 @@
+"""The catalogue of faults. Each function returns a frozen value whose `repr` can be pasted.
+
+Every kind takes `times`: how many requests in a row it hits, or `None` for good.
+"""
+
+from collections.abc import Mapping
+from http import HTTPStatus
+from typing import Any, Protocol, get_args
+
+from pytest_llmfault._model import edits
+from pytest_llmfault._model import faults as _effects
+from pytest_llmfault._model.catalogue import register
+from pytest_llmfault._model.faults import Effect, Fault, Resend, Severity
+from pytest_llmfault._model.validation import check_choice, check_count, check_seconds
+
+_Class = tuple[Severity, Resend]
+_RETRY: _Class = ("transient", "expected")
+_MAY_RETRY: _Class = ("transient", "allowed")
+_CHANGE_REQUEST: _Class = ("degraded", "wrong")
+_BAD_CONTENT: _Class = ("degraded", "allowed")
+_GIVE_UP: _Class = ("permanent", "wrong")
+
+
+class _Kind(Protocol):
+    def __call__(self, *, times: int | None = 1) -> Fault: ...
+
+
+class _HttpKind(Protocol):
+    def __call__(self, *, retry_after: float | None = None, times: int | None = 1) -> Fault: ...
+
+
+class _StreamKind(Protocol):
+    def __call__(self, *, after: int = 1, times: int | None = 1) -> Fault: ...
+
+
+def _keywords(**arguments: object) -> tuple[str, ...]:
+    return tuple(f"{name}={value!r}" for name, value in arguments.items() if value is not None)
+
+
+def _publish(make: Any, kind: str, doc: str) -> None:
+    make.__name__ = make.__qualname__ = kind
+    make.__doc__ = doc
+    register(make)
+
+
+def _kind(kind: str, judged: _Class, effect: Effect, doc: str) -> _Kind:
+    def make(*, times: int | None = 1) -> Fault:
+        return Fault(kind, *judged, effect, times)
+
+    _publish(make, kind, doc)
+    return make
+
+
+def _error(kind: str, judged: _Class, status: int, message: str) -> _HttpKind:
+    def make(*, retry_after: float | None = None, times: int | None = 1) -> Fault:
+        if retry_after is not None:
+            check_seconds("retry_after", retry_after)
+        effect = _effects.ErrorStatus(status, message, retry_after)
+        return Fault(kind, *judged, effect, times, _keywords(retry_after=retry_after))
+
+    _publish(make, kind, f"{message}. Usually a {status}.")
+    return make
+
+
+def _stream(kind: str, form: _effects.StreamForm, doc: str) -> _StreamKind:
+    def make(*, after: int = 1, times: int | None = 1) -> Fault:
+        check_count("after", after, minimum=0)
+        written = _keywords(after=None if after == 1 else after)
+        return Fault(kind, *_MAY_RETRY, _effects.StreamBreak(form, after), times, written)
+
+    _publish(make, kind, doc)
+    return make
+
+
+@register
+def ok(*, times: int | None = 1) -> Fault:
+    """A healthy reply: lets a request through before the next entry of a script."""
+    return Fault("ok", None, None, _effects.Delay(0), times)
+
+
+@register
+def latency(seconds: float, *, times: int | None = 1) -> Fault:
+    """A healthy reply after `seconds`, unless the request's own timeout comes first."""
+    check_seconds("seconds", seconds)
+    return Fault("latency", None, None, _effects.Delay(seconds), times, (repr(seconds),))
+
+
+rate_limit = _error("rate_limit", _RETRY, 429, "Too many requests per minute")
+token_rate_limit = _error("token_rate_limit", _RETRY, 429, "Too many tokens per minute")
+server_error = _error("server_error", _RETRY, 500, "The server failed")
+bad_gateway = _error("bad_gateway", _RETRY, 502, "A proxy answers with an HTML page")
+unavailable = _error("unavailable", _RETRY, 503, "The service is unavailable")
+gateway_timeout = _error("gateway_timeout", _RETRY, 504, "A gateway timed out")
+overloaded = _error("overloaded", _RETRY, 503, "The provider is overloaded")
+connect_error = _kind(
+    "connect_error", _RETRY, _effects.NoResponse("refused"), "The connection is refused."
+)
+connection_reset = _kind(
+    "connection_reset",
+    _RETRY,
+    _effects.NoResponse("reset"),
+    "The connection is reset before any response.",
+)
+connect_timeout = _kind(
+    "connect_timeout",
+    _RETRY,
+    _effects.NoResponse("unreachable"),
+    "The connection is never accepted.",
+)
+hang = _kind(
+    "hang", _RETRY, _effects.NoResponse("stall"), "The request is accepted and never answered."
+)
+
+stream_cut = _stream("stream_cut", "cut", "The connection drops after `after` chunks.")
+stream_error = _stream("stream_error", "error", "An error event follows `after` chunks.")
+stream_stall = _stream("stream_stall", "stall", "Silence follows `after` chunks.")
+stream_truncated = _stream(
+    "stream_truncated",
+    "truncated",
+    "The body ends cleanly after `after` chunks, with no terminator.",
+)
+stream_corrupt = _stream(
+    "stream_corrupt", "corrupt", "An event that is not JSON follows `after` chunks."
+)
+
+
+@register
+def trickle(seconds: float = 600, *, times: int | None = 1) -> Fault:
+    """Keep-alive bytes for `seconds`, which defeat a read timeout, and then a close."""
+    check_seconds("seconds", seconds)
+    written = _keywords(seconds=None if seconds == 600 else seconds)
+    return Fault("trickle", *_MAY_RETRY, _effects.Trickle(seconds), times, written)
+
+
+malformed_body = _kind(
+    "malformed_body", _MAY_RETRY, _effects.BadBody("malformed"), "A 200 with broken JSON."
+)
+html_body = _kind("html_body", _MAY_RETRY, _effects.BadBody("html"), "A 200 with an HTML page.")
+error_body = _kind(
+    "error_body", _MAY_RETRY, _effects.BadBody("error"), "A 200 that holds an error."
+)
+empty_reply = _kind(
+    "empty_reply", _MAY_RETRY, _effects.ReplyEdit(edits.empty), "A reply with no content."
+)
+
+context_overflow = _error(
+    "context_overflow", _CHANGE_REQUEST, 400, "The prompt exceeds the context window"
+)
+request_too_large = _error("request_too_large", _CHANGE_REQUEST, 413, "The body is too large")
+exceeds_token_limit = _error(
+    "exceeds_token_limit", _CHANGE_REQUEST, 429, "One request exceeds the whole token limit"
+)
+content_filter = _error(
+    "content_filter", _CHANGE_REQUEST, 400, "The content policy blocks the request"
+)
+
+filtered_reply = _kind(
+    "filtered_reply",
+    _BAD_CONTENT,
+    _effects.ReplyEdit(edits.filtered),
+    "A 200 whose content was filtered out.",
+)
+refusal = _kind(
+    "refusal", _BAD_CONTENT, _effects.ReplyEdit(edits.refused), "The model declines to answer."
+)
+max_tokens = _kind(
+    "max_tokens",
+    _BAD_CONTENT,
+    _effects.ReplyEdit(edits.cut_at_token_limit),
+    "The reply stops at the token limit.",
+)
+invalid_json = _kind(
+    "invalid_json",
+    _BAD_CONTENT,
+    _effects.ReplyEdit(edits.invalid_json),
+    "The reply's text is not valid JSON.",
+)
+schema_violation = _kind(
+    "schema_violation",
+    _BAD_CONTENT,
+    _effects.ReplyEdit(edits.off_schema, needs="structure"),
+    "The reply or a tool's arguments are JSON that does not fit the schema.",
+)
+bad_tool_arguments = _kind(
+    "bad_tool_arguments",
+    _BAD_CONTENT,
+    _effects.ReplyEdit(edits.broken_arguments, needs="tools"),
+    "A tool call's arguments are not JSON.",
+)
+unknown_tool = _kind(
+    "unknown_tool",
+    _BAD_CONTENT,
+    _effects.ReplyEdit(edits.unknown_tool, needs="tools"),
+    "The model calls a tool that was not declared.",
+)
+tool_loop = _kind(
+    "tool_loop",
+    _BAD_CONTENT,
+    _effects.ReplyEdit(edits.tool_again, needs="tools"),
+    "The model asks for a tool instead of answering.",
+)
+model_drift = _kind(
+    "model_drift", _BAD_CONTENT, _effects.ReplyEdit(edits.other_model), "Another model answers."
+)
+
+auth_error = _error("auth_error", _GIVE_UP, 401, "The API key is not valid")
+permission_denied = _error("permission_denied", _GIVE_UP, 403, "The key may not use this resource")
+bad_request = _error("bad_request", _GIVE_UP, 400, "A parameter is not valid")
+quota_exhausted = _error("quota_exhausted", _GIVE_UP, 429, "The account is out of credit")
+model_not_found = _error("model_not_found", _GIVE_UP, 404, "The model does not exist")
+
+
+@register
+def http(
+    status: int,
+    *,
+    body: Mapping[str, Any] | str | bytes | None = None,
+    headers: Mapping[str, str] | None = None,
+    severity: Severity | None = None,
+    resend: Resend | None = None,
+    retry_after: float | None = None,
+    times: int | None = 1,
+) -> Fault:
+    """Any other response. Without `severity` and `resend`, the status decides them."""
+    check_count("status", status, minimum=200)
+    if status > 599:
+        raise ValueError(f"status={status} must be at most 599.")
+    written = _keywords(
+        body=body, headers=headers, severity=severity, resend=resend, retry_after=retry_after
+    )
+    if retry_after is not None:
+        check_seconds("retry_after", retry_after)
+    usual_severity, usual_resend = _class_of(status)
+    severity = severity or usual_severity
+    if resend is None and severity != usual_severity:
+        resend = "expected" if severity == "transient" else "wrong"
+    resend = resend or usual_resend
+    check_choice("severity", severity, get_args(Severity))
+    check_choice("resend value", resend, get_args(Resend))
+    phrase = next((known.phrase for known in HTTPStatus if known == status), "Error")
+    effect = _effects.ErrorStatus(status, phrase, retry_after, body, dict(headers or {}))
+    return Fault("http", severity, resend, effect, times, (repr(status), *written))
+
+
+def _class_of(status: int) -> _Class:
+    if status < 400 or status in (409, 501, 505):
+        return _MAY_RETRY
+    if status in (408, 429) or status >= 500:
+        return _RETRY
+    return _CHANGE_REQUEST if status == 413 else _GIVE_UP
+
+
+@register
+def crash(after: bool = False, *, times: int | None = 1) -> Fault:
+    """Aborts the call at a request or a tool, before or `after` its work is done."""
+    return Fault("crash", None, None, _effects.Crash(after), times, _keywords(after=after or None))
