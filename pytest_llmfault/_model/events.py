@@ -124,12 +124,23 @@ class BlockedLoop:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class SdkError:
+    """What an installed SDK raises for a fault."""
+
+    sdk: str
+    fault: Fault
+    stream: bool
+    exception: Exception
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Record:
     """Everything up to `now`: all that checks and reports are given."""
 
     attempts: tuple[Attempt, ...] = ()  # attempts[n - 1] has number n
     calls: tuple[Call[Any], ...] = ()  # in the order of their start
     blocked_loops: tuple[BlockedLoop, ...] = ()
+    sdk_errors: tuple[SdkError, ...] = ()  # gathered only for a spec that needs them
     now: float = 0
     providers: frozenset[str] = frozenset()  # the names that a target may use
     simulated: bool = True  # False: real time, in which every wait runs a little long
