@@ -1,0 +1,161 @@
+"""The layouts in which tools save HTTP exchanges, read into one shape."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+from urllib.parse import urlsplit
+
+from pytest_llmfault._cassette.compression import DECODERS, GZIP_MAGIC, decompress
+from pytest_llmfault._cassette.limits import Unusable
+
+Headers = tuple[tuple[str, str], ...]
+
+# They describe the bytes that once crossed the wire, not the body that is kept.
+_FRAMING = {"content-encoding", "content-length", "transfer-encoding"}
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Exchange:
+    """One request and its response."""
+
+    method: str
+    url: str
+    request_headers: Headers
+    request_body: bytes
+    status: int
+    reason: str
+    headers: Headers
+    body: bytes
+
+    @property
+    def encoding(self) -> str:
+        named = (value for name, value in self.headers if name.lower() == "content-encoding")
+        return next(named, "").lower()
+
+    def decompressed(self, limit: int) -> "Exchange":
+        body, where = self.body, f" in the response to {urlsplit(self.url).path}"
+        # Recorders drop the header and keep the compression, or the other way round.
+        if body.startswith(GZIP_MAGIC):
+            body = decompress(body, "gzip", limit, where)
+        elif self.encoding in DECODERS and not _is_text(body):
+            body = decompress(body, self.encoding, limit, where)
+        return replace(self, body=body, headers=without_framing(self.headers))
+
+
+def without_framing(headers: Headers) -> Headers:
+    return tuple(pair for pair in headers if pair[0].lower() not in _FRAMING)
+
+
+def _is_text(body: bytes) -> bool:
+    return body.decode(errors="ignore").encode() == body
+
+
+def read_exchanges(document: Any) -> list[Exchange]:
+    exchanges = []
+    for number, interaction in enumerate(_interactions(document), 1):
+        try:
+            exchanges.append(_exchange(interaction))
+        except ValueError as error:
+            raise Unusable(f"is cut off or damaged in interaction {number}: {error}") from None
+    return exchanges
+
+
+def _interactions(document: Any) -> list[Any]:
+    match document:
+        case {"interactions": list(interactions)}:
+            return interactions
+        case {"requests": list(requests), "responses": list(responses)}:
+            if len(requests) == len(responses):
+                pairs = zip(requests, responses, strict=True)
+                return [{"request": request, "response": response} for request, response in pairs]
+            raise Unusable(f"is cut off: {len(requests)} requests, {len(responses)} responses")
+        case {"request": _}:
+            return [document]
+        case {"interactions": _} | {"requests": list()}:
+            raise Unusable("is cut off or damaged: its list of interactions is not whole")
+    raise Unusable("is not a vcrpy cassette: it has no `interactions`")
+
+
+def _exchange(interaction: Any) -> Exchange:
+    request = _field(interaction, dict, "request")
+    response = _field(interaction, dict, "response")
+    url = _field(request, str, "uri", "url")
+    urlsplit(url).port  # noqa: B018 (raises ValueError for a bad one)
+    status, reason = _status(response)
+    if not response.keys() & {"body", "parsed_body", "content"} and status == 200:
+        raise ValueError("the response has no `body`")
+    return Exchange(
+        method=_field(request, str, "method").upper(),
+        url=url,
+        request_headers=_headers(request),
+        request_body=_body(request),
+        status=status,
+        reason=reason,
+        headers=_headers(response),
+        body=_body(response),
+    )
+
+
+def _field(owner: Any, kind: type, *names: str) -> Any:
+    for name in names:
+        if isinstance(owner, dict) and isinstance(owner.get(name), kind):
+            return owner[name]
+    raise ValueError(f"it has no `{names[0]}`")
+
+
+def _status(response: Mapping[str, Any]) -> tuple[int, str]:
+    code, reason = response.get("status", response.get("status_code")), None
+    if isinstance(code, dict):
+        code, reason = code.get("code"), code.get("message")
+    if code is None:
+        raise ValueError("the response has no `status`")
+    if not (str(code).isdecimal() and 100 <= int(code) <= 599):
+        raise ValueError(f"{code!r:.40} is not an HTTP status")
+    return int(code), str(reason or "")
+
+
+def _headers(message: Mapping[str, Any]) -> Headers:
+    headers = message.get("headers") or {}
+    if not isinstance(headers, dict):
+        raise ValueError("`headers` is not a mapping")
+    return tuple(
+        (_text(name), _text(value))
+        for name, values in headers.items()
+        for value in (values if isinstance(values, list) else [values])
+        if value is not None
+    )
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, bool):  # an unquoted `x-should-retry: false`
+        return str(value).lower()
+    return value.decode("latin-1") if isinstance(value, bytes) else str(value)
+
+
+def _body(message: Mapping[str, Any]) -> bytes:
+    if message.get("parsed_body") is not None:
+        return _as_json(message["parsed_body"])
+    return _as_bytes(message.get("body", message.get("content")))
+
+
+def _as_bytes(body: Any) -> bytes:
+    match body:
+        case None:
+            return b""
+        case bytes():
+            return body
+        case str():
+            return body.encode()
+        case {"string": content} | {"state": [content, *_]}:  # the second is a BytesIO
+            return _as_bytes(content)
+        case {"args": [list(parts)]} | [list(parts)]:  # an iterator
+            return b"".join(map(_as_bytes, parts))
+    return _as_json(body)
+
+
+def _as_json(value: Any) -> bytes:
+    try:
+        return json.dumps(value, default=_text).encode()
+    except TypeError as error:
+        raise ValueError(f"a body is not JSON ({error})") from None

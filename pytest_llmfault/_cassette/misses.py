@@ -1,0 +1,82 @@
+"""Says why nothing was found: the nearest recording, or the nearest file."""
+
+import difflib
+import os
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from pytest_llmfault._cassette.recordings import Recording, Subject
+
+_MAX_LINES = 12
+_WIDTH = 100
+_COMPARED_LINES = 400  # difflib is quadratic
+
+
+def missing_file(path: Path) -> str:
+    folder = next(parent for parent in path.absolute().parents if parent.is_dir())
+    files = [*folder.glob("*"), *folder.glob("*/*")]
+    names = {str(file.relative_to(folder)) for file in files if file.is_file()}
+    nearest = difflib.get_close_matches(str(path.absolute().relative_to(folder)), names, n=1)
+    return (
+        f"The cassette {path} does not exist."
+        + (f" Did you mean {folder / nearest[0]}?" if nearest else "")
+        + ' To record it, pass record="once" or run pytest with --llmfault-record=once.'
+    )
+
+
+def nearest_diff(subject: Subject, recordings: Sequence[Recording]) -> list[str]:
+    """A few lines that show how `subject` differs from the recording most like it."""
+    sent = _lines(subject)
+    words = _words(sent)
+
+    def likeness(recording: Recording) -> float:
+        other = _words(_lines(recording.match.subject))
+        return len(words & other) / len(words | other)
+
+    nearest = max(recordings, key=likeness)
+    changes = list(_changes(_lines(nearest.match.subject), sent))
+    if len(changes) > _MAX_LINES:
+        changes[_MAX_LINES:] = ["  ..."]
+    return [
+        f"The nearest is recording {recordings.index(nearest) + 1} of {len(recordings)} "
+        "(- recorded, + sent):",
+        *(f"  {line}" for line in changes),
+    ]
+
+
+def _lines(subject: Subject) -> list[str]:
+    lines = [f"api: {subject.api}", f"model: {subject.model}"]
+    for turn in subject.turns or ():
+        # Quoted, so that white space shows and control characters stay text.
+        said = [repr(line) for line in turn.content.splitlines(keepends=True)]
+        first, *others = said + [repr(extra)[1:-1] for extra in turn.extras]
+        lines += [f"{turn.role}: {first}", *(f"{' ' * len(turn.role)}  {line}" for line in others)]
+    return lines
+
+
+def _words(lines: list[str]) -> set[str]:
+    return {*lines, *re.findall(r"\w+", " ".join(lines))}
+
+
+def _changes(recorded: list[str], sent: list[str]) -> Iterator[str]:
+    start = len(os.path.commonprefix([recorded, sent]))  # type: ignore[type-var]
+    old, new = (lines[start : start + _COMPARED_LINES] for lines in (recorded, sent))
+    for verb, i1, i2, j1, j2 in difflib.SequenceMatcher(None, old, new).get_opcodes():
+        if verb == "equal":
+            continue
+        column = len(os.path.commonprefix([old[i1], new[j1]])) if verb == "replace" else 0
+        for sign, lines in (("-", old[i1:i2]), ("+", new[j1:j2])):
+            shown = lines[: _MAX_LINES // 2 - 1]
+            yield from (
+                f"{sign} {_excerpt(line, 0 if n else column)}" for n, line in enumerate(shown)
+            )
+            if len(lines) > len(shown):
+                yield f"{sign} ..."
+
+
+def _excerpt(line: str, column: int) -> str:
+    """The start of the line, and the part around `column`."""
+    if column > _WIDTH * 2 // 3:
+        line = f"{line[: _WIDTH // 5]}...{line[column - _WIDTH // 4 :]}"
+    return line if len(line) <= _WIDTH else f"{line[:_WIDTH]}..."
