@@ -1,0 +1,109 @@
+"""What a thread is doing, as far as another one can tell."""
+
+import ctypes
+import dis
+import functools
+import signal
+import threading
+import traceback
+from pathlib import Path
+from types import CodeType, FrameType
+
+from .base import Aborted
+from .patching import module_of
+
+# The methods in which only another thread can end a block: those of locks and of `SimpleQueue`.
+_THREAD_WAITS = frozenset({"__enter__", "acquire", "_acquire_restore", "get", "join"})
+_REAL_WORK = frozenset({"bdb", "multiprocessing", "pdb", "pydevd", "subprocess"})
+_PLUMBING = (
+    "asyncio",
+    "concurrent",
+    "queue",
+    "selectors",
+    "socket",
+    "ssl",
+    "threading",
+    __package__,
+)
+
+# Ignored by default and all but unused, so that a handler for it is in nobody's way.
+_INTERRUPT = getattr(signal, "SIGURG", None)
+_pending_interrupt: list[str] = []
+
+
+def waits_for_thread(frame: FrameType) -> bool:
+    """Whether a thread that is stuck at this frame is acquiring a lock, or the like."""
+    return _method_called(frame.f_code, frame.f_lasti) in _THREAD_WAITS
+
+
+def waits_for_work(frame: FrameType) -> bool:
+    """Whether a thread that is stuck at this frame is reading a `SimpleQueue`."""
+    return _method_called(frame.f_code, frame.f_lasti) == "get"
+
+
+@functools.lru_cache(maxsize=256)
+def _method_called(code: CodeType, offset: int) -> str | None:
+    *before, call = (i for i in dis.get_instructions(code) if i.offset <= max(offset, 0))
+    if call.opname == "BEFORE_WITH":
+        return "__enter__"
+    if "CALL" not in call.opname or call.positions is None:
+        return None
+    # The method's name is the last attribute that is loaded where the call's expression starts.
+    start = call.positions.lineno, call.positions.col_offset
+    for load in reversed(before):
+        is_load = load.opname in ("LOAD_ATTR", "LOAD_METHOD")
+        if is_load and load.positions and (load.positions[0], load.positions[2]) == start:
+            return str(load.argval)
+    return None
+
+
+def does_real_work(frame: FrameType) -> bool:
+    """Whether the thread waits for another process, or for a person at a debugger."""
+    modules = (module_of(f) or "" for f, _ in traceback.walk_stack(frame))
+    return any(module.partition(".")[0] in _REAL_WORK for module in modules)
+
+
+def is_runnable(thread: threading.Thread | None) -> bool:
+    """Whether the thread lacks only a CPU or a disk. Known on Linux; False elsewhere."""
+    if thread is None:
+        return False
+    try:
+        status = Path(f"/proc/self/task/{thread.native_id}/stat").read_bytes()
+    except OSError:
+        return False
+    return status.rpartition(b")")[2].split()[0] != b"S"
+
+
+def describe(frame: FrameType) -> str:
+    """The innermost function on a stack that is not the standard library's waiting machinery."""
+    for caller, _ in traceback.walk_stack(frame):
+        module = module_of(caller) or ""
+        if not any(module == name or module.startswith(f"{name}.") for name in _PLUMBING):
+            frame = caller
+            break
+    return f"{frame.f_code.co_qualname} ({frame.f_code.co_filename}:{frame.f_lineno})"
+
+
+def install() -> None:
+    """Prepare for `interrupt`: only a signal gets the main thread out of a system call."""
+    if (
+        _INTERRUPT is not None
+        and threading.current_thread() is threading.main_thread()
+        and signal.getsignal(_INTERRUPT) == signal.SIG_DFL
+    ):
+        signal.signal(_INTERRUPT, _raise_pending)
+
+
+def _raise_pending(number: int, frame: FrameType | None) -> None:
+    if _pending_interrupt:
+        raise Aborted(_pending_interrupt.pop())
+
+
+def interrupt(ident: int, reason: str) -> None:
+    """Raise `Aborted` in a thread that is in no wait of ours."""
+    is_main = ident == threading.main_thread().ident
+    if is_main and _INTERRUPT is not None and signal.getsignal(_INTERRUPT) is _raise_pending:
+        _pending_interrupt[:] = [reason]
+        signal.pthread_kill(ident, _INTERRUPT)
+    else:
+        ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(ident), ctypes.py_object(Aborted))

@@ -1,0 +1,424 @@
+"""The one rule: time moves only when every participant is blocked in a wait that the clock knows.
+
+It then jumps to the earliest deadline. Participants resume one at a time: first those that
+another one woke, then those that are due, by deadline and then by arrival.
+"""
+
+from __future__ import annotations
+
+import enum
+import heapq
+import itertools
+import math
+import threading
+from collections import deque
+from collections.abc import Callable
+from threading import get_ident
+from typing import Any, Protocol
+from weakref import WeakKeyDictionary, WeakSet
+
+from .base import ENDED
+from .real import real_monotonic
+from .unwinding import silence_thread
+
+NS = 1_000_000_000
+
+# Guards every scheduler. Re-entrant, because signal handlers and finalisers wake waiters too.
+LOCK = threading.RLock()
+
+# Monotonic readings are multiples of this, which floats hold exactly for four years. Differences
+# of readings therefore do not depend on where the clock started.
+_GRID = 2**26
+
+# Real work holds a deadline back for as long as it is away, and for at least these real seconds.
+_MIN_HOLD = 1.0
+
+# Jumps without a request that make a runaway: the first number if they span a day, else the second.
+_RUNAWAY_JUMPS, _MAX_JUMPS, _DAY = 100_000, 1_000_000, 86_400 * NS
+
+
+def to_ns(seconds: float) -> int | None:
+    """A wait's length, or None for ever. A positive wait always moves time."""
+    if seconds >= threading.TIMEOUT_MAX:
+        return None
+    return max(1, round(seconds * NS)) if seconds > 0 else 0
+
+
+class Kind(enum.Enum):
+    """Why a participant waits."""
+
+    SLEEP = enum.auto()  # for time to pass
+    PROVIDER = enum.auto()  # the same, on the provider's behalf
+    EVENT = enum.auto()  # for another thread, perhaps with a timeout
+    WORK = enum.auto()  # for something to do: such a thread may outlive the clock
+    TURN = enum.auto()  # for the others to have run
+
+
+class EventLoop(Protocol):
+    """What the scheduler asks of a participant's event loop."""
+
+    def holds(self, waiter: Waiter) -> bool:
+        """Whether real I/O should be given more time before `waiter` falls due."""
+
+    def expects_io(self) -> bool:
+        """Whether a socket or a subprocess has yet to answer."""
+
+    def abandon(self) -> None:
+        """Unwind the tasks that the test leaves behind."""
+
+
+class Participant:
+    """A thread, or an executor's work item, whose time is simulated."""
+
+    def __init__(self, scheduler: Scheduler, *, adopted: bool = False) -> None:
+        self.scheduler = scheduler
+        self.adopted = adopted  # older than the clock, so not ours to end
+        self.made_request = False
+        self.ident: int | None = None
+        self.thread: threading.Thread | None = None
+        self.waiter: Waiter | None = None
+        self.in_real_wait = False
+        self.polled_process = False
+        self.on_park: Callable[[], None] | None = None
+
+    @property
+    def disposable(self) -> bool:
+        """Whether the end of the test should end its work too."""
+        return self is not self.scheduler.test and (self.made_request or not self.adopted)
+
+
+class Waiter:
+    """One wait of one participant."""
+
+    __slots__ = (
+        "deadline",
+        "error",
+        "gate",
+        "is_sleep",
+        "kind",
+        "loop",
+        "participant",
+        "poke",
+        "released",
+        "resumed",
+        "since",
+        "woken",
+    )
+
+    def __init__(self, participant: Participant, kind: Kind, deadline: int | None = None) -> None:
+        self.participant = participant
+        self.kind = kind
+        self.deadline = deadline
+        self.is_sleep = kind is Kind.SLEEP or kind is Kind.PROVIDER
+        self.since = real_monotonic()
+        self.gate = threading.Lock()
+        self.gate.acquire()
+        self.loop: EventLoop | None = None
+        self.poke: Callable[[], None] | None = None  # interrupts a block on more than the gate
+        self.woken = False  # no longer waits for its deadline, only for its turn
+        self.resumed = False
+        self.released = False  # the clock closed: the rest of the wait is not its business
+        self.error: str | None = None  # the reason to raise Aborted
+
+
+class Scheduler:
+    """The state of one simulated clock. Methods that change it need `LOCK`, unless they take it."""
+
+    def __init__(
+        self,
+        *,
+        on_error: Callable[[str], None],
+        on_blocked_loop: Callable[[float], None],
+        on_jump: Callable[[int], None],
+        watch: Callable[[], None],
+    ) -> None:
+        self.on_blocked_loop = on_blocked_loop
+        self.watch = watch
+        self._on_error = on_error
+        self._on_jump = on_jump
+        self.now = 0
+        self.elapsed = 0.0  # `now` on the grid, each jump rounded up: no wait ever looks short
+        self.monotonic_base = 0
+        self.perf_counter_base = 0
+        self.outer: Scheduler | None = None
+        self.test = Participant(self)
+        self.participants: dict[int, Participant] = {}
+        self.started: WeakSet[threading.Thread] = WeakSet()
+        self.pools: WeakKeyDictionary[object, Any] = WeakKeyDictionary()
+        self.running: set[Participant] = set()
+        self.ready: deque[Waiter] = deque()
+        self.loops: WeakSet[EventLoop] = WeakSet()
+        self.io_waiters: set[Waiter] = set()
+        self.real_work = 0
+        self.provider_waits = 0
+        self.steps = 0  # changes whenever a participant resumes
+        self.idle_reads = 0  # clock readings since anything happened
+        self.idle_reads_cpu = 0.0
+        self.aborted: str | None = None
+        self.suspended = self.closing = self.closed = False
+        self._timers: list[tuple[int, int, Waiter]] = []
+        self._arrivals = itertools.count()
+        self._jumped_at = 0.0
+        self._idle_jumps = self._idle_since = 0
+        self._reported: set[str] = set()
+
+    def bind(self, participant: Participant, ident: int, thread: threading.Thread | None) -> None:
+        participant.ident, participant.thread = ident, thread
+        self.participants[ident] = participant
+        if thread is not None and participant is not self.test:
+            silence_thread(thread)
+
+    def adopt(self, ident: int) -> Participant:
+        """Make a thread that is running, or about to, a participant."""
+        participant = self.participants.get(ident)
+        if participant is None:
+            participant = Participant(self, adopted=True)
+            self.bind(participant, ident, threading._active.get(ident))  # type: ignore[attr-defined]
+            self.running.add(participant)
+            self.watch()
+        return participant
+
+    def leave(self, participant: Participant) -> None:
+        if participant.ident is not None:
+            if self.participants.get(participant.ident) is participant:
+                del self.participants[participant.ident]
+        elif participant.waiter is not None:
+            participant.waiter.resumed = True  # it never got a thread, so nothing is blocked
+        self.running.discard(participant)
+        self.dispatch()
+
+    def note_request(self) -> None:
+        """The application is getting somewhere: it is neither spinning nor running away."""
+        self.idle_reads = self._idle_jumps = 0
+        self._idle_since = self.now
+
+    def suspend(self, waiter: Waiter) -> None:
+        """Count the waiter's participant as blocked. `block` does the blocking."""
+        waiter.participant.waiter = waiter
+        if self.closing:
+            self._dismiss(waiter)
+        elif self.aborted is not None and waiter.is_sleep and waiter.loop is None:
+            self.wake(waiter, self.aborted)
+        if waiter.deadline is not None and not waiter.woken and not self._is_frozen(waiter):
+            if len(self._timers) > 2 * len(self.participants) + 64:
+                self._timers = [timer for timer in self._timers if not timer[2].woken]
+                heapq.heapify(self._timers)
+            heapq.heappush(self._timers, (waiter.deadline, next(self._arrivals), waiter))
+        if waiter.poke is not None:
+            self.io_waiters.add(waiter)
+        self.running.discard(waiter.participant)
+        self.dispatch()
+
+    def block(self, waiter: Waiter) -> None:
+        """Wait for the turn of a suspended waiter. Called without `LOCK`."""
+        if not waiter.resumed:
+            self.watch()
+            waiter.gate.acquire()
+
+    def wake(self, waiter: Waiter, error: str | None = None) -> None:
+        """End a wait early. Its participant runs when its turn comes, after a `dispatch`."""
+        if waiter.resumed:
+            return
+        waiter.error = waiter.error or error
+        if not waiter.woken:
+            waiter.woken = True
+            self.ready.append(waiter)
+
+    def resume(self, waiter: Waiter) -> None:
+        """Let a participant run now."""
+        if waiter.resumed:
+            return
+        self.running.add(waiter.participant)
+        waiter.woken = waiter.resumed = True
+        waiter.participant.waiter = None
+        self.steps += 1
+        waiter.gate.release()
+        if waiter.poke is not None:
+            self.io_waiters.discard(waiter)
+            if waiter.participant.ident != get_ident():
+                waiter.poke()
+
+    def dispatch(self) -> None:
+        """Apply the rule."""
+        if not self.running and not self.suspended and not self.resume_next():
+            waiter = self.next_timer()
+            if waiter is not None and not self.is_held(waiter):
+                self.jump_to(waiter)
+
+    def resume_next(self) -> bool:
+        """Resume one participant that needs no time to pass, if there is one."""
+        while self.ready:
+            woken = self.ready.popleft()
+            if not woken.resumed:
+                self.resume(woken)
+                return True
+        waiter = self.next_timer()
+        if waiter is not None and waiter.deadline == self.now:
+            self.resume(waiter)
+            return True
+        return False
+
+    def next_timer(self) -> Waiter | None:
+        timers = self._timers
+        while timers and timers[0][2].woken:
+            heapq.heappop(timers)
+        return timers[0][2] if timers else None
+
+    def is_held(self, waiter: Waiter) -> bool:
+        """Whether real work keeps time from jumping to the waiter's deadline."""
+        if self.closing:
+            return True
+        if not (self.real_work or self.io_waiters) or self.is_overdue(waiter):
+            return False
+        return self.real_work > 0 or any(w.loop and w.loop.holds(waiter) for w in self.io_waiters)
+
+    def is_overdue(self, waiter: Waiter) -> bool:
+        """Whether the wait would have ended by now in real time too."""
+        assert waiter.deadline is not None
+        waited = real_monotonic() - max(waiter.since, self._jumped_at)
+        return waited >= max(_MIN_HOLD, (waiter.deadline - self.now) / NS)
+
+    def jump_to(self, waiter: Waiter) -> None:
+        assert waiter.deadline is not None
+        if self._runs_away(waiter):
+            span = (self.now - self._idle_since) / NS
+            self.note_request()
+            self.fail(
+                f"Simulated time ran away: {span:,.0f} s passed in short waits with no request. "
+                "Something polls for a condition that never comes, or that real work must bring."
+            )
+            return
+        step = waiter.deadline - self.now
+        self.elapsed += -(-step * _GRID // NS) / _GRID
+        self.now = waiter.deadline
+        self.idle_reads = 0
+        self._jumped_at = real_monotonic()
+        self._on_jump(self.now)
+        self.resume(waiter)
+
+    def _runs_away(self, waiter: Waiter) -> bool:
+        test = self.test.waiter
+        if test is not None and test is not waiter and test.deadline and test.loop is None:
+            return False  # the test's own wait bounds it
+        self._idle_jumps += 1
+        return self._idle_jumps > _RUNAWAY_JUMPS and (
+            self._idle_jumps > _MAX_JUMPS or self.now - self._idle_since > _DAY
+        )
+
+    def waiters(self) -> list[Waiter]:
+        return [p.waiter for p in list(self.participants.values()) if p.waiter is not None]
+
+    def abort(self, reason: str) -> None:
+        """End current and later sleeps with `Aborted`."""
+        with LOCK:
+            if self.aborted is not None:
+                return
+            self.aborted = reason
+            for waiter in self.waiters():
+                if waiter.loop is not None:
+                    self.wake(waiter)  # it unwinds its own tasks
+                elif waiter.is_sleep:
+                    self.wake(waiter, reason)
+            self.dispatch()
+
+    def report(self, cause: str) -> str:
+        """Tell the harness, once, of something that cannot be simulated. Returns the message."""
+        message = f"{cause} To run this test in real time, pass virtual_time=False."
+        if message not in self._reported:
+            self._reported.add(message)
+            self._on_error(message)
+        return message
+
+    def fail(self, cause: str) -> str:
+        """Report `cause`, and end every wait that is not for work with `Aborted`."""
+        message = self.report(cause)
+        with LOCK:
+            for waiter in self.waiters():
+                if waiter.kind is not Kind.WORK or waiter.participant is self.test:
+                    self.wake(waiter, message)
+            self.abort(message)
+            self.dispatch()
+        return message
+
+    def begin_closing(self) -> None:
+        """Stop time for good, and start to unwind what the test leaves behind."""
+        self.closing = True
+        for waiter in self.waiters():
+            if waiter.loop is not None:
+                self.wake(waiter)
+            else:
+                self._dismiss(waiter)
+
+    def _dismiss(self, waiter: Waiter) -> None:
+        timed = waiter.kind is Kind.EVENT and waiter.deadline is not None and not waiter.woken
+        if waiter.loop is None and (
+            waiter.kind is Kind.PROVIDER
+            or (waiter.participant.disposable and (waiter.is_sleep or timed))
+        ):
+            self.wake(waiter, ENDED)
+
+    def _is_frozen(self, waiter: Waiter) -> bool:
+        return self.closing and waiter.participant is not self.test
+
+    def close(self) -> None:
+        """Hand the waits that remain back to the outer clock, or to real time."""
+        self.closed = True
+        for waiter in [*self.waiters(), *self.ready]:
+            waiter.released = not waiter.woken
+            self.resume(waiter)
+        self.participants.clear()
+        self.running.clear()
+        self.ready.clear()
+        self._timers.clear()
+
+
+class _Process:
+    """What all clocks of this process share."""
+
+    #: The innermost open clock.
+    active: Scheduler | None = None
+    #: How far `time.monotonic` is ahead of the system's, so that it never runs backwards.
+    lead = 0
+
+
+process = _Process()
+
+
+def current() -> Participant | None:
+    """The calling thread's part in the innermost clock that knows it."""
+    scheduler = process.active
+    while scheduler is not None:
+        participant = scheduler.participants.get(get_ident())
+        if participant is not None:
+            return participant
+        scheduler = scheduler.outer
+    return None
+
+
+def push(scheduler: Scheduler) -> None:
+    """Make `scheduler` the active one, with the calling thread as its test thread."""
+    outer = scheduler.outer = process.active
+    start = real_monotonic() + process.lead
+    if outer is not None:
+        outer.suspended = True
+        start = max(start, outer.monotonic_base + outer.elapsed)
+    scheduler.monotonic_base = math.ceil(start)
+    scheduler.bind(scheduler.test, get_ident(), threading.current_thread())
+    scheduler.running.add(scheduler.test)
+    process.active = scheduler
+
+
+def pop(scheduler: Scheduler) -> None:
+    """Undo `push`, even if clocks are closed out of order."""
+    lead = math.ceil(scheduler.monotonic_base + scheduler.elapsed - real_monotonic())
+    process.lead = max(process.lead, lead) if lead < _GRID else 0
+    inner = process.active
+    if inner is scheduler:
+        process.active = scheduler.outer
+        if scheduler.outer is not None:
+            scheduler.outer.suspended = False
+    while inner is not None:
+        if inner.outer is scheduler:
+            inner.outer = scheduler.outer
+        inner = inner.outer
+    scheduler.close()

@@ -1,0 +1,141 @@
+"""Stand-ins for `time.sleep`, `time.monotonic` and `time.perf_counter`."""
+
+import asyncio
+import gc
+import sys
+import time
+from collections.abc import Callable
+from types import BuiltinFunctionType
+from typing import Any
+
+from . import aliases, waits
+from .patching import keeps_real_time, module_of
+from .real import real_monotonic, real_sleep, real_time
+from .scheduler import NS, Kind, Participant, Scheduler, current, process
+
+# The longest real pause between two polls of a process, in seconds.
+_MAX_POLL_PAUSE = 1.0
+
+
+class _Shim:
+    """An object, because a function would bind `self` where a class holds it as an attribute."""
+
+    __slots__ = ("__name__", "_real")
+
+    def __init__(self, name: str) -> None:
+        self.__name__ = name
+        self._real = getattr(real_time, name)
+
+    def __repr__(self) -> str:
+        return f"<time.{self.__name__}, simulated while an llmfault clock is open>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getattr, (_TimeModule(), self.__name__)
+
+
+class _TimeModule:
+    """Unpickles as the `time` module, so that a shim unpickles as the function it stands for."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return __import__, ("time",)
+
+
+class _Sleep(_Shim):
+    __slots__ = ()
+
+    def __call__(self, seconds: float, /) -> None:
+        me = current()
+        if (me is None and not waits.leftovers) or keeps_real_time(
+            module_of(sys._getframe().f_back)
+        ):
+            return real_sleep(seconds)
+        if me is None:
+            waits.refuse_leftover()
+            return real_sleep(seconds)
+        if not isinstance(seconds, int | float) or not 0 <= seconds < sys.maxsize / NS:
+            real_sleep(seconds if not hasattr(seconds, "__index__") else min(seconds, 0))
+        return _simulate_sleep(me, float(seconds))
+
+
+def _simulate_sleep(me: Participant, seconds: float) -> None:
+    if seconds == 0:
+        waits.note_idle_read(me.scheduler)
+    elif asyncio._get_running_loop() is not None:
+        me.scheduler.on_blocked_loop(seconds)
+    if me.polled_process:
+        me.polled_process = False
+        real_sleep(min(seconds, _MAX_POLL_PAUSE))
+    waits.sleep(seconds, Kind.SLEEP)
+
+
+class _Reading(_Shim):
+    __slots__ = ("_lead_unit", "_simulated")
+
+    def __init__(self, name: str, simulated: Callable[[Scheduler], float], lead_unit: int) -> None:
+        super().__init__(name)
+        self._simulated = simulated
+        self._lead_unit = lead_unit
+
+    def __call__(self) -> Any:
+        if keeps_real_time(module_of(sys._getframe().f_back)):
+            return self._real()
+        me = current()
+        if me is None:
+            return self._real() + process.lead * self._lead_unit
+        waits.note_idle_read(me.scheduler)
+        return self._simulated(me.scheduler)
+
+
+def monotonic() -> float:
+    """What `time.monotonic` says on this thread, unless freezegun has replaced it."""
+    me = current()
+    if me is None:
+        return real_monotonic() + process.lead
+    return me.scheduler.monotonic_base + me.scheduler.elapsed
+
+
+_SHIMS = {
+    shim.__name__: shim
+    for shim in (
+        _Sleep("sleep"),
+        _Reading("monotonic", lambda s: s.monotonic_base + s.elapsed, 1),
+        _Reading("monotonic_ns", lambda s: s.monotonic_base * NS + s.now, NS),
+        _Reading("perf_counter", lambda s: s.perf_counter_base + s.elapsed, 0),
+        _Reading("perf_counter_ns", lambda s: s.perf_counter_base * NS + s.now, 0),
+    )
+}
+
+
+def install() -> None:
+    """Replace the functions, in `time` and wherever else they are held."""
+    originals = [vars(time)[name] for name in _SHIMS]
+    if not all(type(function) is BuiltinFunctionType for function in originals):
+        # A mock or a freezer holds some of them, and must put back a shim when it stops.
+        originals = [function for function in originals if _is_earlier_shim(function)] + [
+            function
+            for function in gc.get_referrers(time)
+            if type(function) is BuiltinFunctionType and function.__name__ in _SHIMS
+        ]
+    replacements = {id(function): _SHIMS[function.__name__] for function in originals}
+    aliases.rebind(tuple(originals), replacements)
+
+
+def _is_earlier_shim(function: object) -> bool:
+    # pytester forgets the modules that an in-process run imported, and so imports this one anew.
+    return type(function).__module__ == __name__
+
+
+def restore() -> None:
+    """Put back any shim that was overwritten with the original, from a copy beyond our reach."""
+    for name, shim in _SHIMS.items():
+        if type(vars(time)[name]) is BuiltinFunctionType:
+            setattr(time, name, shim)
+
+
+def mocked_sleep() -> str | None:
+    """The name of a sleep function that the test has replaced, if any."""
+    if vars(time)["sleep"] is not _SHIMS["sleep"]:
+        return "time.sleep"
+    if asyncio.sleep is not asyncio.tasks.sleep:
+        return "asyncio.sleep"
+    return None

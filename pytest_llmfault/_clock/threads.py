@@ -1,0 +1,213 @@
+"""Threads as participants: starting, joining, and `Condition`, on which the other waits rest."""
+
+import asyncio
+import contextlib
+import itertools
+import socket
+import socketserver
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
+
+from . import waits
+from .base import lineage
+from .patching import keeps_real_time, module_of, wrap
+from .scheduler import LOCK, Kind, Participant, Waiter, current
+
+_CONDITION_WAIT = threading.Condition.wait.__code__
+
+
+def install() -> None:
+    wrap(threading.Condition, "wait", _condition_wait)
+    wrap(threading.Condition, "notify", _condition_notify)
+    wrap(threading.Thread, "start", _thread_start)
+    wrap(threading.Thread, "join", _thread_join)
+    wrap(threading.Thread, "_delete", _thread_end)
+    wrap(socket.socket, "accept", _serving)
+    wrap(socketserver.BaseServer, "serve_forever", _serving)
+    wrap(subprocess.Popen, "poll", _process_poll)
+
+
+@contextlib.contextmanager
+def real_waits(me: Participant) -> Iterator[None]:
+    """Keep the turn through the standard library's own handshakes."""
+    before, me.in_real_wait = me.in_real_wait, True
+    try:
+        yield
+    finally:
+        me.in_real_wait = before
+
+
+def _condition_wait(original: Any) -> Callable[..., bool]:
+    def wait(self: Any, timeout: float | None = None) -> bool:
+        me = current()
+        if me is None or me.in_real_wait or not self._is_owned():
+            return original(self, timeout)  # type: ignore[no-any-return]
+        if timeout is not None and not timeout > 0:
+            return original(self, timeout)  # type: ignore[no-any-return]
+        caller = sys._getframe(1)
+        if _waits_for_real(caller):
+            return original(self, timeout)  # type: ignore[no-any-return]
+        for_work = module_of(caller) == "queue" and caller.f_code.co_name == "get"
+        signal = waits.Signal()
+        self._waiters.append(signal)
+        state = self._release_save()
+        try:
+            return signal.wait(timeout, Kind.WORK if for_work else Kind.EVENT)
+        finally:
+            self._acquire_restore(state)
+            if not signal.fired:
+                self._waiters.remove(signal)
+
+    return wait
+
+
+def _waits_for_real(caller: FrameType | None) -> bool:
+    while caller is not None and module_of(caller) in ("threading", "queue"):
+        caller = caller.f_back
+    return keeps_real_time(module_of(caller))
+
+
+def _condition_notify(original: Any) -> Callable[..., None]:
+    def notify(self: Any, n: int = 1) -> None:
+        if self._waiters and current() is not None:
+            for waiter in list(itertools.islice(self._waiters, max(n, 0))):
+                if not isinstance(waiter, waits.Signal):
+                    _adopt_owner(waiter)
+        original(self, n)
+
+    return notify
+
+
+def _adopt_owner(lock: object) -> None:
+    """Adopt the thread that waits on `lock` in the unpatched `Condition.wait`."""
+    for ident, top in sys._current_frames().items():
+        for frame in (top, top.f_back):  # it may not have left `_release_save` yet
+            if frame and frame.f_code is _CONDITION_WAIT and frame.f_locals.get("waiter") is lock:
+                caller = frame.f_back
+                if caller is not None and module_of(caller) == __name__:
+                    caller = caller.f_back
+                if not _waits_for_real(caller):
+                    with LOCK:
+                        waits.adopt_woken(ident)
+                return
+
+
+def _thread_start(original: Any) -> Callable[..., None]:
+    def start(self: threading.Thread) -> None:
+        me = current()
+        if me is None:
+            return original(self)  # type: ignore[no-any-return]
+        outside = me.in_real_wait or self.ident is not None or _waits_for_real(sys._getframe(1))
+        with real_waits(me):
+            return original(self) if outside else _start_participant(self, me, original)
+
+    return start
+
+
+def _start_participant(thread: Any, parent: Participant, start: Callable[[Any], None]) -> None:
+    scheduler = parent.scheduler
+    child = Participant(scheduler)
+    turn = child.waiter = Waiter(child, Kind.TURN)
+    inherited = lineage.get()
+    own_run, run = vars(thread).get("run"), thread.run
+
+    def restore_run() -> None:
+        del thread.run
+        if own_run is not None:
+            thread.run = own_run
+
+    def run_in_turn() -> None:
+        restore_run()
+        lineage.set(inherited)
+        waits.take_turn(child, turn)
+        run()
+
+    thread.run = run_in_turn
+    thread._llmfault_joiners = []
+    with LOCK:
+        scheduler.started.add(thread)
+        scheduler.wake(turn)
+    scheduler.watch()
+    try:
+        start(thread)
+    except Exception:
+        restore_run()
+        with LOCK:
+            scheduler.started.discard(thread)
+            scheduler.leave(child)
+        raise
+
+
+def _thread_join(original: Any) -> Callable[..., None]:
+    def join(self: Any, timeout: float | None = None) -> None:
+        me = current()
+        if me is None or self is threading.current_thread() or _waits_for_real(sys._getframe(1)):
+            return original(self, timeout)  # type: ignore[no-any-return]
+        signal = waits.Signal()
+        with LOCK:
+            joiners = _joiners(self, me)
+            if joiners is not None:
+                joiners.append(signal)
+        if joiners is None:
+            return original(self, timeout)  # type: ignore[no-any-return]
+        try:
+            if signal.wait(timeout, Kind.EVENT):
+                original(self)
+        finally:
+            with LOCK:
+                if not signal.fired:
+                    joiners.remove(signal)
+        return None
+
+    return join
+
+
+def _joiners(thread: Any, me: Participant) -> list[waits.Signal] | None:
+    """Who waits for a participating thread to end. None for any other, which is joined for real."""
+    other = me.scheduler.participants.get(thread.ident)
+    if other is not None and other.thread is thread and other.on_park is None:
+        return vars(thread).setdefault("_llmfault_joiners", [])  # type: ignore[no-any-return]
+    if thread in me.scheduler.started:
+        return vars(thread).get("_llmfault_joiners")
+    return None
+
+
+def _thread_end(original: Any) -> Callable[..., None]:
+    def _delete(self: threading.Thread) -> None:
+        try:
+            if current() is not None or waits.leftovers or "_llmfault_joiners" in vars(self):
+                waits.end_thread(self)
+        finally:
+            original(self)
+
+    return _delete
+
+
+def _serving(original: Any) -> Callable[..., Any]:
+    """A thread that serves sockets stands for the world outside, so it leaves the simulation."""
+
+    def serve(self: Any, *args: Any, **kwargs: Any) -> Any:
+        me = current()
+        if me is not None and me is not me.scheduler.test and not asyncio._get_running_loop():
+            with LOCK:
+                me.scheduler.started.discard(threading.current_thread())
+                me.scheduler.leave(me)
+        return original(self, *args, **kwargs)
+
+    return serve
+
+
+def _process_poll(original: Any) -> Callable[..., int | None]:
+    """A sleep that follows a poll of a live process is a wait for real work."""
+
+    def poll(self: Any) -> int | None:
+        code: int | None = original(self)
+        if (me := current()) is not None and not keeps_real_time(module_of(sys._getframe(1))):
+            me.polled_process = code is None
+        return code
+
+    return poll

@@ -1,0 +1,225 @@
+"""One asyncio event loop under one simulated clock."""
+
+from __future__ import annotations
+
+import asyncio
+import heapq
+import inspect
+import itertools
+import math
+from asyncio.futures import _set_result_unless_cancelled  # type: ignore[attr-defined]
+from typing import Any
+from weakref import WeakSet
+
+from . import waits
+from .base import ENDED, Aborted
+from .loop_io import RealIO
+from .real import real_monotonic
+from .scheduler import LOCK, NS, Kind, Participant, Scheduler, Waiter, process, to_ns
+from .unwinding import silence_loop
+
+# A loop that never runs out of callbacks lets other threads run this often.
+_TURN_ITERATIONS = 256
+
+
+def end_provider_wait(future: asyncio.Future[None]) -> None:
+    """The timer callback by which the provider's waits are told from others."""
+    if not future.done():
+        future.set_result(None)
+
+
+def _is_sleep(handle: Any) -> bool:
+    callback = handle._callback
+    return callback is _set_result_unless_cancelled or callback is end_provider_wait
+
+
+def _abort_sleep(future: asyncio.Future[Any], reason: str) -> None:
+    if not future.done():
+        future.set_exception(Aborted(reason))
+
+
+def _nothing() -> None:
+    pass
+
+
+class Timeline:
+    """Keeps the loop's timers in whole nanoseconds and in order of arrival, and does its waiting.
+
+    The loop's own heap has neither property: it compares floats, and shuffles equal ones.
+    """
+
+    def __init__(self, loop: Any, scheduler: Scheduler, outer: Timeline | None) -> None:
+        self.scheduler = scheduler
+        self.outer = outer
+        self.io = RealIO(loop)
+        self.tasks: WeakSet[asyncio.Task[Any]] = WeakSet()  # created under this clock
+        self._loop = loop
+        self._timers: list[tuple[float, int, Any]] = []
+        self._arrivals = itertools.count()
+        self._compact_at = 256
+        self._busy_iterations = 0
+        self._aborted = False
+        silence_loop(loop)
+        with LOCK:
+            scheduler.loops.add(self)
+
+    def add(self, handle: Any, delay: float) -> None:
+        scheduler = self.scheduler
+        if scheduler.aborted is not None and _is_sleep(handle):
+            self._loop.call_soon(_abort_sleep, handle._args[0], scheduler.aborted)
+            return
+        if len(self._timers) > self._compact_at:
+            self._timers = [timer for timer in self._timers if not timer[2].cancelled()]
+            heapq.heapify(self._timers)
+            self._compact_at = 2 * len(self._timers) + 256
+        length = to_ns(delay)
+        deadline = math.inf if length is None else scheduler.now + length
+        heapq.heappush(self._timers, (deadline, next(self._arrivals), handle))
+
+    def take_over(self) -> None:
+        """Simulate the timers that were set in real time."""
+        now = real_monotonic() + process.lead
+        for handle in sorted(self._loop._scheduled):
+            handle._scheduled = False
+            if not handle.cancelled():
+                self.add(handle, handle.when() - now)
+        self._loop._scheduled.clear()
+        self._loop._timer_cancelled_count = 0
+
+    def hand_back(self) -> None:
+        """Let what remains of each timer run in real time."""
+        now = real_monotonic() + process.lead
+        for deadline, _, handle in sorted(self._timers):
+            if not handle.cancelled():
+                handle._when = now + (deadline - self.scheduler.now) / NS
+                handle._scheduled = True
+                heapq.heappush(self._loop._scheduled, handle)
+        self._timers.clear()
+
+    def prepare_iteration(self, me: Participant) -> None:
+        """Wait until the loop has something to do, so that its own `select` need not block."""
+        loop, scheduler = self._loop, self.scheduler
+        if scheduler.closing:
+            self.abandon()
+        elif scheduler.aborted is not None and not self._aborted:
+            self._aborted = True
+            for future in self._sleeps():
+                _abort_sleep(future, scheduler.aborted)
+        deadline = self._run_due()
+        if loop._ready or loop._stopping:
+            self._note_busy(deadline)
+            return
+        self._busy_iterations = 0
+        self._wait(me, deadline)
+        if not scheduler.closing:
+            self._run_due()
+        if not loop._ready:
+            loop._ready.append(asyncio.Handle(_nothing, (), loop))
+
+    def _run_due(self) -> int | None:
+        """Queue the timers that are due, and return the next deadline."""
+        timers, now = self._timers, self.scheduler.now
+        while timers:
+            deadline, _, handle = timers[0]
+            if not handle._cancelled:
+                if deadline > now:
+                    return None if deadline == math.inf else int(deadline)
+                self._loop._ready.append(handle)
+            heapq.heappop(timers)
+        return None
+
+    def _note_busy(self, deadline: int | None) -> None:
+        self._busy_iterations += 1
+        scheduler = self.scheduler
+        if self._busy_iterations > _TURN_ITERATIONS:
+            if self._busy_iterations % _TURN_ITERATIONS == 0 and len(scheduler.running) == 1:
+                waits.sleep(0, Kind.TURN)
+            if deadline is not None:
+                waits.note_idle_read(scheduler)
+
+    def _wait(self, me: Participant, deadline: int | None) -> None:
+        loop, scheduler = self._loop, self.scheduler
+        waiter = Waiter(me, Kind.WORK, deadline)
+        waiter.loop = self
+        waiter.is_sleep = deadline is not None and _is_sleep(self._timers[0][2])
+        if self.io.survey():
+            if loop._selector.select(0):
+                return
+            waiter.poke = loop._write_to_self
+        signal = loop._llmfault_signal = waits.Signal()
+        try:
+            with LOCK:
+                if loop._ready or signal.fired or scheduler.closed or self._must_unwind():
+                    waiter.resumed = True
+                    return
+                signal.waiter = waiter
+                scheduler.suspend(waiter)
+            if waiter.poke is not None and not waiter.resumed:
+                self._select(waiter)
+            scheduler.block(waiter)
+        finally:
+            loop._llmfault_signal = None
+            if not waiter.resumed:  # Ctrl-C
+                with LOCK:
+                    scheduler.resume(waiter)
+        if waiter.error is not None:
+            raise Aborted(waiter.error)
+
+    def _must_unwind(self) -> bool:
+        scheduler = self.scheduler
+        return scheduler.aborted is not None and not self._aborted and not scheduler.closing
+
+    def _select(self, waiter: Waiter) -> None:
+        self.scheduler.watch()
+        events = self._loop._selector.select(None)
+        with LOCK:
+            if all(self.io.is_wake_up(key) for key, _ in events):
+                self.scheduler.wake(waiter)
+                self.scheduler.dispatch()
+            else:  # out of turn: whoever has the turn may be blocked on our answer
+                self.scheduler.resume(waiter)
+
+    def holds(self, waiter: Waiter) -> bool:
+        return self.io.holds(
+            is_sleep=waiter.is_sleep, provider_waits=self.scheduler.provider_waits > 0
+        )
+
+    def expects_io(self) -> bool:
+        return self.io.expects_answer()
+
+    def _sleeps(self) -> dict[asyncio.Future[Any], bool]:
+        """The futures of the pending sleeps, and whether each is the provider's."""
+        return {
+            handle._args[0]: handle._callback is end_provider_wait
+            for _, _, handle in sorted(self._timers)
+            if _is_sleep(handle)
+        }
+
+    def abandon(self) -> None:
+        """End this clock's tasks that sleep, or that queue behind those. Others may be services."""
+        loop = self._loop
+        if loop.is_closed() or (loop.is_running() and asyncio._get_running_loop() is not loop):
+            return
+        sleeps = self._sleeps()
+        for task in list(self.tasks):
+            awaited = getattr(task, "_fut_waiter", None)
+            if awaited in sleeps:
+                sleeps[awaited] = True
+            elif not task.done() and _has_yet_to_work(task):
+                self.tasks.discard(task)
+                task.cancel(ENDED)
+        for future, is_leftover in sleeps.items():
+            if is_leftover:
+                _abort_sleep(future, ENDED)
+
+
+def _has_yet_to_work(task: asyncio.Task[Any]) -> bool:
+    """Whether a task has not started, or waits for a lock or a semaphore."""
+    coroutine: Any = task.get_coro()
+    if not inspect.iscoroutine(coroutine):
+        return False
+    if inspect.getcoroutinestate(coroutine) == inspect.CORO_CREATED:
+        return True
+    while inspect.iscoroutine(coroutine.cr_await):
+        coroutine = coroutine.cr_await
+    return bool(coroutine.cr_code.co_name == "acquire")

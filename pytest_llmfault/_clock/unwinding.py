@@ -1,0 +1,58 @@
+"""Getting rid of code that must stop, without noise."""
+
+import asyncio
+import concurrent.futures.thread
+import sys
+import threading
+from typing import Any, NoReturn
+
+from .base import Aborted
+
+
+def is_abort(error: object) -> bool:
+    """Whether `error` is `Aborted`, or a task group's bundle of nothing else."""
+    if isinstance(error, BaseExceptionGroup):
+        return error.split(Aborted)[1] is None
+    return isinstance(error, Aborted)
+
+
+def silence_thread(thread: threading.Thread) -> None:
+    """Keep `Aborted` from `threading.excepthook` if it ends this thread."""
+    attributes = vars(thread)
+    report = attributes.get("_invoke_excepthook")
+    if report is None or report.__module__ == __name__:
+        return
+
+    def report_others(thread: threading.Thread) -> None:
+        if not is_abort(sys.exception()):
+            report(thread)
+
+    attributes["_invoke_excepthook"] = report_others
+
+
+def silence_loop(loop: asyncio.AbstractEventLoop) -> None:
+    """Keep `Aborted` out of the log if it ends a task that nobody awaits."""
+    report = loop.call_exception_handler
+    if report.__module__ == __name__ or not hasattr(loop, "__dict__"):
+        return
+
+    def report_others(context: dict[str, Any]) -> None:
+        if not is_abort(context.get("exception")):
+            report(context)
+
+    vars(loop)["call_exception_handler"] = report_others
+
+
+def park_thread() -> NoReturn:
+    """Block for good, but look finished: neither `join` nor the interpreter's exit will wait."""
+    thread: Any = threading.current_thread()
+    thread._daemonic = True
+    concurrent.futures.thread._threads_queues.pop(thread, None)  # type: ignore[attr-defined]
+    if sys.version_info >= (3, 13):
+        handle = getattr(thread, "_os_thread_handle", None) or thread._handle
+        handle._set_done()
+    elif thread._tstate_lock is not None:
+        thread._tstate_lock.release()
+    forever = threading.Lock()
+    while True:
+        forever.acquire()

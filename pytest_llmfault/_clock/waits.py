@@ -1,0 +1,175 @@
+"""The blocking operations that every patched wait is built from."""
+
+import threading
+from threading import get_ident
+from typing import NoReturn
+
+from .base import ENDED, Aborted
+from .real import real_time
+from .scheduler import LOCK, NS, Kind, Participant, Scheduler, Waiter, current, process, to_ns
+from .unwinding import park_thread
+
+#: Threads that were still running when their clock closed, by identifier.
+leftovers: set[int] = set()
+
+# A thread that swallows this many `Aborted` will never leave.
+_MAX_ABORTS = 1000
+_aborts = threading.local()
+
+# A busy wait is this many readings of a clock that stands still, and then this much CPU time.
+_SPIN_READS, _SPIN_SECONDS = 50_000, 3.0
+
+
+class Signal:
+    """A one-time wake-up for the thread that made it, whichever clock that is under by then."""
+
+    __slots__ = ("_ident", "_real", "fired", "waiter")
+
+    def __init__(self) -> None:
+        self.fired = False
+        self.waiter: Waiter | None = None
+        self._ident = get_ident()
+        self._real: threading.Lock | None = None
+
+    def release(self) -> None:
+        """Wake the thread. Named as `Condition.notify` expects of its waiters."""
+        with LOCK:
+            if self.fired:
+                return
+            self.fired = True
+            moved = adopt_woken(self._ident)
+            if self._real is not None:
+                self._real.release()
+            elif self.waiter is not None:
+                scheduler = self.waiter.participant.scheduler
+                if moved or (scheduler.suspended and _is_active(self._ident)):
+                    scheduler.resume(self.waiter)
+                else:
+                    scheduler.wake(self.waiter)
+                    scheduler.dispatch()
+
+    def wait(self, timeout: float | None, kind: Kind) -> bool:
+        """Block until released, or for `timeout` seconds. Returns whether it was released."""
+        left = None if timeout is None else to_ns(timeout)
+        while (waiter := self._simulate(left, kind)) is not None:
+            if waiter.error is not None:
+                unwind(waiter.error)
+            if not waiter.released:
+                return self.fired
+            if waiter.deadline is not None:
+                left = waiter.deadline - waiter.participant.scheduler.now
+        if self._real is not None:
+            self._real.acquire(timeout=-1 if left is None else left / NS)
+        return self.fired
+
+    def _simulate(self, length: int | None, kind: Kind) -> Waiter | None:
+        waiter = None
+        try:
+            with LOCK:
+                if self.fired:
+                    return None
+                me = current()
+                if me is None:
+                    self._real = threading.Lock()
+                    self._real.acquire()
+                    return None
+                scheduler = me.scheduler
+                deadline = None if length is None else scheduler.now + length
+                waiter = self.waiter = Waiter(me, kind, deadline)
+                scheduler.suspend(waiter)
+            scheduler.block(waiter)
+            return waiter
+        finally:
+            if waiter is not None and not waiter.resumed:  # Ctrl-C
+                with LOCK:
+                    scheduler.resume(waiter)
+
+
+def _is_active(ident: int) -> bool:
+    return process.active is not None and ident in process.active.participants
+
+
+def adopt_woken(ident: int) -> bool:
+    """Let a thread that a participant wakes take part. Returns whether it is new. Needs `LOCK`."""
+    scheduler = process.active
+    if scheduler is None or _is_active(ident) or not _is_active(get_ident()):
+        return False
+    leftovers.discard(ident)
+    scheduler.adopt(ident)
+    return True
+
+
+def sleep(seconds: float, kind: Kind) -> None:
+    """Let `seconds` pass for the calling thread."""
+    Signal().wait(seconds, kind)
+
+
+def unwind(reason: str) -> NoReturn:
+    """Raise `Aborted`, or park a thread that keeps swallowing it."""
+    me = current()
+    if me is None or me is not me.scheduler.test:
+        # Counted per participant: a pool's worker is unwound once for each of many work items.
+        count = _aborts.count + 1 if getattr(_aborts, "of", False) == id(me) else 1
+        _aborts.of, _aborts.count = id(me), count
+        if count > _MAX_ABORTS:
+            park()
+    raise Aborted(reason)
+
+
+def forget_aborts() -> None:
+    """Note that the calling thread has unwound."""
+    _aborts.of = None
+    leftovers.discard(get_ident())
+
+
+def refuse_leftover() -> None:
+    """Keep a thread that an earlier test left running from going on."""
+    if get_ident() in leftovers:
+        unwind(ENDED)
+
+
+def park() -> NoReturn:
+    """Take the calling thread out of every clock, and block it for good."""
+    me = current()
+    if me is not None and me.on_park is not None:
+        me.on_park()
+    end_thread(threading.current_thread())
+    park_thread()
+
+
+def end_thread(thread: threading.Thread) -> None:
+    """Wake those who join the calling thread, and go on without it."""
+    with LOCK:
+        for signal in vars(thread).pop("_llmfault_joiners", ()):
+            signal.release()
+        leftovers.discard(get_ident())
+        while (me := current()) is not None:
+            me.scheduler.leave(me)
+
+
+def take_turn(me: Participant, turn: Waiter) -> None:
+    """Give a participant that was announced earlier the calling thread, and wait for its turn."""
+    scheduler = me.scheduler
+    with LOCK:
+        if scheduler.closed:
+            leftovers.add(get_ident())
+            return
+        scheduler.bind(me, get_ident(), threading.current_thread())
+    scheduler.block(turn)
+
+
+def note_idle_read(scheduler: Scheduler) -> None:
+    """Count a look at a clock that has not moved, and end a loop that does nothing else."""
+    scheduler.idle_reads += 1
+    if scheduler.idle_reads < _SPIN_READS or scheduler.idle_reads % 1000:
+        return
+    if scheduler.idle_reads == _SPIN_READS:
+        scheduler.idle_reads_cpu = real_time.process_time()
+    elif real_time.process_time() - scheduler.idle_reads_cpu > _SPIN_SECONDS:
+        scheduler.idle_reads = 0
+        raise Aborted(
+            scheduler.fail(
+                "A busy wait cannot be simulated: the code keeps checking the time, or yielding "
+                "with sleep(0), and simulated time passes only while it sleeps or blocks."
+            )
+        )

@@ -1,0 +1,71 @@
+"""Wall time: `time.time`, `datetime.now` and their kin, moved through time-machine or freezegun."""
+
+import datetime
+import sys
+from typing import Any
+
+import time_machine
+
+from . import waits
+from .patching import keeps_real_time, module_of
+from .scheduler import NS, current
+
+# Bound now: while freezegun is active, attributes of `datetime` are its fakes.
+_timedelta = datetime.timedelta
+
+
+def _freezer() -> Any:
+    """The instant of the innermost active `freeze_time`, if there is one."""
+    factories = getattr(sys.modules.get("freezegun.api"), "freeze_factories", None)
+    return factories[-1] if factories else None
+
+
+class WallTime:
+    """Follows one simulated clock. A freezer of the test's own is moved instead of replaced."""
+
+    def __init__(self) -> None:
+        self._travel: time_machine.travel | None = None
+        self._traveller: Any = None
+        self._start = self._now = 0
+
+    def start(self) -> None:
+        stack = time_machine.traveller_stack
+        if _freezer() is not None or (stack and not _is_ours(stack[-1])):
+            return
+        # A whole second, so that HTTP dates and rounded timestamps come out alike in every run.
+        now = stack[-1].time_ns() if stack else sys.modules["time"].time_ns()
+        self._start = -(-now // NS) * NS
+        self._travel = time_machine.travel(self._start // NS, tick=False)
+        self._traveller = self._travel.start()
+        self._traveller.time_ns = self._read
+
+    def move_to(self, now: int) -> None:
+        microseconds = now // 1000 - self._now // 1000
+        self._now = now
+        stack = time_machine.traveller_stack
+        if stack and not _is_ours(stack[-1]):
+            stack[-1].shift(_timedelta(microseconds=microseconds))
+        if (freezer := _freezer()) is not None:
+            # Not `tick`: a ticking freezer would lose the real time that it has run for.
+            freezer.time_to_freeze += _timedelta(microseconds=microseconds)
+
+    def stop(self) -> None:
+        if self._travel is None:
+            return
+        stack = time_machine.traveller_stack
+        if self._traveller in stack:  # `stop` ends the last one, which may be the test's own
+            stack.remove(self._traveller)
+            stack.append(self._traveller)
+        self._travel.stop()
+        self._travel = self._traveller = None
+
+    def _read(self) -> int:
+        if keeps_real_time(module_of(sys._getframe().f_back)):
+            return time_machine.escape_hatch.time.time_ns()
+        if (me := current()) is not None:
+            waits.note_idle_read(me.scheduler)
+        return self._start + self._now
+
+
+def _is_ours(traveller: object) -> bool:
+    return "time_ns" in vars(traveller)

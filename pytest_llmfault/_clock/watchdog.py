@@ -1,0 +1,195 @@
+"""A real thread that looks after participants which block where the clock cannot see.
+
+It counts its patience in its own naps and in CPU time, never by the wall: on a loaded machine
+it slows down with the threads that it watches.
+"""
+
+import _thread
+import sys
+from types import FrameType
+
+from . import probes
+from .real import real_sleep, real_time
+from .scheduler import LOCK, Participant, Scheduler, Waiter, process
+
+_SHORTEST_NAP, _LONGEST_NAP = 0.001, 0.02
+_LINGER = 0.2  # it ends when no clock has been open for this long
+
+# Seconds after which others run beside a participant that is blocked, or computes.
+_TURN_BLOCKED, _TURN_COMPUTING = 0.05, 0.5
+# Seconds after which an adopted thread that is blocked is taken to be back at its own business.
+_RETIRE = 1.0
+# Seconds after which standing still is an error.
+STALL_BLOCKED, STALL_COMPUTING = 5.0, 15.0
+
+# The share of a CPU above which the process counts as being at work.
+_BUSY = 0.1
+
+_alive = _thread.allocate_lock()
+
+
+def watch() -> None:
+    """Make sure that the watchdog runs."""
+    if not _alive.locked():
+        with LOCK:
+            if _alive.acquire(blocking=False):
+                # Not a `threading.Thread`: tests that count or join those must not find it.
+                _thread.start_new_thread(_run, ())
+
+
+def forget() -> None:
+    """Note that the watchdog is gone, as it is in a forked child."""
+    if _alive.locked():
+        _alive.release()
+
+
+def _run() -> None:
+    observation = None
+    unneeded = 0.0
+    nap = _SHORTEST_NAP
+    try:
+        while True:
+            real_sleep(nap)
+            with LOCK:
+                scheduler = process.active
+                unneeded = 0.0 if scheduler is not None else unneeded + nap
+                if unneeded > _LINGER:
+                    return _alive.release()
+            acted = False
+            if scheduler is None:
+                observation = None
+            elif observation is None or not observation.is_about(scheduler):
+                observation = _Observation(scheduler)
+            else:
+                acted = observation.look(nap)
+            nap = _SHORTEST_NAP if acted else min(nap * 1.3, _LONGEST_NAP)
+    except BaseException:
+        _alive.release()
+        raise
+
+
+def _cpu_of_others() -> float:
+    return float(real_time.process_time() - real_time.thread_time())
+
+
+class _Observation:
+    """A stretch of real time in which no participant has resumed."""
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
+        self._steps = scheduler.steps
+        self._cpu_at_start = self._cpu = _cpu_of_others()
+        self._positions: dict[Participant, tuple[int, int] | None] = {}
+        self._still = 0.0  # for how long no running participant has moved
+        self._quiet = 0.0  # the same, while no other thread computed either
+
+    def is_about(self, scheduler: Scheduler) -> bool:
+        return scheduler is self._scheduler and scheduler.steps == self._steps
+
+    def look(self, nap: float) -> bool:
+        """Take a sample, and act on it. Returns whether a participant was resumed."""
+        scheduler = self._scheduler
+        with LOCK:
+            running = list(scheduler.running)
+        # Asked first: reading it lets a thread that wants the interpreter lock have it, and move.
+        runnable = any(probes.is_runnable(participant.thread) for participant in running)
+        with LOCK:
+            if not self.is_about(scheduler) or scheduler is not process.active:
+                return False
+            frames = sys._current_frames()
+            stacks = {p: frames.get(p.ident or 0) for p in scheduler.running}
+            del frames
+            self._sample(stacks, runnable, nap)
+            self._act(stacks)
+            return not self.is_about(scheduler)
+
+    def _sample(
+        self, stacks: dict[Participant, FrameType | None], runnable: bool, nap: float
+    ) -> None:
+        positions = {p: frame and (id(frame), frame.f_lasti) for p, frame in stacks.items()}
+        moved = runnable or positions != self._positions
+        self._positions = positions
+        cpu = _cpu_of_others()
+        self._still = 0.0 if moved else self._still + nap
+        self._quiet = 0.0 if moved or cpu - self._cpu > _BUSY * nap else self._quiet + nap
+        self._cpu = cpu
+
+    def _act(self, stacks: dict[Participant, FrameType | None]) -> None:
+        scheduler = self._scheduler
+        for participant, frame in stacks.items():
+            ended = frame is None and participant.ident is not None
+            if ended or (participant.adopted and self._still > _RETIRE and _is_idle(frame)):
+                scheduler.leave(participant)
+                return
+        computed = self._cpu - self._cpu_at_start
+        on_locks = self._quiet > _SHORTEST_NAP * 2 or self._still > _TURN_BLOCKED
+        on_locks = on_locks and all(f and probes.waits_for_thread(f) for f in stacks.values())
+        blocked = self._still > _TURN_BLOCKED and all(stacks.values())
+        waited = on_locks or blocked or computed > _TURN_COMPUTING or self._still > _RETIRE
+        if waited and scheduler.resume_next():
+            return
+        timer = scheduler.next_timer()
+        if not on_locks:
+            self._judge_running(stacks, timer, computed)
+        elif timer is None:
+            self._judge_deadlock(stacks)
+        elif not scheduler.is_held(timer):
+            scheduler.jump_to(timer)
+
+    def _judge_running(
+        self, stacks: dict[Participant, FrameType | None], timer: Waiter | None, computed: float
+    ) -> None:
+        """Some participant is at work, or blocked on something real."""
+        scheduler = self._scheduler
+        if timer is None or not stacks or scheduler.closing:
+            return  # nobody needs time to pass
+        busy = {p: f for p, f in stacks.items() if f is None or not probes.waits_for_thread(f)}
+        if scheduler.real_work or (
+            busy and all(f and probes.does_real_work(f) for f in busy.values())
+        ):
+            if self._still > _TURN_BLOCKED and scheduler.is_overdue(timer):
+                scheduler.jump_to(timer)
+        elif self._quiet > STALL_BLOCKED:
+            self._fail(busy, "is blocked in {}, a wait that the simulated clock does not know")
+        elif computed > STALL_COMPUTING:
+            self._fail(busy, "keeps the CPU busy in {}, which may be a busy wait")
+
+    def _fail(self, culprits: dict[Participant, FrameType | None], problem: str) -> None:
+        problems = [
+            f"thread {p.thread.name!r} {problem.format(probes.describe(frame))}"
+            if frame is not None and p.thread is not None
+            else "a work item waits for a worker that is busy with something older than the test"
+            for p, frame in culprits.items()
+        ]
+        self._end(f"{'; '.join(sorted(problems)[:3])}, while other code waits for time to pass")
+
+    def _judge_deadlock(self, stacks: dict[Participant, FrameType | None]) -> None:
+        """Every participant is blocked, and none has a deadline."""
+        scheduler = self._scheduler
+        if scheduler.real_work or any(w.loop and w.loop.expects_io() for w in scheduler.io_waiters):
+            self._quiet = 0.0
+        elif self._quiet > STALL_BLOCKED:
+            frames = sys._current_frames()
+            if any(map(probes.does_real_work, frames.values())):
+                self._quiet = 0.0
+                return
+            place = probes.describe(frames[scheduler.test.ident or 0])
+            self._end(
+                f"the test waits in {place} with no timeout, and nothing is left that could wake "
+                "it. This is a deadlock, or a wait for real work that the clock cannot see"
+            )
+
+    def _end(self, problem: str) -> None:
+        scheduler = self._scheduler
+        stuck = list(scheduler.running)
+        message = scheduler.fail(f"Simulated time stalled: {problem}.")
+        for participant in stuck:
+            if participant.ident is not None and not participant.adopted:
+                probes.interrupt(participant.ident, message)
+            if participant is not scheduler.test:
+                scheduler.leave(participant)
+        self._cpu_at_start, self._still, self._quiet = self._cpu, 0.0, 0.0
+
+
+def _is_idle(frame: FrameType | None) -> bool:
+    return frame is not None and not probes.does_real_work(frame)
