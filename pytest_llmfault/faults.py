@@ -10,7 +10,7 @@ from typing import Any, Protocol, get_args
 from pytest_llmfault._model import edits
 from pytest_llmfault._model import faults as _effects
 from pytest_llmfault._model.catalogue import register
-from pytest_llmfault._model.faults import Effect, Fault, Resend, Severity
+from pytest_llmfault._model.faults import Effect, ErrorShape, Fault, Resend, Severity
 from pytest_llmfault._model.validation import check_choice, check_count, check_seconds
 
 _Class = tuple[Severity, Resend]
@@ -112,7 +112,24 @@ hang = _kind(
 )
 
 stream_cut = _stream("stream_cut", "cut", "The connection drops after `after` chunks.")
-stream_error = _stream("stream_error", "error", "An error event follows `after` chunks.")
+
+
+@register
+def stream_error(*, after: int = 1, shape: ErrorShape = "nested", times: int | None = 1) -> Fault:
+    """An error event follows `after` chunks.
+
+    The Responses API has two more shapes, for which its SDK raises nothing: a "flat" error event,
+    and a response that has "failed" without one.
+    """
+    check_count("after", after, minimum=0)
+    check_choice("shape", shape, get_args(ErrorShape))
+    written = _keywords(
+        after=None if after == 1 else after, shape=None if shape == "nested" else shape
+    )
+    effect = _effects.StreamBreak("error", after, shape)
+    return Fault("stream_error", *_MAY_RETRY, effect, times, written)
+
+
 stream_stall = _stream("stream_stall", "stall", "Silence follows `after` chunks.")
 stream_truncated = _stream(
     "stream_truncated",

@@ -10,6 +10,7 @@ from pytest_llmfault._model.validation import check_count
 Severity = Literal["transient", "degraded", "permanent"]
 Resend = Literal["expected", "allowed", "wrong"]
 StreamForm = Literal["cut", "error", "stall", "truncated", "corrupt"]
+ErrorShape = Literal["nested", "flat", "failed"]
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,7 @@ class Trickle:
 class StreamBreak:
     form: StreamForm
     after: int
+    shape: ErrorShape = "nested"
 
 
 @dataclass(frozen=True)

@@ -49,6 +49,7 @@ class Request:
     tools: Mapping[str, Mapping[str, Any]] = field(default_factory=dict, hash=False)
     # The tools of which the reply must call one. Empty if it is free to answer in text.
     required_tools: tuple[str, ...] = ()
+    tools_forbidden: bool = False  # by `tool_choice="none"`
     # The JSON schema that the reply's text must fit. Empty for any JSON object, None for prose.
     schema: Mapping[str, Any] | None = field(default=None, hash=False)
     body: Mapping[str, Any] = field(default_factory=dict, hash=False, repr=False)
@@ -70,6 +71,8 @@ class Reply:
     finish: Literal["stop", "length", "filtered", "refusal"] | None = "stop"
     model: str = ""
     usage: Usage = Usage()
+    id: str = ""
+    opaque: bool = False  # it holds more than text and tool calls: vectors, reasoning, an image
 
     @property
     def text(self) -> str:

@@ -1,0 +1,274 @@
+"""OpenAI's Responses."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from pytest_llmfault._model.faults import ErrorShape
+from pytest_llmfault._model.messages import Message, Reply, Request, ToolCall
+from pytest_llmfault._model.responses import Chunk
+from pytest_llmfault._wire import sse
+from pytest_llmfault._wire.apis import content
+from pytest_llmfault._wire.apis.base import CREATED, Api, Asked
+from pytest_llmfault._wire.chunking import pieces
+from pytest_llmfault._wire.documents import (
+    Json,
+    as_count,
+    as_object,
+    as_objects,
+    as_text,
+    read_arguments,
+    write_arguments,
+)
+from pytest_llmfault._wire.reading import Reading
+
+_Event = tuple[str, Json]
+
+_INCOMPLETE = {"length": "max_output_tokens", "filtered": "content_filter"}
+_LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
+
+
+class Responses(Api):
+    name = "responses"
+    owner = "openai"
+    paths = ("/responses",)
+    counting_paths = ("/responses/input_tokens",)
+    reply_prefix = "resp_"
+    content_fields = ("output", "status", "incomplete_details")
+    error_shapes = ("nested", "flat", "failed")
+    corrupt_event = b'event: response.output_text.delta\ndata: {"type":"\n\n'
+
+    def parse(self, path: str, body: Json) -> Asked | None:
+        stored = body.get("previous_response_id") or body.get("conversation")
+        if not ("input" in body or stored or as_object(body.get("prompt"))):
+            return None
+        messages = []
+        if instructions := body.get("instructions"):
+            messages.append(content.message("system", instructions))
+        if isinstance(body.get("input"), str):
+            messages.append(content.message("user", body["input"]))
+        items = as_objects(body.get("input"))
+        messages += [_parse_item(item) for item in items if item.get("type") != "reasoning"]
+        functions = [t for t in as_objects(body.get("tools")) if t.get("type") == "function"]
+        tools = content.declared(functions, "parameters")
+        return Asked(
+            as_text(body.get("model")),
+            bool(body.get("stream")),
+            messages,
+            tools,
+            content.openai_required(body.get("tool_choice"), tools),
+            body.get("tool_choice") == "none",
+            content.openai_schema(as_object(body.get("text")).get("format")),
+        )
+
+    def write(self, request: Request, reply: Reply) -> Json:
+        reason = _INCOMPLETE.get(reply.finish or "")
+        status = "incomplete" if reason else "completed"
+        usage = reply.usage
+        return _response(request, reply, status) | {
+            "output": _items(reply, status),
+            "incomplete_details": reason and {"reason": reason},
+            "usage": {
+                "input_tokens": usage.input_tokens,
+                "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
+                "output_tokens": usage.output_tokens,
+                "output_tokens_details": {"reasoning_tokens": 0},
+                "total_tokens": usage.input_tokens + usage.output_tokens,
+            },
+        }
+
+    def write_stream(self, request: Request, reply: Reply) -> list[Chunk]:
+        final = self.write(request, reply)
+        events = _opening(request, reply)
+        for index, item in enumerate(final["output"]):
+            inner = _message_events(item, reply) if "content" in item else _call_events(item)
+            events += [(name, {"output_index": index} | data) for name, data in inner]
+        events.append((f"response.{final['status']}", {"response": final}))
+        return _numbered(events, 0)
+
+    def read(self, document: Json, reading: Reading) -> None:
+        for index, item in enumerate(as_objects(document.get("output"))):
+            _read_item(index, item, reading)
+        _read_status(document, reading)
+
+    def read_event(self, name: str, data: Json, reading: Reading) -> None:
+        index, response = as_count(data.get("output_index")), as_object(data.get("response"))
+        match data.get("type", name):
+            case "response.created":
+                reading.identify(response.get("id"), response.get("model"))
+            case "response.output_item.added" | "response.output_item.done":
+                item = as_object(data.get("item"))
+                call = reading.calls.get(index)
+                if not (call and call.arguments):  # else the deltas have said it all
+                    _read_item(index, item | {"content": None}, reading)
+            case "response.output_text.delta":
+                reading.say(data.get("delta"))
+            case "response.refusal.delta":
+                reading.refuse(data.get("delta"))
+            case "response.function_call_arguments.delta":
+                reading.call(index, None, None, data.get("delta"))
+            case "error":
+                reading.fail(data)
+            case last if last in _LAST_EVENTS:
+                response = {"status": last.removeprefix("response.")} | response
+                (_read_status if reading.deltas else self.read)(response, reading)
+                reading.ended = True
+
+    def write_error_events(
+        self, request: Request, body: Json, shape: ErrorShape, sent: Sequence[Chunk], so_far: Reply
+    ) -> list[Chunk]:
+        error = _coded(body)
+        events = [] if sent else _opening(request, so_far)
+        if shape == "flat":
+            events.append(("error", {key: error.get(key) for key in ("code", "message", "param")}))
+        else:
+            events += [("error", {"error": error})] if shape == "nested" else []
+            failed = self.write_failed(request, body, so_far)
+            events.append(("response.failed", {"response": failed}))
+        return _numbered(events, len(sent))
+
+    def write_failed(self, request: Request, body: Json, so_far: Reply) -> Json:
+        error = _coded(body)
+        brief = {"code": error["code"], "message": error["message"]}
+        return _response(request, so_far, "failed") | {"error": brief}
+
+    def write_token_count(self, tokens: int) -> Json:
+        return {"object": "response.input_tokens", "input_tokens": tokens}
+
+    def is_stateful(self, request: Request) -> bool:
+        body = request.body
+        refers = any(_is_reference(item) for item in as_objects(body.get("input")))
+        return bool(body.get("previous_response_id") or body.get("conversation") or refers)
+
+
+def _is_reference(item: Json) -> bool:
+    return item.get("type") in ("item_reference", None) and "role" not in item
+
+
+def _parse_item(item: Json) -> Message:
+    kind = as_text(item.get("type"))
+    if kind in ("function_call", "custom_tool_call"):
+        arguments = read_arguments(item.get("arguments", item.get("input")))
+        id = as_text(item.get("call_id")) or None
+        return Message("assistant", "", (ToolCall(as_text(item.get("name")), arguments, id=id),))
+    if kind in ("function_call_output", "custom_tool_call_output"):
+        return content.message("tool", item.get("output"), (), item.get("call_id"))
+    if "role" in item:
+        return content.message(item["role"], item.get("content"))
+    # The traffic of a built-in tool, or a reference to a stored item.
+    role = "assistant" if kind.endswith("_call") else "user"
+    return content.message(role, [{"item": item}])
+
+
+def _read_item(index: int, item: Json, reading: Reading) -> None:
+    if item.get("type") == "function_call":
+        reading.call(index, item.get("name"), item.get("call_id"), item.get("arguments"))
+    elif item.get("type", "message") == "message":
+        for part in as_objects(item.get("content")):
+            reading.say(part.get("text"))
+            reading.refuse(part.get("refusal"))
+    else:
+        reading.opaque = True
+
+
+def _read_status(response: Json, reading: Reading) -> None:
+    reading.identify(response.get("id"), response.get("model"))
+    reading.count(response.get("usage"), "input_tokens", "output_tokens")
+    match response.get("status"):
+        case "completed":
+            reading.end("stop")
+        case "incomplete":
+            reason = as_object(response.get("incomplete_details")).get("reason")
+            reading.end("filtered" if reason == "content_filter" else "length")
+        case "failed":
+            reading.fail(response.get("error"))
+
+
+def _coded(body: Json) -> Json:
+    """The error of a plain body, with the code that this API's events always have."""
+    error = as_object(body.get("error"))
+    return error | {"code": as_text(error.get("code")) or "server_error"}
+
+
+def _response(request: Request, reply: Reply, status: str) -> Json:
+    body = request.body
+    return {
+        "id": reply.id,
+        "object": "response",
+        "created_at": CREATED,
+        "status": status,
+        "error": None,
+        "incomplete_details": None,
+        "model": reply.model,
+        "output": [],
+        "parallel_tool_calls": body.get("parallel_tool_calls") is not False,
+        "previous_response_id": body.get("previous_response_id"),
+        "text": body.get("text") or {"format": {"type": "text"}},
+        "tool_choice": body.get("tool_choice") or "auto",
+        "tools": body.get("tools") or [],
+        "usage": None,
+    }
+
+
+def _items(reply: Reply, status: str) -> list[Json]:
+    items: list[Json] = []
+    suffix = reply.id.removeprefix("resp_")
+    if reply.parts or not (reply.tool_calls or reply.finish == "filtered"):
+        part = _part(reply, reply.text)
+        items.append(
+            {"id": f"msg_{suffix}", "type": "message", "role": "assistant", "content": [part]}
+        )
+    for index, call in enumerate(reply.tool_calls):
+        items.append(
+            {
+                "id": f"fc_{suffix}_{index}",
+                "type": "function_call",
+                "call_id": call.id,
+                "name": call.name,
+                "arguments": write_arguments(call.arguments),
+            }
+        )
+    return [item | {"status": status} for item in items]
+
+
+def _part(reply: Reply, text: str) -> Json:
+    if reply.finish == "refusal":
+        return {"type": "refusal", "refusal": text}
+    return {"type": "output_text", "text": text, "annotations": [], "logprobs": []}
+
+
+def _opening(request: Request, reply: Reply) -> list[_Event]:
+    begun = {"response": _response(request, reply, "in_progress")}
+    return [("response.created", begun), ("response.in_progress", begun)]
+
+
+def _message_events(item: Json, reply: Reply) -> Iterator[_Event]:
+    where = {"item_id": item["id"], "content_index": 0}
+    part = item["content"][0]
+    field = "refusal" if reply.finish == "refusal" else "text"
+    within = where if reply.finish == "refusal" else where | {"logprobs": []}
+    yield "response.output_item.added", {"item": item | {"status": "in_progress", "content": []}}
+    yield "response.content_part.added", where | {"part": _part(reply, "")}
+    for piece in reply.parts:
+        yield f"response.{part['type']}.delta", within | {"delta": piece}
+    yield f"response.{part['type']}.done", within | {field: reply.text}
+    yield "response.content_part.done", where | {"part": part}
+    yield "response.output_item.done", {"item": item}
+
+
+def _call_events(item: Json) -> Iterator[_Event]:
+    where = {"item_id": item["id"]}
+    yield "response.output_item.added", {"item": item | {"status": "in_progress", "arguments": ""}}
+    for piece in pieces(item["arguments"]):
+        yield "response.function_call_arguments.delta", where | {"delta": piece}
+    done = {"name": item["name"], "arguments": item["arguments"]}
+    yield "response.function_call_arguments.done", where | done
+    yield "response.output_item.done", {"item": item}
+
+
+def _numbered(events: Iterable[_Event], start: int) -> list[Chunk]:
+    return [
+        Chunk(
+            sse.event({"type": name, "sequence_number": number} | data, name),
+            settles=name == "error" or name in _LAST_EVENTS,
+        )
+        for number, (name, data) in enumerate(events, start)
+    ]

@@ -1,0 +1,123 @@
+"""Names the fault that an error which we did not inject amounts to."""
+
+import math
+import re
+import time
+from collections.abc import Mapping
+from email.utils import parsedate_to_datetime
+
+from pytest_llmfault import faults
+from pytest_llmfault._model.catalogue import KINDS, plain_faults
+from pytest_llmfault._model.faults import ErrorStatus, Fault
+
+_REJECTED = (400, 413, 422)
+# The first that fits wins. A status alone says too little: a 429 may never succeed, and a 400 may
+# be an empty account.
+_PHRASES = [
+    (kind, statuses, re.compile(pattern, re.IGNORECASE))
+    for kind, statuses, pattern in (
+        ("exceeds_token_limit", (413, 429), r"request too large for|must be reduced"),
+        (
+            "quota_exhausted",
+            (400, 403, 429),
+            r"insufficient_quota|credit.balance|spend_limit|usage.limit|billing_not_active"
+            r"|quotaId\W+\w*PerDay",
+        ),
+        # Gemini words a limit per minute as OpenAI words an empty account.
+        ("quota_exhausted", (429,), r"(?s)\A(?!.*RESOURCE_EXHAUSTED).*exceeded your current quota"),
+        ("token_rate_limit", (429,), r"tokens per min|token rate limit|tokens\w*PerMinute"),
+        (
+            "context_overflow",
+            _REJECTED,
+            r"context_length_exceeded|maximum context length|exceeds? (the )?context (window|limit)"
+            r"|prompt is too long|exceeds the maximum number of tokens",
+        ),
+        ("request_too_large", (400,), r"max_tokens_per_request|payload size exceeds"),
+        (
+            "content_filter",
+            (400, 403),
+            r"content.filter|content.policy|content management policy|was flagged",
+        ),
+        ("auth_error", (400,), r"api key not valid|api_key_invalid|incorrect api key"),
+        ("model_not_found", (400,), r"model_not_found|model not exist|not a valid model"),
+        ("model_not_found", (404,), r"model|deployment"),
+        ("overloaded", (500, 503), r"overloaded"),
+    )
+]
+_STATUSES = {
+    400: "bad_request",
+    401: "auth_error",
+    402: "quota_exhausted",
+    403: "permission_denied",
+    413: "request_too_large",
+    429: "rate_limit",
+    500: "server_error",
+    502: "bad_gateway",
+    503: "unavailable",
+    504: "gateway_timeout",
+    529: "overloaded",
+}
+_RETRY_DELAY = re.compile(r'"retryDelay":\s*"([\d.]+)s"')
+_ENOUGH = 8192  # characters of a body
+
+
+def classify(status: int, headers: Mapping[str, str], body: bytes) -> Fault:
+    """`headers` has its names in lower case."""
+    text = body[:_ENOUGH].decode(errors="replace")
+    retry_after = _retry_after(headers, text)
+    if kind := _in_our_words(status, text) or _by_phrase(status, text) or _STATUSES.get(status):
+        return KINDS[kind](retry_after=retry_after)
+    return faults.http(min(max(status, 200), 599), retry_after=retry_after)
+
+
+def lasting_fault(error: object) -> Fault | None:
+    """The fault of an error inside a 200, if it is one that no resend can mend."""
+    text = str(error)[:_ENOUGH]
+    kind = _by_phrase(400, text) or _by_phrase(429, text)
+    fault = KINDS[kind]() if kind else None
+    return fault if fault and fault.resend == "wrong" else None
+
+
+def _in_our_words(status: int, text: str) -> str | None:
+    for fault in plain_faults():
+        error = fault.effect
+        if isinstance(error, ErrorStatus) and error.status == status and error.message in text:
+            return fault.kind
+    return None
+
+
+def _by_phrase(status: int, text: str) -> str | None:
+    fitting = (kind for kind, codes, phrase in _PHRASES if status in codes and phrase.search(text))
+    return next(fitting, None)
+
+
+def _retry_after(headers: Mapping[str, str], text: str) -> float | None:
+    """In the SDKs' order, so that what they do is never found too hasty."""
+    if (milliseconds := _number(headers.get("retry-after-ms", ""))) is not None:
+        return _tidy(milliseconds / 1000)
+    if (given := headers.get("retry-after")) is not None:
+        seconds = _number(given)
+        return _tidy(_seconds_until(given) if seconds is None else seconds)
+    delay = _RETRY_DELAY.search(text)
+    return _tidy(_number(delay[1])) if delay else None
+
+
+def _number(text: str) -> float | None:
+    try:
+        return float(text)
+    except ValueError:
+        return None
+
+
+def _seconds_until(date: str) -> float | None:
+    # From now, as a client counts. A recording's date has long passed, and asks for no wait.
+    try:
+        return parsedate_to_datetime(date).timestamp() - time.time()
+    except (ValueError, OverflowError):
+        return None
+
+
+def _tidy(seconds: float | None) -> float | None:
+    if seconds is None or not 0 <= seconds < math.inf:
+        return None
+    return int(seconds) if seconds % 1 == 0 else seconds

@@ -1,0 +1,82 @@
+"""Healthy replies: made up, and written out."""
+
+import json
+from dataclasses import replace
+
+from pytest_llmfault._model.markers import Marker
+from pytest_llmfault._model.messages import Reply, Request, ToolCall, Usage
+from pytest_llmfault._model.responses import Chunk, Response
+from pytest_llmfault._wire import tokens
+from pytest_llmfault._wire.apis import APIS
+from pytest_llmfault._wire.chunking import pieces
+from pytest_llmfault._wire.dialects import dialect_of
+from pytest_llmfault._wire.documents import JSON_TYPE, dump
+from pytest_llmfault._wire.schemas import example
+from pytest_llmfault._wire.sse import STREAM_TYPE
+
+_PROSE = ("Simulated reply {}", " goes on {}", " and on {}", " and ends {}.")
+_ANY_OBJECT = {"properties": {"answer": {"type": "string"}}, "required": ["answer"]}
+
+
+def synthesize(request: Request, stamp: str, *, call_tool: bool = False) -> Reply:
+    """A reply that gives the request what it asks for, and bears the markers of `stamp`."""
+    if APIS[request.api].only_edits is not None:
+        return Reply()
+    if request.required_tools or (call_tool and request.tools):
+        return Reply(tool_calls=(_call(request, stamp),))
+    if request.schema is not None:
+        value = example(request.schema or _ANY_OBJECT, "the reply", stamp)
+        return Reply(parts=pieces(json.dumps(value)))
+    return Reply(parts=tuple(part.format(Marker(stamp, n)) for n, part in enumerate(_PROSE)))
+
+
+def _call(request: Request, stamp: str) -> ToolCall:
+    names = request.required_tools or tuple(request.tools)
+    called = [c.name for turn in request.messages for c in turn.tool_calls if c.name in names]
+    name = next((name for name in names if name not in called), None) or called[-1]
+    # A forced call is often how structured output is asked for, so it is marked like a reply.
+    marked = stamp if request.required_tools else None
+    schema = {"type": "object", **request.tools[name]}
+    return ToolCall(name, example(schema, f"the tool {name!r}", marked))
+
+
+def render(request: Request, reply: Reply, stamp: str) -> Response:
+    """A healthy 200. What `reply` leaves open is filled in."""
+    if APIS[request.api].only_edits is not None:
+        reply = Reply(model=reply.model, opaque=True)
+    return write(request, completed(request, reply, stamp), stamp)
+
+
+def completed(request: Request, reply: Reply, stamp: str) -> Reply:
+    api = APIS[request.api]
+    parts = tuple(filter(None, reply.parts))
+    calls = tuple(
+        call if call.id else replace(call, id=f"{api.call_prefix}{stamp}_{index}")
+        for index, call in enumerate(reply.tool_calls)
+    )
+    return Reply(
+        parts=pieces(parts[0]) if request.stream and len(parts) == 1 else parts,
+        tool_calls=calls,
+        finish=reply.finish,
+        model=reply.model or request.model,
+        usage=Usage(
+            reply.usage.input_tokens or tokens.estimate_tokens(request),
+            reply.usage.output_tokens or tokens.count(reply.text, calls),
+        ),
+        id=reply.id or api.reply_prefix + stamp,
+        opaque=reply.opaque,
+    )
+
+
+def write(request: Request, reply: Reply, stamp: str) -> Response:
+    api = APIS[request.api]
+    if request.stream:
+        chunks = tuple(api.write_stream(request, reply))
+    else:
+        chunks = (Chunk(dump(api.write(request, reply))),)
+    return Response(status=200, headers=ok_headers(request, stamp), chunks=chunks, reply=reply)
+
+
+def ok_headers(request: Request, stamp: str) -> tuple[tuple[str, str], ...]:
+    content_type = STREAM_TYPE if request.stream else JSON_TYPE
+    return content_type, (dialect_of(request).id_header, f"req_{stamp}")
