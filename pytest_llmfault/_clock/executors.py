@@ -83,7 +83,7 @@ class _Job:
         finally:
             lineage.reset(token)
             self._finish()
-            waits.forget_aborts()
+            waits.end_thread(threading.current_thread())  # an inner clock may have adopted it
 
     def withdraw_if_cancelled(self, future: Future[Any]) -> None:
         with LOCK:
@@ -105,25 +105,25 @@ class _Job:
                 self.participant.scheduler.leave(self.participant)
 
 
-def _submit(original: Any) -> Callable[..., Future[Any]]:
+def _submit(original: Callable[..., Future[Any]]) -> Callable[..., Future[Any]]:
     def submit(self: Any, fn: Any, /, *args: Any, **kwargs: Any) -> Future[Any]:
         me = current()
         if me is None:
-            return original(self, fn, *args, **kwargs)  # type: ignore[no-any-return]
+            return original(self, fn, *args, **kwargs)
         with LOCK:
             pool = me.scheduler.pools.setdefault(self, _Pool(self._max_workers))
         _submitting.to = me.scheduler, pool
         me.scheduler.watch()
         try:
             with real_waits(me):
-                return original(self, fn, *args, **kwargs)  # type: ignore[no-any-return]
+                return original(self, fn, *args, **kwargs)
         finally:
             _submitting.to = None
 
     return submit
 
 
-def _work_item_init(original: Any) -> Callable[..., None]:
+def _work_item_init(original: Callable[..., None]) -> Callable[..., None]:
     def __init__(self: Any, future: Future[Any], *args: Any, **kwargs: Any) -> None:
         original(self, future, *args, **kwargs)
         if getattr(_submitting, "to", None) is not None:
@@ -136,7 +136,7 @@ def _work_item_init(original: Any) -> Callable[..., None]:
     return __init__
 
 
-def _work_item_run(original: Any) -> Callable[..., None]:
+def _work_item_run(original: Callable[..., None]) -> Callable[..., None]:
     def run(self: Any, *args: Any) -> None:
         job = vars(self).get("_llmfault_job")
         if job is not None:
@@ -151,10 +151,12 @@ def _work_item_run(original: Any) -> Callable[..., None]:
     return run
 
 
-def _shutdown(original: Any) -> Callable[..., None]:
+def _shutdown(original: Callable[..., None]) -> Callable[..., None]:
     def shutdown(self: Any, wait: bool = True, *, cancel_futures: bool = False) -> None:
         me = current()
-        pool = None if me is None else me.scheduler.pools.get(self)
+        if me is None:
+            return original(self, wait=wait, cancel_futures=cancel_futures)
+        pool = me.scheduler.pools.get(self)
         if wait and pool is not None:
             original(self, wait=False, cancel_futures=cancel_futures)
             signal = waits.Signal()
@@ -164,12 +166,13 @@ def _shutdown(original: Any) -> Callable[..., None]:
                     pool.on_empty.append(signal)
             if busy:
                 signal.wait(None, Kind.EVENT)
-        original(self, wait=wait, cancel_futures=cancel_futures)
+        with real_waits(me):
+            return original(self, wait=wait, cancel_futures=cancel_futures)
 
     return shutdown
 
 
-def _submit_to_process(original: Any) -> Callable[..., Future[Any]]:
+def _submit_to_process(original: Callable[..., Future[Any]]) -> Callable[..., Future[Any]]:
     def submit(self: Any, fn: Any, /, *args: Any, **kwargs: Any) -> Future[Any]:
         future: Future[Any] = original(self, fn, *args, **kwargs)
         if (me := current()) is not None:
@@ -183,6 +186,6 @@ def _submit_to_process(original: Any) -> Callable[..., Future[Any]]:
 
 
 def _end_real_work(scheduler: Scheduler) -> None:
-    # No dispatch: the future's later callbacks have yet to wake their waiters. The watchdog does it.
+    # No dispatch: later callbacks have yet to wake the future's waiters. The watchdog does it.
     with LOCK:
         scheduler.real_work -= 1

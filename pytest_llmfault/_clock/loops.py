@@ -6,7 +6,7 @@ from collections.abc import Callable
 from threading import get_ident
 from typing import Any
 
-from . import shims, waits
+from . import waits
 from .patching import wrap
 from .scheduler import LOCK, current, process
 from .timeline import Timeline
@@ -38,11 +38,6 @@ def timeline_of(loop: Any) -> Timeline | None:
     timeline: Timeline | None = state.get("_llmfault_timeline")
     if timeline is not None and timeline.scheduler is scheduler:
         return timeline
-    if shift := process.lead - state.get("_llmfault_lead", 0):
-        # Simulated time has moved `time.monotonic` on, but this loop's timers were not part of it.
-        state["_llmfault_lead"] = process.lead
-        for handle in loop._scheduled:
-            handle._when += shift
     while timeline is not None and (scheduler is None or timeline.scheduler.closed):
         timeline.hand_back()
         timeline = state["_llmfault_timeline"] = timeline.outer
@@ -53,11 +48,12 @@ def timeline_of(loop: Any) -> Timeline | None:
     return timeline
 
 
-def _time(original: Any) -> Callable[..., float]:
+def _time(original: Callable[..., float]) -> Callable[..., float]:
     def time(self: Any) -> float:
         if self._scheduled and self._thread_id == get_ident():
             timeline_of(self)  # the thread may have been adopted in the middle of an iteration
-        return shims.monotonic() if current() is not None else original(self)
+        me = current()  # not through `time.monotonic`, which freezegun may have replaced
+        return original(self) if me is None else me.scheduler.monotonic()
 
     return time
 
@@ -74,7 +70,7 @@ def _set_timer(
     return handle
 
 
-def _call_later(original: Any) -> Callable[..., Any]:
+def _call_later(original: Callable[..., Any]) -> Callable[..., Any]:
     def call_later(self: Any, delay: float, callback: Any, *args: Any, context: Any = None) -> Any:
         timeline = timeline_of(self)
         if timeline is None or delay is None:
@@ -84,7 +80,7 @@ def _call_later(original: Any) -> Callable[..., Any]:
     return call_later
 
 
-def _call_at(original: Any) -> Callable[..., Any]:
+def _call_at(original: Callable[..., Any]) -> Callable[..., Any]:
     def call_at(self: Any, when: float, callback: Any, *args: Any, context: Any = None) -> Any:
         timeline = timeline_of(self)
         if timeline is None or when is None:
@@ -97,7 +93,7 @@ def _call_at(original: Any) -> Callable[..., Any]:
     return call_at
 
 
-def _call_soon_threadsafe(original: Any) -> Callable[..., Any]:
+def _call_soon_threadsafe(original: Callable[..., Any]) -> Callable[..., Any]:
     def call_soon_threadsafe(self: Any, *args: Any, **kwargs: Any) -> Any:
         if process.active is None or not isinstance(self, SupportedLoop):
             return original(self, *args, **kwargs)
@@ -112,7 +108,7 @@ def _call_soon_threadsafe(original: Any) -> Callable[..., Any]:
     return call_soon_threadsafe
 
 
-def _create_task(original: Any) -> Callable[..., Any]:
+def _create_task(original: Callable[..., Any]) -> Callable[..., Any]:
     def create_task(self: Any, *args: Any, **kwargs: Any) -> Any:
         task = original(self, *args, **kwargs)
         if process.active is not None and (timeline := timeline_of(self)) is not None:
@@ -122,7 +118,7 @@ def _create_task(original: Any) -> Callable[..., Any]:
     return create_task
 
 
-def _run_once(original: Any) -> Callable[..., None]:
+def _run_once(original: Callable[..., None]) -> Callable[..., None]:
     def _run_once(self: Any) -> None:
         timeline = timeline_of(self)
         if timeline is not None:
@@ -134,7 +130,7 @@ def _run_once(original: Any) -> Callable[..., None]:
     return _run_once
 
 
-def _process_events(original: Any) -> Callable[..., None]:
+def _process_events(original: Callable[..., None]) -> Callable[..., None]:
     def _process_events(self: Any, event_list: Any) -> None:
         if event_list and (timeline := vars(self).get("_llmfault_timeline")) is not None:
             timeline.io.note_events(event_list)
@@ -151,7 +147,7 @@ def _client_of(transport: Any, data: object) -> tuple[Any, Any]:
 def _asking(subject: Callable[[Any, Any], tuple[Any, Any]]) -> Callable[[Any], Callable[..., Any]]:
     """Wraps a method after which an answer is due. `subject` gives its loop and its file."""
 
-    def factory(original: Any) -> Callable[..., Any]:
+    def factory(original: Callable[..., Any]) -> Callable[..., Any]:
         def ask(self: Any, *args: Any, **kwargs: Any) -> Any:
             result = original(self, *args, **kwargs)
             if process.active is not None and args:
@@ -165,7 +161,7 @@ def _asking(subject: Callable[[Any, Any], tuple[Any, Any]]) -> Callable[[Any], C
     return factory
 
 
-def _subprocess_init(original: Any) -> Callable[..., None]:
+def _subprocess_init(original: Callable[..., None]) -> Callable[..., None]:
     def __init__(self: Any, loop: Any, *args: Any, **kwargs: Any) -> None:
         original(self, loop, *args, **kwargs)
         if isinstance(loop, SupportedLoop) and (timeline := timeline_of(loop)) is not None:

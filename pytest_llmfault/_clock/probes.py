@@ -6,7 +6,6 @@ import functools
 import signal
 import threading
 import traceback
-from pathlib import Path
 from types import CodeType, FrameType
 
 from .base import Aborted
@@ -33,6 +32,8 @@ _pending_interrupt: list[str] = []
 
 def waits_for_thread(frame: FrameType) -> bool:
     """Whether a thread that is stuck at this frame is acquiring a lock, or the like."""
+    if frame.f_globals.get("__package__") == __package__:
+        return False
     return _method_called(frame.f_code, frame.f_lasti) in _THREAD_WAITS
 
 
@@ -63,15 +64,26 @@ def does_real_work(frame: FrameType) -> bool:
     return any(module.partition(".")[0] in _REAL_WORK for module in modules)
 
 
-def is_runnable(thread: threading.Thread | None) -> bool:
-    """Whether the thread lacks only a CPU or a disk. Known on Linux; False elsewhere."""
+def imports(frame: FrameType) -> bool:
+    """Whether the thread is importing a module, which may take long but does end."""
+    return any(module_of(f) == "importlib._bootstrap" for f, _ in traceback.walk_stack(frame))
+
+
+def activity(thread: threading.Thread | None) -> object:
+    """A value that changes unless the thread sleeps in the kernel. Constant except on Linux.
+
+    It tells a thread that is blocked from one that lacks a CPU, or the interpreter lock.
+    """
     if thread is None:
-        return False
+        return None
     try:
-        status = Path(f"/proc/self/task/{thread.native_id}/stat").read_bytes()
+        with open(f"/proc/self/task/{thread.native_id}/status", "rb", buffering=0) as file:
+            status = file.read()
     except OSError:
-        return False
-    return status.rpartition(b")")[2].split()[0] != b"S"
+        return None
+    if b"State:\tS" not in status:
+        return object()
+    return status.partition(b"voluntary_ctxt_switches")[2]
 
 
 def describe(frame: FrameType) -> str:

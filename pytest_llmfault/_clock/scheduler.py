@@ -74,12 +74,13 @@ class Participant:
         self.scheduler = scheduler
         self.adopted = adopted  # older than the clock, so not ours to end
         self.made_request = False
+        self.aborts = 0
         self.ident: int | None = None
         self.thread: threading.Thread | None = None
         self.waiter: Waiter | None = None
-        self.in_real_wait = False
+        self.in_real_wait = False  # for a thread outside the clock, so it keeps its turn
         self.polled_process = False
-        self.on_park: Callable[[], None] | None = None
+        self.on_park: Callable[[], None] | None = None  # set for work items alone
 
     @property
     def disposable(self) -> bool:
@@ -161,6 +162,9 @@ class Scheduler:
         self._jumped_at = 0.0
         self._idle_jumps = self._idle_since = 0
         self._reported: set[str] = set()
+
+    def monotonic(self) -> float:
+        return self.monotonic_base + self.elapsed
 
     def bind(self, participant: Participant, ident: int, thread: threading.Thread | None) -> None:
         participant.ident, participant.thread = ident, thread
@@ -377,8 +381,9 @@ class _Process:
 
     #: The innermost open clock.
     active: Scheduler | None = None
-    #: How far `time.monotonic` is ahead of the system's, so that it never runs backwards.
-    lead = 0
+    #: The latest monotonic reading of any closed clock, and the thread that closed it.
+    reached = 0.0
+    reached_on: int | None = None
 
 
 process = _Process()
@@ -398,10 +403,10 @@ def current() -> Participant | None:
 def push(scheduler: Scheduler) -> None:
     """Make `scheduler` the active one, with the calling thread as its test thread."""
     outer = scheduler.outer = process.active
-    start = real_monotonic() + process.lead
+    start = max(real_monotonic(), process.reached)
     if outer is not None:
         outer.suspended = True
-        start = max(start, outer.monotonic_base + outer.elapsed)
+        start = max(start, outer.monotonic())
     scheduler.monotonic_base = math.ceil(start)
     scheduler.bind(scheduler.test, get_ident(), threading.current_thread())
     scheduler.running.add(scheduler.test)
@@ -410,8 +415,11 @@ def push(scheduler: Scheduler) -> None:
 
 def pop(scheduler: Scheduler) -> None:
     """Undo `push`, even if clocks are closed out of order."""
-    lead = math.ceil(scheduler.monotonic_base + scheduler.elapsed - real_monotonic())
-    process.lead = max(process.lead, lead) if lead < _GRID else 0
+    # The next clock goes on from here, for the sake of limiters and breakers that outlive this
+    # one. It starts afresh only when readings would lose their precision.
+    reached = max(process.reached, scheduler.monotonic())
+    process.reached = reached if reached < _GRID else 0.0
+    process.reached_on = scheduler.test.ident
     inner = process.active
     if inner is scheduler:
         process.active = scheduler.outer

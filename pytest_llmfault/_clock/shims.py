@@ -5,12 +5,14 @@ import gc
 import sys
 import time
 from collections.abc import Callable
+from operator import index
+from threading import TIMEOUT_MAX, get_ident
 from types import BuiltinFunctionType
 from typing import Any
 
 from . import aliases, waits
 from .patching import keeps_real_time, module_of
-from .real import real_monotonic, real_sleep, real_time
+from .real import real_sleep, real_time
 from .scheduler import NS, Kind, Participant, Scheduler, current, process
 
 # The longest real pause between two polls of a process, in seconds.
@@ -45,16 +47,15 @@ class _Sleep(_Shim):
 
     def __call__(self, seconds: float, /) -> None:
         me = current()
-        if (me is None and not waits.leftovers) or keeps_real_time(
-            module_of(sys._getframe().f_back)
-        ):
-            return real_sleep(seconds)
-        if me is None:
+        if keeps_real_time(module_of(sys._getframe().f_back)):
+            real_sleep(seconds)
+        elif me is None:
             waits.refuse_leftover()
-            return real_sleep(seconds)
-        if not isinstance(seconds, int | float) or not 0 <= seconds < sys.maxsize / NS:
-            real_sleep(seconds if not hasattr(seconds, "__index__") else min(seconds, 0))
-        return _simulate_sleep(me, float(seconds))
+            real_sleep(seconds)
+        elif 0 <= (seconds if isinstance(seconds, float) else index(seconds)) < TIMEOUT_MAX:
+            _simulate_sleep(me, float(seconds))
+        else:
+            real_sleep(seconds)  # raises what it should
 
 
 def _simulate_sleep(me: Participant, seconds: float) -> None:
@@ -69,39 +70,39 @@ def _simulate_sleep(me: Participant, seconds: float) -> None:
 
 
 class _Reading(_Shim):
-    __slots__ = ("_lead_unit", "_simulated")
+    __slots__ = ("_simulated",)
 
-    def __init__(self, name: str, simulated: Callable[[Scheduler], float], lead_unit: int) -> None:
+    def __init__(self, name: str, simulated: Callable[[Scheduler], float]) -> None:
         super().__init__(name)
         self._simulated = simulated
-        self._lead_unit = lead_unit
 
     def __call__(self) -> Any:
-        if keeps_real_time(module_of(sys._getframe().f_back)):
+        module = module_of(sys._getframe().f_back)
+        if keeps_real_time(module):
             return self._real()
-        me = current()
-        if me is None:
-            return self._real() + process.lead * self._lead_unit
-        waits.note_idle_read(me.scheduler)
-        return self._simulated(me.scheduler)
+        if (me := current()) is not None:
+            waits.note_idle_read(me.scheduler)
+            return self._simulated(me.scheduler)
+        if process.reached and self.__name__.startswith("monotonic"):
+            _note_real_reading(module or "")
+        return self._real()
 
 
-def monotonic() -> float:
-    """What `time.monotonic` says on this thread, unless freezegun has replaced it."""
-    me = current()
-    if me is None:
-        return real_monotonic() + process.lead
-    return me.scheduler.monotonic_base + me.scheduler.elapsed
+def _note_real_reading(module: str) -> None:
+    # A fixture that has just stamped a cache must not find it hours old when its clock opens.
+    top_level = module.partition(".")[0]
+    if get_ident() == process.reached_on and top_level not in sys.stdlib_module_names:
+        process.reached = 0.0
 
 
 _SHIMS = {
     shim.__name__: shim
     for shim in (
         _Sleep("sleep"),
-        _Reading("monotonic", lambda s: s.monotonic_base + s.elapsed, 1),
-        _Reading("monotonic_ns", lambda s: s.monotonic_base * NS + s.now, NS),
-        _Reading("perf_counter", lambda s: s.perf_counter_base + s.elapsed, 0),
-        _Reading("perf_counter_ns", lambda s: s.perf_counter_base * NS + s.now, 0),
+        _Reading("monotonic", Scheduler.monotonic),
+        _Reading("monotonic_ns", lambda s: s.monotonic_base * NS + s.now),
+        _Reading("perf_counter", lambda s: s.perf_counter_base + s.elapsed),
+        _Reading("perf_counter_ns", lambda s: s.perf_counter_base * NS + s.now),
     )
 }
 

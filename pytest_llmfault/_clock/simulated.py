@@ -104,15 +104,14 @@ class SimulatedClock(Clock):
     def _join(self) -> Participant:
         """The calling thread as a participant of the innermost clock, adopted if need be."""
         scheduler = process.active
-        if scheduler is not None and not self._scheduler.closed:
-            me = scheduler.participants.get(get_ident())
-            if me is None:
-                waits.refuse_leftover()
-                with LOCK:
-                    me = None if scheduler.closed else scheduler.adopt(get_ident())
-            if me is not None and not scheduler.closing:
-                return me
-        waits.unwind(ENDED)
+        if scheduler is None or scheduler.closing or self._scheduler.closed:
+            waits.unwind(ENDED)
+        me = scheduler.participants.get(get_ident())
+        if me is None:
+            waits.refuse_leftover()
+            with LOCK:
+                me = None if scheduler.closed else scheduler.adopt(get_ident())
+        return me or waits.unwind(ENDED)
 
     @contextlib.contextmanager
     def _provider_wait(self) -> Iterator[Scheduler]:
@@ -165,9 +164,10 @@ class SimulatedClock(Clock):
         """Threads that are still at work are stopped at their next sleep or request."""
         busy = [p for p in self._scheduler.running if p.disposable and p.ident is not None]
         frames = sys._current_frames() if busy else {}
-        for ident in (participant.ident for participant in busy):
+        for participant in busy:
+            ident = participant.ident or 0
             if ident in frames and not probes.waits_for_work(frames[ident]):
-                waits.leftovers.add(ident)
+                waits.leftovers[ident] = participant
 
 
 def _foreign_loop() -> str | None:

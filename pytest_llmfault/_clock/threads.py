@@ -25,6 +25,7 @@ def install() -> None:
     wrap(threading.Condition, "notify", _condition_notify)
     wrap(threading.Thread, "start", _thread_start)
     wrap(threading.Thread, "join", _thread_join)
+    wrap(threading.Thread, "is_alive", _thread_is_alive)
     wrap(threading.Thread, "_delete", _thread_end)
     wrap(socket.socket, "accept", _serving)
     wrap(socketserver.BaseServer, "serve_forever", _serving)
@@ -41,16 +42,16 @@ def real_waits(me: Participant) -> Iterator[None]:
         me.in_real_wait = before
 
 
-def _condition_wait(original: Any) -> Callable[..., bool]:
+def _condition_wait(original: Callable[..., bool]) -> Callable[..., bool]:
     def wait(self: Any, timeout: float | None = None) -> bool:
         me = current()
         if me is None or me.in_real_wait or not self._is_owned():
-            return original(self, timeout)  # type: ignore[no-any-return]
+            return original(self, timeout)
         if timeout is not None and not timeout > 0:
-            return original(self, timeout)  # type: ignore[no-any-return]
+            return original(self, timeout)
         caller = sys._getframe(1)
         if _waits_for_real(caller):
-            return original(self, timeout)  # type: ignore[no-any-return]
+            return original(self, timeout)
         for_work = module_of(caller) == "queue" and caller.f_code.co_name == "get"
         signal = waits.Signal()
         self._waiters.append(signal)
@@ -71,7 +72,7 @@ def _waits_for_real(caller: FrameType | None) -> bool:
     return keeps_real_time(module_of(caller))
 
 
-def _condition_notify(original: Any) -> Callable[..., None]:
+def _condition_notify(original: Callable[..., None]) -> Callable[..., None]:
     def notify(self: Any, n: int = 1) -> None:
         if self._waiters and current() is not None:
             for waiter in list(itertools.islice(self._waiters, max(n, 0))):
@@ -96,11 +97,11 @@ def _adopt_owner(lock: object) -> None:
                 return
 
 
-def _thread_start(original: Any) -> Callable[..., None]:
+def _thread_start(original: Callable[..., None]) -> Callable[..., None]:
     def start(self: threading.Thread) -> None:
         me = current()
         if me is None:
-            return original(self)  # type: ignore[no-any-return]
+            return original(self)
         outside = me.in_real_wait or self.ident is not None or _waits_for_real(sys._getframe(1))
         with real_waits(me):
             return original(self) if outside else _start_participant(self, me, original)
@@ -142,41 +143,56 @@ def _start_participant(thread: Any, parent: Participant, start: Callable[[Any], 
         raise
 
 
-def _thread_join(original: Any) -> Callable[..., None]:
+def _thread_join(original: Callable[..., None]) -> Callable[..., None]:
     def join(self: Any, timeout: float | None = None) -> None:
         me = current()
-        if me is None or self is threading.current_thread() or _waits_for_real(sys._getframe(1)):
-            return original(self, timeout)  # type: ignore[no-any-return]
+        if me is None or self is threading.current_thread():
+            return original(self, timeout)
+        simulate = not me.in_real_wait and not _waits_for_real(sys._getframe(1))
         signal = waits.Signal()
         with LOCK:
-            joiners = _joiners(self, me)
+            joiners = _joiners(self, me) if simulate else None
             if joiners is not None:
                 joiners.append(signal)
-        if joiners is None:
-            return original(self, timeout)  # type: ignore[no-any-return]
-        try:
-            if signal.wait(timeout, Kind.EVENT):
-                original(self)
-        finally:
-            with LOCK:
-                if not signal.fired:
-                    joiners.remove(signal)
-        return None
+        if joiners is not None:
+            try:
+                if not signal.wait(timeout, Kind.EVENT):
+                    return None
+            finally:
+                with LOCK:
+                    if not signal.fired:
+                        joiners.remove(signal)
+        with real_waits(me):
+            return original(self, None if signal.fired or _has_finished(self, me) else timeout)
 
     return join
 
 
+def _thread_is_alive(original: Callable[..., bool]) -> Callable[..., bool]:
+    def is_alive(self: threading.Thread) -> bool:
+        # A thread gives up its turn a moment before it ends. No poll should see that moment.
+        me = current()
+        if me is not None and _has_finished(self, me) and original(self):
+            self.join()
+        return original(self)
+
+    return is_alive
+
+
+def _has_finished(thread: threading.Thread, me: Participant) -> bool:
+    return thread in me.scheduler.started and "_llmfault_joiners" not in vars(thread)
+
+
 def _joiners(thread: Any, me: Participant) -> list[waits.Signal] | None:
     """Who waits for a participating thread to end. None for any other, which is joined for real."""
+    attributes: dict[str, list[waits.Signal]] = vars(thread)
     other = me.scheduler.participants.get(thread.ident)
     if other is not None and other.thread is thread and other.on_park is None:
-        return vars(thread).setdefault("_llmfault_joiners", [])  # type: ignore[no-any-return]
-    if thread in me.scheduler.started:
-        return vars(thread).get("_llmfault_joiners")
-    return None
+        return attributes.setdefault("_llmfault_joiners", [])
+    return attributes.get("_llmfault_joiners") if thread in me.scheduler.started else None
 
 
-def _thread_end(original: Any) -> Callable[..., None]:
+def _thread_end(original: Callable[..., None]) -> Callable[..., None]:
     def _delete(self: threading.Thread) -> None:
         try:
             if current() is not None or waits.leftovers or "_llmfault_joiners" in vars(self):
@@ -187,7 +203,7 @@ def _thread_end(original: Any) -> Callable[..., None]:
     return _delete
 
 
-def _serving(original: Any) -> Callable[..., Any]:
+def _serving(original: Callable[..., Any]) -> Callable[..., Any]:
     """A thread that serves sockets stands for the world outside, so it leaves the simulation."""
 
     def serve(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -201,7 +217,7 @@ def _serving(original: Any) -> Callable[..., Any]:
     return serve
 
 
-def _process_poll(original: Any) -> Callable[..., int | None]:
+def _process_poll(original: Callable[..., int | None]) -> Callable[..., int | None]:
     """A sleep that follows a poll of a live process is a wait for real work."""
 
     def poll(self: Any) -> int | None:

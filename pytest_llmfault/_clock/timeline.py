@@ -15,7 +15,7 @@ from . import waits
 from .base import ENDED, Aborted
 from .loop_io import RealIO
 from .real import real_monotonic
-from .scheduler import LOCK, NS, Kind, Participant, Scheduler, Waiter, process, to_ns
+from .scheduler import LOCK, NS, Kind, Participant, Scheduler, Waiter, to_ns
 from .unwinding import silence_loop
 
 # A loop that never runs out of callbacks lets other threads run this often.
@@ -78,7 +78,7 @@ class Timeline:
 
     def take_over(self) -> None:
         """Simulate the timers that were set in real time."""
-        now = real_monotonic() + process.lead
+        now = real_monotonic()
         for handle in sorted(self._loop._scheduled):
             handle._scheduled = False
             if not handle.cancelled():
@@ -88,7 +88,7 @@ class Timeline:
 
     def hand_back(self) -> None:
         """Let what remains of each timer run in real time."""
-        now = real_monotonic() + process.lead
+        now = real_monotonic()
         for deadline, _, handle in sorted(self._timers):
             if not handle.cancelled():
                 handle._when = now + (deadline - self.scheduler.now) / NS

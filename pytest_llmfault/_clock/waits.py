@@ -1,5 +1,6 @@
 """The blocking operations that every patched wait is built from."""
 
+import asyncio
 import threading
 from threading import get_ident
 from typing import NoReturn
@@ -7,14 +8,13 @@ from typing import NoReturn
 from .base import ENDED, Aborted
 from .real import real_time
 from .scheduler import LOCK, NS, Kind, Participant, Scheduler, Waiter, current, process, to_ns
-from .unwinding import park_thread
+from .unwinding import park_thread, silence_thread
 
-#: Threads that were still running when their clock closed, by identifier.
-leftovers: set[int] = set()
+#: Participants that were still running when their clock closed, by thread identifier.
+leftovers: dict[int, Participant] = {}
 
 # A thread that swallows this many `Aborted` will never leave.
 _MAX_ABORTS = 1000
-_aborts = threading.local()
 
 # A busy wait is this many readings of a clock that stands still, and then this much CPU time.
 _SPIN_READS, _SPIN_SECONDS = 50_000, 3.0
@@ -94,7 +94,7 @@ def adopt_woken(ident: int) -> bool:
     scheduler = process.active
     if scheduler is None or _is_active(ident) or not _is_active(get_ident()):
         return False
-    leftovers.discard(ident)
+    leftovers.pop(ident, None)
     scheduler.adopt(ident)
     return True
 
@@ -106,20 +106,13 @@ def sleep(seconds: float, kind: Kind) -> None:
 
 def unwind(reason: str) -> NoReturn:
     """Raise `Aborted`, or park a thread that keeps swallowing it."""
-    me = current()
-    if me is None or me is not me.scheduler.test:
-        # Counted per participant: a pool's worker is unwound once for each of many work items.
-        count = _aborts.count + 1 if getattr(_aborts, "of", False) == id(me) else 1
-        _aborts.of, _aborts.count = id(me), count
-        if count > _MAX_ABORTS:
+    me = current() or leftovers.get(get_ident())
+    # A loop's thread is unwound once for each of its tasks.
+    if me is not None and me is not me.scheduler.test and not asyncio._get_running_loop():
+        me.aborts += 1
+        if me.aborts > _MAX_ABORTS:
             park()
     raise Aborted(reason)
-
-
-def forget_aborts() -> None:
-    """Note that the calling thread has unwound."""
-    _aborts.of = None
-    leftovers.discard(get_ident())
 
 
 def refuse_leftover() -> None:
@@ -130,7 +123,7 @@ def refuse_leftover() -> None:
 
 def park() -> NoReturn:
     """Take the calling thread out of every clock, and block it for good."""
-    me = current()
+    me = current() or leftovers.get(get_ident())
     if me is not None and me.on_park is not None:
         me.on_park()
     end_thread(threading.current_thread())
@@ -142,7 +135,7 @@ def end_thread(thread: threading.Thread) -> None:
     with LOCK:
         for signal in vars(thread).pop("_llmfault_joiners", ()):
             signal.release()
-        leftovers.discard(get_ident())
+        leftovers.pop(get_ident(), None)
         while (me := current()) is not None:
             me.scheduler.leave(me)
 
@@ -152,7 +145,8 @@ def take_turn(me: Participant, turn: Waiter) -> None:
     scheduler = me.scheduler
     with LOCK:
         if scheduler.closed:
-            leftovers.add(get_ident())
+            leftovers[get_ident()] = me
+            silence_thread(threading.current_thread())
             return
         scheduler.bind(me, get_ident(), threading.current_thread())
     scheduler.block(turn)
@@ -160,10 +154,10 @@ def take_turn(me: Participant, turn: Waiter) -> None:
 
 def note_idle_read(scheduler: Scheduler) -> None:
     """Count a look at a clock that has not moved, and end a loop that does nothing else."""
-    scheduler.idle_reads += 1
-    if scheduler.idle_reads < _SPIN_READS or scheduler.idle_reads % 1000:
+    reads = scheduler.idle_reads = scheduler.idle_reads + 1
+    if reads < _SPIN_READS or reads % 1000:
         return
-    if scheduler.idle_reads == _SPIN_READS:
+    if reads == _SPIN_READS:
         scheduler.idle_reads_cpu = real_time.process_time()
     elif real_time.process_time() - scheduler.idle_reads_cpu > _SPIN_SECONDS:
         scheduler.idle_reads = 0

@@ -1,17 +1,15 @@
 """Wall time: `time.time`, `datetime.now` and their kin, moved through time-machine or freezegun."""
 
-import datetime
 import sys
+from datetime import timedelta
 from typing import Any
 
 import time_machine
 
 from . import waits
 from .patching import keeps_real_time, module_of
+from .real import real_time
 from .scheduler import NS, current
-
-# Bound now: while freezegun is active, attributes of `datetime` are its fakes.
-_timedelta = datetime.timedelta
 
 
 def _freezer() -> Any:
@@ -33,7 +31,7 @@ class WallTime:
         if _freezer() is not None or (stack and not _is_ours(stack[-1])):
             return
         # A whole second, so that HTTP dates and rounded timestamps come out alike in every run.
-        now = stack[-1].time_ns() if stack else sys.modules["time"].time_ns()
+        now = stack[-1].time_ns() if stack else real_time.time_ns()
         self._start = -(-now // NS) * NS
         self._travel = time_machine.travel(self._start // NS, tick=False)
         self._traveller = self._travel.start()
@@ -44,10 +42,10 @@ class WallTime:
         self._now = now
         stack = time_machine.traveller_stack
         if stack and not _is_ours(stack[-1]):
-            stack[-1].shift(_timedelta(microseconds=microseconds))
+            stack[-1].shift(timedelta(microseconds=microseconds))
         if (freezer := _freezer()) is not None:
             # Not `tick`: a ticking freezer would lose the real time that it has run for.
-            freezer.time_to_freeze += _timedelta(microseconds=microseconds)
+            freezer.time_to_freeze += timedelta(microseconds=microseconds)
 
     def stop(self) -> None:
         if self._travel is None:

@@ -16,14 +16,16 @@ _SHORTEST_NAP, _LONGEST_NAP = 0.001, 0.02
 _LINGER = 0.2  # it ends when no clock has been open for this long
 
 # Seconds after which others run beside a participant that is blocked, or computes.
-_TURN_BLOCKED, _TURN_COMPUTING = 0.05, 0.5
+_TURN_BLOCKED, _TURN_COMPUTING = 0.05, 1.0
 # Seconds after which an adopted thread that is blocked is taken to be back at its own business.
 _RETIRE = 1.0
 # Seconds after which standing still is an error.
-STALL_BLOCKED, STALL_COMPUTING = 5.0, 15.0
+STALL_BLOCKED, STALL_COMPUTING = 5.0, 10.0
 
 # The share of a CPU above which the process counts as being at work.
 _BUSY = 0.1
+
+_Stacks = dict[Participant, FrameType | None]
 
 _alive = _thread.allocate_lock()
 
@@ -79,7 +81,7 @@ class _Observation:
         self._scheduler = scheduler
         self._steps = scheduler.steps
         self._cpu_at_start = self._cpu = _cpu_of_others()
-        self._positions: dict[Participant, tuple[int, int] | None] = {}
+        self._positions: object = {}
         self._still = 0.0  # for how long no running participant has moved
         self._quiet = 0.0  # the same, while no other thread computed either
 
@@ -91,30 +93,28 @@ class _Observation:
         scheduler = self._scheduler
         with LOCK:
             running = list(scheduler.running)
-        # Asked first: reading it lets a thread that wants the interpreter lock have it, and move.
-        runnable = any(probes.is_runnable(participant.thread) for participant in running)
+        # Asked first: reading files lets a thread that wants the interpreter lock have it.
+        activity = {participant: probes.activity(participant.thread) for participant in running}
         with LOCK:
             if not self.is_about(scheduler) or scheduler is not process.active:
                 return False
             frames = sys._current_frames()
             stacks = {p: frames.get(p.ident or 0) for p in scheduler.running}
             del frames
-            self._sample(stacks, runnable, nap)
+            self._sample(stacks, activity, nap)
             self._act(stacks)
             return not self.is_about(scheduler)
 
-    def _sample(
-        self, stacks: dict[Participant, FrameType | None], runnable: bool, nap: float
-    ) -> None:
-        positions = {p: frame and (id(frame), frame.f_lasti) for p, frame in stacks.items()}
-        moved = runnable or positions != self._positions
+    def _sample(self, stacks: _Stacks, activity: dict[Participant, object], nap: float) -> None:
+        positions = {p: (f and (id(f), f.f_lasti), activity.get(p)) for p, f in stacks.items()}
+        moved = positions != self._positions
         self._positions = positions
         cpu = _cpu_of_others()
         self._still = 0.0 if moved else self._still + nap
         self._quiet = 0.0 if moved or cpu - self._cpu > _BUSY * nap else self._quiet + nap
         self._cpu = cpu
 
-    def _act(self, stacks: dict[Participant, FrameType | None]) -> None:
+    def _act(self, stacks: _Stacks) -> None:
         scheduler = self._scheduler
         for participant, frame in stacks.items():
             ended = frame is None and participant.ident is not None
@@ -122,39 +122,41 @@ class _Observation:
                 scheduler.leave(participant)
                 return
         computed = self._cpu - self._cpu_at_start
-        on_locks = self._quiet > _SHORTEST_NAP * 2 or self._still > _TURN_BLOCKED
-        on_locks = on_locks and all(f and probes.waits_for_thread(f) for f in stacks.values())
-        blocked = self._still > _TURN_BLOCKED and all(stacks.values())
-        waited = on_locks or blocked or computed > _TURN_COMPUTING or self._still > _RETIRE
-        if waited and scheduler.resume_next():
+        settled = self._quiet > _SHORTEST_NAP * 2 or self._still > _TURN_BLOCKED
+        busy = {p: f for p, f in stacks.items() if not (settled and _is_on_lock(p, f))}
+        handshake = any(f is None or p.in_real_wait for p, f in busy.items())
+        gives_way = (
+            not busy
+            or self._still > (_RETIRE if handshake else _TURN_BLOCKED)
+            or computed > _TURN_COMPUTING
+        )
+        if gives_way and scheduler.resume_next():
             return
         timer = scheduler.next_timer()
-        if not on_locks:
-            self._judge_running(stacks, timer, computed)
+        if busy:
+            self._judge_running(busy, timer, computed)
         elif timer is None:
-            self._judge_deadlock(stacks)
+            self._judge_deadlock()
         elif not scheduler.is_held(timer):
-            scheduler.jump_to(timer)
+            # A wait for a process pool looks like a wait for a lock.
+            real = any(f and probes.does_real_work(f) for f in stacks.values())
+            if timer.is_sleep or not real or scheduler.is_overdue(timer):
+                scheduler.jump_to(timer)
 
-    def _judge_running(
-        self, stacks: dict[Participant, FrameType | None], timer: Waiter | None, computed: float
-    ) -> None:
-        """Some participant is at work, or blocked on something real."""
+    def _judge_running(self, busy: _Stacks, timer: Waiter | None, computed: float) -> None:
+        """Some participants are at work, or blocked on something real."""
         scheduler = self._scheduler
-        if timer is None or not stacks or scheduler.closing:
+        if timer is None or scheduler.closing:
             return  # nobody needs time to pass
-        busy = {p: f for p, f in stacks.items() if f is None or not probes.waits_for_thread(f)}
-        if scheduler.real_work or (
-            busy and all(f and probes.does_real_work(f) for f in busy.values())
-        ):
+        if scheduler.real_work or all(f and probes.does_real_work(f) for f in busy.values()):
             if self._still > _TURN_BLOCKED and scheduler.is_overdue(timer):
                 scheduler.jump_to(timer)
         elif self._quiet > STALL_BLOCKED:
             self._fail(busy, "is blocked in {}, a wait that the simulated clock does not know")
-        elif computed > STALL_COMPUTING:
+        elif computed > STALL_COMPUTING and not any(f and probes.imports(f) for f in busy.values()):
             self._fail(busy, "keeps the CPU busy in {}, which may be a busy wait")
 
-    def _fail(self, culprits: dict[Participant, FrameType | None], problem: str) -> None:
+    def _fail(self, culprits: _Stacks, problem: str) -> None:
         problems = [
             f"thread {p.thread.name!r} {problem.format(probes.describe(frame))}"
             if frame is not None and p.thread is not None
@@ -163,7 +165,7 @@ class _Observation:
         ]
         self._end(f"{'; '.join(sorted(problems)[:3])}, while other code waits for time to pass")
 
-    def _judge_deadlock(self, stacks: dict[Participant, FrameType | None]) -> None:
+    def _judge_deadlock(self) -> None:
         """Every participant is blocked, and none has a deadline."""
         scheduler = self._scheduler
         if scheduler.real_work or any(w.loop and w.loop.expects_io() for w in scheduler.io_waiters):
@@ -189,6 +191,10 @@ class _Observation:
             if participant is not scheduler.test:
                 scheduler.leave(participant)
         self._cpu_at_start, self._still, self._quiet = self._cpu, 0.0, 0.0
+
+
+def _is_on_lock(participant: Participant, frame: FrameType | None) -> bool:
+    return frame is not None and not participant.in_real_wait and probes.waits_for_thread(frame)
 
 
 def _is_idle(frame: FrameType | None) -> bool:
