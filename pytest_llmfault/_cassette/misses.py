@@ -1,7 +1,6 @@
 """Says why nothing was found: the nearest recording, or the nearest file."""
 
 import difflib
-import os
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -60,12 +59,12 @@ def _words(lines: list[str]) -> set[str]:
 
 
 def _changes(recorded: list[str], sent: list[str]) -> Iterator[str]:
-    start = len(os.path.commonprefix([recorded, sent]))  # type: ignore[type-var]
+    start = _shared(recorded, sent)
     old, new = (lines[start : start + _COMPARED_LINES] for lines in (recorded, sent))
     for verb, i1, i2, j1, j2 in difflib.SequenceMatcher(None, old, new).get_opcodes():
         if verb == "equal":
             continue
-        column = len(os.path.commonprefix([old[i1], new[j1]])) if verb == "replace" else 0
+        column = _shared(old[i1], new[j1]) if verb == "replace" else 0
         for sign, lines in (("-", old[i1:i2]), ("+", new[j1:j2])):
             shown = lines[: _MAX_LINES // 2 - 1]
             yield from (
@@ -73,6 +72,12 @@ def _changes(recorded: list[str], sent: list[str]) -> Iterator[str]:
             )
             if len(lines) > len(shown):
                 yield f"{sign} ..."
+
+
+def _shared(old: Sequence[str], new: Sequence[str]) -> int:
+    """The length of the start that both have in common."""
+    differing = (n for n, (a, b) in enumerate(zip(old, new, strict=False)) if a != b)
+    return next(differing, min(len(old), len(new)))
 
 
 def _excerpt(line: str, column: int) -> str:

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Hashable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 from urllib.parse import unquote, urlsplit
@@ -13,10 +13,13 @@ from pytest_llmfault._cassette.layouts import Exchange
 from pytest_llmfault._cassette.volatile import Volatile
 from pytest_llmfault._model.messages import Message, Request, ToolCall
 from pytest_llmfault._model.responses import Response
+from pytest_llmfault._wire.sse import is_stream
 
 # Fits every API, so that a recording without a request body is known by its path alone.
-_ANY_BODY = b'{"model": "", "messages": [], "input": [], "contents": [], "max_tokens": 1}'
+_ANY_BODY = b'{"model": "unknown", "messages": [], "input": [], "contents": [], "max_tokens": 1}'
 _NO_BODY = (b"", b"{}", b"null")
+# With these, the Responses API takes a part of the conversation from its own store.
+_STORED = ("previous_response_id", "prompt")
 
 
 class Turn(NamedTuple):
@@ -60,19 +63,21 @@ class Recording:
 
 @dataclass(frozen=True)
 class Matcher:
-    hosts: _wire.Hosts
+    # Left out of a cache's key: it names providers, and providers play no part in a match.
+    hosts: _wire.Hosts = field(compare=False)
     volatile: Volatile
 
     def match(self, request: Request) -> Match:
         body = self.volatile.strip(request.body)
         steady = self._reread(request, body) if self.volatile else request
-        subject = Subject(request.api, steady.model, _turns(steady.messages))
+        stored = [Turn(name, _canonical(body[name]), ()) for name in _STORED if body.get(name)]
+        subject = Subject(request.api, steady.model, (*stored, *_turns(steady.messages)))
         return Match(subject, request.stream, hash(_canonical(body)), request.host)
 
     def _reread(self, request: Request, body: Mapping[str, Any]) -> Request:
         # A body that lacked `model` or `messages` altogether would not be recognised.
-        whole = {key: type(value)() for key, value in request.body.items()} | dict(body)
-        text = json.dumps(whole).encode()
+        blanks = {key: type(value)() for key, value in request.body.items()}
+        text = json.dumps({**blanks, "model": request.model, **body}).encode()
         steady = _wire.recognize("POST", request.host, request.path, text, self.hosts) or request
         return replace(steady, model="") if ("model",) in self.volatile.paths else steady
 
@@ -95,8 +100,7 @@ class Matcher:
     def _recording(self, exchange: Exchange, request: Request) -> Recording:
         if exchange.request_body not in _NO_BODY:
             return Recording(exchange, request, self.match(request))
-        is_events = exchange.body.lstrip().startswith((b"data:", b"event:", b":"))
-        request = replace(request, stream=request.stream or is_events)
+        request = replace(request, stream=request.stream or is_stream(exchange.body))
         return Recording(exchange, request, Match(unknown_subject(request), request.stream, 0, ""))
 
 
