@@ -1,6 +1,7 @@
 """The layouts in which tools save HTTP exchanges, read into one shape."""
 
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -82,11 +83,14 @@ def _exchange(interaction: Any) -> Exchange:
     response = _field(interaction, dict, "response")
     url = _field(request, str, "uri", "url")
     urlsplit(url).port  # noqa: B018 (raises ValueError for a bad one)
+    method = _field(request, str, "method")
+    if not re.fullmatch("[A-Za-z-]+", method):
+        raise ValueError(f"{method!r:.40} is not an HTTP method")
     status, reason = _status(response)
     if not response.keys() & {"body", "parsed_body", "content"} and status == 200:
         raise ValueError("the response has no `body`")
     return Exchange(
-        method=_field(request, str, "method").upper(),
+        method=method.upper(),
         url=url,
         request_headers=_headers(request),
         request_body=_body(request),
@@ -105,9 +109,9 @@ def _field(owner: Any, kind: type, *names: str) -> Any:
 
 
 def _status(response: Mapping[str, Any]) -> tuple[int, str]:
-    code, reason = response.get("status", response.get("status_code")), None
-    if isinstance(code, dict):
-        code, reason = code.get("code"), code.get("message")
+    status = response.get("status", response.get("status_code"))
+    fields = status if isinstance(status, dict) else {"code": status}
+    code, reason = fields.get("code"), fields.get("message")
     if code is None:
         raise ValueError("the response has no `status`")
     if not (str(code).isdecimal() and 100 <= int(code) <= 599):

@@ -1,9 +1,10 @@
 """A file's model calls, each with what a request must have in common with it."""
 
 import json
+import re
 from collections.abc import Hashable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 from urllib.parse import unquote, urlsplit
 
@@ -13,11 +14,12 @@ from pytest_llmfault._cassette.layouts import Exchange
 from pytest_llmfault._cassette.volatile import Volatile
 from pytest_llmfault._model.messages import Message, Request, ToolCall
 from pytest_llmfault._model.responses import Response
+from pytest_llmfault._wire.documents import load
 from pytest_llmfault._wire.sse import is_stream
 
 # Fits every API, so that a recording without a request body is known by its path alone.
 _ANY_BODY = b'{"model": "unknown", "messages": [], "input": [], "contents": [], "max_tokens": 1}'
-_NO_BODY = (b"", b"{}", b"null")
+_NO_BODY = re.compile(rb"\W{0,9}(null|redacted|filtered|removed)?\W{0,9}", re.IGNORECASE)
 # With these, the Responses API takes a part of the conversation from its own store.
 _STORED = ("previous_response_id", "prompt")
 
@@ -63,8 +65,7 @@ class Recording:
 
 @dataclass(frozen=True)
 class Matcher:
-    # Left out of a cache's key: it names providers, and providers play no part in a match.
-    hosts: _wire.Hosts = field(compare=False)
+    hosts: _wire.Hosts
     volatile: Volatile
 
     def match(self, request: Request) -> Match:
@@ -85,20 +86,27 @@ class Matcher:
         """The model calls among the exchanges. Other traffic is not even decompressed."""
         room = limits.MAX_BYTES
         for exchange in exchanges:
-            if request := self.request(exchange):
+            if request := self._request(exchange):
                 plain = exchange.decompressed(room)
                 room -= len(plain.body)
                 yield self._recording(plain, request)
 
-    def request(self, exchange: Exchange) -> Request | None:
+    def _request(self, exchange: Exchange) -> Request | None:
         url = urlsplit(exchange.url)
         host = url.netloc.rpartition("@")[2].lower()
         host = host.removesuffix(":443" if url.scheme == "https" else ":80")
-        body = _ANY_BODY if exchange.request_body in _NO_BODY else exchange.request_body
-        return _wire.recognize(exchange.method, host, unquote(url.path), body, self.hosts)
+        read = partial(_wire.recognize, exchange.method, host, unquote(url.path), hosts=self.hosts)
+        body = exchange.request_body
+        request = read(_ANY_BODY if _NO_BODY.fullmatch(body) else body)
+        # The provider understood it, so the damage came later. Skipping it would shift repeats.
+        answered = request is None and exchange.status == 200 and body.startswith(b"{")
+        if answered and read(_ANY_BODY) and load(body) is None:
+            start = body[:60].decode(errors="replace")
+            raise limits.Unusable(f"has a request body that is not valid JSON: {start!r}..")
+        return request
 
     def _recording(self, exchange: Exchange, request: Request) -> Recording:
-        if exchange.request_body not in _NO_BODY:
+        if not _NO_BODY.fullmatch(exchange.request_body):
             return Recording(exchange, request, self.match(request))
         request = replace(request, stream=request.stream or is_stream(exchange.body))
         return Recording(exchange, request, Match(unknown_subject(request), request.stream, 0, ""))
@@ -122,8 +130,14 @@ def _turns(messages: Iterable[Message]) -> tuple[Turn, ...]:
             extras.append(f"result of call {number(message.tool_call_id)}")
         extras += (f"attachment {digest}" for digest in message.attachments)
         if message.content or extras:
-            turns.append(Turn(message.role, message.content, tuple(extras)))
+            turns.append(Turn(message.role, _content(message), tuple(extras)))
     return tuple(turns)
+
+
+def _content(message: Message) -> str:
+    """The text, but for the key order and spacing of a tool's JSON."""
+    result = load(message.content) if message.role == "tool" else None
+    return _canonical(result) if isinstance(result, dict | list) else message.content
 
 
 def _signature(call: ToolCall) -> str:

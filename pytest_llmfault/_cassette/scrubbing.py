@@ -6,9 +6,10 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
-from urllib.parse import unquote_plus, urlsplit
+from urllib.parse import parse_qsl, unquote_plus, urlsplit
 
 from pytest_llmfault._cassette.layouts import Exchange, Headers
+from pytest_llmfault._wire.documents import as_object, load
 
 _REDACTED = "REDACTED"
 _KEY_NAME = re.compile(
@@ -41,7 +42,7 @@ class Scrubber:
         for exchange in exchanges:
             url = urlsplit(exchange.url)
             ids.update(_PROJECT_IN_PATH.findall(url.path))
-            named = [*exchange.request_headers, *exchange.headers, *_query(url.query)]
+            named = [*exchange.request_headers, *exchange.headers, *parse_qsl(url.query)]
             for name, value in [*named, *_key_fields(exchange), ("password", url.password or "")]:
                 if _KEY_NAME.search(name):
                     keys[value.strip().rpartition(" ")[2]] = name  # without "Bearer"
@@ -99,7 +100,7 @@ class Scrubber:
         )
 
     def _request_body(self, body: bytes) -> bytes:
-        fields = _json_object(body)
+        fields = as_object(load(body))
         clean = {
             name: value if name in _CONVERSATION else self._field(name, value)
             for name, value in fields.items()
@@ -131,12 +132,6 @@ def _is_distinctive(value: str) -> bool:
     return len(value) >= (16 if value.isalpha() else 8) and _REDACTED not in value.upper()
 
 
-def _query(query: str) -> Iterator[tuple[str, str]]:
-    for pair in query.split("&"):
-        name, _, value = pair.partition("=")
-        yield unquote_plus(name), unquote_plus(value)
-
-
 def _id_values(name: str, value: str) -> list[str]:
     if "cookie" not in name.lower():
         return [value]
@@ -144,16 +139,8 @@ def _id_values(name: str, value: str) -> list[str]:
     return [cookie.partition("=")[2].strip() for cookie in cookies]
 
 
-def _json_object(body: bytes) -> dict[str, Any]:
-    try:
-        value = json.loads(body)
-    except ValueError:
-        return {}
-    return value if isinstance(value, dict) else {}
-
-
 def _key_fields(exchange: Exchange) -> Iterator[tuple[str, str]]:
-    fields = _json_object(exchange.request_body)
+    fields = as_object(load(exchange.request_body))
     pending = [(name, value) for name, value in fields.items() if name not in _CONVERSATION]
     while pending:
         name, value = pending.pop()

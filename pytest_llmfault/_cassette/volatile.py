@@ -30,7 +30,7 @@ class Volatile:
         """The body without the named fields, and with the patterns' text masked."""
         for path in self.paths:
             body = _without(body, path)
-        return self._masked(body) if self.patterns else body  # type: ignore[no-any-return]
+        return self._masked(body) if self.patterns else body
 
     def idle(self, body: Mapping[str, Any]) -> list[str]:
         """The paths that name nothing in this body."""
