@@ -6,13 +6,14 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from pytest_llmfault import faults, specs, strategies
     from pytest_llmfault._harness.harness import LLMFault
-    from pytest_llmfault._model.errors import NotExercised, SpecViolation
+    from pytest_llmfault._model.errors import NotExercised, ResilienceWarning, SpecViolation
     from pytest_llmfault._model.messages import Request, ToolCall
 
 __all__ = [
     "LLMFault",
     "NotExercised",
     "Request",
+    "ResilienceWarning",
     "SpecViolation",
     "ToolCall",
     "faults",
@@ -25,6 +26,7 @@ _HOMES = {
     "LLMFault": "_harness.harness",
     "NotExercised": "_model.errors",
     "Request": "_model.messages",
+    "ResilienceWarning": "_model.errors",
     "SpecViolation": "_model.errors",
     "ToolCall": "_model.messages",
 }

@@ -36,9 +36,19 @@ class NotExercised(AssertionError):
     __module__ = "pytest_llmfault"
 
 
+class ResilienceWarning(UserWarning):
+    """A finding that does not fail the test unless `check` is strict."""
+
+    __module__ = "pytest_llmfault"
+
+
 class HarnessError(AssertionError):
     """The simulation could not go on: a refused request, a cassette miss, a stall."""
 
 
 class Crashed(BaseException):
     """What `faults.crash` raises. `except Exception` does not catch it."""
+
+
+class Runaway(HarnessError):
+    """The application retried without end, and was stopped. Its history can still be judged."""

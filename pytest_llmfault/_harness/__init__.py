@@ -1,0 +1,1 @@
+"""`LLMFault` and the public history."""

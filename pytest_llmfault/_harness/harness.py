@@ -1,0 +1,336 @@
+"""`LLMFault`: the one object that a test talks to."""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self, TypeVar, final, overload
+
+from pytest_llmfault._checks import Spec
+from pytest_llmfault._clock import Clock
+from pytest_llmfault._harness.history import History
+from pytest_llmfault._harness.options import Options
+from pytest_llmfault._harness.sdk_errors import raised_for, sdk_errors
+from pytest_llmfault._harness.simulation import Simulation, hosts_for
+from pytest_llmfault._model.catalogue import as_fault
+from pytest_llmfault._model.errors import Finding
+from pytest_llmfault._model.events import Call, Record
+from pytest_llmfault._model.faults import Crash, Fault
+from pytest_llmfault._model.plans import Plan
+from pytest_llmfault._model.project import RECORD_MODES, projects
+from pytest_llmfault._model.targets import Target
+from pytest_llmfault._model.validation import check_choice, check_count, check_seconds
+from pytest_llmfault._provider.replies import GivenReply, as_reply
+
+if TYPE_CHECKING:
+    import hypothesis
+
+__tracebackhide__ = True
+
+T = TypeVar("T")
+_Arrangement = Callable[[Simulation], None]
+
+
+@final
+class LLMFault:
+    """While entered, answers the process's LLM requests and simulates its time.
+
+    `cassette` names a vcrpy file to replay, `record` says when to add to it, and `ignore_fields`
+    which parts of a request may differ from its recording. `upstream="live"` takes healthy
+    replies from the real provider. `seed` seeds `random`. Unless `allow_unfired`, a fault that
+    never fired fails the test.
+    """
+
+    def __init__(
+        self,
+        *,
+        cassette: str | os.PathLike[str] | None = None,
+        record: str = "none",
+        ignore_fields: Sequence[str | re.Pattern[str]] = (),
+        upstream: str = "auto",
+        virtual_time: bool = True,
+        seed: int = 0,
+        allow_unfired: bool = False,
+    ) -> None:
+        check_choice("record mode", record, RECORD_MODES)
+        check_choice("upstream", upstream, ("auto", "live"))
+        check_count("seed", seed, minimum=0)
+        if cassette is None and (record != "none" or ignore_fields):
+            raise ValueError("record= and ignore_fields= need a cassette=.")
+        self._options = Options(
+            cassette=None if cassette is None else Path(cassette).absolute(),
+            record=record,
+            ignore_fields=_as_tuple(ignore_fields),
+            upstream=upstream,
+            virtual_time=virtual_time,
+            seed=seed,
+            allow_unfired=allow_unfired,
+            hosts=projects[-1].hosts,
+        )
+        self._current: Simulation | None = None
+        self._is_active = False
+        # What the test has set up, to set up again on entry. Forks repeat only the scenery.
+        self._arrangements: list[_Arrangement] = []
+        self._scenery: list[_Arrangement] = []
+
+    def __enter__(self) -> Self:
+        if self._is_active:
+            raise RuntimeError("This LLMFault is active already; the fixture enters it for you.")
+        simulation = Simulation(self._options)
+        simulation.start()
+        try:
+            for arrange in self._arrangements:
+                arrange(simulation)
+        except BaseException:
+            simulation.stop()
+            raise
+        self._current, self._is_active = simulation, True
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._is_active = False
+        self._arrangements.clear()
+        try:
+            self._simulation.conclude(error)
+        finally:
+            self._simulation.stop()
+
+    def inject(self, *faults: Fault | str | Plan, target: str | None = None) -> None:
+        """Appends a script: one entry for each matching request, the SDK's retries included."""
+        aim = self._target(target)
+        script: list[Fault] = []
+        for entry in faults:
+            if isinstance(entry, Plan):
+                self._add_script(script, aim)
+                script = []
+                self._follow(entry, target)
+            else:
+                script.append(as_fault(entry))
+        self._add_script(script, aim)
+
+    def outage(
+        self,
+        fault: Fault | str = "unavailable",
+        *,
+        target: str | None = None,
+        start: float = 0,
+        duration: float | None = None,
+        rate: float = 1,
+    ) -> None:
+        """Fails the matching requests, or a seeded share of them, from `start` seconds from now."""
+        chosen, aim = as_fault(fault), self._target(target)
+        check_seconds("start", start)
+        if duration is not None:
+            check_seconds("duration", duration)
+        if not 0 < rate <= 1:
+            raise ValueError(f"rate={rate!r} must be above 0 and at most 1.")
+        if chosen.times not in (1, None):
+            raise ValueError(f"An outage lasts for duration=, not times=: got {chosen!r}.")
+
+        def arrange(simulation: Simulation) -> None:
+            begin = round(simulation.provider.clock.now + start, 9)
+            end = math.inf if duration is None else round(begin + duration, 9)
+            simulation.provider.schedule.add_outage(chosen, aim, begin, end, rate)
+
+        self._arrange(arrange)
+
+    def heal(self, target: str | None = None) -> None:
+        """Drops the pending scripts and outages, or lets `target` off them."""
+        aim = self._target(target)
+        self._arrange(lambda simulation: simulation.provider.schedule.heal(aim))
+
+    def reply(self, *replies: GivenReply, target: str | None = None) -> None:
+        """Sets the healthy replies, in order, the last repeating.
+
+        Each is text, a dict (sent as JSON), a `ToolCall`, a list of them, or a function of the
+        `Request` that returns one of these.
+        """
+        aim = self._target(target)
+        if not replies:
+            raise TypeError("reply() needs at least one reply.")
+        for given in replies:
+            if not callable(given):
+                as_reply(given)
+        self._arrange(lambda simulation: simulation.provider.replies.set(replies, aim), True)
+
+    @overload
+    def run(
+        self, fn: Callable[..., Iterator[T] | AsyncIterator[T]], /, *args: Any, **kwargs: Any
+    ) -> Call[list[T]]: ...
+    @overload
+    def run(self, fn: Callable[..., Awaitable[T]], /, *args: Any, **kwargs: Any) -> Call[T]: ...
+    @overload
+    def run(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Call[T]: ...
+    def run(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Call[Any]:
+        """Calls the application once, sync or async, and captures its result or exception.
+
+        A returned iterator is drained to a list.
+        """
+        simulation = self._active
+        call = simulation.caller.run(fn, args, kwargs)
+        simulation.raise_harness_errors()
+        return call
+
+    async def arun(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Call[Any]:
+        """`run`, on the running event loop."""
+        simulation = self._active
+        call = await simulation.caller.arun(fn, args, kwargs)
+        simulation.raise_harness_errors()
+        return call
+
+    def check(
+        self,
+        *specs: Spec,
+        answer: Callable[[Any], str] | None = None,
+        strict: bool = False,
+        ignore: Iterable[str] = (),
+    ) -> list[Finding]:
+        """Judges the history so far by the specs and the default rules. Returns the warnings.
+
+        `answer` gives the text that a user would see of a call's result. `strict` fails on
+        warnings too, and `ignore` takes rule ids.
+        """
+        simulation = self._simulation
+        simulation.raise_harness_errors()
+        return simulation.check(
+            self._record(specs), specs, answer=answer, strict=strict, ignore=_as_tuple(ignore)
+        )
+
+    def verify(
+        self,
+        make_app: Callable[[], Callable[[str], Any]],
+        *specs: Spec,
+        prompts: Sequence[str] | None = None,
+        settings: hypothesis.settings | None = None,
+        answer: Callable[[Any], str] | None = None,
+        strict: bool = False,
+        ignore: Iterable[str] = (),
+    ) -> Any:
+        """Finds the smallest scenarios that break the specs. Returns what it covered.
+
+        `make_app()` builds fresh state and returns `ask(prompt)`, sync or async. Each scenario is
+        judged as by `check`.
+        """
+        from pytest_llmfault._explore.verify import verify
+
+        ignore = _as_tuple(ignore)
+        return verify(
+            self,
+            make_app,
+            specs,
+            prompts=prompts,
+            settings=settings,
+            answer=answer,
+            strict=strict,
+            ignore=ignore,
+        )
+
+    async def averify(
+        self,
+        make_app: Callable[[], Any],
+        *specs: Spec,
+        prompts: Sequence[str] | None = None,
+        settings: hypothesis.settings | None = None,
+        answer: Callable[[Any], str] | None = None,
+        strict: bool = False,
+        ignore: Iterable[str] = (),
+    ) -> Any:
+        """`verify`, on the running event loop."""
+        from pytest_llmfault._explore.verify import averify
+
+        ignore = _as_tuple(ignore)
+        return await averify(
+            self,
+            make_app,
+            specs,
+            prompts=prompts,
+            settings=settings,
+            answer=answer,
+            strict=strict,
+            ignore=ignore,
+        )
+
+    def exception(
+        self, fault: Fault | str, *, provider: str = "openai", stream: bool = False
+    ) -> Exception:
+        """The exception that the installed SDK raises for a fault, for unit tests of handlers."""
+        chosen = as_fault(fault)
+        check_choice("provider", provider, self._providers)
+        error = None if isinstance(chosen.effect, Crash) else raised_for(chosen, provider, stream)
+        if error is None:
+            mode = "streamed" if stream else "plain"
+            raise ValueError(
+                f"The SDK raises nothing for {chosen!r} on a {mode} {provider} request."
+            )
+        return error
+
+    @property
+    def history(self) -> History:
+        """What has happened so far."""
+        return History(self._simulation.provider.record)
+
+    @property
+    def clock(self) -> Clock:
+        """`.now` is the seconds since the start, and `.advance(seconds)` lets time pass."""
+        return self._simulation.provider.clock
+
+    def _record(self, specs: Iterable[object] = ()) -> Record:
+        """The history so far, with whatever else `specs` need in order to be judged."""
+        record = self._simulation.provider.record()
+        if any(isinstance(spec, Spec) and spec.needs_sdk_errors for spec in specs):
+            return replace(record, sdk_errors=sdk_errors())
+        return record
+
+    def _fork(self, *, seed: int) -> LLMFault:
+        """A harness for one scenario: this one's options and scenery, and none of its faults."""
+        fork = LLMFault()
+        fork._options = replace(self._options, seed=seed, allow_unfired=True)
+        fork._arrangements, fork._scenery = list(self._scenery), list(self._scenery)
+        return fork
+
+    @property
+    def _simulation(self) -> Simulation:
+        if self._current is None:
+            raise RuntimeError("This LLMFault has not been entered: use it in a `with` block.")
+        return self._current
+
+    @property
+    def _active(self) -> Simulation:
+        if not self._is_active:
+            raise RuntimeError("This LLMFault is not active: call it inside its `with` block.")
+        return self._simulation
+
+    @property
+    def _providers(self) -> frozenset[str]:
+        return hosts_for(tuple(self._options.hosts.items())).providers
+
+    def _target(self, text: str | None) -> Target:
+        target = Target.parse(text)
+        target.check_provider(self._providers)
+        return target
+
+    def _arrange(self, arrange: _Arrangement, is_scenery: bool = False) -> None:
+        if self._is_active:
+            with self._simulation.provider.lock:
+                arrange(self._simulation)
+        self._arrangements.append(arrange)
+        if is_scenery:
+            self._scenery.append(arrange)
+
+    def _add_script(self, script: list[Fault], target: Target) -> None:
+        if script:
+            self._arrange(
+                lambda simulation: simulation.provider.schedule.add_script(script, target)
+            )
+
+    def _follow(self, plan: Plan, target: str | None) -> None:
+        targets = [self._target(script.target or target) for script in plan.scripts]
+        self._arrange(lambda simulation: simulation.follow(plan, targets))
+
+
+def _as_tuple(names: Iterable[Any]) -> tuple[Any, ...]:
+    return (names,) if isinstance(names, str | re.Pattern) else tuple(names)

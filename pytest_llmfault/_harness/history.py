@@ -1,0 +1,38 @@
+"""The public view of what has happened so far."""
+
+from collections.abc import Callable
+from typing import Any, final
+
+from pytest_llmfault import _checks, _reports
+from pytest_llmfault._model.events import Attempt, Call, Record
+
+
+@final
+class History:
+    """What the application did. Each attribute is read afresh, so the view stays current."""
+
+    def __init__(self, record: Callable[[], Record]) -> None:
+        self._record = record
+
+    @property
+    def attempts(self) -> list[Attempt]:
+        """Every HTTP request to a provider, the SDK's own retries included."""
+        return list(self._record().attempts)
+
+    @property
+    def calls(self) -> list[Call[Any]]:
+        """Every finished `run` and `arun`."""
+        return list(self._record().calls)
+
+    @property
+    def waits(self) -> list[float]:
+        """The seconds from each failed attempt's end to the start of its retry."""
+        return list(_checks.analyse(self._record()).waits)
+
+    def timeline(self) -> str:
+        """The history as the text that failures show."""
+        return _reports.timeline(self._record())
+
+    def __repr__(self) -> str:
+        record = self._record()
+        return f"<History: {len(record.attempts)} attempts, {len(record.calls)} calls>"

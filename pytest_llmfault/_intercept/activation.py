@@ -1,0 +1,48 @@
+"""Installs the patches for the outermost harness, and removes them after it."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from types import ModuleType
+
+import wrapt
+
+from pytest_llmfault._intercept import backstop, httpx_seam, patches
+from pytest_llmfault._provider import Provider
+
+_LIBRARIES: dict[str, Callable[[ModuleType], None]] = {
+    "httpx2": httpx_seam.install,
+    "httpx": httpx_seam.install,
+}
+_awaited: set[str] = set()
+
+
+@contextmanager
+def intercepting(provider: Provider) -> Iterator[None]:
+    patches.providers.append(provider)
+    try:
+        if len(patches.providers) == 1:
+            _install()
+        yield
+    finally:
+        patches.providers.remove(provider)
+        if not patches.providers:
+            patches.undo_all()
+
+
+def _install() -> None:
+    backstop.install()
+    for name, install in _LIBRARIES.items():
+        if module := sys.modules.get(name):
+            install(module)
+        elif name not in _awaited:
+            # Importing it ourselves would be slow, and would break `httpx2.alias_httpx()`.
+            _awaited.add(name)
+            wrapt.register_post_import_hook(partial(_on_import, name), name)
+
+
+def _on_import(name: str, module: ModuleType) -> None:
+    _awaited.discard(name)
+    if patches.providers:
+        _LIBRARIES[name](module)

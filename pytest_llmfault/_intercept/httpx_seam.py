@@ -1,0 +1,88 @@
+"""Where we enter httpx2 and httpx: between a client and the transport that it picks.
+
+That is above vcrpy and respx whichever starts first, and below the client's own hooks, redirects
+and cookies.
+"""
+
+from collections.abc import Callable
+from functools import cached_property, partial
+from types import ModuleType
+from typing import Any
+
+from pytest_llmfault._intercept.httpx_transports import simulated_transport
+from pytest_llmfault._intercept.patches import active_provider, on_undo, patch
+from pytest_llmfault._model.errors import HarnessError
+
+__tracebackhide__ = True
+
+_patched: set[type] = set()
+
+
+def install(httpx: ModuleType) -> None:
+    if httpx.Client in _patched:  # after `httpx2.alias_httpx()`, both names are one module
+        return
+    for client in (httpx.Client, httpx.AsyncClient):
+        if not all(
+            hasattr(client, name) for name in ("_send_single_request", "_transport_for_url")
+        ):
+            raise HarnessError(
+                f"{httpx.__name__} {httpx.__version__} has changed the methods through which "
+                "requests are intercepted. Upgrade pytest-llmfault, or pin an earlier release."
+            )
+        patch(client, "_send_single_request", partial(_intercepted, httpx))
+    patch(httpx._transports.default, "create_ssl_context", _deferred)
+    _patched.add(httpx.Client)
+    on_undo(partial(_patched.discard, httpx.Client))
+
+
+def _intercepted(httpx: ModuleType, original: Callable[..., Any]) -> Callable[..., Any]:
+    # For the async client this hands back the original's coroutine.
+    def _send_single_request(client: Any, request: Any) -> Any:
+        return original(_Client(httpx, client) if active_provider() else client, request)
+
+    return _send_single_request
+
+
+class _Client:
+    """Stands in for a client, and differs from it only in the transport that it picks."""
+
+    def __init__(self, httpx: ModuleType, client: Any) -> None:
+        self._httpx = httpx
+        self._client = client
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._client, name)
+
+    def _transport_for_url(self, url: Any) -> Any:
+        is_async = isinstance(self._client, self._httpx.AsyncClient)
+        return simulated_transport(self._httpx, self._client._transport_for_url(url), is_async)
+
+
+def _deferred(create: Callable[..., Any]) -> Callable[..., Any]:
+    def create_ssl_context(**options: Any) -> Any:
+        if active_provider() and options.get("verify") is True and not options.get("cert"):
+            return _DeferredContext(partial(create, **options))
+        return create(**options)
+
+    return create_ssl_context
+
+
+class _DeferredContext:
+    """An SSL context that is built when a real connection first needs it.
+
+    Loading the certificates is nearly all that a new client costs, and simulated traffic never
+    uses them.
+    """
+
+    def __init__(self, create: Callable[[], Any]) -> None:
+        vars(self)["_create"] = create
+
+    @cached_property
+    def _context(self) -> Any:
+        return self._create()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._context, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._context, name, value)

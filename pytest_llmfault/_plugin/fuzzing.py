@@ -1,0 +1,73 @@
+"""Runs a test once for each plan that the strategies in its markers draw."""
+
+from datetime import timedelta
+from typing import Any
+
+import hypothesis
+import pytest
+from hypothesis import HealthCheck, Phase
+from hypothesis import strategies as st
+
+from pytest_llmfault._model.errors import HarnessError
+from pytest_llmfault._model.plans import Plan
+from pytest_llmfault._plugin import pytest_private
+from pytest_llmfault._plugin.lifecycle import MARKERS, PLANS, run_once
+
+__tracebackhide__ = True
+
+
+def fuzz(item: pytest.Item, runtest: pytest_private.Runtest) -> None:
+    markers = item.stash[MARKERS]
+    failures: list[tuple[BaseException, list[str]]] = []
+
+    def example(plans: tuple[Plan, ...]) -> None:
+        item.stash[PLANS] = plans
+        pytest_private.rebuild_function_fixtures(item)
+        try:
+            run_once(item, runtest)
+        except (Exception, pytest.fail.Exception) as error:
+            failures[:] = [(error, list(getattr(error, "__notes__", ())))]
+            raise
+
+    # Every item runs this one function, so its source cannot tell their saved examples apart.
+    example._hypothesis_internal_add_digest = item.nodeid.encode()  # type: ignore[attr-defined]
+    test = _settings(markers.settings)(hypothesis.given(st.tuples(*markers.strategies))(example))
+    try:
+        test()
+    except hypothesis.errors.Flaky:
+        if not failures:
+            raise
+        raise HarnessError(
+            "The test failed for a plan, and then passed or failed differently for the same plan. "
+            "Some state outlives an example, such as a breaker or a cache at module level: build "
+            "or reset it in a function-scoped fixture. The failure is shown above."
+        ) from failures[0][0]
+    except BaseException as error:
+        # Hypothesis's own notes name this function, where ours give lines to paste.
+        if failures and failures[0][0] is error:
+            error.__notes__ = failures[0][1]
+        raise
+    finally:
+        failures.clear()
+        if PLANS in item.stash:
+            del item.stash[PLANS]
+
+
+def deadline_of(settings: hypothesis.settings) -> timedelta | None:
+    """Only a deadline that the test chose: an SDK's first request takes longer than the default."""
+    default: Any = hypothesis.settings.default
+    return None if settings.deadline == default.deadline else settings.deadline
+
+
+def _settings(given: object) -> hypothesis.settings:
+    settings = hypothesis.settings() if given is None else given
+    if not isinstance(settings, hypothesis.settings):
+        raise TypeError(f"settings={given!r} must be a hypothesis.settings(...).")
+    return hypothesis.settings(
+        settings,
+        deadline=deadline_of(settings),
+        phases=[phase for phase in settings.phases if phase is not Phase.explain],
+        print_blob=False,
+        report_multiple_bugs=False,
+        suppress_health_check=[*settings.suppress_health_check, HealthCheck.too_slow],
+    )

@@ -1,0 +1,90 @@
+"""Reads a test's `llm_faults` markers."""
+
+import inspect
+import os
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from pytest_llmfault._harness.harness import LLMFault
+from pytest_llmfault._model.plans import Plan
+from pytest_llmfault._model.validation import check_choice
+
+__tracebackhide__ = True
+
+_OPTIONS = (*inspect.signature(LLMFault).parameters, "target", "settings")
+
+
+@dataclass
+class Markers:
+    folder: Path
+    scripts: list[tuple[Sequence[Any], str | None]] = field(default_factory=list)
+    options: dict[str, Any] = field(default_factory=dict)
+    strategies: list[Any] = field(default_factory=list)
+    # The options that stand on the same markers as the strategies.
+    beside_strategies: dict[str, object] = field(default_factory=dict)
+    settings: Any = None
+
+    @classmethod
+    def of(cls, item: pytest.Item) -> "Markers":
+        markers = cls(item.path.parent)
+        for mark in _outermost_first(item):
+            markers._add(mark)
+        if markers.settings is not None and not markers.strategies:
+            raise ValueError(
+                "settings= needs a strategy in the marker, such as strategies.plans()."
+            )
+        return markers
+
+    def _add(self, mark: pytest.Mark) -> None:
+        for name in mark.kwargs:
+            check_choice("llm_faults option", name, _OPTIONS)
+        options = dict(mark.kwargs)
+        self.scripts.append((mark.args, options.pop("target", None)))
+        self.settings = options.pop("settings", self.settings)
+        self.options.update(options)
+        if strategies := [entry for entry in mark.args if _is_strategy(entry)]:
+            self.strategies += strategies
+            self.beside_strategies.update(options)
+
+    def harness(self, plans: Sequence[Plan] = ()) -> LLMFault:
+        """A harness for the test, with `plans` in the places of the strategies."""
+        options = dict(self.options)
+        if options.get("cassette") is not None:
+            options["cassette"] = self.folder / options["cassette"]
+        harness = LLMFault(**options)
+        keywords = {
+            name: os.fspath(value) if isinstance(value, os.PathLike) else value
+            for name, value in self.beside_strategies.items()
+        }
+        harness._options = replace(harness._options, marker_keywords=keywords)
+        drawn = iter(plans)
+        for entries, target in self.scripts:
+            script = [next(drawn, Plan()) if _is_strategy(entry) else entry for entry in entries]
+            harness.inject(*script, target=target)
+        return harness
+
+
+def _outermost_first(item: pytest.Item) -> list[pytest.Mark]:
+    marks = []
+    for node in item.listchain():
+        own = [mark for mark in node.own_markers if mark.name == "llm_faults"]
+        marks += own if isinstance(node, pytest.Module) else _as_read(own, item, node)
+    return marks
+
+
+def _as_read(own: list[pytest.Mark], item: pytest.Item, node: object) -> list[pytest.Mark]:
+    """Decorators are applied from the bottom up, and a parameter's own marks come after them."""
+    callspec = getattr(item, "callspec", None) if node is item else None
+    on_parameter = [mark for mark in own if callspec and any(mark is m for m in callspec.marks)]
+    decorators = [mark for mark in own if not any(mark is m for m in on_parameter)]
+    return [*reversed(decorators), *on_parameter]
+
+
+def _is_strategy(entry: object) -> bool:
+    strategies = sys.modules.get("hypothesis.strategies")
+    return strategies is not None and isinstance(entry, strategies.SearchStrategy)

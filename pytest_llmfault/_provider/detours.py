@@ -1,0 +1,55 @@
+"""Tells a request that an injected fault led off the recording from a plain miss."""
+
+from collections.abc import Hashable
+from typing import NamedTuple
+
+from pytest_llmfault._model.markers import find_markers
+from pytest_llmfault._model.messages import Request
+
+
+class _Interruption(NamedTuple):
+    call: int | None
+    model: tuple[str, str]
+    was_detour: bool
+
+
+def identity(request: Request) -> Hashable:
+    return request.host, request.api, request.model, request.stream, request.messages
+
+
+class Detours:
+    def __init__(self) -> None:
+        # The faulted requests that have not had their recording since.
+        self._interrupted: dict[Hashable, _Interruption] = {}
+        self._tool_was_faulted = False
+
+    def interrupt(self, request: Request, call: int | None) -> None:
+        key = identity(request)
+        if key not in self._interrupted:
+            model = request.provider, request.model
+            self._interrupted[key] = _Interruption(call, model, self.explains(request, call))
+
+    def interrupt_tool(self) -> None:
+        self._tool_was_faulted = True
+
+    def resume(self, request: Request) -> None:
+        if self._interrupted:
+            self._interrupted.pop(identity(request), None)
+
+    def explains(self, request: Request, call: int | None) -> bool:
+        """Whether the application may have sent this only because of an injected fault."""
+        if own := self._interrupted.get(identity(request)):
+            return own.was_detour
+        if self._tool_was_faulted:
+            return True
+        if not self._interrupted:
+            return False
+        # A later call is led astray by an open breaker, or by what an earlier one was told.
+        model = request.provider, request.model
+        return any(
+            message.role == "assistant" or find_markers(message.content)
+            for message in request.messages
+        ) or any(
+            other.call == call or (other.model != model and not other.was_detour)
+            for other in reversed(self._interrupted.values())
+        )

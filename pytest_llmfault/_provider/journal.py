@@ -1,0 +1,133 @@
+"""The history while it is being written, from any thread."""
+
+import asyncio
+import itertools
+import threading
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from pytest_llmfault._clock import Clock, lineage
+from pytest_llmfault._model.events import Attempt, BlockedLoop, Call
+from pytest_llmfault._model.messages import Request
+from pytest_llmfault._provider.sites import application_site
+
+
+@dataclass(eq=False, slots=True)
+class OpenCall:
+    """A call in progress. `lineage` carries it to the tasks and threads that it starts."""
+
+    journal: "Journal"
+    number: int
+    name: str
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+    started: float
+    start_order: int
+    # The event loop that the test itself blocked, by running sync code on it.
+    held_loop: asyncio.AbstractEventLoop | None
+    attempts: list[int] = field(default_factory=list)
+
+    def is_quoted_in(self, request: Request) -> bool:
+        texts = [arg for arg in (*self.args, *self.kwargs.values()) if isinstance(arg, str) and arg]
+        return any(text in message.content for text in texts for message in request.messages)
+
+
+class Journal:
+    def __init__(self, clock: Clock) -> None:
+        self.clock = clock
+        self.attempts: list[Attempt] = []
+        self.blocked_loops: list[BlockedLoop] = []
+        self._order = itertools.count(1)
+        self._call_numbers = itertools.count(1)
+        self._actor_numbers = itertools.count(1)
+        self._actors: WeakKeyDictionary[object, int] = WeakKeyDictionary()
+        self._open_calls: dict[int, OpenCall] = {}
+        self._finished_calls: dict[int, tuple[OpenCall, Call[Any]]] = {}
+
+    def next_order(self) -> int:
+        return next(self._order)
+
+    def actor(self) -> int:
+        loop = asyncio._get_running_loop()
+        actor = (loop and asyncio.current_task(loop)) or threading.current_thread()
+        number = self._actors.get(actor)
+        if number is None:
+            number = self._actors[actor] = next(self._actor_numbers)
+        return number
+
+    def open_call(self, name: str, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> OpenCall:
+        number = next(self._call_numbers)
+        loop = asyncio._get_running_loop()
+        call = OpenCall(self, number, name, args, kwargs, self.clock.now, self.next_order(), loop)
+        self._open_calls[number] = call
+        return call
+
+    def close_call(self, call: OpenCall, value: Any, error: BaseException | None) -> Call[Any]:
+        finished = Call(
+            number=call.number,
+            name=call.name,
+            args=call.args,
+            kwargs=call.kwargs,
+            started=call.started,
+            ended=self.clock.now,
+            error=error,
+            value=value,
+            attempts=self._attempts_of(call),
+            start_order=call.start_order,
+            end_order=self.next_order(),
+        )
+        self._finished_calls[call.number] = call, finished
+        del self._open_calls[call.number]
+        return finished
+
+    def calls(self) -> tuple[Call[Any], ...]:
+        """The finished calls, with what became of the attempts that outlived them."""
+        return tuple(
+            replace(finished, attempts=self._attempts_of(call))
+            for _, (call, finished) in sorted(self._finished_calls.items())
+        )
+
+    def _attempts_of(self, call: OpenCall) -> list[Attempt]:
+        return [self.attempts[number - 1] for number in call.attempts]
+
+    def _inherited_call(self) -> OpenCall | None:
+        call = lineage.get(None)
+        return call if isinstance(call, OpenCall) and call.journal is self else None
+
+    def call_behind(self, request: Request | None = None) -> OpenCall | None:
+        """The call that caused what the current thread or task is doing."""
+        inherited = self._inherited_call()
+        if inherited is not None and inherited.number in self._open_calls:
+            return inherited
+        # A worker older than the call that it serves, or a straggler of a finished one.
+        candidates = list(self._open_calls.values())
+        if request is not None:
+            quoted = [call for call in candidates if call.is_quoted_in(request)]
+            if len(quoted) == 1:
+                return quoted[0]
+            if not quoted and inherited is not None and inherited.is_quoted_in(request):
+                return inherited
+        return candidates[0] if len(candidates) == 1 else inherited
+
+    def release_loop(self) -> None:
+        """The current call has turned out to be async, so blocking is its own doing."""
+        if call := self._inherited_call():
+            call.held_loop = None
+
+    def note_blocked_loop(self, seconds: float) -> None:
+        call = self._inherited_call()
+        if call is not None and call.held_loop is asyncio._get_running_loop():
+            return
+        call = self.call_behind()
+        self.blocked_loops.append(
+            BlockedLoop(
+                at=self.clock.now,
+                seconds=seconds,
+                call=call.number if call else None,
+                actor=self.actor(),
+                site=application_site(),
+                order=self.next_order(),
+            )
+        )

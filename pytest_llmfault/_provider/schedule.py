@@ -1,0 +1,153 @@
+"""Scripts and outages: which fault the next request gets."""
+
+import math
+import random
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+from pytest_llmfault._model.errors import HarnessError
+from pytest_llmfault._model.faults import Fault
+from pytest_llmfault._model.plans import Script
+from pytest_llmfault._model.targets import Target
+
+
+@dataclass(slots=True)
+class Entry:
+    fault: Fault
+    target: Target
+    drawn: bool = False
+    window: tuple[float, float] | None = None  # an outage's start and end
+    rate: float = 1
+    fired: int = 0
+    skipped: bool = False
+    healed: list[Target] = field(default_factory=list)  # parts of the target that were let off
+
+    @property
+    def times(self) -> int | None:
+        return None if self.window else self.fault.times
+
+    @property
+    def is_owed(self) -> bool:
+        """Whether it has yet to fire as often as the test said it would."""
+        return self.fired < (self.times or 1)
+
+    @property
+    def is_spent(self) -> bool:
+        return self.skipped or self.fired == self.times
+
+    @property
+    def ends_at(self) -> float | None:
+        """When it stops by itself: a time, infinity, or None if a count ends it."""
+        if self.window:
+            return self.window[1]
+        return math.inf if self.times is None else None
+
+    def __str__(self) -> str:
+        what = f"the outage of {self.fault!r}" if self.window else repr(self.fault)
+        return what if self.target == Target() else f"{what} on {str(self.target)!r}"
+
+
+class Occasion(NamedTuple):
+    """Something that a fault could hit, as the schedule needs to know it."""
+
+    is_covered_by: Callable[[Target], bool]
+    why_unfit: Callable[[Fault], str | None]
+
+
+class Schedule:
+    def __init__(self, seed: int) -> None:
+        self._seed = seed
+        self._random: random.Random | None = None
+        self._outages: list[Entry] = []
+        self._pending: list[Entry] = []
+        self._scripted: list[Entry] = []
+        self._drawn: list[list[Entry]] = []
+
+    def add_script(self, faults: Sequence[Fault], target: Target, *, drawn: bool = False) -> None:
+        entries = [Entry(fault, target, drawn) for fault in faults]
+        if drawn:
+            self._drawn.append(entries)
+        else:
+            self._refuse_unreachable(entries)
+            self._scripted += entries
+        self._pending += entries
+
+    def _refuse_unreachable(self, entries: list[Entry]) -> None:
+        for index, entry in enumerate(entries):
+            for earlier in (*self._pending, *entries[:index]):
+                lasts = earlier.times is None and not earlier.drawn and not earlier.healed
+                if lasts and _covers(earlier.target, entry.target):
+                    raise ValueError(
+                        f"{entry} can never fire: it comes after {earlier}, and times=None lasts "
+                        "for good. Give the earlier fault a count, or call heal() between them."
+                    )
+
+    def add_outage(
+        self, fault: Fault, target: Target, start: float, end: float, rate: float
+    ) -> None:
+        entry = Entry(fault, target, window=(start, end), rate=rate)
+        self._outages.append(entry)
+        self._scripted.append(entry)
+
+    def heal(self, target: Target) -> None:
+        for entries in (self._outages, self._pending, self._scripted):
+            entries[:] = [entry for entry in entries if not _covers(target, entry.target)]
+        for entry in (*self._outages, *self._pending):
+            entry.healed.append(target)
+
+    def take(self, occasion: Occasion, now: float) -> Entry | None:
+        """Fires the entry that is due, if there is one."""
+        for entry in self._candidates(occasion, now):
+            reason = occasion.why_unfit(entry.fault)
+            if reason is None:
+                entry.fired += 1
+            elif entry.drawn:
+                entry.skipped = entry.times is not None
+            elif entry.times is not None or not entry.fired:
+                raise HarnessError(f"{entry} cannot apply to this request: {reason}")
+            if entry.is_spent:
+                self._pending = [other for other in self._pending if other is not entry]
+            if reason is None:
+                return entry
+        return None
+
+    def _candidates(self, occasion: Occasion, now: float) -> Iterator[Entry]:
+        for entry in (*self._outages, *self._pending):
+            if entry.window and not entry.window[0] <= now < entry.window[1]:
+                continue
+            aimed = occasion.is_covered_by(entry.target)
+            if aimed and not any(map(occasion.is_covered_by, entry.healed)) and self._hits(entry):
+                yield entry
+
+    def _hits(self, entry: Entry) -> bool:
+        if entry.rate == 1:
+            return True
+        # Not the global generator: the application's jitter must not move the outage.
+        self._random = self._random or random.Random(self._seed)
+        return self._random.random() < entry.rate
+
+    def scripted(self) -> list[Entry]:
+        """The entries that the test wrote itself and has not healed."""
+        return self._scripted
+
+    def drawn_as_fired(self) -> list[Script]:
+        """The drawn scripts, cut down to what happened."""
+        scripts = []
+        for entries in self._drawn:
+            fired = [entry for entry in entries if entry.fired]
+            faults = tuple(
+                replace(entry.fault, times=entry.fired) if entry.skipped else entry.fault
+                for entry in fired
+            )
+            if faults:
+                target = fired[0].target
+                scripts.append(Script(faults, None if target == Target() else str(target)))
+        return scripts
+
+
+def _covers(outer: Target, inner: Target) -> bool:
+    return outer.provider in ("*", inner.provider) and (
+        outer.model == inner.model or fnmatchcase(inner.model, outer.model)
+    )

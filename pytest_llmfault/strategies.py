@@ -1,0 +1,102 @@
+"""Hypothesis strategies for what goes wrong."""
+
+import inspect
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+from hypothesis import strategies as st
+
+from pytest_llmfault import faults
+from pytest_llmfault._model.catalogue import KINDS, is_selected, selectors
+from pytest_llmfault._model.faults import Fault
+from pytest_llmfault._model.plans import Plan, Script
+from pytest_llmfault._model.targets import Target
+from pytest_llmfault._model.validation import check_count
+
+__all__ = ["Plan", "plans"]
+
+# Every list runs from mild to harsh, which is the direction opposite to shrinking.
+# 15 requests exhaust five attempts of an SDK that makes three each.
+_TIMES = [1, 1, 1, 1, 2, 2, 3, 3, 4, 5, 6, 9, 15, None, None, None]
+_ARGUMENTS: dict[str, list[Any]] = {
+    "latency": [1, 10, 45, 700],
+    "http": [408, 409, 422, 520, 524],
+    "tool_result": [None, ""],
+}
+# Either side of the limits at which SDKs stop honouring the header.
+_RETRY_AFTER = [None, None, 1, 5, 30, 61, 300]
+_SENDS_RETRY_AFTER = {"rate_limit", "token_rate_limit", "unavailable", "overloaded"}
+
+
+def plans(
+    *,
+    targets: Iterable[str] | None = None,
+    kinds: Iterable[str] | None = None,
+    max_size: int = 8,
+) -> st.SearchStrategy[Plan]:
+    """Plans of up to `max_size` faults, which shrink to fewer and milder ones.
+
+    `targets` aims each fault at one of them; without it a fault hits whichever request is next.
+    `kinds` takes kinds, severities and `resend` values. `crash` and the tool faults are drawn
+    only if it names their kind.
+    """
+    check_count("max_size", max_size)
+    aims = [targets] if isinstance(targets, str) else [None] if targets is None else list(targets)
+    for aim in aims:
+        Target.parse(aim)
+    variants = _variants(None if kinds is None else selectors(kinds))
+    if not aims or not variants:
+        raise ValueError("targets= and kinds= must not be empty. Leave them out to draw from all.")
+    # Faults that invite a retry lead furthest into an application, so they get a double share.
+    retried = [group for group in variants if group[0].resend == "expected"]
+    fault = st.sampled_from([[faults.ok()]] * (1 + len(variants) // 6) + retried + variants)
+    entry = st.builds(
+        _entry,
+        fault,
+        st.integers(0, len(_RETRY_AFTER) - 1),
+        st.sampled_from(_TIMES),
+        st.sampled_from(aims),
+    )
+    return st.builds(_plan, st.lists(entry, max_size=max_size), st.integers(0, 2**16))
+
+
+def _variants(chosen: tuple[str, ...] | None) -> list[list[Fault]]:
+    """For each kind to draw, the faults that its arguments can make."""
+    groups = []
+    for kind, make in KINDS.items():
+        if kind in _ARGUMENTS:
+            group = [make(argument) for argument in _ARGUMENTS[kind]]
+        elif kind in _SENDS_RETRY_AFTER:
+            group = [make(retry_after=seconds) for seconds in _RETRY_AFTER]
+        elif after := inspect.signature(make).parameters.get("after"):
+            values = (False, True) if after.default is False else (1, 0, 2)
+            group = [make(after=value) for value in values]
+        else:
+            group = [make()]
+        groups.append([fault for fault in group if _is_wanted(fault, chosen)])
+    return [group for group in groups if group]
+
+
+def _is_wanted(fault: Fault, chosen: tuple[str, ...] | None) -> bool:
+    if fault.kind == "crash":
+        return fault.kind in (chosen or ())
+    return fault.kind != "ok" if chosen is None else is_selected(fault, chosen)
+
+
+def _entry(
+    group: list[Fault], variant: int, times: int | None, target: str | None
+) -> tuple[str | None, Fault]:
+    fault = group[variant % len(group)]
+    if fault.kind == "ok":
+        times = min(times or 1, 3)
+    return target, replace(fault, times=times)
+
+
+def _plan(entries: list[tuple[str | None, Fault]], seed: int) -> Plan:
+    scripts: dict[str | None, list[Fault]] = {}
+    for target, fault in entries:
+        script = scripts.setdefault(target, [])
+        if not script or script[-1].times is not None:
+            script.append(fault)
+    return Plan(tuple(Script(tuple(script), target) for target, script in scripts.items()), seed)
