@@ -1,0 +1,176 @@
+"""The one reading of a history that every rule and report shares."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable
+from functools import cached_property
+from typing import Any, TypeVar, cast
+
+from pytest_llmfault._checks.analysis.attempts import (
+    Moment,
+    conversation_of,
+    destination_of,
+    end_of,
+    scope_of,
+    start_of,
+)
+from pytest_llmfault._checks.analysis.provenance import Provenance
+from pytest_llmfault._checks.analysis.steps import Leg, Step, find_legs, find_steps
+from pytest_llmfault._model.events import Attempt, Call, Record
+
+T = TypeVar("T")
+
+
+class Analysis:
+    """Steps, waits and provenance, each worked out once, when first asked for."""
+
+    def __init__(self, record: Record, answer: Callable[[Any], object] | None = None) -> None:
+        self.record = record
+        self.calls = {call.number: call for call in record.calls}
+        # The longest gap that is no wait, and how far a wait may fall short.
+        self.instant = 1e-4 if record.simulated else 0.02
+        self.tolerance = 1e-3 if record.simulated else 0.02
+        self._answer = answer
+        self._memos: dict[Hashable, object] = {}
+
+    def at_most(self, seconds: float) -> float:
+        """The longest that a wait of `seconds` may be seen to take."""
+        return seconds + 1e-3 if self.record.simulated else seconds * 1.1 + 0.5
+
+    def memo(self, key: Hashable, compute: Callable[[], T]) -> T:
+        """Lets a spec derive something once, for both its findings and its excuses."""
+        if key not in self._memos:
+            self._memos[key] = compute()
+        return cast(T, self._memos[key])
+
+    @cached_property
+    def _topics(self) -> list[int]:
+        numbers: dict[Hashable, int] = {}
+        return [
+            numbers.setdefault((scope_of(attempt), conversation_of(attempt)), len(numbers))
+            for attempt in self.record.attempts
+        ]
+
+    def topic_of(self, attempt: Attempt) -> int:
+        """A number shared by the attempts of one call that carry one conversation."""
+        return self._topics[attempt.number - 1]
+
+    @cached_property
+    def legs(self) -> list[Leg]:
+        batches = {call.number for call in self.record.calls if _is_batch(call)}
+        return find_legs(self.record.attempts, self._topics, batches, self.instant)
+
+    @cached_property
+    def steps(self) -> list[Step]:
+        return find_steps(self.legs)
+
+    @cached_property
+    def waits(self) -> list[float]:
+        """From each failed attempt's end to its retry's start, in the order of the retries."""
+        resends = [resend for leg in self.legs for resend in leg.resends]
+        resends.sort(key=lambda resend: resend.attempt.number)
+        return [resend.wait for resend in resends if resend.wait is not None]
+
+    @cached_property
+    def provenance(self) -> Provenance:
+        return Provenance(self.record, self._answer)
+
+    def call_of(self, attempt: Attempt) -> Call[Any] | None:
+        return None if attempt.call is None else self.calls.get(attempt.call)
+
+    @cached_property
+    def _successors(self) -> tuple[dict[int, Attempt], dict[int, Attempt]]:
+        """For each attempt's number: the next attempt in its call, and the next on its topic."""
+        in_scope: dict[int, Attempt] = {}
+        on_topic: dict[int, Attempt] = {}
+        latest_in_scope: dict[Hashable, int] = {}
+        latest_on_topic: dict[int, int] = {}
+        for attempt, topic in zip(self.record.attempts, self._topics, strict=True):
+            scope = scope_of(attempt)
+            in_scope[latest_in_scope.get(scope, 0)] = attempt
+            on_topic[latest_on_topic.get(topic, 0)] = attempt
+            latest_in_scope[scope] = latest_on_topic[topic] = attempt.number
+        return in_scope, on_topic
+
+    def next_in_call(self, attempt: Attempt) -> Attempt | None:
+        return self._successors[0].get(attempt.number)
+
+    def next_on_topic(self, attempt: Attempt) -> Attempt | None:
+        return self._successors[1].get(attempt.number)
+
+    def moved_on(self, attempt: Attempt) -> Moment:
+        """When the application was next seen after `attempt` ended: a request, or a return."""
+        end, call, later = end_of(attempt), self.call_of(attempt), self.next_in_call(attempt)
+        if later and later.start_order > end.order:
+            return start_of(later)
+        return max(end, Moment(call.end_order, call.ended)) if call else end
+
+    def let_go(self, attempt: Attempt) -> Moment:
+        """When the application stopped waiting for `attempt`, which may have gone on in a thread."""
+        moments = [end_of(attempt)]
+        if call := self.call_of(attempt):
+            moments.append(max(start_of(attempt), Moment(call.end_order, call.ended)))
+        later = self.next_on_topic(attempt)
+        if later and later.started > attempt.started:
+            moments.append(start_of(later))
+        return min(moments)
+
+    @cached_property
+    def first_trouble(self) -> float:
+        """The order at which the first fault fired."""
+        troubled = (a for a in self.record.attempts if a.fault is not None or a.outcome != "ok")
+        return next((attempt.start_order for attempt in troubled), float("inf"))
+
+    def was_interrupted(self, leg: Leg) -> bool:
+        """Whether something other than the application's policy may have ended `leg`."""
+        last, call = leg.last, self.call_of(leg.last)
+        if self.let_go(last) < end_of(last) or last.outcome == "pending":
+            return True
+        if call is None:
+            return last.call is not None  # its call is still running
+        if call.error is None:
+            return False
+        # One task's exception ends its siblings, in the middle of their waits.
+        lost = self._lost_legs.get(call.number, [])
+        return not isinstance(call.error, Exception) or any(
+            other.topic != leg.topic and other.last.actor != last.actor for other in lost[:8]
+        )
+
+    @cached_property
+    def _lost_legs(self) -> dict[int | None, list[Leg]]:
+        lost = defaultdict(list)
+        for step in self.steps:
+            if step.legs[-1].last.outcome == "failed":
+                lost[step.legs[-1].last.call].append(step.legs[-1])
+        return lost
+
+    def lost_race(self, leg: Leg) -> bool:
+        """Whether another target, asked at the same instant by another task, answered."""
+        winner = self._winners.get(leg.topic)
+        return (
+            winner is not None
+            and winner.first.actor != leg.first.actor
+            and abs(winner.first.started - leg.first.started) <= self.instant
+        )
+
+    @cached_property
+    def _winners(self) -> dict[int, Leg]:
+        return {leg.topic: leg for leg in self.legs if leg.last.outcome == "ok"}
+
+
+def _is_batch(call: Call[Any]) -> bool:
+    """Whether the call was given one prompt several times, or has a result for each request."""
+    if len(call.attempts) < 2:
+        return False
+    for argument in (*call.args, *call.kwargs.values()):
+        if isinstance(argument, list | tuple):
+            prompts = [item for item in argument if isinstance(item, str)]
+            if len(set(prompts)) < len(prompts):
+                return True
+    first = call.attempts[0]
+    if not isinstance(call.value, list) or first.stream:
+        return False
+    sent = sum(
+        not attempt.sdk_retry and destination_of(attempt) == destination_of(first)
+        for attempt in call.attempts
+    )
+    return len(call.value) == sent

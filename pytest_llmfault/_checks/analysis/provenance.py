@@ -1,0 +1,134 @@
+"""Traces each call's result to the attempts whose replies it holds."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from pytest_llmfault._checks.analysis.attempts import conversation_of, text_of
+from pytest_llmfault._checks.analysis.results import Result, has_failed, leaves, read_result
+from pytest_llmfault._model.events import Attempt, Call, Record
+from pytest_llmfault._model.markers import find_markers
+
+
+def squeeze(text: str) -> str:
+    """Text without the differences that tidying it up would make."""
+    return "".join(text.split()).casefold()
+
+
+def _words(text: str) -> str:
+    """A prompt without the differences that a cache may overlook."""
+    return " ".join(re.findall(r"\w+", text.casefold()))
+
+
+def _question(attempt: Attempt) -> str:
+    turns = reversed(attempt.request.messages)
+    return _words(next((turn.content for turn in turns if turn.role == "user"), ""))
+
+
+def quotes(attempt: Attempt, source: Attempt) -> bool:
+    """Whether the request of `attempt` holds the reply that `source` got."""
+    trace = source.stamp if find_markers(text_of(source)) else text_of(source).strip()
+    return bool(trace) and any(trace in turn.content for turn in attempt.request.messages)
+
+
+@dataclass(frozen=True)
+class Served:
+    """A call's result, and where it came from. No source found proves nothing."""
+
+    call: Call[Any]
+    result: Result
+    fresh: tuple[Attempt, ...]  # the call's own attempts
+    reused: tuple[Attempt, ...]  # the attempts of other calls
+
+    @property
+    def failed(self) -> bool:
+        return has_failed(self.call)
+
+    @cached_property
+    def arguments(self) -> tuple[str, ...]:
+        """The text among the call's arguments."""
+        given = leaves([*self.call.args, *self.call.kwargs.values()])
+        return tuple(leaf for _, leaf in given if isinstance(leaf, str))
+
+    @cached_property
+    def prompt(self) -> tuple[str, ...]:
+        return tuple(_words(argument) for argument in self.arguments)
+
+
+class Provenance:
+    def __init__(self, record: Record, answer: Callable[[Any], object] | None) -> None:
+        self._by_stamp: dict[str, Attempt] = {}
+        by_text: dict[str, list[Attempt]] = defaultdict(list)
+        for attempt in record.attempts:
+            if attempt.reply is None:
+                continue
+            self._by_stamp[attempt.stamp] = attempt
+            if attempt.source != "synthetic" or attempt.outcome != "ok":
+                by_text[squeeze(attempt.reply.text)].append(attempt)
+        # Without markers, text names its source only if no other conversation was given it.
+        self._by_text = {
+            text: attempts[0]
+            for text, attempts in by_text.items()
+            if text and len({conversation_of(attempt) for attempt in attempts}) == 1
+        }
+        self.served = {
+            call.number: self._trace(call, read_result(call, answer)) for call in record.calls
+        }
+
+    def __iter__(self) -> Iterator[Served]:
+        return iter(self.served.values())
+
+    def _trace(self, call: Call[Any], result: Result) -> Served:
+        stamps = dict.fromkeys(marker.stamp for marker in find_markers(result.text))
+        sources = [self._by_stamp[stamp] for stamp in stamps if stamp in self._by_stamp]
+        if not sources:
+            texts = dict.fromkeys(map(squeeze, (result.text, *result.pieces)))
+            own = {squeeze(text_of(attempt)): attempt for attempt in call.attempts}
+            whole = squeeze(result.text)
+            # The chunks of a stream are no replies, though the first may equal a cut-off one.
+            if whole in own or whole in self._by_text:
+                texts = {whole: None}
+            found = (own.get(text) or self._by_text.get(text) for text in texts if text)
+            sources = [source for source in found if source]
+        sources = [source for source in sources if source.start_order < call.end_order]
+        return Served(
+            call,
+            result,
+            fresh=tuple(source for source in sources if source.call == call.number),
+            reused=tuple(source for source in sources if source.call != call.number),
+        )
+
+    @cached_property
+    def is_traceable(self) -> bool:
+        """Whether the application is seen to hand replies on in a form that we can trace."""
+        return any(served.fresh for served in self)
+
+    def answer_to_another_prompt(self, served: Served) -> Attempt | None:
+        """The source of a result that only holds replies to what other calls asked."""
+        if served.failed or served.fresh or not served.reused:
+            return None
+        if all(self._asked_otherwise(served, source) for source in served.reused):
+            return served.reused[0]
+        return None
+
+    def _asked_otherwise(self, served: Served, source: Attempt) -> bool:
+        attempts = served.call.attempts
+        if any(quotes(attempt, source) for attempt in attempts):
+            return False  # a transcript of the conversation so far
+        origin = self.served.get(source.call) if source.call else None
+        if origin is None:
+            asked = [source]
+        elif served.prompt and served.prompt == origin.prompt:
+            return False
+        else:
+            asked = [source, *origin.call.attempts[:1]]
+        if attempts:
+            return {_question(attempt) for attempt in asked}.isdisjoint(map(_question, attempts))
+        if origin is None or not served.prompt or origin.call.name != served.call.name:
+            return False
+        # Of the arguments, only those that went to the model are the prompt.
+        sent = f" {' '.join(map(_question, asked))} "
+        return any(f" {part} " in sent and part not in served.prompt for part in origin.prompt)

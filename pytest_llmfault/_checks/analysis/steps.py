@@ -1,0 +1,209 @@
+"""Groups attempts into legs (one request to one target, with its retries) and steps."""
+
+from collections.abc import Collection, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from pytest_llmfault._checks.analysis.attempts import (
+    Destination,
+    destination_of,
+    end_of,
+    fault_met,
+    stalls,
+)
+from pytest_llmfault._model.events import Attempt
+
+
+@dataclass(frozen=True, slots=True)
+class Resend:
+    """A retry: `attempt` repeats `failed`."""
+
+    failed: Attempt
+    attempt: Attempt
+    wait: float | None  # None: the application left `failed` hanging, at a time that we cannot see
+    direct: bool  # no other target was tried in between
+
+    @property
+    def by_sdk(self) -> bool:
+        return self.attempt.sdk_retry > 0
+
+
+@dataclass(eq=False, slots=True)
+class Leg:
+    """The attempts of a step on one target."""
+
+    topic: int  # shared by the attempts of one call that carry one conversation
+    destination: Destination
+    attempts: list[Attempt]
+    resends: list[Resend] = field(default_factory=list)
+    # It may be a piece of a longer leg, so it cannot show that too little was done.
+    maybe_longer: bool = False
+    # It may be several requests that look alike, so it cannot show that too much was done.
+    maybe_several: bool = False
+
+    @property
+    def first(self) -> Attempt:
+        return self.attempts[0]
+
+    @property
+    def last(self) -> Attempt:
+        return self.attempts[-1]
+
+    def sure_resends(self) -> Iterator[Resend]:
+        return (resend for resend in self.resends if resend.by_sdk or not self.maybe_several)
+
+
+@dataclass(eq=False, slots=True)
+class Step:
+    """One logical request. Each leg after the first is a fallback."""
+
+    legs: list[Leg]
+
+    @property
+    def attempts(self) -> list[Attempt]:
+        every = (attempt for leg in self.legs for attempt in leg.attempts)
+        return sorted(every, key=lambda attempt: attempt.number)
+
+
+def _left_behind(earlier: Attempt, later: Attempt) -> bool:
+    """Whether `earlier` had failed, or kept the application waiting in vain, as `later` began."""
+    if end_of(earlier).order < later.start_order:
+        return fault_met(earlier) is not None
+    return stalls(earlier) and later.started > earlier.started
+
+
+class _LegFinder:
+    """Tells retries from requests that merely look alike, by who sent them and when."""
+
+    def __init__(
+        self,
+        attempts: Sequence[Attempt],
+        topics: Sequence[int],
+        batches: Collection[int],
+        instant: float,
+    ) -> None:
+        self.legs: list[Leg] = []
+        self._instant = instant
+        self._batches = batches
+        # Keys that end in an actor are that actor's own; those that end in None are anyone's.
+        self._latest_leg: dict[Hashable, Leg] = {}
+        self._latest: dict[Hashable, Attempt] = {}
+        self._success: dict[Hashable, Attempt] = {}
+        self._final: dict[Hashable, Attempt] = {}
+        self._repeated: set[Hashable] = set()
+        self._survey(attempts, topics)
+        for attempt, topic in zip(attempts, topics, strict=True):
+            self._place(attempt, topic)
+
+    def _survey(self, attempts: Sequence[Attempt], topics: Sequence[int]) -> None:
+        """Finds the topics asked again after an answer: the sign of a batch of like prompts."""
+        answered: set[Hashable] = set()
+        asked: set[Hashable] = set()
+        for attempt, topic in zip(attempts, topics, strict=True):
+            self._final[topic, attempt.actor] = attempt
+            for key in (topic, attempt.actor), (topic, None):
+                line = key, destination_of(attempt)
+                if key in answered and line in asked and not attempt.sdk_retry:
+                    self._repeated.add(key)
+                asked.add(line)
+                if attempt.outcome == "ok" and not stalls(attempt):
+                    answered.add(key)
+
+    def _place(self, attempt: Attempt, topic: int) -> None:
+        destination = destination_of(attempt)
+        system = tuple(turn.content for turn in attempt.request.messages if turn.role == "system")
+        line = topic, destination, system
+        own = self._latest_leg.get((line, attempt.actor))
+        if own and own.last.actor == attempt.actor and self._is_open(own, attempt, attempt.actor):
+            earlier: Leg | None = own
+        else:
+            earlier = self._latest_leg.get((topic, destination))
+            if earlier and not self._is_open(earlier, attempt, None):
+                earlier = None
+
+        if earlier and self._is_resend(earlier, attempt):
+            leg = earlier
+            self._extend(leg, attempt)
+        else:
+            leg = Leg(topic, destination, [attempt], maybe_longer=attempt.sdk_retry > 0)
+            self.legs.append(leg)
+            if earlier:
+                earlier.maybe_longer = leg.maybe_longer = True
+
+        self._latest_leg[line, attempt.actor] = self._latest_leg[topic, destination] = leg
+        for key in (topic, attempt.actor), (topic, None):
+            self._latest[key] = attempt
+            if attempt.outcome == "ok":
+                self._success[key] = attempt
+
+    def _is_open(self, leg: Leg, attempt: Attempt, actor: int | None) -> bool:
+        success = self._success.get((leg.topic, actor))
+        if success and leg.last.start_order < end_of(success).order < attempt.start_order:
+            return False
+        return _left_behind(leg.last, attempt)
+
+    def _looks_like_batch(self, leg: Leg, attempt: Attempt) -> bool:
+        actor = attempt.actor if attempt.actor == leg.last.actor else None
+        repeated = (leg.topic, actor) in self._repeated
+        return attempt.call is not None and (repeated or (attempt.call in self._batches))
+
+    def _is_resend(self, leg: Leg, attempt: Attempt) -> bool:
+        failed = leg.last
+        if failed.request.body != attempt.request.body:
+            return False
+        if attempt.sdk_retry:
+            return attempt.sdk_retry == failed.sdk_retry + 1
+        if attempt.actor == failed.actor:
+            before = self._latest[leg.topic, attempt.actor]
+            in_doubt = attempt.call is None or self._looks_like_batch(leg, attempt)
+        elif self._final[leg.topic, failed.actor].number > attempt.number:
+            return False  # the task that failed goes on by itself
+        else:
+            # A timeout often runs each try in a task or thread of its own, but so does a batch.
+            before = failed
+            in_doubt = failed.outcome == "failed" and end_of(failed).order < attempt.start_order
+        # The next call or item follows at once, and a retry after a pause.
+        return not in_doubt or attempt.started - end_of(before).time > self._instant
+
+    def _extend(self, leg: Leg, attempt: Attempt) -> None:
+        failed, end = leg.last, end_of(leg.last)
+        if not attempt.sdk_retry and (
+            self._looks_like_batch(leg, attempt) or (attempt.call is None and leg.maybe_longer)
+        ):
+            leg.maybe_several = leg.maybe_longer = True
+        wait = round(attempt.started - end.time, 9) if end.order < attempt.start_order else None
+        actor = attempt.actor if attempt.actor == failed.actor else None
+        leg.resends.append(Resend(failed, attempt, wait, self._latest[leg.topic, actor] is failed))
+        leg.attempts.append(attempt)
+
+
+def find_legs(
+    attempts: Sequence[Attempt], topics: Sequence[int], batches: Collection[int], instant: float
+) -> list[Leg]:
+    """`batches` are the calls known to ask one thing many times; `instant` is no wait at all."""
+    return _LegFinder(attempts, topics, batches, instant).legs
+
+
+def find_steps(legs: Sequence[Leg]) -> list[Step]:
+    steps: list[Step] = []
+    latest: dict[Hashable, Step] = {}
+    for leg in legs:
+        own, anyones = (leg.topic, leg.first.actor), (leg.topic, None)
+        candidates = (latest.get(own), latest.get(anyones))
+        step = next((step for step in candidates if step and _falls_back(step, leg)), None)
+        if step is None:
+            step = Step([])
+            steps.append(step)
+        step.legs.append(leg)
+        latest[own] = latest[anyones] = step
+    return steps
+
+
+def _falls_back(step: Step, leg: Leg) -> bool:
+    if any(other.destination == leg.destination for other in step.legs):
+        return False
+    if any(
+        other.last.outcome == "ok" and end_of(other.last).order < leg.first.start_order
+        for other in step.legs
+    ):
+        return False
+    return _left_behind(step.legs[-1].first, leg.first)

@@ -1,0 +1,19 @@
+"""Makes users' text safe to show."""
+
+import re
+
+# A key may follow an escape such as \n, where there is no word boundary.
+_START = r"(?:(?<![A-Za-z0-9])|(?<=\\[nrt]))"
+_KEY = re.compile(
+    _START + r"(sk-|gsk_|xai-|hf_|pplx-|AIza|AKIA|(?i:bearer |api[-_]?key[\"']?\s*[=:]\s*[\"']?))"
+    r"[\w-]{16,}(?:\.[\w-]+)*",
+    re.ASCII,
+)
+
+
+def plain(text: str) -> str:
+    """One line that cannot steer a terminal, break JUnit's XML or give away an API key."""
+    text = _KEY.sub(r"\1***", text)
+    if text.isprintable():
+        return text
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)

@@ -1,0 +1,144 @@
+"""A history as a short table, in simulated seconds."""
+
+from collections.abc import Collection, Hashable, Iterator
+from dataclasses import dataclass, replace
+from itertools import groupby
+from typing import Any
+
+from pytest_llmfault._checks import analyse
+from pytest_llmfault._checks.analysis.attempts import destination_of
+from pytest_llmfault._checks.analysis.results import http_status
+from pytest_llmfault._checks.rules import count, describe_error, excerpt, seconds
+from pytest_llmfault._model.events import Attempt, Call, Record
+from pytest_llmfault._reports.safe_text import plain
+
+_MAX_ROWS = 40
+_SHORTEST_FOLD = 5
+_CONTEXT = 3  # the rows kept on each side of a flagged one
+
+
+@dataclass(frozen=True, slots=True)
+class _Row:
+    order: float
+    time: float | None
+    text: str
+    likeness: Hashable = None  # neighbours that share it are folded
+    flagged: bool = False
+    events: int = 1
+
+
+def timeline(record: Record, attempts: Collection[int] = (), calls: Collection[int] = ()) -> str:
+    """One line for each event. Those of the numbered `attempts` and `calls` are flagged."""
+    rows = [*_attempt_rows(record, attempts), *_other_rows(record, calls)]
+    if not rows:
+        return "(no requests)"
+    rows.sort(key=lambda row: row.order)
+    rows = _shorten(list(_fold(rows)))
+    times = ["" if row.time is None else f"{row.time:.3f}s" for row in rows]
+    width = max(map(len, times))
+    return "\n".join(
+        f"{'>' if row.flagged else ' '} {time:>{width}}  {plain(row.text)}"
+        for row, time in zip(rows, times, strict=True)
+    )
+
+
+def _attempt_rows(record: Record, flagged: Collection[int]) -> Iterator[_Row]:
+    roles: dict[int, tuple[str, float | None]] = {}
+    for step in analyse(record).steps:
+        roles |= {leg.first.number: ("fallback", None) for leg in step.legs[1:]}
+        for resend in (resend for leg in step.legs for resend in leg.resends):
+            roles[resend.attempt.number] = "SDK retry" if resend.by_sdk else "retry", resend.wait
+    several_calls = _calls_overlap(record)
+    for attempt in record.attempts:
+        role, wait = roles.get(attempt.number, ("", None))
+        what = f"{destination_of(attempt)}{' stream' * attempt.stream} -> {_outcome(attempt)}"
+        notes = [role if wait is None else f"{role} after {seconds(wait)}"] if role else []
+        if several_calls and attempt.call:
+            notes.append(f"call {attempt.call}")
+        if attempt.source == "off-cassette":
+            notes.append("off-cassette")
+        if attempt.bypassed_transport:
+            notes.append(f"bypassed {attempt.bypassed_transport}")
+        text = f"  #{attempt.number} {what}" + (f"  ({', '.join(notes)})" if notes else "")
+        is_flagged = attempt.number in flagged
+        likeness = what, is_flagged, attempt.source, attempt.bypassed_transport
+        yield _Row(attempt.start_order, attempt.started, text, likeness, is_flagged)
+
+
+def _calls_overlap(record: Record) -> bool:
+    calls = record.calls
+    return any(b.start_order < a.end_order for a, b in zip(calls, calls[1:], strict=False))
+
+
+def _outcome(attempt: Attempt) -> str:
+    kind = attempt.fault.kind if attempt.fault else "ok" if attempt.outcome == "ok" else None
+    words = " ".join(str(word) for word in (attempt.status, kind) if word) or "no answer"
+    if attempt.fault and attempt.fault.retry_after is not None:
+        words += f", Retry-After {seconds(attempt.fault.retry_after)}"
+    if attempt.ended is None:
+        return f"{words}, still open"
+    took = seconds(attempt.ended - attempt.started)
+    if attempt.endless:
+        return f"{words}, no timeout in {took}"
+    if attempt.timed_out or attempt.outcome == "cancelled":
+        return f"{words}, {'timed out' if attempt.timed_out else 'cancelled'} after {took}"
+    return words if took == seconds(0) else f"{words}, took {took}"
+
+
+def _other_rows(record: Record, flagged: Collection[int]) -> Iterator[_Row]:
+    for call in record.calls:
+        given = [*map(_brief, call.args), *(f"{k}={_brief(v)}" for k, v in call.kwargs.items())]
+        text = f"call {call.number}: {call.name}({', '.join(given)})"
+        yield _Row(call.start_order, call.started, text, "start")
+        text = f"call {call.number} {_ending(call)}"
+        is_flagged = call.number in flagged
+        likeness = "end", type(call.error), is_flagged
+        yield _Row(call.end_order, call.ended, text, likeness, is_flagged)
+    for block in record.blocked_loops:
+        text = f"  event loop blocked for {seconds(block.seconds)}"
+        yield _Row(block.order, block.at, text, text)
+
+
+def _ending(call: Call[Any]) -> str:
+    if call.error is not None:
+        return f"raised {describe_error(call.error)}"
+    status = http_status(call.value)
+    return f"answered with status {status}" if status else f"returned {_brief(call.value)}"
+
+
+def _brief(value: object) -> str:
+    if isinstance(value, str):
+        return excerpt(value, 60)
+    # An object's default repr holds its address, which would make no two reports alike.
+    text = type(value).__name__ if type(value).__repr__ is object.__repr__ else repr(value)
+    text = plain(text[:1000])
+    return text if len(text) <= 80 else f"{text[:77]}..."
+
+
+def _fold(rows: list[_Row]) -> Iterator[_Row]:
+    for _, group in groupby(rows, key=lambda row: row.likeness):
+        run = list(group)
+        if len(run) < _SHORTEST_FOLD:
+            yield from run
+        else:
+            hidden = len(run) - 3
+            text = f"  ... {hidden} more like it"
+            yield from (*run[:2], replace(run[2], time=None, text=text, events=hidden), run[-1])
+
+
+def _shorten(rows: list[_Row]) -> list[_Row]:
+    """Keeps what lies around the flagged rows, then the start and the end."""
+    if len(rows) <= _MAX_ROWS:
+        return rows
+    flagged = [index for index, row in enumerate(rows) if row.flagged]
+    centres = flagged[:3] + flagged[-2:]
+    kept = {i for centre in centres for i in range(centre - _CONTEXT, centre + _CONTEXT + 1)}
+    for distance in range(_MAX_ROWS):
+        if len(kept) + 2 <= _MAX_ROWS:
+            kept |= {distance, len(rows) - 1 - distance}
+    shown = []
+    for is_kept, group in groupby(enumerate(rows), key=lambda pair: pair[0] in kept):
+        run = [row for _, row in group]
+        left_out = count(sum(row.events for row in run), "event")
+        shown += run if is_kept else [_Row(0, None, f"... {left_out} left out")]
+    return shown
