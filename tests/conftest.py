@@ -1,7 +1,9 @@
 import os
+import sys
 from pathlib import Path
 
 import pytest
+from _pytest.pytester import SysModulesSnapshot
 
 from tests.offline import block_network
 
@@ -28,3 +30,22 @@ def real_cassettes():
     if not folder.is_dir():
         pytest.skip("needs the real recordings in ../shared/cassettes")
     return folder
+
+
+def _forget_modules_in(folder):
+    for name, module in list(sys.modules.items()):
+        if str(getattr(module, "__dict__", {}).get("__file__")).startswith(str(folder)):
+            del sys.modules[name]
+
+
+@pytest.fixture
+def project(monkeypatch, pytester):
+    """A pytester whose tests can import `tests.sdks` and `fixtures`, and stay offline."""
+    # pytester forgets the modules that a run imports, and a second copy would patch twice.
+    monkeypatch.setattr(SysModulesSnapshot, "restore", lambda _: _forget_modules_in(pytester.path))
+    root = str(Path(__file__).parents[1])
+    monkeypatch.setenv("PYTHONPATH", root)
+    monkeypatch.setenv("COLUMNS", "120")
+    pytester.makeconftest("from tests.offline import block_network\nblock_network()")
+    pytester.makeini("[pytest]\nasyncio_default_fixture_loop_scope = function")
+    return pytester

@@ -1,0 +1,47 @@
+"""Other HTTP stacks cannot reach a provider's host: here, a loopback server registered as one."""
+
+import contextlib
+import http.client
+import socket
+import urllib.request
+
+import pytest
+import requests
+
+from pytest_llmfault import LLMFault
+from pytest_llmfault._model.project import projects
+
+STACKS = {
+    "requests": lambda server: requests.get(server.url),
+    "urllib": lambda server: urllib.request.urlopen(server.url).close(),
+    "socket": lambda server: socket.create_connection(server.server_address).close(),
+}
+
+
+@pytest.fixture
+def provider(server, monkeypatch):
+    monkeypatch.setattr(projects[-1], "hosts", {server.host: "openai"})
+    return server
+
+
+@pytest.mark.parametrize("stack", STACKS)
+def test_a_providers_host_is_refused_even_if_the_error_is_swallowed(provider, stack):
+    refused = pytest.raises(AssertionError, match=f"{provider.host}.* not intercepted")
+    with refused, LLMFault(), contextlib.suppress(Exception):
+        STACKS[stack](provider)
+    assert provider.seen == []
+
+
+def test_a_connection_opened_earlier_is_refused_too(provider):
+    with contextlib.closing(http.client.HTTPConnection(provider.host)) as connection:
+        connection.connect()
+        with pytest.raises(AssertionError, match="not intercepted"), LLMFault():
+            connection.request("GET", "/")
+    assert provider.seen == []
+
+
+@pytest.mark.parametrize("stack", ["requests", "urllib"])
+def test_any_other_host_is_reached(server, stack):
+    with LLMFault():
+        STACKS[stack](server)
+    assert server.seen == ["/"]
