@@ -51,8 +51,20 @@ def park_thread() -> NoReturn:
     if sys.version_info >= (3, 13):
         handle = getattr(thread, "_os_thread_handle", None) or thread._handle
         handle._set_done()
+        # The interpreter's own version would wait for the thread to take itself off a list.
+        vars(threading)["_thread_shutdown"] = _join_non_daemons
     elif thread._tstate_lock is not None:
         thread._tstate_lock.release()
     forever = threading.Lock()
     while True:
         forever.acquire()
+
+
+def _join_non_daemons() -> None:
+    me = threading.current_thread()
+    while threads := [
+        thread
+        for thread in threading.enumerate()
+        if thread is not me and not thread.daemon and thread.is_alive()
+    ]:
+        threads[0].join()
