@@ -1,13 +1,15 @@
 """What every spec is. A new one is a subclass in a module of its own."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import MISSING, dataclass, fields
+from enum import Enum
 from typing import Any, ClassVar, Literal
 
 from pytest_llmfault._checks.analysis import Analysis
-from pytest_llmfault._checks.analysis.attempts import Moment
+from pytest_llmfault._checks.analysis.attempts import Moment, fault_met
 from pytest_llmfault._checks.rules import Breach, Rule
+from pytest_llmfault._model.catalogue import is_selected, selectors
 from pytest_llmfault._model.events import Attempt, Call
 from pytest_llmfault._model.targets import Target
 
@@ -81,7 +83,7 @@ def _source(value: object) -> str:
     return name if name.isidentifier() else "..."  # a lambda has no name to paste
 
 
-def set_field(spec: Spec, name: str, value: object) -> None:
+def set_field(spec: object, name: str, value: object) -> None:
     """Stores a checked argument while a frozen spec is being built."""
     object.__setattr__(spec, name, value)
 
@@ -100,3 +102,20 @@ def required_target(text: str) -> Target:
     if text is None:
         raise TypeError("target=None must be a string such as 'openai/gpt-4o'.")
     return Target.parse(text)
+
+
+def set_triggers(spec: Spec, on: str | Iterable[str] | None) -> None:
+    set_field(spec, "on", None if on is None else selectors(on))
+
+
+def triggers(on: Iterable[str] | None, attempt: Attempt) -> bool:
+    """Whether `attempt` met a fault that a spec with this `on=` must act on."""
+    fault = fault_met(attempt)
+    return fault is not None and is_selected(fault, ("expected",) if on is None else tuple(on))
+
+
+def label_of(value: object, known: Collection[str]) -> str:
+    """The name that an application's string or enum stands for."""
+    names = [value.value, value.name] if isinstance(value, Enum) else [value]
+    labels = [str(name).lower() for name in names]
+    return next((label for label in labels if label in known), str(names[-1]))

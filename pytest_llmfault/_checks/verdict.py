@@ -1,6 +1,6 @@
 """Judges a history by the default rules and some specs."""
 
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from typing import Any
 

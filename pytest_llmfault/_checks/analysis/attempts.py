@@ -125,7 +125,7 @@ def is_empty(attempt: Attempt) -> bool:
         return False
     if attempt.reply is None:
         return attempt.stream
-    return not attempt.reply.text.strip() and not attempt.reply.tool_calls
+    return not (attempt.reply.text.strip() or attempt.reply.tool_calls or attempt.reply.opaque)
 
 
 def may_be_whole(attempt: Attempt) -> bool:

@@ -106,6 +106,19 @@ class Provenance:
         """Whether the application is seen to hand replies on in a form that we can trace."""
         return any(served.fresh for served in self)
 
+    @cached_property
+    def _first_asked(self) -> dict[tuple[str, ...], int]:
+        return {served.prompt: served.call.number for served in reversed(self.served.values())}
+
+    def is_new(self, call: Call[Any]) -> bool:
+        """Whether no cache can have answered `call`."""
+        served = self.served[call.number]
+        if served.reused:
+            return False
+        if served.prompt:
+            return self._first_asked[served.prompt] == call.number
+        return served.failed or self.is_traceable
+
     def answer_to_another_prompt(self, served: Served) -> Attempt | None:
         """The source of a result that only holds replies to what other calls asked."""
         if served.failed or served.fresh or not served.reused:

@@ -107,7 +107,7 @@ def _unexpected_error(call: Call[Any], analysis: Analysis) -> Iterator[Breach]:
             expected="a result, or an exception that is raised on purpose",
             observed=f"call {call.number} raised {describe_error(bug)}",
             call=call,
-            site=_raised_at(bug),
+            site=raised_at(bug),
         )
     elif call.end_order < analysis.first_trouble:
         yield UNEXPECTED_ERROR.broken(
@@ -115,7 +115,7 @@ def _unexpected_error(call: Call[Any], analysis: Analysis) -> Iterator[Breach]:
             expected="a result, since no fault had fired",
             observed=describe_ending(call),
             call=call,
-            site=_raised_at(call.error) if call.error else None,
+            site=raised_at(call.error) if call.error else None,
         )
 
 
@@ -127,7 +127,7 @@ def _bug_in(error: BaseException | None) -> BaseException | None:
     return error if is_slip and type(error).__module__ == "builtins" else None
 
 
-def _raised_at(error: BaseException) -> Site | None:
+def raised_at(error: BaseException) -> Site | None:
     """The innermost line of the traceback that is not in a library."""
     site = None
     for frame, line in walk_tb(error.__traceback__):

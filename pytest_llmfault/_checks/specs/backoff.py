@@ -1,0 +1,60 @@
+"""The waits that a retry policy makes."""
+
+import math
+from dataclasses import KW_ONLY, dataclass
+from typing import final
+
+from pytest_llmfault._checks.spec import as_source, set_field
+from pytest_llmfault._model.validation import check_seconds
+
+
+@final
+@dataclass(frozen=True, repr=False)
+class Backoff:
+    """The waits of a `Retry`.
+
+    Wait *n*, from 0, is `min(initial * factor**n, max)` times a number in `scale`, plus up to
+    `jitter` seconds, and never above `max * scale[1]`.
+    """
+
+    initial: float
+    _: KW_ONLY
+    factor: float = 2
+    max: float | None = None
+    jitter: float = 0
+    scale: tuple[float, float] = (1, 1)
+
+    def __post_init__(self) -> None:
+        check_seconds("initial", self.initial)
+        check_seconds("jitter", self.jitter)
+        _check_number("factor", self.factor, minimum=1)
+        if self.max is not None:
+            check_seconds("max", self.max)
+            if self.max < self.initial:
+                raise ValueError(f"max={self.max!r} must be at least initial={self.initial!r}.")
+        if not isinstance(self.scale, tuple | list) or len(self.scale) != 2:
+            raise TypeError(f"scale={self.scale!r} must be a pair such as (0.75, 1).")
+        _check_number("scale[0]", self.scale[0], minimum=0)
+        _check_number("scale[1]", self.scale[1], minimum=self.scale[0])
+        set_field(self, "scale", tuple(self.scale))
+
+    def __repr__(self) -> str:
+        return as_source(self)
+
+
+def _check_number(name: str, value: object, *, minimum: float) -> None:
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        raise TypeError(f"{name}={value!r} must be a number.")
+    if not minimum <= value < math.inf:
+        raise ValueError(f"{name}={value!r} must be a finite number, {minimum} or more.")
+
+
+def wait_range(backoff: Backoff, n: int) -> tuple[float, float]:
+    """The shortest and the longest that wait `n` may be."""
+    cap = math.inf if backoff.max is None else backoff.max
+    # Far past any wait that a test could see, and short of overflow.
+    growth = float(backoff.factor) ** min(n, 100 / math.log(backoff.factor + 1e-9))
+    base = min(backoff.initial * growth, cap)
+    low, high = backoff.scale
+    longest = base * high + backoff.jitter
+    return base * low, longest if backoff.max is None else min(longest, cap * high)

@@ -1,0 +1,98 @@
+"""The `Classifier` spec."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, final, get_args
+
+from pytest_llmfault._checks.analysis import Analysis
+from pytest_llmfault._checks.defaults.conduct import raised_at
+from pytest_llmfault._checks.rules import Breach, Rule, describe_error, excerpt
+from pytest_llmfault._checks.spec import (
+    Evidence,
+    Excused,
+    Spec,
+    as_source,
+    check_function,
+    label_of,
+)
+from pytest_llmfault._model.events import SdkError
+from pytest_llmfault._model.faults import Fault, Severity
+
+_SEVERITIES = get_args(Severity)
+_BY_CODE = (
+    "Decide by status and error code, for both SDKs. A 429 may be an exhausted quota, a 400 may"
+    " be an overflow, and any 5xx is transient."
+)
+
+RAISED = Rule(
+    "classifier-raised",
+    "The classifier raised an exception of its own.",
+    "Read attributes with getattr: timeouts and errors in mid-stream have no status_code, and a"
+    " body may be a string or None.",
+)
+WRONG_SEVERITY = Rule("classifier-wrong-severity", "An error got the wrong severity.", _BY_CODE)
+WRONG_RETRY = Rule(
+    "classifier-wrong-retry", "An error got the wrong verdict on retrying.", _BY_CODE
+)
+NO_VERDICT = Rule(
+    "classifier-no-verdict",
+    "The classifier returned neither a severity nor a bool.",
+    f"Return True, False or one of {', '.join(_SEVERITIES)} on every path. Map other names to"
+    " these in the function that you give to the spec.",
+)
+
+
+@final
+@dataclass(frozen=True, repr=False)
+class Classifier(Spec):
+    """`fn` sorts every exception that the installed SDKs raise for a fault, and never raises.
+
+    It returns the severity, as a string or an enum, or whether to retry. It needs no traffic.
+    """
+
+    fn: Callable[[Any], object]
+
+    rules = (RAISED, WRONG_SEVERITY, WRONG_RETRY, NO_VERDICT)
+    needs_sdk_errors = True
+
+    def __post_init__(self) -> None:
+        check_function("fn", self.fn, "from an exception to its severity, or to whether to retry")
+
+    def __repr__(self) -> str:
+        return as_source(self, self.fn, without=["fn"])
+
+    def how_to_exercise(self) -> str:
+        return "There were no exceptions to classify. Install openai or anthropic."
+
+    def judge(self, analysis: Analysis, excused: Excused) -> Evidence:
+        # No classifier can tell apart two faults for which an SDK raises the same.
+        alike: dict[object, list[SdkError]] = defaultdict(list)
+        for error in analysis.record.sdk_errors:
+            alike[error.sdk, type(error.exception), str(error.exception)].append(error)
+        for errors in alike.values():
+            faults = [error.fault for error in errors]
+            breaches = (self._misjudged(error, faults) for error in errors)
+            yield next(filter(None, breaches), None) or errors[0].fault.kind
+
+    def _misjudged(self, error: SdkError, faults: list[Fault]) -> Breach | None:
+        case = f"{error.sdk}'s {describe_error(error.exception)}, raised for {error.fault!r}"
+        case += " in a stream" * error.stream
+        try:
+            verdict = self.fn(error.exception)
+        except Exception as slip:
+            observed = f"it raised {describe_error(slip)}"
+            return RAISED.broken(
+                (), expected=f"a verdict on {case}", observed=observed, site=raised_at(slip)
+            )
+        right: list[object]
+        if isinstance(verdict, bool):
+            rule, right = WRONG_RETRY, [fault.resend == "expected" for fault in faults]
+        elif (verdict := label_of(verdict, _SEVERITIES)) in _SEVERITIES:
+            rule, right = WRONG_SEVERITY, [fault.severity for fault in faults]
+        else:
+            observed = f"it returned {excerpt(verdict)}"
+            return NO_VERDICT.broken((), expected=f"a verdict on {case}", observed=observed)
+        if verdict in right or any(fault.resend in ("allowed", None) for fault in faults):
+            return None
+        return rule.broken((), expected=f"{right[0]!r} for {case}", observed=repr(verdict))

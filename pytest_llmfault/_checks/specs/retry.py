@@ -1,0 +1,311 @@
+"""The `Retry` spec."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import KW_ONLY, dataclass
+from typing import Literal, final
+
+from pytest_llmfault._checks.analysis import Analysis
+from pytest_llmfault._checks.analysis.attempts import (
+    Destination,
+    Moment,
+    end_of,
+    fault_met,
+    header_of,
+    retry_after_of,
+    start_of,
+)
+from pytest_llmfault._checks.analysis.steps import Leg, Resend
+from pytest_llmfault._checks.defaults import conduct, retries
+from pytest_llmfault._checks.rules import Breach, Rule, count, describe_failure, seconds
+from pytest_llmfault._checks.spec import (
+    Evidence,
+    Excused,
+    Lapse,
+    Spec,
+    check_flag,
+    set_triggers,
+    triggers,
+)
+from pytest_llmfault._checks.specs.backoff import Backoff, wait_range
+from pytest_llmfault._model.events import Attempt
+from pytest_llmfault._model.targets import Target
+from pytest_llmfault._model.validation import check_count, check_seconds
+
+_LONGEST_WAIT = 60  # where no backoff says how long the application is willing to wait
+
+PERMANENT_FAULT = Rule(
+    "retry-permanent-fault",
+    retries.PERMANENT_RETRIED.message,
+    f"{retries.PERMANENT_RETRIED.fix} If this fault is retried on purpose, add it to on=.",
+)
+TOO_MANY = Rule(
+    "retry-too-many-attempts",
+    "A request was sent more often than max_attempts allows.",
+    "Count the first try as an attempt: an SDK's max_retries=2 makes 3 attempts.",
+    follows_from=(PERMANENT_FAULT.id,),
+)
+MULTIPLIED = Rule(
+    "retry-multiplied-by-sdk",
+    "The SDK retries inside each of the application's tries, which passes max_attempts.",
+    retries.STACKED_RETRIES.fix,
+    follows_from=(PERMANENT_FAULT.id,),
+)
+MISSING = Rule(
+    "retry-missing",
+    "A fault that calls for a retry got none.",
+    "Retry timeouts, connection errors, 429 and every 5xx, for each SDK in use. If this fault is"
+    " left out on purpose, list those that are retried in on=.",
+    follows_from=(conduct.UNEXPECTED_ERROR.id, conduct.NO_TIMEOUT.id),
+)
+TOO_FEW = Rule(
+    "retry-too-few-attempts",
+    "The application gave up with attempts to spare.",
+    "Raise the application's limit. If a time limit or a breaker ends its retries, declare that"
+    " with deadline= or specs.Breaker.",
+    follows_from=(conduct.UNEXPECTED_ERROR.id, conduct.NO_TIMEOUT.id),
+)
+PAST_DEADLINE = Rule(
+    "retry-past-deadline",
+    "The application retried when its deadline had already passed.",
+    "Compare the time spent since the first attempt with the deadline before each retry.",
+)
+WAIT_TOO_SHORT = Rule(
+    "retry-wait-too-short",
+    "A retry came sooner than the backoff allows.",
+    "Check the first wait and that waits grow. If they are scaled down at random, declare that"
+    " with Backoff(scale=...).",
+)
+WAIT_TOO_LONG = Rule(
+    "retry-wait-too-long",
+    "A retry came later than the backoff allows.",
+    "Check the first wait and the cap, and that each request starts its backoff afresh. If"
+    " random time is added, declare that with Backoff(jitter=...).",
+    follows_from=(conduct.LOOP_BLOCKED.id,),
+)
+_REPLACED = {retries.PERMANENT_RETRIED.id, retries.RETRY_STORM.id, retries.STACKED_RETRIES.id}
+
+
+@final
+@dataclass(frozen=True, repr=False)
+class Retry(Spec):
+    """Each request is tried up to `max_attempts` times on a target, SDK retries included.
+
+    Faults that are "expected" to be resent, or those in `on`, must be retried, and "wrong" ones
+    must not be. A wait lasts as long as Retry-After asks, unless `retry_after` is false, and
+    otherwise fits `backoff`. The application may give up rather than wait past `deadline`.
+    """
+
+    max_attempts: int
+    _: KW_ONLY
+    backoff: Backoff | None = None
+    deadline: float | None = None
+    on: str | Iterable[str] | None = None
+    retry_after: bool = True
+    target: str | None = None
+
+    rules = (
+        MISSING,
+        TOO_FEW,
+        TOO_MANY,
+        MULTIPLIED,
+        PERMANENT_FAULT,
+        WAIT_TOO_SHORT,
+        WAIT_TOO_LONG,
+        PAST_DEADLINE,
+    )
+
+    def __post_init__(self) -> None:
+        check_count("max_attempts", self.max_attempts)
+        if not isinstance(self.backoff, Backoff | None):
+            raise TypeError(f"backoff={self.backoff!r} must be such as specs.Backoff(initial=1).")
+        if self.deadline is not None:
+            check_seconds("deadline", self.deadline)
+        check_flag("retry_after", self.retry_after)
+        set_triggers(self, self.on)
+        Target.parse(self.target)
+
+    def named_targets(self) -> Collection[Target]:
+        return (Target.parse(self.target),)
+
+    def how_to_exercise(self) -> str:
+        where = f", target={self.target!r}" if self.target else ""
+        fault = "a fault of on=" if self.on else f"faults.unavailable(times={self.max_attempts})"
+        return f"No request met a fault to retry. Try llmfault.inject({fault}{where})."
+
+    def overrides(self, breach: Breach, analysis: Analysis) -> bool:
+        replaced = (
+            breach.rule in _REPLACED
+            or (breach.rule == retries.RETRY_AFTER_IGNORED.id and not self.retry_after)
+            or (breach.rule == retries.NO_BACKOFF.id and self.backoff is not None)
+            or (
+                breach.rule == retries.SDK_RETRIED_PERMANENT.id
+                and triggers(self.on, breach.attempts[0])
+            )
+        )
+        return replaced and Target.parse(self.target).matches(breach.attempts[0].request)
+
+    def judge(self, analysis: Analysis, excused: Excused) -> Evidence:
+        target = Target.parse(self.target)
+        legs = [
+            leg
+            for leg in analysis.legs
+            if (leg.resends or leg.last.outcome == "failed") and target.matches(leg.first.request)
+        ]
+        judge = _Judge(self, analysis, excused, self._left_to_the_sdk(legs))
+        for leg in legs:
+            yield from judge.excess(leg)
+            yield from judge.ending(leg)
+            yield from judge.waits(leg)
+
+    def _left_to_the_sdk(self, legs: list[Leg]) -> set[Destination]:
+        """Where `max_attempts` leaves no room for a second layer, so the backoff is the SDK's."""
+        resends = [(leg.destination, resend) for leg in legs for resend in leg.resends]
+        filled = {
+            destination
+            for destination, resend in resends
+            if 2 * (resend.attempt.sdk_retry + 1) > self.max_attempts
+        }
+        return filled - {destination for destination, resend in resends if not resend.by_sdk}
+
+
+@dataclass(frozen=True)
+class _Judge:
+    spec: Retry
+    analysis: Analysis
+    excused: Excused
+    left_to_the_sdk: set[Destination]
+
+    def _is_forbidden(self, attempt: Attempt) -> bool:
+        fault = fault_met(attempt)
+        return bool(fault and fault.resend == "wrong") and not triggers(self.spec.on, attempt)
+
+    def excess(self, leg: Leg) -> Evidence:
+        if leg.resends:
+            yield "retries"
+        if leg.maybe_several:
+            return
+        own = [resend for resend in leg.resends if not resend.by_sdk]
+        if futile := [resend for resend in own if self._is_forbidden(resend.failed)]:
+            yield retries.resent_in_vain(PERMANENT_FAULT, futile)
+        sent, limit = len(leg.attempts), self.spec.max_attempts
+        if sent > limit:
+            by_sdk = len(leg.resends) - len(own)
+            rule = MULTIPLIED if by_sdk and 0 < len(own) < limit else TOO_MANY
+            yield rule.broken(
+                leg.attempts,
+                expected=f"at most {count(limit, 'attempt')} on {leg.destination}",
+                observed=f"{sent} attempts" + f", {by_sdk} of them SDK retries" * bool(by_sdk),
+            )
+        if self.spec.deadline is None:
+            return
+        for resend in own:
+            spent = self.analysis.let_go(resend.failed).time - leg.first.started
+            if spent > self.analysis.at_most(self.spec.deadline):
+                yield PAST_DEADLINE.broken(
+                    (resend.failed, resend.attempt),
+                    expected=f"no retry after the deadline of {seconds(self.spec.deadline)}",
+                    observed=f"{describe_failure(resend.failed)} ended {seconds(spent)} after"
+                    " the first attempt began, and was retried",
+                )
+                return
+
+    def ending(self, leg: Leg) -> Evidence:
+        last, sent = leg.last, len(leg.attempts)
+        if last.outcome != "failed" or self.analysis.was_interrupted(leg):
+            return
+        if self._is_forbidden(last):
+            yield "does not retry permanent faults"
+        elif not triggers(self.spec.on, last):
+            return
+        elif sent >= self.spec.max_attempts:
+            yield "stops at max_attempts"
+        elif reason := self._reason_to_stop(leg):
+            yield reason
+        elif not leg.maybe_longer and not self.analysis.lost_race(leg):
+            retried = {fault_met(resend.failed) for resend in leg.resends}
+            kinds = {fault.kind for fault in retried if fault}
+            fault = fault_met(last)
+            yield (TOO_FEW if fault and fault.kind in kinds else MISSING).broken(
+                leg.attempts,
+                expected=f"up to {self.spec.max_attempts} attempts on {leg.destination}",
+                observed=f"{count(sent, 'attempt')}, and none after {describe_failure(last)}",
+            )
+
+    def _reason_to_stop(self, leg: Leg) -> str | None:
+        spec, last = self.spec, leg.last
+        fault, asked = fault_met(last), retry_after_of(last) or 0
+        if fault and header_of(fault, "x-should-retry") == "false":
+            return "obeys x-should-retry"
+        longest = spec.backoff.max if spec.backoff else None
+        if spec.retry_after and asked > (_LONGEST_WAIT if longest is None else longest):
+            return "gives up on a long Retry-After"
+        # With no backoff declared, the next wait is guessed from the last.
+        waited = max((resend.wait or 0 for resend in leg.resends), default=0)
+        wait = wait_range(spec.backoff, len(leg.resends))[1] if spec.backoff else 2 * waited + 2
+        until = self.analysis.moved_on(last)
+        due = max(end_of(last).time + max(wait, asked), until.time)
+        if spec.deadline is not None:
+            call = self.analysis.call_of(last)
+            began = call.started if call else leg.first.started
+            if self.analysis.at_most(due - began) >= spec.deadline:
+                return "gives up at the deadline"
+        return "yields to another spec" if self._is_excused("retry", last, until, due) else None
+
+    def _is_excused(
+        self, kind: Literal["retry", "wait"], failed: Attempt, until: Moment, due: float
+    ) -> bool:
+        lapse = Lapse(
+            kind=kind,
+            target=Target(failed.provider, failed.model),
+            call=self.analysis.call_of(failed),
+            after=failed,
+            since=end_of(failed),
+            until=until,
+            due=due,
+        )
+        return self.excused(lapse)
+
+    def waits(self, leg: Leg) -> Evidence:
+        by_sdk = leg.destination in self.left_to_the_sdk
+        # Policies differ on whether the waits that we do not judge advance the backoff.
+        fewest = most = 0
+        for resend in leg.resends:
+            asked = retry_after_of(resend.failed)
+            if asked and self.spec.retry_after:
+                yield "waits for Retry-After"
+            if resend.by_sdk != by_sdk:
+                continue
+            if self._follows_backoff(resend, asked):
+                if self.spec.backoff and not leg.maybe_longer:
+                    yield "backs off"
+                    if breach := self._misfit(resend, self.spec.backoff, fewest, most):
+                        yield breach
+                        return
+                fewest += 1
+            most += 1
+
+    def _follows_backoff(self, resend: Resend, asked: float | None) -> bool:
+        if resend.wait is None or not resend.direct or not triggers(self.spec.on, resend.failed):
+            return False
+        if asked is None:
+            return True
+        return not self.spec.retry_after and resend.wait < asked - self.analysis.tolerance
+
+    def _misfit(self, resend: Resend, backoff: Backoff, fewest: int, most: int) -> Breach | None:
+        assert resend.wait is not None
+        low, high = wait_range(backoff, fewest)[0], wait_range(backoff, most)[1]
+        if resend.wait < low - self.analysis.tolerance:
+            rule = WAIT_TOO_SHORT
+        elif resend.wait > self.analysis.at_most(high):
+            rule, start = WAIT_TOO_LONG, start_of(resend.attempt)
+            if self._is_excused("wait", resend.failed, start, start.time):
+                return None
+        else:
+            return None
+        span = seconds(low) if low == high else f"{seconds(low)} to {seconds(high)}"
+        return rule.broken(
+            (resend.failed, resend.attempt),
+            expected=f"a wait of {span} after {describe_failure(resend.failed)}",
+            observed=f"{'the SDK' if resend.by_sdk else 'the application'} waited"
+            f" {seconds(resend.wait)}",
+        )
