@@ -80,22 +80,19 @@ class _Collection:
         if isinstance(self.items, list):
             self.items.append(value)
         elif self.key is _NO_KEY:
-            self.key = self._new_key(value, event)
+            if isinstance(value, (list, dict)):
+                raise _invalid("a key that is not text", event)
+            if value in self.items:
+                raise _invalid(f"the key {value!r} a second time", event)
+            self.key = value
         else:
             self.items[self.key], self.key = value, _NO_KEY
-
-    def _new_key(self, value: Any, event: Any) -> Any:
-        if isinstance(value, list | dict):
-            raise _invalid("a key that is not text", event)
-        if value in self.items:
-            raise _invalid(f"the key {value!r} a second time", event)
-        return value
 
     def close(self) -> Any:
         items = self.items
         if isinstance(items, list):
             # A call on one string, such as multidict's istr("Accept"), stands for that string.
-            is_call = (self.start.tag or "").startswith(_TAG + "python/object/")
+            is_call = self.start.tag and self.start.tag.startswith(_TAG + "python/object/")
             return items[0] if is_call and len(items) == 1 else items
         if "<<" in items:
             merged = items["<<"] if isinstance(items["<<"], list) else [items["<<"]]

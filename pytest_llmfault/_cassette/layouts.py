@@ -132,6 +132,8 @@ def _headers(message: Mapping[str, Any]) -> Headers:
 
 
 def _text(value: Any) -> str:
+    if isinstance(value, str):
+        return value
     if isinstance(value, bool):  # an unquoted `x-should-retry: false`
         return str(value).lower()
     return value.decode("latin-1") if isinstance(value, bytes) else str(value)

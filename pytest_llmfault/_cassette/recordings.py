@@ -10,18 +10,19 @@ from urllib.parse import unquote, urlsplit
 
 from pytest_llmfault import _wire
 from pytest_llmfault._cassette import limits
-from pytest_llmfault._cassette.layouts import Exchange
+from pytest_llmfault._cassette.layouts import Exchange, Headers
 from pytest_llmfault._cassette.volatile import Volatile
 from pytest_llmfault._model.messages import Message, Request, ToolCall
 from pytest_llmfault._model.responses import Response
-from pytest_llmfault._wire.documents import load
-from pytest_llmfault._wire.sse import is_stream
+from pytest_llmfault._wire.documents import JSON_TYPE, load
+from pytest_llmfault._wire.sse import STREAM_TYPE, is_stream
 
 # Fits every API, so that a recording without a request body is known by its path alone.
 _ANY_BODY = b'{"model": "unknown", "messages": [], "input": [], "contents": [], "max_tokens": 1}'
 _NO_BODY = re.compile(rb"\W{0,9}(null|redacted|filtered|removed)?\W{0,9}", re.IGNORECASE)
 # With these, the Responses API takes a part of the conversation from its own store.
 _STORED = ("previous_response_id", "prompt")
+_canonical = json.JSONEncoder(sort_keys=True, ensure_ascii=False).encode
 
 
 class Turn(NamedTuple):
@@ -60,7 +61,7 @@ class Recording:
     @cached_property
     def response(self) -> Response:
         exchange = self.exchange
-        return _wire.adopt(self.request, exchange.status, exchange.headers, exchange.body)
+        return _wire.adopt(self.request, exchange.status, _typed(exchange), exchange.body)
 
 
 @dataclass(frozen=True)
@@ -112,6 +113,17 @@ class Matcher:
         return Recording(exchange, request, Match(unknown_subject(request), request.stream, 0, ""))
 
 
+def _typed(exchange: Exchange) -> Headers:
+    """The headers, with the content type that a recorder dropped, redacted or got wrong."""
+    others = tuple(pair for pair in exchange.headers if pair[0].lower() != "content-type")
+    given = next((value for name, value in exchange.headers if name.lower() == "content-type"), "")
+    if is_stream(exchange.body) and "event-stream" not in given:
+        return STREAM_TYPE, *others
+    if "/" not in given and exchange.body.lstrip().startswith((b"{", b"[")):
+        return JSON_TYPE, *others
+    return exchange.headers
+
+
 def unknown_subject(request: Request) -> Subject:
     return Subject(request.api, "", None)
 
@@ -142,10 +154,6 @@ def _content(message: Message) -> str:
 
 def _signature(call: ToolCall) -> str:
     return f"{call.name}({_canonical(call.arguments)})"
-
-
-def _canonical(value: Any) -> str:
-    return json.dumps(value, sort_keys=True, ensure_ascii=False)
 
 
 class Index:

@@ -1,5 +1,6 @@
 """What outlives one harness: parsed files, and the recording that a test has under way."""
 
+import gc
 import os
 import sys
 import threading
@@ -62,4 +63,11 @@ def _new_tape(path: Path, record: str, matcher: Matcher) -> Tape:
 
 @lru_cache(maxsize=8)
 def _load(path: Path, version: tuple[int, ...], matcher: Matcher) -> Index:
-    return Index(matcher.recordings(read_exchanges(read_document(path))))
+    # Parsing makes many objects and no cycles, so each collection that it set off would be wasted.
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        return Index(matcher.recordings(read_exchanges(read_document(path))))
+    finally:
+        if collecting:
+            gc.enable()
