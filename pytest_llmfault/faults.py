@@ -271,3 +271,31 @@ def _class_of(status: int) -> _Class:
 def crash(after: bool = False, *, times: int | None = 1) -> Fault:
     """Aborts the call at a request or a tool, before or `after` its work is done."""
     return Fault("crash", None, None, _effects.Crash(after), times, _keywords(after=after or None))
+
+
+@register
+def tool_error(
+    exception: BaseException | type[BaseException] | None = None,
+    after: bool = False,
+    *,
+    times: int | None = 1,
+) -> Fault:
+    """A tool raises `exception`, by default a `ConnectionError`, before or `after` its work."""
+    cls = exception if isinstance(exception, type) else type(exception)
+    if exception is not None and not issubclass(cls, BaseException):
+        raise TypeError(f"exception={exception!r} must be an exception or its class.")
+    named = () if exception is None else (cls.__name__ if exception is cls else repr(exception),)
+    written = (*named, *_keywords(after=after or None))
+    return Fault("tool_error", None, None, _effects.ToolError(exception, after), times, written)
+
+
+@register
+def tool_hang(*, times: int | None = 1) -> Fault:
+    """A tool never returns."""
+    return Fault("tool_hang", None, None, _effects.ToolHang(), times)
+
+
+@register
+def tool_result(value: object, *, times: int | None = 1) -> Fault:
+    """A tool returns `value` without doing its work."""
+    return Fault("tool_result", None, None, _effects.ToolResult(value), times, (repr(value),))

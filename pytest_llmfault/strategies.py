@@ -11,7 +11,7 @@ from pytest_llmfault import faults
 from pytest_llmfault._model.catalogue import KINDS, is_selected, selectors
 from pytest_llmfault._model.faults import Fault
 from pytest_llmfault._model.plans import Plan, Script
-from pytest_llmfault._model.targets import Target
+from pytest_llmfault._model.targets import TOOL, Target
 from pytest_llmfault._model.validation import check_count
 
 __all__ = ["Plan", "plans"]
@@ -79,7 +79,7 @@ def _variants(chosen: tuple[str, ...] | None) -> list[list[Fault]]:
 
 
 def _is_wanted(fault: Fault, chosen: tuple[str, ...] | None) -> bool:
-    if fault.kind == "crash":
+    if fault.kind == "crash" or not fault.hits_requests:
         return fault.kind in (chosen or ())
     return fault.kind != "ok" if chosen is None else is_selected(fault, chosen)
 
@@ -88,6 +88,8 @@ def _entry(
     group: list[Fault], variant: int, times: int | None, target: str | None
 ) -> tuple[str | None, Fault]:
     fault = group[variant % len(group)]
+    if not fault.hits_requests and Target.parse(target).provider != TOOL:
+        target = TOOL
     if fault.kind == "ok":
         times = min(times or 1, 3)
     return target, replace(fault, times=times)

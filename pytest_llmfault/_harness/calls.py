@@ -4,7 +4,7 @@ import asyncio
 import contextvars
 import inspect
 import threading
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -56,11 +56,22 @@ class Caller:
         if self._runner:
             self._runner.close()
 
-    def run(self, fn: Callable[..., Any], args: Any, kwargs: Mapping[str, Any]) -> Call[Any]:
+    def run(
+        self,
+        fn: Callable[..., Any],
+        args: Any,
+        kwargs: Mapping[str, Any],
+        loop: asyncio.AbstractEventLoop | None = None,
+    ) -> Call[Any]:
+        """`loop`, on another thread, is where to finish an async call."""
         with self._call(fn, args, kwargs) as outcome:
             outcome.take(fn(*args, **kwargs))
-            if outcome.needs_loop:
-                self._finish_on_a_loop(outcome)
+            if outcome.needs_loop and loop:
+                asyncio.run_coroutine_threadsafe(outcome.finish(), loop).result()
+            elif outcome.needs_loop:
+                if asyncio._get_running_loop() and inspect.iscoroutine(outcome.value):
+                    outcome.value.close()
+                self.complete(outcome.finish, "run")
         return outcome.call
 
     async def arun(self, fn: Callable[..., Any], args: Any, kwargs: Mapping[str, Any]) -> Call[Any]:
@@ -76,20 +87,19 @@ class Caller:
             raise error
         return outcome.call
 
-    def _finish_on_a_loop(self, outcome: _Outcome) -> None:
+    def complete(self, work: Callable[[], Coroutine[Any, Any, None]], method: str) -> None:
+        """Does async work on behalf of a sync method of the harness."""
         if asyncio._get_running_loop():
-            if inspect.iscoroutine(outcome.value):
-                outcome.value.close()
             self._provider.refuse(
-                "run() was given an async application while an event loop is running. "
-                "Write `await llmfault.arun(...)` instead."
+                f"{method}() needs an event loop of its own here, and one is running already. "
+                f"Write `await llmfault.a{method}(...)` instead."
             )
         if threading.current_thread() is not self._thread:
-            asyncio.run(outcome.finish())
+            asyncio.run(work())
             return
         # With a factory, the runner leaves the thread's current loop alone.
         self._runner = self._runner or asyncio.Runner(loop_factory=asyncio.new_event_loop)
-        self._runner.run(outcome.finish(), context=contextvars.copy_context())
+        self._runner.run(work(), context=contextvars.copy_context())
 
     @contextmanager
     def _call(

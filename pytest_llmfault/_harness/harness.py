@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import glob
 import math
 import os
 import re
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self, TypeVar, final, overload
+from typing import TYPE_CHECKING, Any, Self, TypeVar, cast, final, overload
 
 from pytest_llmfault._checks import Spec
 from pytest_llmfault._clock import Clock
+from pytest_llmfault._harness import tools
 from pytest_llmfault._harness.history import History
+from pytest_llmfault._harness.load import check_load, drive
 from pytest_llmfault._harness.options import Options
 from pytest_llmfault._harness.sdk_errors import raised_for, sdk_errors
 from pytest_llmfault._harness.simulation import Simulation, hosts_for
@@ -22,17 +26,22 @@ from pytest_llmfault._model.events import Call, Record
 from pytest_llmfault._model.faults import Crash, Fault
 from pytest_llmfault._model.plans import Plan
 from pytest_llmfault._model.project import RECORD_MODES, projects
-from pytest_llmfault._model.targets import Target
+from pytest_llmfault._model.targets import TOOL, Target
 from pytest_llmfault._model.validation import check_choice, check_count, check_seconds
 from pytest_llmfault._provider.replies import GivenReply, as_reply
 
 if TYPE_CHECKING:
     import hypothesis
 
+    from pytest_llmfault._checks.metrics import Metrics
+    from pytest_llmfault._explore.coverage import Coverage
+    from pytest_llmfault._harness.serving import Served
+
 __tracebackhide__ = True
 
 T = TypeVar("T")
 _Arrangement = Callable[[Simulation], None]
+_MethodCall = tuple[str, tuple[Any, ...], dict[str, Any]]
 
 
 @final
@@ -76,6 +85,8 @@ class LLMFault:
         # What the test has set up, to set up again on entry. Forks repeat only the scenery.
         self._arrangements: list[_Arrangement] = []
         self._scenery: list[_Arrangement] = []
+        # The calls that set the scenery, for a printed reproduction to repeat.
+        self._scenery_calls: list[_MethodCall] = []
 
     def __enter__(self) -> Self:
         if self._is_active:
@@ -138,6 +149,31 @@ class LLMFault:
 
         self._arrange(arrange)
 
+    def simulate(
+        self,
+        *,
+        target: str | None = None,
+        latency: float = 0,
+        rpm: int | None = None,
+        tpm: int | None = None,
+        context_window: int | None = None,
+    ) -> None:
+        """Makes the healthy provider take time, and refuse what is over its limits.
+
+        `rpm` and `tpm` count the requests and input tokens of the last minute, over all of
+        `target` together.
+        """
+        aim = self._target(target)
+        check_seconds("latency", latency)
+        limits = {"rpm": rpm, "tpm": tpm, "context_window": context_window}
+        for name, limit in limits.items():
+            if limit is not None:
+                check_count(name, limit)
+        self._arrange(
+            lambda simulation: simulation.provider.capacity.set(aim, latency, **limits),
+            ("simulate", (), {"target": target, "latency": latency, **limits}),
+        )
+
     def heal(self, target: str | None = None) -> None:
         """Drops the pending scripts and outages, or lets `target` off them."""
         aim = self._target(target)
@@ -155,7 +191,23 @@ class LLMFault:
         for given in replies:
             if not callable(given):
                 as_reply(given)
-        self._arrange(lambda simulation: simulation.provider.replies.set(replies, aim), True)
+        self._arrange(
+            lambda simulation: simulation.provider.replies.set(replies, aim),
+            ("reply", replies, {"target": target}),
+        )
+
+    def tool(self, tool: T, *faults: Fault | str, name: str | None = None) -> T:
+        """Records a tool's runs, and gives them a script of faults.
+
+        A function comes back wrapped. A dotted path or a framework's tool object is patched in
+        place, for as long as the harness is active.
+        """
+        found = tools.resolve(tool, name)
+        script = [as_fault(fault) for fault in faults]
+        if patch := found.patch:
+            self._arrange(lambda simulation: simulation.on_stop(patch()))
+        self._add_script(script, Target(TOOL, glob.escape(found.name)))
+        return cast(T, found.handle)
 
     @overload
     def run(
@@ -181,6 +233,29 @@ class LLMFault:
         call = await simulation.caller.arun(fn, args, kwargs)
         simulation.raise_harness_errors()
         return call
+
+    def load(
+        self, ask: Callable[[str], Any], *, clients: int, calls: int = 1, ramp: float = 0
+    ) -> Metrics:
+        """Has `clients` callers, who arrive over `ramp` seconds, each `ask` `calls` prompts."""
+        check_load(ask, clients, calls, ramp)
+        simulation = self._active
+        simulation.caller.complete(lambda: drive(simulation, ask, clients, calls, ramp), "load")
+        return self._metrics_of_load()
+
+    async def aload(
+        self, ask: Callable[[str], Any], *, clients: int, calls: int = 1, ramp: float = 0
+    ) -> Metrics:
+        """`load`, on the running event loop."""
+        check_load(ask, clients, calls, ramp)
+        await drive(self._active, ask, clients, calls, ramp)
+        return self._metrics_of_load()
+
+    def serve(self) -> AbstractContextManager[Served]:
+        """Puts this provider behind a loopback socket. The rest of the test runs in real time."""
+        from pytest_llmfault._harness.serving import serving
+
+        return serving(self._active)
 
     def check(
         self,
@@ -209,7 +284,7 @@ class LLMFault:
         answer: Callable[[Any], str] | None = None,
         strict: bool = False,
         ignore: Iterable[str] = (),
-    ) -> Any:
+    ) -> Coverage:
         """Finds the smallest scenarios that break the specs. Returns what it covered.
 
         `make_app()` builds fresh state and returns `ask(prompt)`, sync or async. Each scenario is
@@ -238,7 +313,7 @@ class LLMFault:
         answer: Callable[[Any], str] | None = None,
         strict: bool = False,
         ignore: Iterable[str] = (),
-    ) -> Any:
+    ) -> Coverage:
         """`verify`, on the running event loop."""
         from pytest_llmfault._explore.verify import averify
 
@@ -285,6 +360,13 @@ class LLMFault:
             return replace(record, sdk_errors=sdk_errors())
         return record
 
+    def _metrics_of_load(self) -> Metrics:
+        self._simulation.raise_harness_errors()
+        record = self._record()
+        from pytest_llmfault._checks.metrics import measure
+
+        return measure(record, during=record.loads[-1])
+
     def _fork(self, *, seed: int) -> LLMFault:
         """A harness for one scenario: this one's options and scenery, and none of its faults."""
         fork = LLMFault()
@@ -310,16 +392,18 @@ class LLMFault:
 
     def _target(self, text: str | None) -> Target:
         target = Target.parse(text)
-        target.check_provider(self._providers)
+        target.check_provider({*self._providers, TOOL})
         return target
 
-    def _arrange(self, arrange: _Arrangement, is_scenery: bool = False) -> None:
+    def _arrange(self, arrange: _Arrangement, scenery: _MethodCall | None = None) -> None:
         if self._is_active:
             with self._simulation.provider.lock:
                 arrange(self._simulation)
         self._arrangements.append(arrange)
-        if is_scenery:
+        if scenery:
+            method, args, keywords = scenery
             self._scenery.append(arrange)
+            self._scenery_calls.append((method, args, {k: v for k, v in keywords.items() if v}))
 
     def _add_script(self, script: list[Fault], target: Target) -> None:
         if script:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, final
 
 from pytest_llmfault import _checks, _reports
-from pytest_llmfault._model.events import Attempt, Call, Record
+from pytest_llmfault._model.events import Attempt, Call, Record, ToolRun
 
 
 @final
@@ -23,6 +23,11 @@ class History:
     def calls(self) -> list[Call[Any]]:
         """Every finished `run` and `arun`."""
         return list(self._record().calls)
+
+    @property
+    def tool_calls(self) -> list[ToolRun]:
+        """Every run of a tool that was given to `llmfault.tool`."""
+        return list(self._record().tool_runs)
 
     @property
     def waits(self) -> list[float]:

@@ -62,6 +62,9 @@ class Simulation:
             exits.callback(self.caller.close)
             self._exits = exits.pop_all()
 
+    def on_stop(self, undo: Callable[[], object]) -> None:
+        self._exits.callback(undo)
+
     def conclude(self, error: BaseException | None) -> None:
         """Fails for whatever the test's own body could not know about."""
         if self._concluded:

@@ -8,12 +8,17 @@ from types import ModuleType
 
 import wrapt
 
-from pytest_llmfault._intercept import backstop, httpx_seam, patches
+from pytest_llmfault._intercept import aiohttp_seam, backstop, httpx_seam, logs, patches
 from pytest_llmfault._provider import Provider
 
 _LIBRARIES: dict[str, Callable[[ModuleType], None]] = {
     "httpx2": httpx_seam.install,
     "httpx": httpx_seam.install,
+    "aiohttp": aiohttp_seam.install,
+    "httpcore2": backstop.install_in_httpcore,
+    "httpcore": backstop.install_in_httpcore,
+    "uvloop": backstop.install_in_uvloop,
+    "structlog": logs.install_structlog,
 }
 _awaited: set[str] = set()
 
@@ -33,6 +38,7 @@ def intercepting(provider: Provider) -> Iterator[None]:
 
 def _install() -> None:
     backstop.install()
+    logs.install()
     for name, install in _LIBRARIES.items():
         if module := sys.modules.get(name):
             install(module)

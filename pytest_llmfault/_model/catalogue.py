@@ -20,8 +20,9 @@ def register(constructor: F) -> F:
 
 
 def plain_faults() -> list[Fault]:
-    """One fault of every kind that needs no argument."""
-    return [make() for kind, make in KINDS.items() if kind not in _NEED_ARGUMENTS]
+    """One fault of every kind that hits requests and needs no argument."""
+    made = [make() for kind, make in KINDS.items() if kind not in _NEED_ARGUMENTS]
+    return [fault for fault in made if fault.hits_requests]
 
 
 def as_fault(entry: object) -> Fault:

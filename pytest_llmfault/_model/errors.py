@@ -52,3 +52,7 @@ class Crashed(BaseException):
 
 class Runaway(HarnessError):
     """The application retried without end, and was stopped. Its history can still be judged."""
+
+
+class Inapplicable(HarnessError):
+    """A scripted fault met a request that it cannot apply to."""

@@ -106,9 +106,45 @@ class Call(Generic[T]):
 
     def result(self) -> T:
         """What the application returned. If it raised, that is raised again."""
+        __tracebackhide__ = True
         if self.error is not None:
             raise self.error
         return cast(T, self.value)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ToolRun:
+    """One run of a tool that was given to `llmfault.tool`."""
+
+    number: int  # from 1
+    name: str
+    arguments: Mapping[str, Any]
+    fault: Fault | None = None
+    started: float
+    ended: float | None = None
+    outcome: Outcome = "pending"
+    value: Any = None
+    error: BaseException | None = None
+    did_work: bool = False  # the tool's own code ran to its end, whatever a fault did next
+    call: int | None = None
+
+    actor: int = field(default=0, repr=False)
+    start_order: int = field(default=0, repr=False)
+    end_order: int | None = field(default=None, repr=False)
+    endless: bool = field(default=False, repr=False)  # nothing ended its hang, so we did
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class LogLine:
+    """A record from `logging` or structlog."""
+
+    at: float
+    logger: str
+    level: int
+    message: str
+    fields: Mapping[str, object]
+    call: int | None
+    order: int
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -139,7 +175,10 @@ class Record:
 
     attempts: tuple[Attempt, ...] = ()  # attempts[n - 1] has number n
     calls: tuple[Call[Any], ...] = ()  # in the order of their start
+    tool_runs: tuple[ToolRun, ...] = ()
+    logs: tuple[LogLine, ...] = ()
     blocked_loops: tuple[BlockedLoop, ...] = ()
+    loads: tuple[tuple[int, int], ...] = ()  # the order at which each `load` began and ended
     sdk_errors: tuple[SdkError, ...] = ()  # gathered only for a spec that needs them
     now: float = 0
     providers: frozenset[str] = frozenset()  # the names that a target may use

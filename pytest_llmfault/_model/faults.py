@@ -66,7 +66,25 @@ class Crash:
     after: bool
 
 
-Effect = ErrorStatus | NoResponse | BadBody | Trickle | StreamBreak | ReplyEdit | Delay | Crash
+@dataclass(frozen=True)
+class ToolError:
+    exception: BaseException | type[BaseException] | None
+    after: bool
+
+
+@dataclass(frozen=True)
+class ToolHang:
+    pass
+
+
+@dataclass(frozen=True)
+class ToolResult:
+    value: Any
+
+
+RequestEffect = ErrorStatus | NoResponse | BadBody | Trickle | StreamBreak | ReplyEdit
+ToolEffect = ToolError | ToolHang | ToolResult
+Effect = RequestEffect | ToolEffect | Delay | Crash
 
 
 @final
@@ -92,6 +110,14 @@ class Fault:
     @property
     def retry_after(self) -> float | None:
         return self.effect.retry_after if isinstance(self.effect, ErrorStatus) else None
+
+    @property
+    def hits_requests(self) -> bool:
+        return not isinstance(self.effect, ToolEffect)
+
+    @property
+    def hits_tools(self) -> bool:
+        return not isinstance(self.effect, RequestEffect)
 
     def __repr__(self) -> str:
         times = () if self.times == 1 else (f"times={self.times}",)

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 DUMMY_KEY = "llmfault-dummy-key"
 # Each variable, and any other that the same SDK accepts in its place.
-_VARIABLES = (
+KEY_VARIABLES = (
     ("OPENAI_API_KEY",),
     ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN"),
     ("AZURE_OPENAI_API_KEY", "AZURE_OPENAI_AD_TOKEN"),
@@ -26,7 +26,7 @@ def dummy_keys() -> Iterator[None]:
     # CI systems set a secret that is not available to the empty string.
     missing = {
         names[0]: os.environ.get(names[0])
-        for names in _VARIABLES
+        for names in KEY_VARIABLES
         if not any(map(os.environ.get, names))
     }
     os.environ.update(dict.fromkeys(missing, DUMMY_KEY))

@@ -7,6 +7,9 @@ from fnmatch import fnmatchcase
 from pytest_llmfault._model.messages import Request
 from pytest_llmfault._model.validation import check_choice
 
+# Stands in the place of a provider: "tool" is every tool, and "tool/search" is one.
+TOOL = "tool"
+
 
 @dataclass(frozen=True, slots=True)
 class Target:

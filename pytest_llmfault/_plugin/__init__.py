@@ -53,3 +53,15 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
 
     with lifecycle.calling(item):
         return (yield)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(
+    item: pytest.Item, call: pytest.CallInfo[None]
+) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    report = yield
+    if report.failed and call.excinfo and item.stash.get(configuration.IN_USE, False):
+        from pytest_llmfault._plugin import tracebacks
+
+        tracebacks.simplify(item, call.excinfo, report)
+    return report

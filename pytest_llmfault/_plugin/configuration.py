@@ -9,11 +9,13 @@ from typing import TYPE_CHECKING
 import pytest
 
 from pytest_llmfault._model.project import RECORD_MODES, Project, projects
+from pytest_llmfault._plugin import report_options, sweep_options
 
 if TYPE_CHECKING:
     from pytest_llmfault import LLMFault
 
 HARNESS: pytest.StashKey[LLMFault] = pytest.StashKey()
+IN_USE: pytest.StashKey[bool] = pytest.StashKey()
 
 
 def add_options(parser: pytest.Parser) -> None:
@@ -23,6 +25,8 @@ def add_options(parser: pytest.Parser) -> None:
         choices=RECORD_MODES,
         help="record mode for every cassette=, in place of the tests' own record=",
     )
+    sweep_options.add_options(group)
+    report_options.add_options(group)
     parser.addini(
         "llmfault_hosts",
         "more hosts of providers, one 'host = provider' or 'host:port = provider' a line",
@@ -56,6 +60,8 @@ def configure(config: pytest.Config) -> None:
     project = Project(_hosts(config), _ignored_rules(config), config.getoption("llmfault_record"))
     projects.append(project)
     config.add_cleanup(lambda: projects.remove(project))
+    sweep_options.configure(config)
+    report_options.configure(config)
 
 
 def may_pool(item: pytest.Item) -> bool:

@@ -13,7 +13,7 @@ from pytest_llmfault._model.errors import Finding, ResilienceWarning, Runaway, S
 from pytest_llmfault._model.plans import Plan
 from pytest_llmfault._model.project import projects
 from pytest_llmfault._plugin import pytest_private
-from pytest_llmfault._plugin.configuration import HARNESS, is_under_given
+from pytest_llmfault._plugin.configuration import HARNESS, IN_USE, is_under_given
 from pytest_llmfault._plugin.markers import Markers
 
 __tracebackhide__ = True
@@ -25,6 +25,7 @@ PLANS = pytest.StashKey[tuple[Plan, ...]]()
 def prepare(item: pytest.Item) -> None:
     if not isinstance(item, pytest.Function):
         return
+    item.stash[IN_USE] = True
     # Other fixtures may build clients, start breakers or send requests.
     pytest_private.set_up_first(item, "llmfault")
     markers = item.stash[MARKERS] = Markers.of(item)

@@ -63,7 +63,8 @@ def _example(item: pytest.Item, harness: LLMFault, arrangements: list[Any]) -> I
     harness._simulation.abandon()
     harness.__exit__(None, None, None)
     harness._arrangements[:] = arrangements
-    harness._scenery[:] = [arrange for arrange in harness._scenery if arrange in arrangements]
+    kept = sum(arrange in arrangements for arrange in harness._scenery)
+    del harness._scenery[kept:], harness._scenery_calls[kept:]
     harness.__enter__()
     with judging(item, harness):
         yield

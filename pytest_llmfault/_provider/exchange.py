@@ -14,6 +14,7 @@ from pytest_llmfault._model.errors import Crashed, HarnessError
 from pytest_llmfault._model.events import Attempt, Outcome, Source
 from pytest_llmfault._model.faults import Crash, Delay, Fault
 from pytest_llmfault._model.responses import Ending, Response
+from pytest_llmfault._provider.capacity import Admission
 from pytest_llmfault._provider.detours import identity
 from pytest_llmfault._provider.replies import as_reply
 
@@ -25,7 +26,7 @@ __tracebackhide__ = True
 FETCH: Final = "fetch"
 # How long a wait lasts that nothing else ends: Linux's default for TCP keep-alive, and longer
 # than any SDK's or framework's default timeout.
-_ENDLESS = 7200
+ENDLESS = 7200
 
 Headers = Sequence[tuple[str, str]]
 
@@ -66,9 +67,16 @@ class Fetched:
 class Exchange:
     response: Response  # once `head` has run to its end
 
-    def __init__(self, provider: "Provider", attempt: Attempt, fault_ends_at: float | None) -> None:
+    def __init__(
+        self,
+        provider: "Provider",
+        attempt: Attempt,
+        admission: Admission,
+        fault_ends_at: float | None,
+    ) -> None:
         self._provider = provider
         self._attempt = attempt
+        self._admission = admission
         self._fault_ends_at = fault_ends_at
         self._request = attempt.request
         self._changes: dict[str, Any] = {}
@@ -89,17 +97,25 @@ class Exchange:
         self._fetched, self._miss = fetched, miss
 
     def head(self) -> Iterator[float | Literal["fetch"] | Break]:
-        fault = self._attempt.fault
+        fault, admission = self._attempt.fault, self._admission
+        delay = admission.latency
         if fault and isinstance(fault.effect, Delay):
-            # Before the reply is chosen, so that a client that gives up has used none up.
-            if not (yield from self._silence(fault.effect.seconds)):
-                return
-            fault = None
+            delay, fault = fault.effect.seconds, None
+        elif fault and not _wire.needs_reply(self._request, fault):
+            delay = 0
+        # Before the reply is chosen, so that a client that gives up has used none up.
+        if delay and not (yield from self._silence(delay)):
+            return
         try:
-            self.response = response = yield from self._respond(fault)
+            response = admission.refusal or (yield from self._respond(fault))
         except Exception as error:
             self._provider.note_error(error)
             raise
+        if admission.headers:
+            ours = dict(admission.headers)
+            others = (pair for pair in response.headers if pair[0].lower() not in ours)
+            response = replace(response, headers=(*others, *admission.headers))
+        self.response = response
         self._changes.update(reply=response.reply, intact=response.intact)
         if response.fault and not fault:
             self._changes["fault"] = response.fault
@@ -216,13 +232,15 @@ class Exchange:
         """Waits. False if the request's read timeout came first."""
         timeout = self._attempt.timeouts.read
         if timeout is not None and timeout <= seconds:
+            if self._attempt.fault is None:
+                self._changes.setdefault("fault", faults.latency(seconds))
             yield from self._time_out(timeout, Break.READ_TIMEOUT)
             return False
         yield seconds
         return True
 
     def _time_out(self, timeout: float | None, error: Break) -> Iterator[float | Break]:
-        yield _ENDLESS if timeout is None else timeout
+        yield ENDLESS if timeout is None else timeout
         self._changes["endless" if timeout is None else "timed_out"] = True
         self._settle("failed")
         yield Break.RESET if timeout is None else error

@@ -9,7 +9,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from pytest_llmfault._clock import Clock, lineage
-from pytest_llmfault._model.events import Attempt, BlockedLoop, Call
+from pytest_llmfault._model.events import Attempt, BlockedLoop, Call, LogLine, ToolRun
 from pytest_llmfault._model.messages import Request
 from pytest_llmfault._provider.sites import application_site
 
@@ -38,6 +38,9 @@ class Journal:
     def __init__(self, clock: Clock) -> None:
         self.clock = clock
         self.attempts: list[Attempt] = []
+        self.tool_runs: list[ToolRun] = []
+        self.logs: list[LogLine] = []
+        self.loads: list[tuple[int, int]] = []
         self.blocked_loops: list[BlockedLoop] = []
         self._order = itertools.count(1)
         self._call_numbers = itertools.count(1)
@@ -49,9 +52,10 @@ class Journal:
     def next_order(self) -> int:
         return next(self._order)
 
-    def actor(self) -> int:
+    def actor(self, sender: object | None = None) -> int:
+        """`sender` stands for a client of the server, whose own threads say nothing about it."""
         loop = asyncio._get_running_loop()
-        actor = (loop and asyncio.current_task(loop)) or threading.current_thread()
+        actor = sender or (loop and asyncio.current_task(loop)) or threading.current_thread()
         number = self._actors.get(actor)
         if number is None:
             number = self._actors[actor] = next(self._actor_numbers)
@@ -110,6 +114,20 @@ class Journal:
             if not quoted and inherited is not None and inherited.is_quoted_in(request):
                 return inherited
         return candidates[0] if len(candidates) == 1 else inherited
+
+    def note_log(self, logger: str, level: int, message: str, fields: Mapping[str, object]) -> None:
+        call = self.call_behind()
+        self.logs.append(
+            LogLine(
+                at=self.clock.now,
+                logger=logger,
+                level=level,
+                message=message,
+                fields=fields,
+                call=call.number if call else None,
+                order=self.next_order(),
+            )
+        )
 
     def release_loop(self) -> None:
         """The current call has turned out to be async, so blocking is its own doing."""

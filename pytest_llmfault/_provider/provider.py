@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, NoReturn
 from pytest_llmfault import _wire
 from pytest_llmfault._clock import Aborted, Clock, RealClock, SimulatedClock
 from pytest_llmfault._model.errors import HarnessError, Runaway
-from pytest_llmfault._model.events import Attempt, Record, RequestTimeouts, Source
+from pytest_llmfault._model.events import Attempt, Record, RequestTimeouts, Source, ToolRun
 from pytest_llmfault._model.markers import stamp_for
 from pytest_llmfault._model.messages import Request
 from pytest_llmfault._model.responses import Response
+from pytest_llmfault._provider.capacity import Admission, Capacity
 from pytest_llmfault._provider.detours import Detours
 from pytest_llmfault._provider.exchange import Exchange
 from pytest_llmfault._provider.journal import Journal
@@ -54,12 +55,15 @@ class Provider:
         self.journal = Journal(self.clock)
         self.schedule = Schedule(seed)
         self.replies = Replies()
+        self.capacity = Capacity()
         self.detours = Detours()
         self.runaways = RunawayWatch()
         # Replies from upstream that a fault then damaged, kept for the retry.
         self.held: dict[Hashable, tuple[Response, Source]] = {}
         # Kept here because applications and SDKs swallow what a transport raises.
         self.errors: list[BaseException] = []
+        # Each host:port of our own servers, to which a request must really be sent.
+        self.listening: set[str] = set()
         self._runaway: Runaway | None = None
         self._attempts_since_runaway = 0
 
@@ -72,11 +76,20 @@ class Provider:
         self.note_error(error)
         raise error
 
+    def keep_real_time(self) -> None:
+        """Ends simulated time, which another process cannot share."""
+        with self.lock:
+            if isinstance(self.clock, SimulatedClock):
+                self.clock = self.journal.clock = self.clock.hand_over()
+
     def record(self) -> Record:
         with self.lock:
             return Record(
                 attempts=tuple(self.journal.attempts),
                 calls=self.journal.calls(),
+                tool_runs=tuple(self.journal.tool_runs),
+                logs=tuple(self.journal.logs),
+                loads=tuple(self.journal.loads),
                 blocked_loops=tuple(self.journal.blocked_loops),
                 now=self.clock.now,
                 providers=self.hosts.providers,
@@ -90,16 +103,21 @@ class Provider:
         timeouts: RequestTimeouts = RequestTimeouts(),  # noqa: B008
         sdk_retry: int = 0,
         bypassed_transport: str | None = None,
+        sender: object | None = None,
     ) -> Exchange:
         """Begins an attempt. The front end then plays the exchange, and closes it."""
-        self.clock.check_caller()
-        if self._runaway:
-            self._stop_runaway()
+        self.admit_caller()
+        occasion = Occasion(
+            lambda target: target.matches(request), partial(_wire.why_inapplicable, request)
+        )
         journal = self.journal
         with self.lock:
             now = self.clock.now
-            entry = None if self._runaway else self._take_fault(request, now)
+            entry = self.take_fault(occasion)
             fault = entry.fault if entry and entry.fault.kind != "ok" else None
+            admission = Admission()
+            if not self._runaway:
+                admission = self.capacity.admit(request, now, is_scripted=entry is not None)
             call = journal.call_behind(request)
             number = len(journal.attempts) + 1
             attempt = Attempt(
@@ -110,7 +128,7 @@ class Provider:
                 timeouts=timeouts,
                 sdk_retry=sdk_retry,
                 call=call.number if call else None,
-                actor=journal.actor(),
+                actor=journal.actor(sender),
                 site=application_site(),
                 start_order=journal.next_order(),
                 stamp=stamp_for(number, request, fault.kind if fault else None),
@@ -119,17 +137,23 @@ class Provider:
             journal.attempts.append(attempt)
             if call:
                 call.attempts.append(number)
-            if fault:
+            if fault or admission.refusal:
                 self.detours.interrupt(request, attempt.call)
         # A failure that we did not inject, such as a recorded one, may repeat for ever too.
-        return Exchange(self, attempt, entry.ends_at if entry and fault else math.inf)
+        ends_at = entry.ends_at if entry and fault else math.inf
+        if admission.refusal and admission.refusal.fault:
+            wait = admission.refusal.fault.retry_after
+            ends_at = now + wait if wait else math.inf
+        return Exchange(self, attempt, admission, ends_at)
 
-    def _take_fault(self, request: Request, now: float) -> Entry | None:
-        occasion = Occasion(
-            lambda target: target.matches(request), partial(_wire.why_inapplicable, request)
-        )
+    def admit_caller(self) -> None:
+        self.clock.check_caller()
+        if self._runaway:
+            self._stop_runaway()
+
+    def take_fault(self, occasion: Occasion) -> Entry | None:
         try:
-            return self.schedule.take(occasion, now)
+            return None if self._runaway else self.schedule.take(occasion, self.clock.now)
         except HarnessError as error:
             self.note_error(error)
             raise
@@ -138,15 +162,20 @@ class Provider:
         if attempt.outcome == "ok":
             self.runaways.note_success(attempt)
         elif attempt.fault and (count := self.runaways.note_failure(attempt, fault_ends_at)):
-            self.declare_runaway(
-                f"Stopped an endless loop: {count} attempts in a row failed, the last with "
-                f"{attempt.fault!r} from {attempt.provider}/{attempt.model}. Limit the "
-                "application's attempts or turns, or give the fault an end (times=, duration=)."
-            )
+            where = f"{attempt.provider}/{attempt.model}"
+            self._declare_runaway(count, f"{attempt.fault!r} from {where}")
 
-    def declare_runaway(self, message: str) -> None:
+    def watch_tool_for_runaway(self, run: ToolRun, fault_ends_at: float | None) -> None:
+        if count := self.runaways.note_tool_fault(run, fault_ends_at):
+            self._declare_runaway(count, f"{run.fault!r} in the tool {run.name}")
+
+    def _declare_runaway(self, count: int, last: str) -> None:
         if self._runaway is None:
-            self._runaway = Runaway(message)
+            self._runaway = Runaway(
+                f"Stopped an endless loop: {count} attempts in a row failed, the last with {last}. "
+                "Limit the application's attempts or turns, or give the fault an end (times=, "
+                "duration=)."
+            )
             self.note_error(self._runaway)
 
     def _stop_runaway(self) -> None:

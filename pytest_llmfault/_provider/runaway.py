@@ -4,7 +4,7 @@ import math
 from collections.abc import Hashable
 from dataclasses import dataclass
 
-from pytest_llmfault._model.events import Attempt
+from pytest_llmfault._model.events import Attempt, ToolRun
 
 _CONVERSATION_LIMIT = 500
 # For a loop that takes a new task, thread or prompt each time round.
@@ -37,18 +37,25 @@ class RunawayWatch:
 
     def note_failure(self, attempt: Attempt, fault_ends_at: float | None) -> int | None:
         """The length of the loop, once it is past the limit."""
-        if fault_ends_at is None:
-            return None
         size = len(attempt.request.messages)
-        streak = self._streaks.setdefault(_conversation(attempt), _Streak(size))
-        waited, streak.last_at = attempt.started > streak.last_at, attempt.started
-        if waited and fault_ends_at < math.inf:
+        return self._count(_conversation(attempt), attempt.started, size, fault_ends_at)
+
+    def note_tool_fault(self, run: ToolRun, fault_ends_at: float | None) -> int | None:
+        key = run.call or run.actor, run.name, repr(run.arguments)
+        return self._count(key, run.started, 0, fault_ends_at)
+
+    def _count(self, key: Hashable, at: float, size: int, ends_at: float | None) -> int | None:
+        if ends_at is None:
+            return None
+        streak = self._streaks.setdefault(key, _Streak(size))
+        waited, streak.last_at = at > streak.last_at, at
+        if waited and ends_at < math.inf:
             return None
         streak.attempts += 1
         streak.weight += 1 + max(size - streak.first_size, 0) // _MESSAGES_PER_EXTRA_ATTEMPT
         if streak.weight >= _CONVERSATION_LIMIT:
             return streak.attempts
-        self._overall += attempt.call is None or streak.attempts == 1
+        self._overall += streak.attempts == 1
         return self._overall if self._overall >= _OVERALL_LIMIT else None
 
 

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
-from pytest_llmfault._model.errors import HarnessError
+from pytest_llmfault._model.errors import Inapplicable
 from pytest_llmfault._model.faults import Fault
 from pytest_llmfault._model.plans import Script
-from pytest_llmfault._model.targets import Target
+from pytest_llmfault._model.targets import TOOL, Target
 
 
 @dataclass(slots=True)
@@ -66,7 +66,7 @@ class Schedule:
         self._drawn: list[list[Entry]] = []
 
     def add_script(self, faults: Sequence[Fault], target: Target, *, drawn: bool = False) -> None:
-        entries = [Entry(fault, target, drawn) for fault in faults]
+        entries = [Entry(fault, _aim(fault, target), drawn) for fault in faults]
         if drawn:
             self._drawn.append(entries)
         else:
@@ -78,7 +78,8 @@ class Schedule:
         for index, entry in enumerate(entries):
             for earlier in (*self._pending, *entries[:index]):
                 lasts = earlier.times is None and not earlier.drawn and not earlier.healed
-                if lasts and _covers(earlier.target, entry.target):
+                is_rival = (earlier.target.provider == TOOL) == (entry.target.provider == TOOL)
+                if lasts and is_rival and _covers(earlier.target, entry.target):
                     raise ValueError(
                         f"{entry} can never fire: it comes after {earlier}, and times=None lasts "
                         "for good. Give the earlier fault a count, or call heal() between them."
@@ -87,7 +88,7 @@ class Schedule:
     def add_outage(
         self, fault: Fault, target: Target, start: float, end: float, rate: float
     ) -> None:
-        entry = Entry(fault, target, window=(start, end), rate=rate)
+        entry = Entry(fault, _aim(fault, target), window=(start, end), rate=rate)
         self._outages.append(entry)
         self._scripted.append(entry)
 
@@ -106,7 +107,7 @@ class Schedule:
             elif entry.drawn:
                 entry.skipped = entry.times is not None
             elif entry.times is not None or not entry.fired:
-                raise HarnessError(f"{entry} cannot apply to this request: {reason}")
+                raise Inapplicable(f"{entry} cannot apply here: {reason}.")
             if entry.is_spent:
                 self._pending = [other for other in self._pending if other is not entry]
             if reason is None:
@@ -145,6 +146,17 @@ class Schedule:
                 target = fired[0].target
                 scripts.append(Script(faults, None if target == Target() else str(target)))
         return scripts
+
+
+def _aim(fault: Fault, target: Target) -> Target:
+    if target.provider == TOOL or fault.hits_requests:
+        return target
+    if target != Target():
+        raise ValueError(
+            f"{fault!r} is a fault of tools, and cannot hit {str(target)!r}. Give it to "
+            "llmfault.tool(...), or use target='tool/NAME'."
+        )
+    return Target(TOOL)
 
 
 def _covers(outer: Target, inner: Target) -> bool:

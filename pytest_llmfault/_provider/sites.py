@@ -17,7 +17,7 @@ _NOT_THE_APPLICATION = (
 
 
 @lru_cache(maxsize=4096)
-def _is_application(file: str) -> bool:
+def is_application(file: str) -> bool:
     installed = "site-packages" in file or "dist-packages" in file
     return not installed and not file.startswith(_NOT_THE_APPLICATION)
 
@@ -26,7 +26,7 @@ def application_site() -> Site | None:
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         code = frame.f_code
-        if _is_application(code.co_filename):
+        if is_application(code.co_filename):
             return Site(code.co_filename, frame.f_lineno, code.co_name)
         frame = frame.f_back
     return None

@@ -1,0 +1,11 @@
+"""The flags of the report."""
+
+import pytest
+
+
+def add_options(group: pytest.OptionGroup) -> None:
+    pass
+
+
+def configure(config: pytest.Config) -> None:
+    pass

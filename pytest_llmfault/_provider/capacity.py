@@ -1,0 +1,123 @@
+"""How the healthy provider behaves under `simulate`: its latency and its limits."""
+
+import math
+import time
+from collections import deque
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from pytest_llmfault import _wire
+from pytest_llmfault._model.messages import Request
+from pytest_llmfault._model.responses import Response
+from pytest_llmfault._model.targets import Target
+
+_MINUTE = 60
+
+
+class _Window:
+    """What has been spent of a limit in the last minute."""
+
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self.used = 0
+        self._spent: deque[tuple[float, int]] = deque()  # when each amount is given back
+
+    def wait_for(self, amount: int, now: float) -> float:
+        """The seconds until `amount` fits."""
+        while self._spent and self._spent[0][0] <= now:
+            self.used -= self._spent.popleft()[1]
+        excess, free_at = self.used + amount - self.limit, now
+        for expiry, spent in self._spent:
+            if excess <= 0:
+                break
+            excess, free_at = excess - spent, expiry
+        return round(free_at - now, 9)
+
+    def spend(self, amount: int, now: float) -> None:
+        self.used += amount
+        self._spent.append((round(now + _MINUTE, 9), amount))
+
+    def allowance(self, now: float) -> tuple[int, int, float]:
+        reset = self._spent[-1][0] - now if self._spent else 0
+        return self.limit, self.limit - self.used, reset
+
+
+@dataclass
+class _Limits:
+    latency: float
+    context_window: int | None
+    windows: dict[str, _Window] = field(default_factory=dict)  # by the kind of their 429
+
+
+class Admission(NamedTuple):
+    latency: float = 0
+    refusal: Response | None = None
+    headers: tuple[tuple[str, str], ...] = ()
+
+
+class Capacity:
+    def __init__(self) -> None:
+        self._limits: dict[Target, _Limits] = {}
+
+    def set(
+        self,
+        target: Target,
+        latency: float,
+        rpm: int | None,
+        tpm: int | None,
+        context_window: int | None,
+    ) -> None:
+        rates = {"rate_limit": rpm, "token_rate_limit": tpm}
+        windows = {kind: _Window(limit) for kind, limit in rates.items() if limit}
+        self._limits[target] = _Limits(latency, context_window, windows)
+
+    def admit(self, request: Request, now: float, *, is_scripted: bool) -> Admission:
+        """Spends what a request costs, or refuses it. A script's entry beats every limit."""
+        if not self._limits:
+            return Admission()
+        targets = [target for target in self._limits if target.matches(request)]
+        targets.sort(key=lambda target: target.specificity, reverse=True)
+        closest_first = [self._limits[target] for target in targets]
+        latency = next((limits.latency for limits in closest_first if limits.latency), 0)
+        if is_scripted:
+            return Admission(latency)
+        tokens = _wire.estimate_tokens(request)
+        size = next(filter(None, (limits.context_window for limits in closest_first)), None)
+        if size and tokens > size:
+            return Admission(refusal=_over(request, "context_overflow", size, 0, tokens))
+        costs = [
+            (kind, window, 1 if kind == "rate_limit" else tokens)
+            for limits in closest_first
+            for kind, window in limits.windows.items()
+        ]
+        refusal = _refusal(request, costs, now)
+        if refusal is None:
+            for _, window, cost in costs:
+                window.spend(cost, now)
+        left = {kind: window.allowance(now) for kind, window, _ in reversed(costs)}
+        headers = _wire.limit_headers(
+            request,
+            requests=left.get("rate_limit"),
+            tokens=left.get("token_rate_limit"),
+            wall_now=time.time(),
+        )
+        return Admission(0 if refusal else latency, refusal, headers)
+
+
+def _refusal(
+    request: Request, costs: list[tuple[str, _Window, int]], now: float
+) -> Response | None:
+    waits = [window.wait_for(cost, now) for _, window, cost in costs]
+    for _, window, cost in costs:
+        if cost > window.limit:
+            return _over(request, "exceeds_token_limit", window.limit, window.used, cost)
+    if not any(waits):
+        return None
+    kind, window, cost = costs[waits.index(max(waits))]
+    return _over(request, kind, window.limit, window.used, cost, math.ceil(max(waits)))
+
+
+def _over(
+    request: Request, kind: str, limit: int, used: int, cost: int, wait: float | None = None
+) -> Response:
+    return _wire.over_limit(request, kind, limit=limit, used=used, requested=cost, retry_after=wait)
