@@ -1,5 +1,6 @@
 """One harness's place in a cassette."""
 
+import copy
 import re
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from http.client import responses as reasons
@@ -46,11 +47,11 @@ class Cassette:
         """Whether a miss may go to the real transport."""
         return self._tape.records
 
-    def rewind(self) -> None:
-        """Start again from the first recording, keeping the new ones."""
-        with self._tape.lock:
-            self._played.clear()
-            self._cursors.clear()
+    def fork(self) -> "Cassette":
+        """A cassette that plays from the start, and shares this one's new recordings."""
+        fork = copy.copy(self)
+        fork._played, fork._cursors = set(), {}
+        return fork
 
     def play(self, request: Request, *, consume: bool) -> Response | None:
         """The next recorded response to `request`, if there is one.

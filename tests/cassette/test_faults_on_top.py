@@ -51,7 +51,7 @@ def test_a_detour_that_a_fault_caused_gets_a_synthetic_reply(cassette, fault, se
         llm.inject(fault)
         assert llm.run(application).result() not in ("recorded", "", None)
         assert llm.history.attempts[1].source == "off-cassette"
-        assert "synthetic" in llm.history.timeline()
+        assert "off-cassette" in llm.history.timeline()
 
 
 def test_a_fault_in_an_earlier_call_excuses_no_miss(cassette):

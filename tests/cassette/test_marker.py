@@ -7,7 +7,7 @@ from tests.cassette.support import replay
 
 MODULE = """
 import openai, pytest
-from hypothesis import settings
+from hypothesis import given, settings
 from pytest_llmfault import strategies
 from tests.cassette.support import ask
 
@@ -48,20 +48,27 @@ def test_fails():
 def test_drawn(llmfault):
     llmfault.run(ask, "c", client, stream=True)
 
+@pytest.mark.llm_faults(cassette="tapes/given.yaml")
+@settings(max_examples=25, deadline=None)
+@given(plan=strategies.plans())
+def test_given(llmfault, plan):
+    llmfault.inject(plan)
+    llmfault.run(ask, "e", client)
+
 @pytest.mark.llm_faults(
     strategies.plans(kinds=["auth_error"]), cassette="tapes/failed-later.yaml"
 )
 def test_fails_in_a_later_example():
     assert ask("d", client)
 """
-    run(source, "--llmfault-record=all").assert_outcomes(passed=2, failed=2)
-    written = ["drawn.yaml", "failed-later.yaml", "plain.yaml"]  # the examples that passed
+    run(source, "--llmfault-record=all").assert_outcomes(passed=3, failed=2)
+    written = ["drawn.yaml", "failed-later.yaml", "given.yaml", "plain.yaml"]
     folder = pytester.path / "tapes"
-    assert sorted(request["messages"][0]["content"] for request in provider.seen) == [*"abcd"]
+    assert sorted(request["messages"][0]["content"] for request in provider.seen) == [*"abcde"]
     assert sorted(path.name for path in folder.iterdir()) == written
     assert len(prompts(folder / "drawn.yaml")) == 1
-    run(source, "-k", "plain or drawn").assert_outcomes(passed=2)
-    assert len(provider.seen) == 4
+    run(source, "-k", "not fails").assert_outcomes(passed=3)
+    assert len(provider.seen) == 5
 
 
 @pytest.mark.slow

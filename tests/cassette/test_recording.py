@@ -212,11 +212,15 @@ def test_a_failed_test_writes_nothing(provider, cassette):
     assert replay(path, "a") == ["old"]
 
 
+def recognized(body):
+    return recognize("POST", "api.openai.com", "/v1/chat/completions", body, Hosts())
+
+
 def with_new_recording(path, prompt):
-    hosts, body = Hosts(), json.dumps(question(prompt)).encode()
-    cassette = Cassette(path, record="new_episodes", ignore_fields=(), hosts=hosts)
+    body = json.dumps(question(prompt)).encode()
+    cassette = Cassette(path, record="new_episodes", ignore_fields=(), hosts=Hosts())
     cassette.add(
-        recognize("POST", "api.openai.com", "/v1/chat/completions", body, hosts),
+        recognized(body),
         url=URL,
         request_headers=[],
         request_body=body,
@@ -225,6 +229,13 @@ def with_new_recording(path, prompt):
         body=completion(prompt.upper()).encode(),
     )
     return cassette
+
+
+def test_a_fork_plays_unsaved_recordings_from_the_start(path):
+    cassette = with_new_recording(path, "a")
+    request = recognized(json.dumps(question("a")).encode())
+    assert cassette.fork().play(request, consume=True).reply.text == "A"
+    assert cassette.play(request, consume=True) is None
 
 
 def test_a_failed_write_leaves_the_old_file_and_no_litter(cassette, monkeypatch):
@@ -268,3 +279,18 @@ def test_a_write_keeps_links_and_permissions(cassette, tmp_path):
     (link := tmp_path / "link.yaml").symlink_to(path)
     with_new_recording(link, "b").save()
     assert (replay(path, "b"), path.stat().st_mode & 0o777) == (["B"], 0o640)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_an_async_client_records_and_replays(provider, path, stream):
+    async def application():
+        async with openai.AsyncOpenAI(base_url=provider.url) as client:
+            answer = await client.chat.completions.create(**question("a", stream=stream))
+            if stream:
+                return "".join([chunk.choices[0].delta.content or "" async for chunk in answer])
+            return answer.choices[0].message.content
+
+    for _ in range(2):
+        with LLMFault(cassette=path, record="once") as llm:
+            assert llm.run(application).result() == FIRST
+    assert len(provider.seen) == 1
