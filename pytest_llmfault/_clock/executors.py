@@ -10,8 +10,10 @@ from typing import Any
 
 from . import waits
 from .base import ENDED, Aborted, lineage
+from .nesting import current
+from .participants import Kind, Participant, Waiter
 from .patching import wrap
-from .scheduler import LOCK, Kind, Participant, Scheduler, Waiter, current
+from .scheduler import LOCK, Scheduler
 from .threads import real_waits
 
 # Carries a job from `submit` to the work item that it builds.

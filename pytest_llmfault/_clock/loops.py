@@ -7,8 +7,9 @@ from threading import get_ident
 from typing import Any
 
 from . import waits
+from .nesting import current, process
 from .patching import wrap
-from .scheduler import LOCK, current, process
+from .scheduler import LOCK
 from .timeline import Timeline
 
 # Proactor loops on Windows wait in another way.

@@ -111,11 +111,13 @@ def _raise_pending(number: int, frame: FrameType | None) -> None:
         raise Aborted(_pending_interrupt.pop())
 
 
-def interrupt(ident: int, reason: str) -> None:
-    """Raise `Aborted` in a thread that is in no wait of ours."""
+def interrupt(ident: int, reason: str, *, computes: bool) -> None:
+    """Raise `Aborted` in a thread that is in no wait of ours, if that can be done."""
     is_main = ident == threading.main_thread().ident
     if is_main and _INTERRUPT is not None and signal.getsignal(_INTERRUPT) is _raise_pending:
         _pending_interrupt[:] = [reason]
         signal.pthread_kill(ident, _INTERRUPT)
-    else:
+    elif computes:
+        # Not for a blocked thread: on Python 3.11, an exception that stays pending makes every
+        # thread that runs under a tracer, such as coverage's, spin for ever.
         ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(ident), ctypes.py_object(Aborted))

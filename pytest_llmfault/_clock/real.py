@@ -45,7 +45,8 @@ def in_trio() -> bool:
 class RealClock(Clock):
     """Time as it is. The provider's waits end when the clock is closed."""
 
-    def __init__(self) -> None:
+    def __init__(self, start: float = 0.0) -> None:
+        self._offset = start
         self._started: float | None = None
         self._stopped: float | None = None
         self._test_thread: int | None = None
@@ -56,8 +57,8 @@ class RealClock(Clock):
     def now(self) -> float:
         """Seconds since the clock started."""
         if self._started is None:
-            return 0.0
-        return (self._stopped or real_monotonic()) - self._started
+            return self._offset
+        return self._offset + (self._stopped or real_monotonic()) - self._started
 
     def wait(self, seconds: float) -> None:
         # A bare lock, because a simulated clock that is active too would shorten an Event's wait.

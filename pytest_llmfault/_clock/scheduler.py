@@ -6,120 +6,32 @@ another one woke, then those that are due, by deadline and then by arrival.
 
 from __future__ import annotations
 
-import enum
 import heapq
 import itertools
-import math
 import threading
 from collections import deque
 from collections.abc import Callable
 from threading import get_ident
-from typing import Any, Protocol
+from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
 from .base import ENDED
+from .participants import NS, EventLoop, Kind, Participant, Waiter
 from .real import real_monotonic
 from .unwinding import silence_thread
-
-NS = 1_000_000_000
 
 # Guards every scheduler. Re-entrant, because signal handlers and finalisers wake waiters too.
 LOCK = threading.RLock()
 
 # Monotonic readings are multiples of this, which floats hold exactly for four years. Differences
 # of readings therefore do not depend on where the clock started.
-_GRID = 2**26
+GRID = 2**26
 
 # Real work holds a deadline back for as long as it is away, and for at least these real seconds.
 _MIN_HOLD = 1.0
 
 # Jumps without a request that make a runaway: the first number if they span a day, else the second.
 _RUNAWAY_JUMPS, _MAX_JUMPS, _DAY = 100_000, 1_000_000, 86_400 * NS
-
-
-def to_ns(seconds: float) -> int | None:
-    """A wait's length, or None for ever. A positive wait always moves time."""
-    if seconds >= threading.TIMEOUT_MAX:
-        return None
-    return max(1, round(seconds * NS)) if seconds > 0 else 0
-
-
-class Kind(enum.Enum):
-    """Why a participant waits."""
-
-    SLEEP = enum.auto()  # for time to pass
-    PROVIDER = enum.auto()  # the same, on the provider's behalf
-    EVENT = enum.auto()  # for another thread, perhaps with a timeout
-    WORK = enum.auto()  # for something to do: such a thread may outlive the clock
-    TURN = enum.auto()  # for the others to have run
-
-
-class EventLoop(Protocol):
-    """What the scheduler asks of a participant's event loop."""
-
-    def holds(self, waiter: Waiter) -> bool:
-        """Whether real I/O should be given more time before `waiter` falls due."""
-
-    def expects_io(self) -> bool:
-        """Whether a socket or a subprocess has yet to answer."""
-
-    def abandon(self) -> None:
-        """Unwind the tasks that the test leaves behind."""
-
-
-class Participant:
-    """A thread, or an executor's work item, whose time is simulated."""
-
-    def __init__(self, scheduler: Scheduler, *, adopted: bool = False) -> None:
-        self.scheduler = scheduler
-        self.adopted = adopted  # older than the clock, so not ours to end
-        self.made_request = False
-        self.aborts = 0
-        self.ident: int | None = None
-        self.thread: threading.Thread | None = None
-        self.waiter: Waiter | None = None
-        self.in_real_wait = False  # for a thread outside the clock, so it keeps its turn
-        self.polled_process = False
-        self.on_park: Callable[[], None] | None = None  # set for work items alone
-
-    @property
-    def disposable(self) -> bool:
-        """Whether the end of the test should end its work too."""
-        return self is not self.scheduler.test and (self.made_request or not self.adopted)
-
-
-class Waiter:
-    """One wait of one participant."""
-
-    __slots__ = (
-        "deadline",
-        "error",
-        "gate",
-        "is_sleep",
-        "kind",
-        "loop",
-        "participant",
-        "poke",
-        "released",
-        "resumed",
-        "since",
-        "woken",
-    )
-
-    def __init__(self, participant: Participant, kind: Kind, deadline: int | None = None) -> None:
-        self.participant = participant
-        self.kind = kind
-        self.deadline = deadline
-        self.is_sleep = kind is Kind.SLEEP or kind is Kind.PROVIDER
-        self.since = real_monotonic()
-        self.gate = threading.Lock()
-        self.gate.acquire()
-        self.loop: EventLoop | None = None
-        self.poke: Callable[[], None] | None = None  # interrupts a block on more than the gate
-        self.woken = False  # no longer waits for its deadline, only for its turn
-        self.resumed = False
-        self.released = False  # the clock closed: the rest of the wait is not its business
-        self.error: str | None = None  # the reason to raise Aborted
 
 
 class Scheduler:
@@ -293,7 +205,7 @@ class Scheduler:
             )
             return
         step = waiter.deadline - self.now
-        self.elapsed += -(-step * _GRID // NS) / _GRID
+        self.elapsed += -(-step * GRID // NS) / GRID
         self.now = waiter.deadline
         self.idle_reads = 0
         self._jumped_at = real_monotonic()
@@ -374,59 +286,3 @@ class Scheduler:
         self.running.clear()
         self.ready.clear()
         self._timers.clear()
-
-
-class _Process:
-    """What all clocks of this process share."""
-
-    #: The innermost open clock.
-    active: Scheduler | None = None
-    #: The latest monotonic reading of any closed clock, and the thread that closed it.
-    reached = 0.0
-    reached_on: int | None = None
-
-
-process = _Process()
-
-
-def current() -> Participant | None:
-    """The calling thread's part in the innermost clock that knows it."""
-    scheduler = process.active
-    while scheduler is not None:
-        participant = scheduler.participants.get(get_ident())
-        if participant is not None:
-            return participant
-        scheduler = scheduler.outer
-    return None
-
-
-def push(scheduler: Scheduler) -> None:
-    """Make `scheduler` the active one, with the calling thread as its test thread."""
-    outer = scheduler.outer = process.active
-    start = max(real_monotonic(), process.reached)
-    if outer is not None:
-        outer.suspended = True
-        start = max(start, outer.monotonic())
-    scheduler.monotonic_base = math.ceil(start)
-    scheduler.bind(scheduler.test, get_ident(), threading.current_thread())
-    scheduler.running.add(scheduler.test)
-    process.active = scheduler
-
-
-def pop(scheduler: Scheduler) -> None:
-    """Undo `push`, even if clocks are closed out of order."""
-    # The next clock goes on from here, for the sake of limiters and breakers that outlive this
-    # one. It starts afresh only when readings would lose their precision.
-    reached = max(process.reached, scheduler.monotonic())
-    process.reached = reached if reached < _GRID else 0.0
-    process.reached_on = scheduler.test.ident
-    inner = process.active
-    if inner is scheduler:
-        process.active = scheduler.outer
-        if scheduler.outer is not None:
-            scheduler.outer.suspended = False
-    while inner is not None:
-        if inner.outer is scheduler:
-            inner.outer = scheduler.outer
-        inner = inner.outer
-    scheduler.close()

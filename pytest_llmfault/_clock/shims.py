@@ -11,9 +11,11 @@ from types import BuiltinFunctionType
 from typing import Any
 
 from . import aliases, waits
+from .nesting import current, process
+from .participants import NS, Kind, Participant
 from .patching import keeps_real_time, module_of
 from .real import real_sleep, real_time
-from .scheduler import NS, Kind, Participant, Scheduler, current, process
+from .scheduler import Scheduler
 
 # The longest real pause between two polls of a process, in seconds.
 _MAX_POLL_PAUSE = 1.0

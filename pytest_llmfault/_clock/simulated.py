@@ -11,8 +11,10 @@ from threading import get_ident
 
 from . import executors, loops, probes, shims, threads, waits, watchdog
 from .base import ENDED, Aborted, Clock
-from .real import in_trio, real_time
-from .scheduler import LOCK, NS, Kind, Participant, Scheduler, current, pop, process, push
+from .nesting import current, pop, process, push
+from .participants import NS, Kind, Participant
+from .real import RealClock, in_trio, real_time
+from .scheduler import LOCK, Scheduler
 from .timeline import end_provider_wait
 from .wall import WallTime
 
@@ -43,6 +45,7 @@ class SimulatedClock(Clock):
         self, *, on_error: Callable[[str], None], on_blocked_loop: Callable[[float], None]
     ) -> None:
         self._wall = WallTime()
+        self._successor: RealClock | None = None
         self._scheduler = Scheduler(
             on_error=on_error,
             on_blocked_loop=on_blocked_loop,
@@ -53,7 +56,16 @@ class SimulatedClock(Clock):
     @property
     def now(self) -> float:
         """Simulated seconds since the clock started."""
-        return self._scheduler.now / NS
+        return self._successor.now if self._successor else self._scheduler.now / NS
+
+    def hand_over(self) -> RealClock:
+        """Go on in real time from `now`, for good. Waits under way run out in real time."""
+        successor = RealClock(self.now).__enter__()
+        with LOCK:
+            self._successor = successor
+            pop(self._scheduler)
+        self._wall.stop()
+        return successor
 
     def wait(self, seconds: float) -> None:
         with self._provider_wait():
@@ -96,6 +108,9 @@ class SimulatedClock(Clock):
                 scheduler.dispatch()
 
     def _advance(self, seconds: float) -> None:
+        if self._successor:
+            self._successor.advance(seconds)
+            return
         if not self._entered or self._scheduler.closed:
             raise RuntimeError("the clock is not running: advance it inside the test")
         self._join().scheduler.note_request()
@@ -140,6 +155,9 @@ class SimulatedClock(Clock):
             push(self._scheduler)
 
     def _stop(self) -> None:
+        if self._successor:
+            self._successor.__exit__()
+            return
         scheduler = self._scheduler
         try:
             self._unwind_leftovers()

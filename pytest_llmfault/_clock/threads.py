@@ -14,8 +14,10 @@ from typing import Any
 
 from . import waits
 from .base import lineage
+from .nesting import current
+from .participants import Kind, Participant, Waiter
 from .patching import keeps_real_time, module_of, wrap
-from .scheduler import LOCK, Kind, Participant, Waiter, current
+from .scheduler import LOCK
 
 _CONDITION_WAIT = threading.Condition.wait.__code__
 

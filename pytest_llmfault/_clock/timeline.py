@@ -14,8 +14,9 @@ from weakref import WeakSet
 from . import waits
 from .base import ENDED, Aborted
 from .loop_io import RealIO
+from .participants import NS, Kind, Participant, Waiter, to_ns
 from .real import real_monotonic
-from .scheduler import LOCK, NS, Kind, Participant, Scheduler, Waiter, to_ns
+from .scheduler import LOCK, Scheduler
 from .unwinding import silence_loop
 
 # A loop that never runs out of callbacks lets other threads run this often.

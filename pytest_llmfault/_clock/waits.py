@@ -6,8 +6,10 @@ from threading import get_ident
 from typing import NoReturn
 
 from .base import ENDED, Aborted
+from .nesting import current, process
+from .participants import NS, Kind, Participant, Waiter, to_ns
 from .real import real_time
-from .scheduler import LOCK, NS, Kind, Participant, Scheduler, Waiter, current, process, to_ns
+from .scheduler import LOCK, Scheduler
 from .unwinding import park_thread, silence_thread
 
 #: Participants that were still running when their clock closed, by thread identifier.

@@ -7,9 +7,10 @@ from typing import Any
 import time_machine
 
 from . import waits
+from .nesting import current
+from .participants import NS
 from .patching import keeps_real_time, module_of
 from .real import real_time
-from .scheduler import NS, current
 
 
 def _freezer() -> Any:

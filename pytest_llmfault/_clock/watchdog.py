@@ -8,9 +8,11 @@ import _thread
 import sys
 from types import FrameType
 
-from . import probes
+from . import probes, waits
+from .nesting import process
+from .participants import Participant, Waiter
 from .real import real_sleep, real_time
-from .scheduler import LOCK, Participant, Scheduler, Waiter, process
+from .scheduler import LOCK, Scheduler
 
 _SHORTEST_NAP, _LONGEST_NAP = 0.001, 0.02
 _LINGER = 0.2  # it ends when no clock has been open for this long
@@ -81,7 +83,8 @@ class _Observation:
         self._scheduler = scheduler
         self._steps = scheduler.steps
         self._cpu_at_start = self._cpu = _cpu_of_others()
-        self._positions: object = {}
+        self._positions: dict[Participant, object] = {}
+        self._moving: set[Participant] = set()
         self._still = 0.0  # for how long no running participant has moved
         self._quiet = 0.0  # the same, while no other thread computed either
 
@@ -106,8 +109,11 @@ class _Observation:
             return not self.is_about(scheduler)
 
     def _sample(self, stacks: _Stacks, activity: dict[Participant, object], nap: float) -> None:
-        positions = {p: (f and (id(f), f.f_lasti), activity.get(p)) for p, f in stacks.items()}
+        positions: dict[Participant, object] = {
+            p: (f and (id(f), f.f_lasti), activity.get(p)) for p, f in stacks.items()
+        }
         moved = positions != self._positions
+        self._moving = {p for p in positions if positions[p] != self._positions.get(p)}
         self._positions = positions
         cpu = _cpu_of_others()
         self._still = 0.0 if moved else self._still + nap
@@ -186,9 +192,12 @@ class _Observation:
         stuck = list(scheduler.running)
         message = scheduler.fail(f"Simulated time stalled: {problem}.")
         for participant in stuck:
-            if participant.ident is not None and not participant.adopted:
-                probes.interrupt(participant.ident, message)
+            ident = participant.ident
+            if ident is not None and not participant.adopted:
+                probes.interrupt(ident, message, computes=participant in self._moving)
             if participant is not scheduler.test:
+                if ident is not None and participant.disposable:
+                    waits.leftovers[ident] = participant
                 scheduler.leave(participant)
         self._cpu_at_start, self._still, self._quiet = self._cpu, 0.0, 0.0
 

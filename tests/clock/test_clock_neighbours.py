@@ -110,6 +110,29 @@ def test_first_clock_under_a_freezer_and_a_mock(run_script):
     """) == ["3600.0 3600.0"]
 
 
+def test_first_clock_inside_a_running_loop_and_after_a_fresh_import(run_script):
+    """pytester forgets the modules of an in-process run, so the patches may be made twice."""
+    assert (
+        run_script("""
+        import asyncio, sys, time
+
+        async def main():
+            with make_clock() as clock:
+                clock.check_caller()
+                await asyncio.sleep(3600)
+                await asyncio.to_thread(time.sleep, 3600)
+            print(clock.now)
+
+        asyncio.run(main())
+        for name in [name for name in sys.modules if name.startswith("pytest_llmfault")]:
+            del sys.modules[name]
+        from pytest_llmfault._clock import SimulatedClock
+        asyncio.run(main())
+    """)
+        == ["7200.0"] * 2
+    )
+
+
 def test_threads_that_swallow_everything_do_not_block_exit(run_script):
     assert run_script("""
         import threading, time

@@ -66,6 +66,18 @@ def test_busy_wait_on_a_flag(impatient, refused):
     refused(spin, cause="spin")
 
 
+def test_busy_wait_in_another_thread(impatient, refused):
+    def spin():
+        while True:
+            pass
+
+    thread = threading.Thread(target=spin, daemon=True)
+    thread.start()
+    refused(time.sleep, 1, cause="spin")
+    thread.join()
+    assert not thread.is_alive()
+
+
 def test_busy_wait_on_a_loop(impatient, refused):
     async def spin():
         task = asyncio.create_task(asyncio.sleep(1))
