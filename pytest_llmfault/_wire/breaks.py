@@ -8,6 +8,7 @@ from pytest_llmfault._model.responses import Chunk, Ending, Response
 from pytest_llmfault._wire import sse
 from pytest_llmfault._wire.adoption import read_event
 from pytest_llmfault._wire.apis import APIS
+from pytest_llmfault._wire.dialects import dialect_of
 from pytest_llmfault._wire.documents import as_object, load
 from pytest_llmfault._wire.errors import failure_body
 from pytest_llmfault._wire.reading import Reading
@@ -30,7 +31,8 @@ def break_off(request: Request, effect: StreamBreak, healthy: Response, stamp: s
         chunks.append(Chunk(api.corrupt_event, settles=True))
     elif effect.form == "error":
         body = failure_body(request, stamp)
-        chunks += api.write_error_events(request, body, effect.shape, chunks, reply)
+        shape = dialect_of(request).event_shapes.get(api.name, effect.shape)
+        chunks += api.write_error_events(request, body, shape, chunks, reply)
     ending = _ENDINGS.get(effect.form, "complete")
     return replace(
         healthy, chunks=tuple(chunks), ending=ending, reply=reply, intact=intact, fault=None

@@ -120,14 +120,14 @@ def _failed_unstreamed(request: Request, shape: str, stamp: str) -> Response:
 
 
 def _edited(request: Request, effect: ReplyEdit, healthy: Response, stamp: str) -> Response:
+    assert healthy.reply is not None
     intact = reply = healthy.reply
-    assert reply is not None
     has_structure = effect.needs == "structure" and request.schema is not None
     if effect.needs and not has_structure and not reply.tool_calls:
         calls = synthesize(request, stamp, call_tool=True).tool_calls
         reply = replace(reply, parts=(), tool_calls=calls, finish="stop")
     reply = effect.edit(request, reply)
-    if intact is not None and replace(reply, model=intact.model) == intact and intact.model:
+    if replace(reply, model=intact.model) == intact and intact.model:
         chunks = _renamed(healthy.chunks, intact.model, reply.model)
     else:
         reply = completed(request, reply, stamp)

@@ -28,7 +28,8 @@ class Reading:
     """Its methods take values straight from the JSON, and pass over those of the wrong type."""
 
     parts: list[str] = field(default_factory=list)
-    calls: dict[int, _Call] = field(default_factory=dict)
+    calls: dict[int, _Call] = field(default_factory=dict)  # the latest at each index
+    all_calls: list[_Call] = field(default_factory=list)
     deltas: int = 0  # how many pieces of text or of arguments have come
     opaque: bool = False
     refused: bool = False
@@ -63,7 +64,11 @@ class Reading:
 
     def call(self, index: int, name: object, id: object, arguments: object) -> None:
         """Begins or continues the tool call at `index`."""
-        call = self.calls.setdefault(index, _Call())
+        call = self.calls.get(index)
+        # Some servers give every call the index 0.
+        if call is None or (name and id and call.id not in ("", id)):
+            call = self.calls[index] = _Call()
+            self.all_calls.append(call)
         call.name = call.name or as_text(name)
         call.id = call.id or as_text(id)
         piece = write_arguments(arguments) if isinstance(arguments, dict) else as_text(arguments)
@@ -84,7 +89,7 @@ class Reading:
     def reply(self, *, whole: bool) -> Reply:
         calls = tuple(
             ToolCall(call.name, read_arguments("".join(call.arguments)), id=call.id or None)
-            for call in self.calls.values()
+            for call in self.all_calls
         )
         finish = self.finish or ("refusal" if self.refused else "stop")
         return Reply(

@@ -1,6 +1,5 @@
 """Healthy replies: made up, and written out."""
 
-import json
 from dataclasses import replace
 
 from pytest_llmfault._model.markers import Marker
@@ -20,13 +19,14 @@ _ANY_OBJECT = {"properties": {"answer": {"type": "string"}}, "required": ["answe
 
 def synthesize(request: Request, stamp: str, *, call_tool: bool = False) -> Reply:
     """A reply that gives the request what it asks for, and bears the markers of `stamp`."""
-    if APIS[request.api].only_edits is not None:
+    api = APIS[request.api]
+    if api.only_edits is not None:
         return Reply()
     if request.required_tools or (call_tool and request.tools):
         return Reply(tool_calls=(_call(request, stamp),))
     if request.schema is not None:
         value = example(request.schema or _ANY_OBJECT, "the reply", stamp)
-        return Reply(parts=pieces(json.dumps(value)))
+        return Reply(parts=pieces(api.write_value(request, value)))
     return Reply(parts=tuple(part.format(Marker(stamp, n)) for n, part in enumerate(_PROSE)))
 
 

@@ -20,6 +20,9 @@ _Path = tuple[str, ...]  # the references that are being followed
 
 _UNSUPPORTED = ("not", "if", "contains", "dependentSchemas")
 _MAX_VALUES = 20_000
+# Below this many references, what may be left out is: types that refer to each other would
+# otherwise unfold in every order.
+_FULL_DEPTH = 3
 _MAX_MARKERS = 100  # a marker's part has two digits
 _IMPLIED_TYPES = {
     "object": ("properties", "required", "additionalProperties"),
@@ -74,7 +77,8 @@ class _Maker:
         if parts := schema.pop("allOf", None):
             return self._make_all(parts, schema, path, nth)
         if branches := schema.pop("anyOf", None) or schema.pop("oneOf", None):
-            ordered = sorted(branches, key=lambda branch: _types(_plain(branch)) == ["null"])
+            deep = len(path) > _FULL_DEPTH
+            ordered = sorted(branches, key=lambda each: (_types(_plain(each)) == ["null"]) != deep)
             return self._first((_both(branch, schema) for branch in ordered), path, nth)
         if "const" in schema:
             return schema["const"]
@@ -139,7 +143,7 @@ class _Maker:
         for name in dict.fromkeys([*fields, *required]):
             if name in required:
                 value[name] = self.make(fields.get(name, others), path, nth)
-            elif room > 0 and (self._stamp or least):
+            elif room > 0 and (least or (self._stamp and len(path) <= _FULL_DEPTH)):
                 try:
                     value[name] = self.make(fields[name], path, nth)
                     room -= 1
@@ -161,7 +165,7 @@ class _Maker:
         least, most = int(schema.get("minItems", 0)), int(schema.get("maxItems", 1 << 30))
         unique = schema.get("uniqueItems")
         items: list[Any] = []
-        for index in range(min(most, max(least, len(fixed), 1))):
+        for index in range(min(most, max(least, len(fixed), len(path) <= _FULL_DEPTH))):
             try:
                 item = self.make(fixed[index] if index < len(fixed) else rest, path, nth + index)
                 if unique and item in items:
@@ -245,7 +249,9 @@ def _pick(schema: Json, nth: int) -> Any:
     values = [value for value in schema["enum"] if value is not None] or schema["enum"]
     if not values:
         raise _Unfit("its enum is empty")
-    return values[nth % len(values)]
+    value = values[nth % len(values)]
+    # Gemini lists the values of every enum as strings.
+    return int(value) if schema.get("type") == "INTEGER" else value
 
 
 def _number(schema: Json, nth: int, *, whole: bool) -> int | float:

@@ -1,8 +1,9 @@
 """What the rest of the layer needs from an API."""
 
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from pytest_llmfault._model.faults import ErrorShape
 from pytest_llmfault._model.messages import Message, Reply, Request
@@ -12,6 +13,9 @@ from pytest_llmfault._wire.documents import Json
 from pytest_llmfault._wire.reading import Reading
 
 CREATED = 1_767_225_600  # a fixed instant, so that equal runs give equal bytes
+
+# in_chunk: the error is one more field of an ordinary chunk.
+EventShape = ErrorShape | Literal["in_chunk"]
 
 
 class Asked(NamedTuple):
@@ -64,7 +68,7 @@ class Api(ABC):
         return
 
     def write_error_events(
-        self, request: Request, body: Json, shape: ErrorShape, sent: Sequence[Chunk], so_far: Reply
+        self, request: Request, body: Json, shape: EventShape, sent: Sequence[Chunk], so_far: Reply
     ) -> list[Chunk]:
         """How a stream that has `sent` some events reports the error whose plain form is `body`."""
         return [Chunk(sse.event(body), settles=True)]
@@ -72,6 +76,10 @@ class Api(ABC):
     def write_failed(self, request: Request, body: Json, so_far: Reply) -> Json:
         """A plain 200 that says that it has failed."""
         return body
+
+    def write_value(self, request: Request, value: object) -> str:
+        """The text of a reply that holds a value of the requested schema."""
+        return json.dumps(value)
 
     def write_token_count(self, tokens: int) -> Json:
         return {"input_tokens": tokens}

@@ -2,12 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 
-from pytest_llmfault._model.faults import ErrorShape
 from pytest_llmfault._model.messages import Message, Reply, Request, ToolCall
 from pytest_llmfault._model.responses import Chunk
 from pytest_llmfault._wire import sse
 from pytest_llmfault._wire.apis import content
-from pytest_llmfault._wire.apis.base import CREATED, Api, Asked
+from pytest_llmfault._wire.apis.base import CREATED, Api, Asked, EventShape
 from pytest_llmfault._wire.chunking import pieces
 from pytest_llmfault._wire.documents import (
     Json,
@@ -85,9 +84,9 @@ class Chat(Api):
             choice["finish_reason"] = None
 
     def write_error_events(
-        self, request: Request, body: Json, shape: ErrorShape, sent: Sequence[Chunk], so_far: Reply
+        self, request: Request, body: Json, shape: EventShape, sent: Sequence[Chunk], so_far: Reply
     ) -> list[Chunk]:
-        if request.provider != "openrouter":
+        if shape != "in_chunk":
             return super().write_error_events(request, body, shape, sent, so_far)
         choices = _choices(request, "delta", {"content": ""}, None)
         chunk = _envelope(so_far, "chat.completion.chunk") | {"choices": choices} | body
@@ -126,9 +125,6 @@ def _read_choice(choice: Json, reading: Reading) -> None:
             continue
         function = as_object(call.get("function"))
         index = as_count(call.get("index")) or position
-        known = reading.calls.get(index)
-        if known and known.id and call.get("id") not in (None, "", known.id):
-            index = max(reading.calls) + 1  # some servers give every call the index 0
         reading.call(index, function.get("name"), call.get("id"), function.get("arguments"))
     reason = as_text(choice.get("finish_reason"))
     if reason in _FAILURES:

@@ -23,6 +23,7 @@ from pytest_llmfault._wire.reading import Finish, Reading
 _FILTERS = ("SAFETY", "RECITATION", "BLOCKLIST", "PROHIBITED_CONTENT", "SPII", "IMAGE_SAFETY")
 _FINISHES: dict[str, Finish] = {"MAX_TOKENS": "length", **dict.fromkeys(_FILTERS, "filtered")}
 _REASONS = {"length": "MAX_TOKENS", "filtered": "SAFETY"}
+_ENUM = "text/x.enum"  # the reply is one of the values, without quotes
 _MALFORMED = "MALFORMED_FUNCTION_CALL"
 
 
@@ -86,6 +87,10 @@ class Gemini(Api):
         for candidate in _repeated(data.get("candidates")):
             candidate.pop("finishReason", None)
 
+    def write_value(self, request: Request, value: object) -> str:
+        config = as_object(_get(dict(request.body), "generationConfig"))
+        return str(value) if _get(config, "responseMimeType") == _ENUM else json.dumps(value)
+
     def write_token_count(self, tokens: int) -> Json:
         return {"totalTokens": tokens}
 
@@ -112,7 +117,7 @@ def _parts(turn: Json) -> list[Json]:
 
 
 def _schema(config: Json) -> Json | None:
-    if _get(config, "responseMimeType") not in ("application/json", "text/x.enum"):
+    if _get(config, "responseMimeType") not in ("application/json", _ENUM):
         return None
     return as_object(_get(config, "responseJsonSchema") or _get(config, "responseSchema"))
 

@@ -2,12 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 
-from pytest_llmfault._model.faults import ErrorShape
 from pytest_llmfault._model.messages import Message, Reply, Request, ToolCall
 from pytest_llmfault._model.responses import Chunk
 from pytest_llmfault._wire import sse
 from pytest_llmfault._wire.apis import content
-from pytest_llmfault._wire.apis.base import Api, Asked
+from pytest_llmfault._wire.apis.base import Api, Asked, EventShape
 from pytest_llmfault._wire.chunking import pieces
 from pytest_llmfault._wire.documents import (
     Json,
@@ -101,7 +100,7 @@ class Messages(Api):
                 reading.ended = True
 
     def write_error_events(
-        self, request: Request, body: Json, shape: ErrorShape, sent: Sequence[Chunk], so_far: Reply
+        self, request: Request, body: Json, shape: EventShape, sent: Sequence[Chunk], so_far: Reply
     ) -> list[Chunk]:
         return [Chunk(sse.event(body, "error"), settles=True)]
 

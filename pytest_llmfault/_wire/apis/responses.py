@@ -2,12 +2,11 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from pytest_llmfault._model.faults import ErrorShape
 from pytest_llmfault._model.messages import Message, Reply, Request, ToolCall
 from pytest_llmfault._model.responses import Chunk
 from pytest_llmfault._wire import sse
 from pytest_llmfault._wire.apis import content
-from pytest_llmfault._wire.apis.base import CREATED, Api, Asked
+from pytest_llmfault._wire.apis.base import CREATED, Api, Asked, EventShape
 from pytest_llmfault._wire.chunking import pieces
 from pytest_llmfault._wire.documents import (
     Json,
@@ -113,7 +112,7 @@ class Responses(Api):
                 reading.ended = True
 
     def write_error_events(
-        self, request: Request, body: Json, shape: ErrorShape, sent: Sequence[Chunk], so_far: Reply
+        self, request: Request, body: Json, shape: EventShape, sent: Sequence[Chunk], so_far: Reply
     ) -> list[Chunk]:
         error = _coded(body)
         events = [] if sent else _opening(request, so_far)
@@ -211,7 +210,7 @@ def _response(request: Request, reply: Reply, status: str) -> Json:
 def _items(reply: Reply, status: str) -> list[Json]:
     items: list[Json] = []
     suffix = reply.id.removeprefix("resp_")
-    if reply.parts or not (reply.tool_calls or reply.finish == "filtered"):
+    if reply.parts:
         part = _part(reply, reply.text)
         items.append(
             {"id": f"msg_{suffix}", "type": "message", "role": "assistant", "content": [part]}

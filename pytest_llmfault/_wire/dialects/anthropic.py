@@ -1,0 +1,72 @@
+"""Anthropic's errors."""
+
+from pytest_llmfault._wire.dialects.base import EDGE, MODEL, ORPHAN, Dialect, Shape
+from pytest_llmfault._wire.documents import Json
+
+_ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    402: "billing_error",
+    403: "permission_error",
+    404: "not_found_error",
+    409: "conflict_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    504: "timeout_error",
+    529: "overloaded_error",
+}
+
+
+def _anthropic_body(shape: Shape, request_id: str) -> Json:
+    usual = "api_error" if shape.status >= 500 else "invalid_request_error"
+    error = {"type": _ANTHROPIC_TYPES.get(shape.status, usual), "message": shape.message}
+    if shape.bare:
+        return {"error": error}
+    return {"type": "error", "error": error, "request_id": request_id}
+
+
+_WOULD_EXCEED = "This request would exceed the rate limit for your organization of {limit} "
+
+ANTHROPIC = Dialect(
+    apis=("messages",),
+    body=_anthropic_body,
+    id_header="request-id",
+    stream_error="overloaded",
+    says_should_retry=True,
+    limit_headers="anthropic",
+    model_list={
+        "data": [
+            {
+                "type": "model",
+                "id": MODEL,
+                "display_name": "Simulated model",
+                "created_at": "2026-01-01T00:00:00Z",
+                "lifecycle": "active",
+            }
+        ],
+        "has_more": False,
+        "first_id": MODEL,
+        "last_id": MODEL,
+    },
+    shapes={
+        **EDGE,
+        "rate_limit": Shape(429, _WOULD_EXCEED + "requests per minute."),
+        "token_rate_limit": Shape(429, _WOULD_EXCEED + "input tokens per minute."),
+        "exceeds_token_limit": Shape(
+            429,
+            _WOULD_EXCEED + "input tokens per minute. Its {requested} tokens must be reduced.",
+        ),
+        "quota_exhausted": Shape(
+            400, "Your credit balance is too low to access the Anthropic API."
+        ),
+        "server_error": Shape(500, "Internal server error"),
+        "overloaded": Shape(529, "Overloaded"),
+        "context_overflow": Shape(400, "prompt is too long: {requested} tokens > {limit} maximum"),
+        "request_too_large": Shape(413, "Request exceeds the maximum size", bare=True),
+        "content_filter": Shape(400, "Output blocked by content filtering policy"),
+        "auth_error": Shape(401, "invalid x-api-key"),
+        "model_not_found": Shape(404, "model: {model}"),
+        ORPHAN: Shape(
+            400, "`tool_use` ids were found without `tool_result` blocks immediately after: {ids}."
+        ),
+    },
+)

@@ -1,0 +1,80 @@
+"""Gemini's errors."""
+
+from pytest_llmfault._wire.dialects.base import EDGE, MODEL, ORPHAN, Dialect, Shape
+from pytest_llmfault._wire.dialects.openai import OPENAI
+from pytest_llmfault._wire.documents import Json
+
+_GOOGLE_STATUSES = {
+    401: "UNAUTHENTICATED",
+    403: "PERMISSION_DENIED",
+    404: "NOT_FOUND",
+    409: "ABORTED",
+    429: "RESOURCE_EXHAUSTED",
+    499: "CANCELLED",
+    501: "UNIMPLEMENTED",
+    503: "UNAVAILABLE",
+    504: "DEADLINE_EXCEEDED",
+}
+
+
+def _gemini_body(shape: Shape, request_id: str) -> Json:
+    usual = "INTERNAL" if shape.status >= 500 else "INVALID_ARGUMENT"
+    status = _GOOGLE_STATUSES.get(shape.status, usual)
+    error = {"code": shape.status, "message": shape.message, "status": status}
+    return {"error": {**error, **shape.extra}}
+
+
+def _google_detail(kind: str, **fields: object) -> Json:
+    return {"details": [{"@type": f"type.googleapis.com/google.rpc.{kind}", **fields}]}
+
+
+def _google_quota(quota_id: str, more: str = "") -> Shape:
+    return Shape(
+        429,
+        "You exceeded your current quota, please check your plan and billing details. "
+        "Quota exceeded for model: {model}, limit: {limit}." + more,
+        extra=_google_detail("QuotaFailure", violations=[{"quotaId": quota_id}]),
+        wait=" Please retry in {seconds}s.",
+    )
+
+
+_GOOGLE_TOKENS = "GenerateContentInputTokensPerModelPerMinute"
+
+GEMINI = Dialect(
+    apis=("gemini",),
+    body=_gemini_body,
+    stream_error="overloaded",
+    retry_after="body",
+    limit_headers=None,
+    model_list={
+        "models": [{"name": f"models/{MODEL}", "supportedGenerationMethods": ["generateContent"]}],
+        **OPENAI.model_list,  # for its OpenAI-compatible endpoint
+    },
+    shapes={
+        **EDGE,
+        "rate_limit": _google_quota("GenerateRequestsPerMinutePerProjectPerModel"),
+        "token_rate_limit": _google_quota(_GOOGLE_TOKENS),
+        "exceeds_token_limit": _google_quota(
+            _GOOGLE_TOKENS, " The request's {requested} tokens must be reduced."
+        ),
+        "quota_exhausted": _google_quota("GenerateRequestsPerDayPerProjectPerModel"),
+        "overloaded": Shape(503, "The model is overloaded. Please try again later."),
+        "context_overflow": Shape(
+            400,
+            "The input token count ({requested}) exceeds the maximum number of tokens allowed "
+            "({limit}).",
+        ),
+        "request_too_large": Shape(413, "Request payload size exceeds the limit."),
+        "auth_error": Shape(
+            400,
+            "API key not valid. Please pass a valid API key.",
+            extra=_google_detail("ErrorInfo", reason="API_KEY_INVALID", domain="googleapis.com"),
+        ),
+        "model_not_found": Shape(404, "models/{model} is not found for API version v1beta."),
+        ORPHAN: Shape(
+            400,
+            "Please ensure that the number of function response parts is equal to the number of "
+            "function call parts of the function call turn.",
+        ),
+    },
+)
