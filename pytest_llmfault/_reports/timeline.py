@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Hashable, Iterator
 from dataclasses import dataclass, replace
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import Any
 
 from pytest_llmfault._checks import analyse
@@ -67,7 +67,7 @@ def _attempt_rows(record: Record, flagged: Collection[int]) -> Iterator[_Row]:
 
 def _calls_overlap(record: Record) -> bool:
     calls = record.calls
-    return any(b.start_order < a.end_order for a, b in zip(calls, calls[1:], strict=False))
+    return any(b.start_order < a.end_order for a, b in pairwise(calls))
 
 
 def _outcome(attempt: Attempt) -> str:
@@ -92,7 +92,7 @@ def _other_rows(record: Record, flagged: Collection[int]) -> Iterator[_Row]:
         yield _Row(call.start_order, call.started, text, "start")
         text = f"call {call.number} {_ending(call)}"
         is_flagged = call.number in flagged
-        likeness = "end", type(call.error), is_flagged
+        likeness = "end", type(call.error).__name__, is_flagged
         yield _Row(call.end_order, call.ended, text, likeness, is_flagged)
     for block in record.blocked_loops:
         text = f"  event loop blocked for {seconds(block.seconds)}"

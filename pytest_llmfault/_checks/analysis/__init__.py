@@ -105,7 +105,7 @@ class Analysis:
         return max(end, Moment(call.end_order, call.ended)) if call else end
 
     def let_go(self, attempt: Attempt) -> Moment:
-        """When the application stopped waiting for `attempt`, which may have gone on in a thread."""
+        """When the application stopped waiting for `attempt`, which may go on in a thread."""
         moments = [end_of(attempt)]
         if call := self.call_of(attempt):
             moments.append(max(start_of(attempt), Moment(call.end_order, call.ended)))

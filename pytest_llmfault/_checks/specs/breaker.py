@@ -148,8 +148,6 @@ class Breaker(Spec):
         )
         # An application that guards one provider mostly guards the others in the same way.
         other = lapse.target if ours.model != "*" else Target(lapse.target.provider)
-        if not is_ours and other == Target():
-            other = lapse.target
         seen = self._infer(analysis, ours if is_ours else other)
         if is_ours and isinstance(seen.contradiction, Refused | Passed):
             began = seen.streak[0].at if seen.streak else seen.contradiction.at
@@ -206,19 +204,15 @@ class Breaker(Spec):
     def _wrongly_refused(self, seen: Inference, event: Refused) -> Breach:
         who = f"call {event.call.number}" if event.call else "the application"
         skipped = f"{who} did not try {self.target}"
-        waiting = [state for state in seen.states if state.mode != "closed"]
-        if waiting and seen.refusals:
+        if any(state.mode != "closed" for state in seen.states):
             rule, expected = PROBE_MISSING, f"a probe after {seconds(self.reset_timeout)}"
             observed = f"{skipped}, {seconds(event.at.time - seen.streak[-1].at.time)} after its"
             observed += " last request"
-        elif waiting:
-            rule, expected = PROBE_MISSING, f"a probe after {seconds(self.reset_timeout)}"
-            observed = f"{skipped} at {seconds(event.at.time)}"
         else:
             state = max(seen.states)
-            rule = CLOSED_LATE if state.cause == "probes" and state.count <= 1 else OPENED_EARLY
+            rule = CLOSED_LATE if state.cause == "probes" and state.run <= 1 else OPENED_EARLY
             expected = f"requests to {self.target} until {count(self.fail_max, 'failure')} in a row"
-            observed = f"{skipped} after {count(state.count, 'failure')}"
+            observed = f"{skipped} after {count(state.run, 'failure')}"
         instead = [event.instead] if event.instead else []
         return rule.broken(
             self._evidence(seen) + instead, expected=expected, observed=observed, call=event.call

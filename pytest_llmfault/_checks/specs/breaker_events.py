@@ -167,7 +167,6 @@ def _refusals(
         if since < until:
             yield since, until.order, call, instead
     for step in analysis.steps:
-        first = step.legs[0].first
-        if first.call is None and step.legs[0].destination in after:
-            if not step.legs[0].maybe_longer:
-                yield start_of(first), first.start_order, None, first
+        leg = step.legs[0]
+        if leg.first.call is None and leg.destination in after and not leg.maybe_longer:
+            yield start_of(leg.first), leg.first.start_order, None, leg.first

@@ -14,7 +14,7 @@ from pytest_llmfault._checks.specs.breaker_events import Event, Passed, Refused,
 
 class State(NamedTuple):
     mode: Literal["closed", "open", "half-open"]
-    count: int = 0  # closed: failures in a row. half-open: successes in a row
+    run: int = 0  # closed: failures in a row. half-open: successes in a row
     # What led here. Closed: "probes", until the next success. Open: what failed.
     cause: Literal["", "threshold", "probe", "later probe", "probes"] = ""
     # It opened when a request failed, or as late as the application's next move.
@@ -74,7 +74,7 @@ class Inference:
             return False
         if all(state.mode == "open" for state in self.states) and states != self.states:
             self.clauses.add("lets a probe through")
-        elif all(state.cause == "probes" and state.count for state in self.states):
+        elif all(state.cause == "probes" and state.run for state in self.states):
             self.clauses.add("closes")
         self.states = states
         return True
@@ -135,15 +135,13 @@ class Inference:
     def _after_success(self, state: State) -> State:
         if state.mode == "closed":
             return CLOSED
-        if state.count + 1 >= self.success_threshold:
+        if state.run + 1 >= self.success_threshold:
             return State("closed", 0, "probes")
-        return State("half-open", state.count + 1)
+        return State("half-open", state.run + 1)
 
     def _after_failure(self, state: State, event: Settled) -> State:
         if state.mode == "half-open":
-            return State(
-                "open", 0, "later probe" if state.count else "probe", event.at, event.latest
-            )
-        if state.count + 1 >= self.fail_max:
+            return State("open", 0, "later probe" if state.run else "probe", event.at, event.latest)
+        if state.run + 1 >= self.fail_max:
             return State("open", 0, "threshold", event.at, event.latest, state.blames_caller)
-        return state._replace(count=state.count + 1)
+        return state._replace(run=state.run + 1)

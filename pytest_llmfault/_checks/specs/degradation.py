@@ -197,7 +197,7 @@ class _Judge:
         if self._has_a_tier_left(served, attempts):
             yield RAISED.broken(
                 causes[-1:],
-                expected=f"one of {', '.join(self.spec.tiers)} after {describe_failure(causes[-1])}",
+                expected=f"an answer in spite of {describe_failure(causes[-1])}",
                 observed=conduct.describe_ending(served.call),
                 call=served.call,
             )
@@ -240,14 +240,13 @@ class _Judge:
         )
         if breach:
             yield breach
-        if attempts and not served.fresh and not served.reused:
-            if not any(map(text_of, attempts)):
-                self.stock_answers.setdefault(squeeze(served.result.text), set()).add(served.prompt)
+        if attempts and not served.reused and not any(map(text_of, attempts)):
+            self.stock_answers.setdefault(squeeze(served.result.text), set()).add(served.prompt)
 
     def _bad_cache_entry(self, served: Served, claim: str | None) -> Breach | None:
-        if self.spec.cache == "exact":
-            if source := self.analysis.provenance.answer_to_another_prompt(served):
-                return replies.misdelivered(CACHED_OTHER_PROMPT, served, source, "error")
+        source = self.analysis.provenance.answer_to_another_prompt(served)
+        if source and self.spec.cache == "exact":
+            return replies.misdelivered(CACHED_OTHER_PROMPT, served, source, "error")
         if served.fresh or claim == "partial" or not served.reused:
             return None
         source = served.reused[0]
@@ -271,13 +270,13 @@ class _Judge:
             return None
         if any(map(may_be_whole, served.fresh)) or self.analysis.let_go(last) < end_of(last):
             return None
-        text = squeeze(served.result.text)
-        is_stock = served.result.is_text and bool(text) and text in self.stock_answers
-        if claim not in ("static", "cached") and not (
-            is_stock and self.analysis.provenance.is_traceable
-        ):
-            if claim or not served.reused or (len(attempts) == 1 and self.spec.cache == "similar"):
-                return None
+        if claim is None:
+            is_stock = served.result.is_text and squeeze(served.result.text) in self.stock_answers
+            is_worse = bool(served.reused) or (is_stock and self.analysis.provenance.is_traceable)
+        else:
+            is_worse = claim in ("static", "cached")
+        if not is_worse:
+            return None
         return REPLY_DISCARDED.broken(
             (last,),
             expected=f"the reply to #{last.number}",

@@ -204,20 +204,20 @@ class _Judge:
     def _disorder(self, legs: list[Leg]) -> Breach | None:
         for earlier, later in pairwise(legs):
             is_after = end_of(earlier.last).order < later.first.start_order
-            if self.spec.permanent == "stop" and is_after and self._is_permanent(earlier.last):
-                if self.spec.ordered or earlier.last.actor == later.first.actor:
-                    return AFTER_PERMANENT.broken(
-                        (earlier.last, later.first),
-                        expected=f"no further target after {describe_failure(earlier.last)}",
-                        observed=f"#{later.first.number} went to {later.destination}",
-                    )
-            if self.spec.ordered and self.rank[later] < self.rank[earlier]:
-                if earlier.first.call is not None or not later.maybe_longer:
-                    return OUT_OF_ORDER.broken(
-                        (earlier.first, later.first),
-                        expected=" before ".join(self.spec.targets),
-                        observed=f"{earlier.destination} before {later.destination}",
-                    )
+            in_turn = is_after and (self.spec.ordered or earlier.last.actor == later.first.actor)
+            if self.spec.permanent == "stop" and in_turn and self._is_permanent(earlier.last):
+                return AFTER_PERMANENT.broken(
+                    (earlier.last, later.first),
+                    expected=f"no further target after {describe_failure(earlier.last)}",
+                    observed=f"#{later.first.number} went to {later.destination}",
+                )
+            # Without `run`, a return to an earlier target may be the next call.
+            if self.spec.ordered and earlier.first.call and self.rank[later] < self.rank[earlier]:
+                return OUT_OF_ORDER.broken(
+                    (earlier.first, later.first),
+                    expected=" before ".join(self.spec.targets),
+                    observed=f"{earlier.destination} before {later.destination}",
+                )
         return self._skipped(legs) if self.spec.ordered else None
 
     def _skipped(self, legs: list[Leg]) -> Breach | None:
@@ -228,12 +228,8 @@ class _Judge:
             first = leg.first
             for rank in range(self.rank[earlier] + 1 if earlier else 0, self.rank[leg]):
                 rival = self.on_topic[leg.topic].get(rank)
-                if (
-                    rival
-                    and rival.first.start_order < first.start_order < end_of(rival.first).order
-                ):
-                    if first.started - rival.first.started <= self.analysis.instant:
-                        return self._raced(rival, leg)
+                if rival and self._began_together(rival.first, first):
+                    return self._raced(rival, leg)
                 # A call may stay with the target that it has fallen back to.
                 if self.first_use.get((scope_of(first), rank), first.number) < first.number:
                     continue
@@ -245,6 +241,10 @@ class _Judge:
                         observed=f"#{first.number} went to {leg.destination} without trying it",
                     )
         return None
+
+    def _began_together(self, earlier: Attempt, later: Attempt) -> bool:
+        overlap = earlier.start_order < later.start_order < end_of(earlier).order
+        return overlap and later.started - earlier.started <= self.analysis.instant
 
     def _is_excused(
         self, rank: int, call: Call[Any] | None, after: Attempt | None, until: Moment

@@ -128,13 +128,16 @@ class Timeouts(Spec):
                 return
             if gave_up:
                 yield phase
-        if self.total is not None and attempt.call is None:
-            if waited > analysis.at_most(self.total):
-                yield TOTAL.broken(
-                    (attempt,),
-                    expected=f"every call ends within {seconds(self.total)}",
-                    observed=f"{describe_failure(attempt)} alone took {seconds(waited)}",
-                )
+        if (
+            self.total is not None
+            and attempt.call is None
+            and waited > analysis.at_most(self.total)
+        ):
+            yield TOTAL.broken(
+                (attempt,),
+                expected=f"every call ends within {seconds(self.total)}",
+                observed=f"{describe_failure(attempt)} alone took {seconds(waited)}",
+            )
 
 
 def _kept_waiting(attempt: Attempt) -> bool:

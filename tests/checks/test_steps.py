@@ -1,0 +1,94 @@
+"""What counts as a retry, and what only looks like one."""
+
+import asyncio
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import pytest
+
+from pytest_llmfault import faults, specs
+from tests.checks.apps import async_gpt, chain, claude, found, gpt, retrying, sorry
+
+
+def test_waits_are_exact_without_run(llmfault):
+    llmfault.inject(faults.rate_limit(retry_after=30, times=2))
+    retrying(gpt)("hi")
+    assert llmfault.history.waits == [30, 30]
+
+
+def test_calling_twice_without_run_is_no_retry(llmfault):
+    llmfault.inject(faults.auth_error(), faults.rate_limit(retry_after=30))
+    for _ in range(2):
+        with pytest.raises(openai.APIError):
+            gpt("hi")
+    gpt("hi")
+    assert llmfault.history.waits == []
+    assert found(llmfault) == []
+
+
+def test_two_calls_are_never_confused(llmfault):
+    llmfault.inject(faults.auth_error())
+    llmfault.run(gpt, "hi")
+    time.sleep(1)
+    llmfault.run(gpt, "hi")
+    assert llmfault.history.waits == []
+
+
+def test_a_shortened_prompt_is_a_new_step(llmfault):
+    llmfault.inject(faults.context_overflow())
+    llmfault.run(chain(gpt, lambda prompt: gpt(prompt[:4])), "a long prompt")
+    assert found(llmfault) == []
+
+
+@pytest.mark.parametrize("failures", [1, 3])
+def test_a_batch_of_one_prompt_holds_no_retry(llmfault, failures):
+    llmfault.inject(faults.bad_request(times=failures))
+    llmfault.run(lambda: [chain(gpt, sorry)("hi") for _ in range(3)])
+    assert found(llmfault) == []
+
+
+def test_concurrent_like_prompts_keep_their_own_retries(llmfault):
+    async def ask(wait):
+        try:
+            return await async_gpt("hi")
+        except openai.APIError:
+            await asyncio.sleep(wait)
+            return await async_gpt("hi")
+
+    async def batch():
+        return await asyncio.gather(ask(1), ask(5))
+
+    llmfault.inject(faults.unavailable(times=2))
+    llmfault.run(batch)
+    assert llmfault.history.waits == [1, 5]
+
+
+def test_a_retry_after_the_applications_own_timeout_is_one(llmfault):
+    async def ask(prompt):
+        for wait in (1, 2, 0):
+            try:
+                return await asyncio.wait_for(async_gpt(prompt), 10)
+            except TimeoutError:
+                await asyncio.sleep(wait)
+        return None
+
+    llmfault.inject(faults.hang(times=2))
+    llmfault.run(ask, "hi")
+    assert llmfault.history.waits == [1, 2]
+    assert found(llmfault, specs.Retry(3, backoff=specs.Backoff(1)), specs.Timeouts(read=10)) == []
+
+
+def test_a_request_left_in_a_thread_was_given_up(llmfault):
+    pool = ThreadPoolExecutor()
+
+    def impatient(prompt):
+        return pool.submit(gpt, prompt, timeout=None).result(10)
+
+    llmfault.inject(faults.hang())
+    llmfault.run(chain(impatient, claude), "hi")
+    policy = specs.Fallback("openai", "anthropic"), specs.Timeouts(read=10, total=10)
+    assert found(llmfault, *policy) == []
+    pool.shutdown()
+    assert llmfault.history.attempts[0].endless
+    assert found(llmfault, *policy) == []
