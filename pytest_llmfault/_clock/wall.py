@@ -59,7 +59,10 @@ class WallTime:
         self._travel = self._traveller = None
 
     def _read(self) -> int:
-        if keeps_real_time(module_of(sys._getframe().f_back)):
+        caller = sys._getframe().f_back
+        while caller is not None and module_of(caller) == "time_machine":  # its older versions
+            caller = caller.f_back
+        if keeps_real_time(module_of(caller)):
             return time_machine.escape_hatch.time.time_ns()
         if (me := current()) is not None:
             waits.note_idle_read(me.scheduler)
