@@ -147,8 +147,9 @@ def take_turn(me: Participant, turn: Waiter) -> None:
     scheduler = me.scheduler
     with LOCK:
         if scheduler.closed:
-            leftovers[get_ident()] = me
-            silence_thread(threading.current_thread())
+            if scheduler.closing:  # otherwise the test goes on, in real time
+                leftovers[get_ident()] = me
+                silence_thread(threading.current_thread())
             return
         scheduler.bind(me, get_ident(), threading.current_thread())
     scheduler.block(turn)

@@ -225,6 +225,15 @@ def test_a_thread_in_real_work_at_exit_stops_at_its_next_request(make_clock):
     assert done == []
 
 
+def test_queued_work_goes_on_after_a_hand_over_to_real_time(clock):
+    with ThreadPoolExecutor(1) as pool:
+        futures = [pool.submit(time.sleep, seconds) for seconds in (100.01, 0.01)]
+        time.sleep(100)
+        clock.hand_over()
+    assert [future.exception() for future in futures] == [None, None]
+    assert clock.now >= 100.01
+
+
 def test_abort_wakes_sleeping_threads(clock):
     with ThreadPoolExecutor() as pool:
         futures = [pool.submit(time.sleep, 60), pool.submit(clock.wait, 60)]
