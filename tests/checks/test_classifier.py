@@ -15,13 +15,15 @@ class Severity(Enum):
 def severity(error):
     said = f"{error} {getattr(error, 'code', '')}".lower()
     status = getattr(error, "status_code", 500)
-    if any(word in said for word in ("too large", "too long", "context_length", "polic")):
+    if any(
+        word in said for word in ("too large", "too long", "be reduced", "context_length", "polic")
+    ):
         return Severity.DEGRADED
     if any(word in said for word in ("quota", "credit", "spend")):
         return Severity.PERMANENT
     if status == 413:
         return Severity.DEGRADED
-    return Severity.PERMANENT if 400 <= status < 429 else Severity.TRANSIENT
+    return Severity.PERMANENT if status in range(400, 405) or status == 422 else Severity.TRANSIENT
 
 
 @pytest.mark.parametrize(

@@ -48,6 +48,19 @@ def test_a_batch_of_one_prompt_holds_no_retry(llmfault, failures):
     assert found(llmfault) == []
 
 
+def test_a_batch_that_runs_the_chain_for_each_item_holds_no_retry(llmfault):
+    llmfault.outage(faults.rate_limit(retry_after=7))
+    llmfault.run(lambda: [chain(retrying(gpt), claude, sorry)("hi") for _ in range(2)])
+    assert found(llmfault, specs.Retry(3, target="openai")) == []
+
+
+def test_one_reply_split_into_a_list_is_no_batch(llmfault):
+    llmfault.reply("red\nblue")
+    llmfault.inject(faults.rate_limit(retry_after=7))
+    llmfault.run(lambda: retrying(gpt, obey=False)("hi").splitlines())
+    assert found(llmfault) == ["retry-after-ignored"]
+
+
 def test_concurrent_like_prompts_keep_their_own_retries(llmfault):
     async def ask(wait):
         try:

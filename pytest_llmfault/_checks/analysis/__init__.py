@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Hashable
 from functools import cached_property
+from itertools import groupby
 from typing import Any, TypeVar, cast
 
 from pytest_llmfault._checks.analysis.attempts import (
@@ -12,8 +13,10 @@ from pytest_llmfault._checks.analysis.attempts import (
     end_of,
     scope_of,
     start_of,
+    text_of,
 )
 from pytest_llmfault._checks.analysis.provenance import Provenance
+from pytest_llmfault._checks.analysis.results import leaves
 from pytest_llmfault._checks.analysis.steps import Leg, Step, find_legs, find_steps
 from pytest_llmfault._model.events import Attempt, Call, Record
 
@@ -167,10 +170,14 @@ def _is_batch(call: Call[Any]) -> bool:
             if len(set(prompts)) < len(prompts):
                 return True
     first = call.attempts[0]
-    if not isinstance(call.value, list) or first.stream:
+    if not isinstance(call.value, list) or len(call.value) < 2 or first.stream:
         return False
-    sent = sum(
-        not attempt.sdk_retry and destination_of(attempt) == destination_of(first)
-        for attempt in call.attempts
-    )
-    return len(call.value) == sent
+    reply = text_of(call.attempts[-1])
+    texts = {leaf for _, leaf in leaves(call.value) if isinstance(leaf, str)}
+    if sum(text in reply for text in texts) > 1:
+        return False  # one reply, parsed into a list
+    # Each item is one request or, with fallbacks, one round that begins at the first target.
+    is_first = [
+        destination_of(a) == destination_of(first) for a in call.attempts if not a.sdk_retry
+    ]
+    return len(call.value) in (sum(is_first), sum(begins for begins, _ in groupby(is_first)))
