@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar, cast, final, overload
 
 from pytest_llmfault._checks import Spec
+from pytest_llmfault._checks.metrics import Metrics, measure
 from pytest_llmfault._clock import Clock
 from pytest_llmfault._harness import tools
 from pytest_llmfault._harness.history import History
@@ -33,7 +34,6 @@ from pytest_llmfault._provider.replies import GivenReply, as_reply
 if TYPE_CHECKING:
     import hypothesis
 
-    from pytest_llmfault._checks.metrics import Metrics
     from pytest_llmfault._explore.coverage import Coverage
     from pytest_llmfault._harness.serving import Served
 
@@ -240,7 +240,10 @@ class LLMFault:
         """Has `clients` callers, who arrive over `ramp` seconds, each `ask` `calls` prompts."""
         check_load(ask, clients, calls, ramp)
         simulation = self._active
-        simulation.caller.complete(lambda: drive(simulation, ask, clients, calls, ramp), "load")
+        try:
+            simulation.caller.complete(lambda: drive(simulation, ask, clients, calls, ramp), "load")
+        finally:
+            simulation.raise_harness_errors()
         return self._metrics_of_load()
 
     async def aload(
@@ -363,14 +366,15 @@ class LLMFault:
     def _metrics_of_load(self) -> Metrics:
         self._simulation.raise_harness_errors()
         record = self._record()
-        from pytest_llmfault._checks.metrics import measure
-
         return measure(record, during=record.loads[-1])
 
     def _fork(self, *, seed: int) -> LLMFault:
         """A harness for one scenario: this one's options and scenery, and none of its faults."""
         fork = LLMFault()
-        fork._options = replace(self._options, seed=seed, allow_unfired=True)
+        cassette = self._simulation.provider.cassette if self._is_active else None
+        fork._options = replace(
+            self._options, seed=seed, allow_unfired=True, parent_cassette=cassette
+        )
         fork._arrangements, fork._scenery = list(self._scenery), list(self._scenery)
         return fork
 

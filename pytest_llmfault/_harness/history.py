@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, final
 
 from pytest_llmfault import _checks, _reports
+from pytest_llmfault._checks.metrics import Metrics, measure
 from pytest_llmfault._model.events import Attempt, Call, Record, ToolRun
 
 
@@ -33,6 +34,10 @@ class History:
     def waits(self) -> list[float]:
         """The seconds from each failed attempt's end to the start of its retry."""
         return list(_checks.analyse(self._record()).waits)
+
+    def metrics(self, *, tier: Callable[[Any], object] | None = None) -> Metrics:
+        """Rates, latencies, tiers, tokens and peaks. `tier` reads a result's tier, if it has one."""
+        return measure(self._record(), tier=tier)
 
     def timeline(self) -> str:
         """The history as the text that failures show."""

@@ -42,6 +42,7 @@ async def drive(
 
     try:
         await asyncio.gather(*map(client, range(clients)))
+        threads.shutdown()  # all idle, unlike after a cancellation
     finally:
         threads.shutdown(wait=False, cancel_futures=True)
         journal.loads.append((began, journal.next_order()))

@@ -88,7 +88,7 @@ class Simulation:
                 observer(self.provider.record(), self.findings)
         if self._passed:
             self.raise_harness_errors()
-            if self.provider.cassette:
+            if self.provider.cassette and not self._options.parent_cassette:
                 self.provider.cassette.save()
 
     def raise_harness_errors(self, raised: BaseException | None = None) -> None:
@@ -179,6 +179,8 @@ class Simulation:
 
 
 def _open_cassette(options: Options, hosts: _wire.Hosts) -> "Cassette | None":
+    if options.parent_cassette:
+        return options.parent_cassette.fork()
     if options.cassette is None:
         return None
     from pytest_llmfault._cassette import Cassette

@@ -60,6 +60,7 @@ class Attempt:
     timed_out: bool = field(default=False, repr=False)  # by the request's own timeout
     endless: bool = field(default=False, repr=False)  # nothing ended its wait, so we did
     closed: bool = field(default=True, repr=False)  # False while its response is held open
+    served: bool = field(default=False, repr=False)  # it came through the server's socket
     # A transport of the user's that the fault was answered above: its retries cannot be seen.
     bypassed_transport: str | None = field(default=None, repr=False)
 

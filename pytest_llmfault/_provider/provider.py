@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from functools import partial
 from typing import TYPE_CHECKING, NoReturn
 
@@ -64,6 +64,8 @@ class Provider:
         self.errors: list[BaseException] = []
         # Each host:port of our own servers, to which a request must really be sent.
         self.listening: set[str] = set()
+        # Told of each request before its fault is chosen, so that a sweep can aim one at it.
+        self.on_request: Callable[[Request], None] | None = None
         self._runaway: Runaway | None = None
         self._attempts_since_runaway = 0
 
@@ -113,6 +115,8 @@ class Provider:
         journal = self.journal
         with self.lock:
             now = self.clock.now
+            if self.on_request:
+                self.on_request(request)
             entry = self.take_fault(occasion)
             fault = entry.fault if entry and entry.fault.kind != "ok" else None
             admission = Admission()
@@ -133,6 +137,7 @@ class Provider:
                 start_order=journal.next_order(),
                 stamp=stamp_for(number, request, fault.kind if fault else None),
                 bypassed_transport=bypassed_transport,
+                served=sender is not None,
             )
             journal.attempts.append(attempt)
             if call:

@@ -1,0 +1,48 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint test-slow bench
+
+demo: .venv/demo.installed
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m fixtures.demo
+
+test: .venv/test.installed
+	$(BIN)/pytest -n auto -m "not slow" --ignore tests/frameworks
+
+lint: .venv/test.installed .venv/lint.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# The frameworks have an environment of their own, because they slow every start of pytest.
+test-slow: .venv/test.installed .venv-frameworks/installed
+	npm install --no-audit --no-fund --no-package-lock --prefix tests/server/node
+	$(BIN)/pytest -n auto -m slow --ignore tests/frameworks --ignore tests/test_docs.py
+	.venv-frameworks/bin/pytest -n auto tests/frameworks tests/test_docs.py
+
+bench: .venv/test.installed .venv-llmock/installed
+	$(BIN)/python -m benchmarks
+
+define new_environment
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet "pip>=25.1"
+endef
+
+.venv/created:
+	$(new_environment)
+	touch $@
+
+.venv/%.installed: pyproject.toml .venv/created
+	$(BIN)/python -m pip install --quiet --editable . --group $*
+	touch $@
+
+.venv-frameworks/installed: pyproject.toml
+	$(new_environment)
+	$(@D)/bin/python -m pip install --quiet --editable . --group frameworks
+	touch $@
+
+.venv-llmock/installed:
+	$(new_environment)
+	$(@D)/bin/python -m pip install --quiet llmock==0.2.2
+	touch $@
