@@ -54,6 +54,12 @@ def test_a_batch_that_runs_the_chain_for_each_item_holds_no_retry(llmfault):
     assert found(llmfault, specs.Retry(3, target="openai")) == []
 
 
+def test_a_slow_answer_shows_a_batch_too(llmfault):
+    llmfault.inject(faults.latency(5), faults.bad_request(times=2))
+    llmfault.run(lambda: " ".join(chain(gpt, sorry)("hi") for _ in range(3)))
+    assert found(llmfault) == []
+
+
 def test_one_reply_split_into_a_list_is_no_batch(llmfault):
     llmfault.reply("red\nblue")
     llmfault.inject(faults.rate_limit(retry_after=7))

@@ -96,17 +96,18 @@ class _LegFinder:
 
     def _survey(self, attempts: Sequence[Attempt], topics: Sequence[int]) -> None:
         """Finds the topics asked again after an answer: the sign of a batch of like prompts."""
-        answered: set[Hashable] = set()
+        answered: dict[Hashable, float] = {}
         asked: set[Hashable] = set()
         for attempt, topic in zip(attempts, topics, strict=True):
             self._final[topic, attempt.actor] = attempt
             for key in (topic, attempt.actor), (topic, None):
                 line = key, destination_of(attempt)
-                if key in answered and line in asked and not attempt.sdk_retry:
+                is_answered = key in answered and answered[key] < attempt.start_order
+                if is_answered and line in asked and not attempt.sdk_retry:
                     self._repeated.add(key)
                 asked.add(line)
-                if attempt.outcome == "ok" and not stalls(attempt):
-                    answered.add(key)
+                if attempt.outcome == "ok":
+                    answered.setdefault(key, end_of(attempt).order)
 
     def _place(self, attempt: Attempt, topic: int) -> None:
         destination = destination_of(attempt)
