@@ -6,6 +6,7 @@ from typing import Any, final
 from pytest_llmfault import _checks, _reports
 from pytest_llmfault._checks.metrics import Metrics, measure
 from pytest_llmfault._model.events import Attempt, Call, Record, ToolRun
+from pytest_llmfault._reports.json_text import history_json
 
 
 @final
@@ -42,6 +43,10 @@ class History:
     def timeline(self) -> str:
         """The history as the text that failures show."""
         return _reports.timeline(self._record())
+
+    def to_json(self) -> str:
+        """The whole history as JSON text, with API keys masked and long texts cut short."""
+        return history_json(self._record())
 
     def __repr__(self) -> str:
         record = self._record()
