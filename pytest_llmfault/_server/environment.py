@@ -1,0 +1,53 @@
+"""The variables that point a process's SDKs at the server."""
+
+import os
+import re
+
+from pytest_llmfault._model.keys import DUMMY_KEY, KEY_VARIABLES
+
+# Each variable's path on the server. Frameworks have names of their own, which they prefer.
+_BASE_URLS = {
+    "OPENAI_BASE_URL": "/v1",
+    "OPENAI_API_BASE": "/v1",
+    "ANTHROPIC_BASE_URL": "",
+    "ANTHROPIC_API_BASE": "",
+    "ANTHROPIC_API_URL": "",
+    "GOOGLE_GEMINI_BASE_URL": "",
+    "GEMINI_API_BASE": "/v1beta",
+    "AZURE_OPENAI_ENDPOINT": "/azure",
+}
+_NUMBERED_KEY = re.compile(re.escape(DUMMY_KEY) + r"-\d+")
+_KEY_HEADERS = ("authorization", "x-api-key", "api-key", "x-goog-api-key")
+
+
+def variables(url: str, *, key: str = DUMMY_KEY, speaks_openai: str = "openai") -> dict[str, str]:
+    """What to set. `speaks_openai` is the provider that OpenAI's SDK is to reach."""
+    prefix = "" if speaks_openai == "openai" else f"/{speaks_openai}"
+    urls = {
+        name: url + (prefix if name.startswith("OPENAI_") else "") + path
+        for name, path in _BASE_URLS.items()
+    }
+    keys = {
+        name: key
+        for usual, *others in KEY_VARIABLES
+        for name in (usual, *filter(os.environ.get, others))
+    }
+    return urls | keys | dict.fromkeys(("NO_PROXY", "no_proxy"), _unproxied(url))
+
+
+def environment(url: str, caller: int) -> dict[str, str]:
+    """This process's environment with the variables set, and keys that name the `caller`."""
+    return {**os.environ, **variables(url, key=f"{DUMMY_KEY}-{caller}")}
+
+
+def caller_behind(headers: dict[str, str]) -> str:
+    """The numbered key that a request carries, if any. No other key is looked at."""
+    match = _NUMBERED_KEY.search(" ".join(headers.get(name, "") for name in _KEY_HEADERS))
+    return match[0] if match else ""
+
+
+def _unproxied(url: str) -> str:
+    host = url.removeprefix("http://").rpartition(":")[0].strip("[]")
+    listed = f"{os.environ.get('NO_PROXY', '')},{os.environ.get('no_proxy', '')}".split(",")
+    hosts = dict.fromkeys(filter(None, map(str.strip, (*listed, host, "localhost"))))
+    return "*" if "*" in hosts else ",".join(hosts)
