@@ -14,7 +14,7 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pytest_llmfault import LLMFault, faults
+from pytest_llmfault import LLMFault, faults, specs
 from pytest_llmfault._cassette import Cassette
 from pytest_llmfault._model.errors import HarnessError
 from pytest_llmfault._wire import Hosts, recognize
@@ -294,3 +294,17 @@ def test_an_async_client_records_and_replays(provider, path, stream):
         with LLMFault(cassette=path, record="once") as llm:
             assert llm.run(application).result() == FIRST
     assert len(provider.seen) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", ["once", "all"])
+def test_verify_keeps_every_call_that_it_pays_for(provider, path, mode):
+    retrying = provider.client.with_options(max_retries=2)
+    with LLMFault(cassette=path, record=mode) as llm:
+        llm.verify(
+            lambda: lambda prompt: ask(prompt, retrying),
+            specs.Retry(max_attempts=3),
+            prompts=["a"],
+            ignore=["bad-reply-accepted", "unexpected-error"],
+        )
+    assert len(provider.seen) == len(interactions(path))
