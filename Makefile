@@ -44,5 +44,5 @@ endef
 
 .venv-llmock/installed:
 	$(new_environment)
-	$(@D)/bin/python -m pip install --quiet llmock==0.2.2
+	$(@D)/bin/python -m pip install --quiet llmock==0.2.2 openai pybreaker pytest
 	touch $@

@@ -29,7 +29,7 @@ _HIGH_RETRY_RATE, _HIGH_FALLBACK_RATE, _SLOW_P95 = 0.2, 0.1, 1.5
 @final
 @dataclass(frozen=True, kw_only=True)
 class Metrics:
-    """Rates are shares from 0 to 1, and times are seconds. What needs a call is None without one."""
+    """Rates are shares from 0 to 1, and times are seconds. What needs calls is None without."""
 
     calls: int
     attempts: int

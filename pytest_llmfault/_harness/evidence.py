@@ -5,9 +5,11 @@ from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager
 
 from pytest_llmfault import _reports
+from pytest_llmfault._harness.tools import runs_seen
 from pytest_llmfault._model.errors import NotExercised
 from pytest_llmfault._model.events import Record
 from pytest_llmfault._model.project import projects
+from pytest_llmfault._model.targets import TOOL
 from pytest_llmfault._provider.schedule import Entry
 
 __tracebackhide__ = True
@@ -49,10 +51,8 @@ def unfired(entry: Entry, record: Record) -> str:
         what = f"{entry} fired only {entry.fired} of {entry.times} times."
     else:
         what = f"{entry} never fired."
-    return (
-        f"{what}\n{requests_seen(record)}\n"
-        "  If that is as it should be, pass allow_unfired=True or call heal()."
-    )
+    seen = runs_seen(record) if entry.target.provider == TOOL else requests_seen(record)
+    return f"{what}\n{seen}\n  If that is as it should be, pass allow_unfired=True or call heal()."
 
 
 def requests_seen(record: Record) -> str:

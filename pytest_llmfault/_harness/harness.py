@@ -6,11 +6,12 @@ import glob
 import math
 import os
 import re
+import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self, TypeVar, cast, final, overload
+from typing import TYPE_CHECKING, Any, Self, TypeVar, final, overload
 
 from pytest_llmfault._checks import Spec
 from pytest_llmfault._checks.metrics import Metrics, measure
@@ -21,6 +22,7 @@ from pytest_llmfault._harness.load import check_load, drive
 from pytest_llmfault._harness.options import Options
 from pytest_llmfault._harness.sdk_errors import raised_for, sdk_errors
 from pytest_llmfault._harness.simulation import Simulation, hosts_for
+from pytest_llmfault._intercept.patches import active_provider
 from pytest_llmfault._model.catalogue import as_fault
 from pytest_llmfault._model.errors import Finding
 from pytest_llmfault._model.events import Call, Record
@@ -82,6 +84,7 @@ class LLMFault:
         )
         self._current: Simulation | None = None
         self._is_active = False
+        self._has_forked = False
         # What the test has set up, to set up again on entry. Forks repeat only the scenery.
         self._arrangements: list[_Arrangement] = []
         self._scenery: list[_Arrangement] = []
@@ -92,6 +95,7 @@ class LLMFault:
         if self._is_active:
             raise RuntimeError("This LLMFault is active already; the fixture enters it for you.")
         simulation = Simulation(self._options)
+        simulation.provider.invocations.test_code = sys._getframe(1).f_code
         simulation.start()
         try:
             for arrange in self._arrangements:
@@ -196,7 +200,11 @@ class LLMFault:
             ("reply", replies, {"target": target}),
         )
 
-    def tool(self, tool: T, *faults: Fault | str, name: str | None = None) -> T:
+    @overload
+    def tool(self, tool: str, *faults: Fault | str, name: str | None = None) -> Any: ...
+    @overload
+    def tool(self, tool: T, *faults: Fault | str, name: str | None = None) -> T: ...
+    def tool(self, tool: Any, *faults: Fault | str, name: str | None = None) -> Any:
         """Records a tool's runs, and gives them a script of faults.
 
         A function comes back wrapped. A dotted path or a framework's tool object is patched in
@@ -205,9 +213,12 @@ class LLMFault:
         found = tools.resolve(tool, name)
         script = [as_fault(fault) for fault in faults]
         if patch := found.patch:
-            self._arrange(lambda simulation: simulation.on_stop(patch()))
+            # Inside `make_app` a scenario is running, whose reproduction calls `make_app` again.
+            in_scenario = self._is_active and active_provider() is not self._simulation.provider
+            call = None if in_scenario else ("tool", (tool,), {"name": name})
+            self._arrange(lambda simulation: simulation.on_stop(patch()), call)
         self._add_script(script, Target(TOOL, glob.escape(found.name)))
-        return cast(T, found.handle)
+        return found.handle
 
     @overload
     def run(
@@ -370,6 +381,7 @@ class LLMFault:
 
     def _fork(self, *, seed: int) -> LLMFault:
         """A harness for one scenario: this one's options and scenery, and none of its faults."""
+        self._has_forked = True
         fork = LLMFault()
         cassette = self._simulation.provider.cassette if self._is_active else None
         fork._options = replace(

@@ -1,5 +1,6 @@
 """Asks the installed SDKs what they raise for a fault."""
 
+import atexit
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
@@ -89,3 +90,7 @@ def sdk_errors() -> tuple[SdkError, ...]:
         for stream in (False, True)
         if (error := raised_for(fault, sdk, stream)) is not None
     )
+
+
+# Their tracebacks hold the SDKs' stream generators, which complain if closed in the last moments.
+atexit.register(sdk_errors.cache_clear)

@@ -82,6 +82,7 @@ class Simulation:
         self._concluded = True
 
     def stop(self) -> None:
+        self.provider.invocations.forget()
         self._exits.close()
         if self._options.upstream != "synthetic":
             for observer in projects[-1].observers:
@@ -153,7 +154,7 @@ class Simulation:
             shown[site, index] = advice and f"Nothing exercised {spec!r}. {advice}"
         if not specs:
             idle = f"check() had nothing to judge.\n{evidence.requests_seen(record)}"
-            shown[site] = None if record.attempts else idle
+            shown[site] = None if record.attempts or record.tool_runs else idle
         evidence.require(shown, of_any_example=True)
 
     def _require_fired(self) -> None:

@@ -50,6 +50,8 @@ class Attempt:
     call: int | None = None  # the number of the call that caused it
 
     actor: int = field(default=0, repr=False)  # one number for each task or thread
+    # Without `run`: one number for each call that the test made, or 0 if that cannot be told.
+    invocation: int = field(default=0, repr=False)
     site: Site | None = field(default=None, repr=False)
     start_order: int = field(default=0, repr=False)
     end_order: int | None = field(default=None, repr=False)

@@ -1,8 +1,11 @@
 """The harness's life within one test: set up first, judged in the call phase, torn down last."""
 
+import inspect
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from types import CodeType
+from typing import Any
 
 import pytest
 
@@ -83,6 +86,7 @@ def run_once(item: pytest.Item, runtest: pytest_private.Runtest) -> None:
 def judging(item: pytest.Item, harness: LLMFault) -> Iterator[None]:
     """Fails the test's body for what went wrong behind its back, and explains any failure."""
     simulation = harness._simulation
+    simulation.provider.invocations.test_code = _code_of(item)
     try:
         try:
             yield
@@ -92,11 +96,19 @@ def judging(item: pytest.Item, harness: LLMFault) -> Iterator[None]:
         simulation.conclude(None)
     except (Exception, pytest.fail.Exception) as error:
         pytest_private.drop_report_section(item, "llmfault")
+        if harness._has_forked and isinstance(error, SpecViolation):
+            # That of hundreds of scenarios, most of which passed.
+            pytest_private.forget_captured_output(item)
         if not isinstance(error, SpecViolation | Runaway) and harness.history.attempts:
             item.add_report_section("call", "llmfault", harness.history.timeline())
         if not isinstance(error, SpecViolation) and (lines := simulation.reproduction()):
             error.add_note(f"\nTo reproduce, put this in place of the drawn plan:\n\n{lines}")
         raise
+
+
+def _code_of(item: Any) -> CodeType | None:
+    test = item.obj.hypothesis.inner_test if is_under_given(item) else item.function
+    return getattr(inspect.unwrap(test), "__code__", None)
 
 
 @contextmanager

@@ -2,11 +2,12 @@
 
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
 from _pytest.logging import caplog_handler_key
+from _pytest.outcomes import OutcomeException
 from _pytest.tmpdir import tmppath_result_key
 
 __tracebackhide__ = True
@@ -53,11 +54,11 @@ def rebuild_function_fixtures(item: Any) -> None:
         vars(item).pop("_instance", None)
         item._obj = None
     item._initrequest()
-    _forget_captured_output(item)
+    forget_captured_output(item)
     state.setup(item)
 
 
-def _forget_captured_output(item: Any) -> None:
+def forget_captured_output(item: Any) -> None:
     """So that a failure shows the output of its own example alone."""
     plugins = item.config.pluginmanager
     if handler := item.stash.get(caplog_handler_key, None):
@@ -83,3 +84,75 @@ def list_warning(item: Any, warning: Warning) -> None:
             "location": None,
         }
     )
+
+
+def fixture_functions(item: Any) -> list[Callable[..., object]]:
+    return [each.func for stack in item._fixtureinfo.name2fixturedefs.values() for each in stack]
+
+
+def tear_down_to(session: Any, keep: Any) -> None:
+    """Tears down the fixtures that `keep` does not share. Ordinary runs report their errors."""
+    with suppress(Exception, BaseExceptionGroup, OutcomeException):
+        session._setupstate.teardown_exact(keep)
+
+
+@contextmanager
+def fresh_run(item: Any) -> Iterator[None]:
+    """Makes a finished test ready to be set up again, and then drops what that run kept."""
+    item.stash.setdefault(tmppath_result_key, {})
+    if item.cls is not None:
+        vars(item).pop("_instance", None)
+        item._obj = None
+    item._initrequest()
+    sections, properties = len(item._report_sections), len(item.user_properties)
+    try:
+        yield
+    finally:
+        del item._report_sections[sections:], item.user_properties[properties:]
+        vars(item).pop("_excinfo", None)
+        item._request, item.funcargs = False, None
+
+
+class _Mute:
+    def __call__(self, **_: object) -> None:
+        pass
+
+    call_historic = __call__
+
+
+class _Unreported:
+    pytest_runtest_logreport = pytest_exception_interact = pytest_warning_recorded = _Mute()
+
+    def __init__(self, hooks: Any) -> None:
+        self._hooks = hooks
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._hooks, name)
+
+
+@contextmanager
+def unreported(item: Any) -> Iterator[None]:
+    """Keeps the subtests and warnings of a test's reruns from the terminal and the debugger."""
+    session = item.session
+    hooks_for = session.gethookproxy
+    session.gethookproxy = lambda path: _Unreported(hooks_for(path))
+    try:
+        yield
+    finally:
+        del session.gethookproxy
+
+
+def log_late_report(item: Any, report: Any) -> None:
+    """Logs a report after the last test. An xdist worker's own hook would refuse it."""
+    config = item.config
+    for plugin in config.pluginmanager.get_plugins():
+        if type(plugin).__name__ == "WorkerInteractor":
+            data = config.hook.pytest_report_to_serializable(config=config, report=report)
+            data.update(
+                item_index=plugin.item_index,
+                worker_id=plugin.workerid,
+                testrun_uid=plugin.testrunuid,
+            )
+            plugin.sendevent("testreport", data=data)
+            return
+    item.ihook.pytest_runtest_logreport(report=report)

@@ -16,6 +16,7 @@ from pytest_llmfault._model.responses import Response
 from pytest_llmfault._provider.capacity import Admission, Capacity
 from pytest_llmfault._provider.detours import Detours
 from pytest_llmfault._provider.exchange import Exchange
+from pytest_llmfault._provider.invocations import Invocations
 from pytest_llmfault._provider.journal import Journal
 from pytest_llmfault._provider.replies import Replies
 from pytest_llmfault._provider.runaway import RunawayWatch
@@ -53,6 +54,7 @@ class Provider:
             )
         self.lock = threading.RLock()
         self.journal = Journal(self.clock)
+        self.invocations = Invocations()
         self.schedule = Schedule(seed)
         self.replies = Replies()
         self.capacity = Capacity()
@@ -133,6 +135,7 @@ class Provider:
                 sdk_retry=sdk_retry,
                 call=call.number if call else None,
                 actor=journal.actor(sender),
+                invocation=0 if call else self.invocations.current(),
                 site=application_site(),
                 start_order=journal.next_order(),
                 stamp=stamp_for(number, request, fault.kind if fault else None),

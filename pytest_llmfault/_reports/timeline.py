@@ -1,6 +1,7 @@
 """A history as a short table, in simulated seconds."""
 
-from collections.abc import Collection, Hashable, Iterator
+import logging
+from collections.abc import Collection, Hashable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import groupby, pairwise
 from typing import Any
@@ -30,6 +31,7 @@ class _Row:
 def timeline(record: Record, attempts: Collection[int] = (), calls: Collection[int] = ()) -> str:
     """One line for each event. Those of the numbered `attempts` and `calls` are flagged."""
     rows = [*_attempt_rows(record, attempts), *_other_rows(record, calls)]
+    rows += [*_tool_rows(record), *_log_rows(record)]
     if not rows:
         return "(no requests)"
     rows.sort(key=lambda row: row.order)
@@ -87,7 +89,7 @@ def _outcome(attempt: Attempt) -> str:
 
 def _other_rows(record: Record, flagged: Collection[int]) -> Iterator[_Row]:
     for call in record.calls:
-        given = [*map(_brief, call.args), *(f"{k}={_brief(v)}" for k, v in call.kwargs.items())]
+        given = [*map(_brief, call.args), *_keywords(call.kwargs)]
         text = f"call {call.number}: {call.name}({', '.join(given)})"
         yield _Row(call.start_order, call.started, text, "start")
         text = f"call {call.number} {_ending(call)}"
@@ -97,6 +99,33 @@ def _other_rows(record: Record, flagged: Collection[int]) -> Iterator[_Row]:
     for block in record.blocked_loops:
         text = f"  event loop blocked for {seconds(block.seconds)}"
         yield _Row(block.order, block.at, text, text)
+
+
+def _tool_rows(record: Record) -> Iterator[_Row]:
+    for run in record.tool_runs:
+        if run.ended is None:
+            ending = "still running"
+        elif run.outcome == "ok":
+            ending = f"returned {_brief(run.value)}"
+        else:
+            ending = f"raised {describe_error(run.error)}" if run.error else run.outcome
+        if run.ended is not None and run.ended > run.started:
+            ending += f" after {seconds(run.ended - run.started)}"
+        if run.fault:
+            ending += f"  ({run.fault.kind}{', its work done' * run.did_work})"
+        text = f"  tool {run.name}({', '.join(_keywords(run.arguments))}) {ending}"
+        yield _Row(run.start_order, run.started, text, ("tool", run.name, run.outcome))
+
+
+def _log_rows(record: Record) -> Iterator[_Row]:
+    for line in record.logs:
+        level = logging.getLevelName(line.level)
+        text = " ".join([f"  log {level}", excerpt(line.message, 80), *_keywords(line.fields)[:6]])
+        yield _Row(line.order, line.at, text, ("log", line.logger, level))
+
+
+def _keywords(values: Mapping[str, object]) -> list[str]:
+    return [f"{name}={_brief(value)}" for name, value in values.items()]
 
 
 def _ending(call: Call[Any]) -> str:

@@ -17,8 +17,8 @@ from pytest_llmfault._checks.analysis.attempts import (
 )
 from pytest_llmfault._checks.analysis.provenance import Provenance
 from pytest_llmfault._checks.analysis.results import leaves
-from pytest_llmfault._checks.analysis.steps import Leg, Step, find_legs, find_steps
-from pytest_llmfault._model.events import Attempt, Call, Record
+from pytest_llmfault._checks.analysis.steps import Leg, Resend, Step, find_legs, find_steps
+from pytest_llmfault._model.events import Attempt, Call, Record, ToolRun
 
 T = TypeVar("T")
 
@@ -67,11 +67,15 @@ class Analysis:
         return find_steps(self.legs)
 
     @cached_property
+    def timed_resends(self) -> list[Resend]:
+        """The retries whose wait is known, in order."""
+        resends = (r for leg in self.legs for r in leg.resends if r.wait is not None)
+        return sorted(resends, key=lambda resend: resend.attempt.number)
+
+    @cached_property
     def waits(self) -> list[float]:
         """From each failed attempt's end to its retry's start, in the order of the retries."""
-        resends = [resend for leg in self.legs for resend in leg.resends]
-        resends.sort(key=lambda resend: resend.attempt.number)
-        return [resend.wait for resend in resends if resend.wait is not None]
+        return [resend.wait or 0.0 for resend in self.timed_resends]
 
     @cached_property
     def provenance(self) -> Provenance:
@@ -120,8 +124,9 @@ class Analysis:
     @cached_property
     def first_trouble(self) -> float:
         """The order at which the first fault fired."""
-        troubled = (a for a in self.record.attempts if a.fault is not None or a.outcome != "ok")
-        return next((attempt.start_order for attempt in troubled), float("inf"))
+        events: tuple[Attempt | ToolRun, ...] = (*self.record.attempts, *self.record.tool_runs)
+        troubled = (e.start_order for e in events if e.fault is not None or e.outcome != "ok")
+        return min(troubled, default=float("inf"))
 
     def was_interrupted(self, leg: Leg) -> bool:
         """Whether something other than the application's policy may have ended `leg`."""

@@ -1,6 +1,7 @@
 """What can be told from one attempt alone."""
 
 from collections.abc import Hashable
+from dataclasses import replace
 from typing import NamedTuple
 
 from pytest_llmfault import faults
@@ -89,7 +90,16 @@ def fault_met(attempt: Attempt) -> Fault | None:
     fault = attempt.fault
     if attempt.status is None and (attempt.timed_out or attempt.outcome == "cancelled"):
         return fault if fault and isinstance(fault.effect, NoResponse) else _HANG
-    return _HANG if fault is None or isinstance(fault.effect, Delay) else fault
+    if fault is None or isinstance(fault.effect, Delay):
+        return _HANG
+    return as_told_by(attempt.provider, fault)
+
+
+def as_told_by(provider: str, fault: Fault) -> Fault:
+    """A fault that the provider has no documented way to tell from a rate limit may be resent."""
+    if fault.kind == "exceeds_token_limit" and provider in ("anthropic", "gemini"):
+        return replace(fault, severity="transient", resend="allowed")
+    return fault
 
 
 def header_of(fault: Fault, name: str) -> str | None:

@@ -127,6 +127,23 @@ class Provenance:
             return served.reused[0]
         return None
 
+    def answer_to_a_neighbour(self, served: Served) -> Attempt | None:
+        """The source of a result whose request held an overlapping call's prompt, not its own."""
+        call, own = served.call, set(filter(None, served.prompt))
+        if served.failed or not served.fresh or not own:
+            return None
+        sent = [_words(m.content) for source in served.fresh for m in source.request.messages]
+        if any(part in text for part in own for text in sent):
+            return None
+        question = f" {_question(served.fresh[-1])} "
+        theirs = (
+            part
+            for other in self
+            if other.call.start_order < call.end_order and call.start_order < other.call.end_order
+            for part in other.prompt
+        )
+        return served.fresh[-1] if any(p and f" {p} " in question for p in theirs) else None
+
     def _asked_otherwise(self, served: Served, source: Attempt) -> bool:
         attempts = served.call.attempts
         if any(quotes(attempt, source) for attempt in attempts):

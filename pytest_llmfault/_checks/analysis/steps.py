@@ -71,6 +71,11 @@ def _left_behind(earlier: Attempt, later: Attempt) -> bool:
     return stalls(earlier) and later.started > earlier.started
 
 
+def _in_one_call(earlier: Attempt, later: Attempt) -> bool:
+    """Whether two attempts on one topic are known to belong together."""
+    return later.call is not None or 0 != earlier.invocation == later.invocation
+
+
 class _LegFinder:
     """Tells retries from requests that merely look alike, by who sent them and when."""
 
@@ -145,7 +150,7 @@ class _LegFinder:
     def _looks_like_batch(self, leg: Leg, attempt: Attempt) -> bool:
         actor = attempt.actor if attempt.actor == leg.last.actor else None
         repeated = (leg.topic, actor) in self._repeated
-        return attempt.call is not None and (repeated or (attempt.call in self._batches))
+        return _in_one_call(leg.last, attempt) and (repeated or attempt.call in self._batches)
 
     def _is_resend(self, leg: Leg, attempt: Attempt) -> bool:
         failed = leg.last
@@ -155,7 +160,7 @@ class _LegFinder:
             return attempt.sdk_retry == failed.sdk_retry + 1
         if attempt.actor == failed.actor:
             before = self._latest[leg.topic, attempt.actor]
-            in_doubt = attempt.call is None or self._looks_like_batch(leg, attempt)
+            in_doubt = not _in_one_call(failed, attempt) or self._looks_like_batch(leg, attempt)
         elif self._final[leg.topic, failed.actor].number > attempt.number:
             return False  # the task that failed goes on by itself
         else:
@@ -168,7 +173,9 @@ class _LegFinder:
     def _extend(self, leg: Leg, attempt: Attempt) -> None:
         failed, end = leg.last, end_of(leg.last)
         if not attempt.sdk_retry and (
-            self._looks_like_batch(leg, attempt) or (attempt.call is None and leg.maybe_longer)
+            self._looks_like_batch(leg, attempt)
+            or (not _in_one_call(failed, attempt) and leg.maybe_longer)
+            or attempt.invocation != failed.invocation
         ):
             leg.maybe_several = leg.maybe_longer = True
         wait = round(attempt.started - end.time, 9) if end.order < attempt.start_order else None

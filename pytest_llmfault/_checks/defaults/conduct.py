@@ -16,7 +16,7 @@ _PACKAGE = str(Path(__file__).parents[2])
 
 NO_TIMEOUT = Rule(
     "no-timeout",
-    "A request would have waited for ever.",
+    "A request or a tool would have waited for ever.",
     "Give the client a timeout. Some frameworks switch the SDK's default off.",
 )
 UNEXPECTED_ERROR = Rule(
@@ -47,6 +47,7 @@ RULES = (NO_TIMEOUT, UNEXPECTED_ERROR, LOOP_BLOCKED, ORPHAN_TOOL_CALL, STREAM_LE
 
 def check(analysis: Analysis) -> Iterator[Breach]:
     yield from _open_requests(analysis)
+    yield from _endless_tools(analysis)
     yield from _orphans(analysis)
     for call in analysis.record.calls:
         yield from _unexpected_error(call, analysis)
@@ -78,6 +79,23 @@ def _open_requests(analysis: Analysis) -> Iterator[Breach]:
             )
 
 
+def _endless_tools(analysis: Analysis) -> Iterator[Breach]:
+    for run in analysis.record.tool_runs:
+        call = analysis.calls.get(run.call or 0)
+        if not run.endless or run.end_order is None or run.ended is None:
+            continue
+        # One that was left hanging on a thread has been given up.
+        attempts = call.attempts if call else analysis.record.attempts
+        signs = [attempt.start_order for attempt in attempts if attempt.started > run.started]
+        if min([*signs, call.end_order] if call else signs, default=0) > run.end_order:
+            yield NO_TIMEOUT.broken(
+                (),
+                expected=f"a timeout that ends the tool {run.name}",
+                observed=f"still waiting after {seconds(run.ended - run.started)}",
+                call=run.call,
+            )
+
+
 def _orphans(analysis: Analysis) -> Iterator[Breach]:
     reported: set[str] = set()
     for leg in analysis.legs:
@@ -102,6 +120,8 @@ def _unexpected_error(call: Call[Any], analysis: Analysis) -> Iterator[Breach]:
     if not has_failed(call) or not isinstance(call.error, Exception | None):
         return
     if bug := _bug_in(call.error):
+        if any(run.fault and run.error is bug for run in analysis.record.tool_runs):
+            return  # the test injected it
         yield UNEXPECTED_ERROR.broken(
             call.attempts[-1:],
             expected="a result, or an exception that is raised on purpose",

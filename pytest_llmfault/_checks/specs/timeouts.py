@@ -1,16 +1,18 @@
 """The `Timeouts` spec."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Literal, final
 
 from pytest_llmfault._checks.analysis import Analysis
 from pytest_llmfault._checks.analysis.attempts import end_of, stalls, was_abandoned
 from pytest_llmfault._checks.defaults.conduct import NO_TIMEOUT
+from pytest_llmfault._checks.directed import timeouts as directed
 from pytest_llmfault._checks.rules import Breach, Rule, describe_failure, seconds
 from pytest_llmfault._checks.spec import Evidence, Excused, Lapse, Spec
 from pytest_llmfault._model.events import Attempt
 from pytest_llmfault._model.faults import NoResponse, Trickle
+from pytest_llmfault._model.scenarios import Scenario, Terrain
 from pytest_llmfault._model.targets import Target
 from pytest_llmfault._model.validation import check_seconds
 
@@ -62,13 +64,16 @@ class Timeouts(Spec):
     def named_targets(self) -> Collection[Target]:
         return (Target.parse(self.target),)
 
+    def scenarios(self, terrain: Terrain) -> Iterable[Scenario]:
+        return directed.scenarios(self, terrain)
+
     def how_to_exercise(self) -> str:
         fault = "connect_timeout" if self.read is None and self.total is None else "hang"
         where = f", target={self.target!r}" if self.target else ""
         return f"No request was kept waiting. Try llmfault.inject(faults.{fault}(){where})."
 
     def overrides(self, breach: Breach, analysis: Analysis) -> bool:
-        if breach.rule != NO_TIMEOUT.id:
+        if breach.rule != NO_TIMEOUT.id or not breach.attempts:
             return False
         attempt = breach.attempts[0]
         limits = self.total, self._limit(_phase(attempt))
@@ -147,7 +152,7 @@ def _kept_waiting(attempt: Attempt) -> bool:
 def _phase(attempt: Attempt) -> _Phase | None:
     match attempt.fault and attempt.fault.effect:
         case NoResponse(ending="unreachable"):
-            return "connect"
+            return "read" if attempt.served else "connect"  # a socket has accepted it already
         case Trickle():
             return None  # it is never silent
     return "read"
