@@ -17,6 +17,8 @@ class Breach(Finding):
 
     call: int | None = None
     site: Site | None = None
+    # Rules whose bug would look the same in this history. `verify` may find it in another.
+    unless: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,7 @@ class Rule:
         call: Call[Any] | int | None = None,
         site: Site | None = None,
         level: Level | None = None,
+        unless: tuple[str, ...] = (),
     ) -> Breach:
         shown = tuple(attempts)
         number = call.number if isinstance(call, Call) else call
@@ -44,7 +47,7 @@ class Rule:
             number, site = number or shown[-1].call, site or shown[-1].site
         return Breach(
             self.id, level or self.level, self.message, shown, expected, observed, self.fix,
-            call=number, site=site,
+            call=number, site=site, unless=unless,
         )  # fmt: skip
 
 

@@ -11,6 +11,7 @@ from pytest_llmfault._checks.analysis.attempts import Moment, fault_met
 from pytest_llmfault._checks.rules import Breach, Rule
 from pytest_llmfault._model.catalogue import is_selected, selectors
 from pytest_llmfault._model.events import Attempt, Call
+from pytest_llmfault._model.scenarios import Scenario, Terrain
 from pytest_llmfault._model.targets import Target
 
 
@@ -46,6 +47,10 @@ class Spec(ABC):
     @abstractmethod
     def how_to_exercise(self) -> str:
         """What to inject so that there is something to judge."""
+
+    def scenarios(self, terrain: Terrain) -> Iterable[Scenario]:
+        """What `verify` plays for this spec, besides the scenarios of the default rules."""
+        return ()
 
     def named_targets(self) -> Collection[Target]:
         return ()

@@ -52,6 +52,14 @@ def check(analysis: Analysis) -> Iterator[Breach]:
             )
         elif source := analysis.provenance.answer_to_another_prompt(served):
             yield misdelivered(WRONG_ANSWER, served, source, level)
+        elif source := analysis.provenance.answer_to_a_neighbour(served):
+            yield WRONG_ANSWER.broken(
+                (source,),
+                expected=f"an answer to {excerpt(' '.join(served.arguments))}",
+                observed=f"call {served.call.number} sent another call's prompt in"
+                f" #{source.number}, {excerpt(_last_words(source))}, and returned the reply",
+                level=level,
+            )
 
 
 def misdelivered(rule: Rule, served: Served, source: Attempt, level: Level) -> Breach:

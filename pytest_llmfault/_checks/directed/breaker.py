@@ -24,7 +24,7 @@ from pytest_llmfault._model.scenarios import (
 )
 
 if TYPE_CHECKING:
-    from pytest_llmfault.specs import Breaker
+    from pytest_llmfault._checks.specs.breaker import Breaker
 
 _Moves = list[Action]
 
@@ -34,7 +34,7 @@ class _Driver:
 
     def __init__(self, spec: "Breaker", stop: Stop, terrain: Terrain) -> None:
         self.spec, self.stop = spec, stop
-        self.counted = [f for f in stop.faults if is_selected(f, spec.on or ("expected",))]
+        self.counted = [f for f in stop.faults if is_selected(f, tuple(spec.on or ["expected"]))]
         self.others = [f for f in stop.faults if f not in self.counted]
         self.failure = DOWN if DOWN in self.counted or not self.counted else self.counted[0]
         self._asks = terrain.asks()

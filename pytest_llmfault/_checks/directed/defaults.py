@@ -41,8 +41,11 @@ def _passing_faults(stop: Stop) -> Iterator[Fault]:
     """The faults that may leave something behind to spoil the reply that follows."""
     yield DOWN
     for fault in stop.faults:
-        if (isinstance(fault.effect, StreamBreak) and stop.request.stream) or (isinstance(fault.effect, ReplyEdit) and (fault.effect.needs or not stop.way)):
-            yield fault
+        match fault.effect:
+            case StreamBreak() if stop.request.stream:
+                yield fault
+            case ReplyEdit(needs=needs) if needs or not stop.way:
+                yield fault
 
 
 def _retry_after(stop: Stop, ask: Ask) -> Iterator[Scenario]:
@@ -76,6 +79,12 @@ def _several_calls(terrain: Terrain) -> Iterator[Scenario]:
         if fault in terrain.faults:
             bad = terrain.everywhere(fault)
             yield probe("a bad reply, then an outage", *bad, ask, Heal(), Outage(DOWN), ask)
+    # A whole reply shows what words the application puts around one, as a sign of nothing amiss.
+    for stop in terrain.stops:
+        for fault in (faults.max_tokens(), faults.stream_truncated(), faults.empty_reply()):
+            if fault in stop.faults:
+                bad = (Outage(fault, stop.target),)
+                yield probe("a whole reply, then a bad one", *stop.way, ask, *bad, other)
 
 
 def _overlapping_calls(terrain: Terrain) -> Iterator[Scenario]:

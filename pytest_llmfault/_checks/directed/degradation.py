@@ -7,12 +7,17 @@ from pytest_llmfault._checks.directed.defaults import DOWN
 from pytest_llmfault._model.scenarios import Heal, Outage, Scenario, Terrain, probe
 
 if TYPE_CHECKING:
-    from pytest_llmfault.specs import Degradation
+    from pytest_llmfault._checks.specs.degradation import Degradation
 
 
 def scenarios(spec: "Degradation", terrain: Terrain) -> Iterator[Scenario]:
-    ask, down = terrain.ask, Outage(DOWN)
-    yield probe("an outage that passes", down, ask, ask, Heal(), ask)
+    asks, down = terrain.asks(), Outage(DOWN)
+    ask, second, third = next(asks), next(asks), next(asks)
+    # The first two calls show what a whole answer and the static one look like.
+    known = (ask, down, second)
+    yield probe("an outage that passes", *known, third, third, Heal(), third)
+    for stop in terrain.stops[1:]:
+        yield probe("each model's answer is served", *known, Heal(), *stop.way, third)
     answered = (ask,) if "cached" in spec.tiers else ()
     for fault in terrain.faults:
         if fault.severity == "permanent":

@@ -7,7 +7,7 @@ from pytest_llmfault._checks.directed.defaults import DOWN
 from pytest_llmfault._model.scenarios import Heal, Outage, Scenario, Terrain, probe
 
 if TYPE_CHECKING:
-    from pytest_llmfault.specs import Fallback
+    from pytest_llmfault._checks.specs.fallback import Fallback
 
 # Enough for a second failure to show state that the first has left behind.
 _CALLS = 2

@@ -8,7 +8,7 @@ from pytest_llmfault._checks.directed.defaults import DOWN
 from pytest_llmfault._model.scenarios import Heal, Inject, Outage, Scenario, Stop, Terrain, probe
 
 if TYPE_CHECKING:
-    from pytest_llmfault.specs import Retry
+    from pytest_llmfault._checks.specs.retry import Retry
 
 
 def scenarios(spec: "Retry", terrain: Terrain) -> Iterator[Scenario]:
@@ -40,3 +40,10 @@ def _limits(spec: "Retry") -> Iterator[float]:
     if spec.deadline:
         yield min(round(spec.deadline * 0.6, 3), longest or 60)
         yield spec.deadline + 1
+
+
+def for_jitter(spec: "Retry", terrain: Terrain) -> Iterator[Scenario]:
+    """The scenario whose waits `verify` compares between seeds."""
+    for stop in terrain.matching(spec.target)[:1]:
+        failures = Inject((faults.unavailable(times=spec.max_attempts),), stop.target)
+        yield probe("jitter", *stop.way, failures, terrain.ask)

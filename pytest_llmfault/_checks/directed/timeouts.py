@@ -7,7 +7,7 @@ from pytest_llmfault import faults
 from pytest_llmfault._model.scenarios import Inject, Outage, Scenario, Terrain, probe
 
 if TYPE_CHECKING:
-    from pytest_llmfault.specs import Timeouts
+    from pytest_llmfault._checks.specs.timeouts import Timeouts
 
 
 def scenarios(spec: "Timeouts", terrain: Terrain) -> Iterator[Scenario]:

@@ -7,6 +7,7 @@ from typing import final, get_args
 
 from pytest_llmfault._checks.analysis import Analysis
 from pytest_llmfault._checks.analysis.attempts import destination_of
+from pytest_llmfault._checks.directed import breaker as directed
 from pytest_llmfault._checks.rules import Breach, Rule, count, describe_failure, seconds
 from pytest_llmfault._checks.spec import (
     Evidence,
@@ -26,6 +27,7 @@ from pytest_llmfault._checks.specs.breaker_events import (
 )
 from pytest_llmfault._checks.specs.breaker_states import Inference
 from pytest_llmfault._model.events import Attempt
+from pytest_llmfault._model.scenarios import Scenario, Terrain
 from pytest_llmfault._model.targets import Target
 from pytest_llmfault._model.validation import check_choice, check_count, check_seconds
 
@@ -125,6 +127,9 @@ class Breaker(Spec):
     def named_targets(self) -> Collection[Target]:
         return (Target.parse(self.target),)
 
+    def scenarios(self, terrain: Terrain) -> Iterable[Scenario]:
+        return directed.scenarios(self, terrain)
+
     def how_to_exercise(self) -> str:
         return (
             f"The breaker was never seen open. Start llmfault.outage(target={self.target!r}), then"
@@ -195,8 +200,13 @@ class Breaker(Spec):
             rule, why = NOT_REOPENED, "a failed probe"
         else:
             rule, why = CLOSED_EARLY, f"a failure before {self.success_threshold} probes succeeded"
+        # Unless it was seen to open, it may never have opened.
+        unless = [] if seen.refusals else [OPENED_LATE]
+        if not seen.refused_since_failure and state.cause != "threshold":
+            unless += [NOT_REOPENED, CLOSED_EARLY] if state.cause != "probe" else [NOT_REOPENED]
         return rule.broken(
             (*self._evidence(seen), event.attempt),
+            unless=tuple(other.id for other in unless if other is not rule),
             expected=f"no request to {self.target} for {seconds(self.reset_timeout)} after {why}",
             observed=f"#{event.attempt.number} was sent after {seconds(elapsed)}",
         )

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, final, get_args
 
 from pytest_llmfault._checks.analysis import Analysis
+from pytest_llmfault._checks.analysis.attempts import as_told_by
 from pytest_llmfault._checks.defaults.conduct import raised_at
 from pytest_llmfault._checks.rules import Breach, Rule, describe_error, excerpt
 from pytest_llmfault._checks.spec import (
@@ -71,7 +72,7 @@ class Classifier(Spec):
         for error in analysis.record.sdk_errors:
             alike[error.sdk, type(error.exception), str(error.exception)].append(error)
         for errors in alike.values():
-            faults = [error.fault for error in errors]
+            faults = [as_told_by(error.sdk, error.fault) for error in errors]
             breaches = (self._misjudged(error, faults) for error in errors)
             yield next(filter(None, breaches), None) or errors[0].fault.kind
 

@@ -18,6 +18,7 @@ from pytest_llmfault._checks.analysis.attempts import (
 )
 from pytest_llmfault._checks.analysis.provenance import Served, squeeze
 from pytest_llmfault._checks.defaults import conduct, replies
+from pytest_llmfault._checks.directed import degradation as directed
 from pytest_llmfault._checks.rules import Breach, Rule, describe_failure, excerpt, seconds
 from pytest_llmfault._checks.spec import (
     Evidence,
@@ -31,6 +32,7 @@ from pytest_llmfault._checks.spec import (
     set_field,
 )
 from pytest_llmfault._model.events import Attempt
+from pytest_llmfault._model.scenarios import Scenario, Terrain
 from pytest_llmfault._model.targets import Target
 from pytest_llmfault._model.validation import check_choice
 
@@ -134,6 +136,9 @@ class Degradation(Spec):
     def named_targets(self) -> Collection[Target]:
         return [Target.parse(target) for target in self.reduced]
 
+    def scenarios(self, terrain: Terrain) -> Iterable[Scenario]:
+        return directed.scenarios(self, terrain)
+
     def how_to_exercise(self) -> str:
         return (
             "No call met a fault that it could absorb. Call llmfault.run() once, start"
@@ -144,7 +149,9 @@ class Degradation(Spec):
         if breach.rule == replies.BAD_REPLY_ACCEPTED.id and breach.call is not None:
             claim = _claim(self, analysis.provenance.served[breach.call])
             return claim in ("full", "reduced", "partial")
-        return breach.rule == replies.WRONG_ANSWER.id
+        if breach.rule != replies.WRONG_ANSWER.id or breach.call is None:
+            return False
+        return not analysis.provenance.served[breach.call].fresh  # so it came from a cache
 
     def judge(self, analysis: Analysis, excused: Excused) -> Evidence:
         return _Judge(self, analysis, excused).evidence()
@@ -313,6 +320,8 @@ class _Judge:
     def _untrue(self, served: Served, attempts: list[Attempt], claim: str | None) -> Breach | None:
         number, evidence = served.call.number, (*served.reused[:1], *attempts[-1:])
         possible = self._possible_tiers(served, attempts)
+        if claim == "reduced" and "reduced" not in self.spec.tiers and "full" in possible:
+            return None  # the spec does not say which models are the lesser ones
         if claim in _TIERS and claim not in possible:
             truth = min(possible, key=("full", "reduced", "static", "cached", "partial").index)
             source = (served.fresh or served.reused or (None,))[-1]

@@ -18,6 +18,7 @@ from pytest_llmfault._checks.analysis.attempts import (
 )
 from pytest_llmfault._checks.analysis.steps import Leg, Step
 from pytest_llmfault._checks.defaults.conduct import NO_TIMEOUT, UNEXPECTED_ERROR
+from pytest_llmfault._checks.directed import fallback as directed
 from pytest_llmfault._checks.rules import Breach, Rule, describe_failure
 from pytest_llmfault._checks.spec import (
     Evidence,
@@ -32,6 +33,7 @@ from pytest_llmfault._checks.spec import (
     triggers,
 )
 from pytest_llmfault._model.events import Attempt, Call
+from pytest_llmfault._model.scenarios import Scenario, Terrain
 from pytest_llmfault._model.targets import Target
 from pytest_llmfault._model.validation import check_choice
 
@@ -107,6 +109,9 @@ class Fallback(Spec):
 
     def named_targets(self) -> Collection[Target]:
         return [Target.parse(target) for target in self.targets]
+
+    def scenarios(self, terrain: Terrain) -> Iterable[Scenario]:
+        return directed.scenarios(self, terrain)
 
     def how_to_exercise(self) -> str:
         return f"No target ever gave out. Try llmfault.outage(target={self.targets[0]!r})."
@@ -322,5 +327,6 @@ class _Judge:
             expected=f"a request to {self.targets[shut.index(False)]}, as {self.targets[0]} is"
             " shut out",
             observed=f"call {call.number} sent none",
+            unless=("breaker-blocks-others",),
             call=call,
         )

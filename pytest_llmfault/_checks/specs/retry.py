@@ -16,6 +16,7 @@ from pytest_llmfault._checks.analysis.attempts import (
 )
 from pytest_llmfault._checks.analysis.steps import Leg, Resend
 from pytest_llmfault._checks.defaults import conduct, retries
+from pytest_llmfault._checks.directed import retry as directed
 from pytest_llmfault._checks.rules import Breach, Rule, count, describe_failure, seconds
 from pytest_llmfault._checks.spec import (
     Evidence,
@@ -28,6 +29,7 @@ from pytest_llmfault._checks.spec import (
 )
 from pytest_llmfault._checks.specs.backoff import Backoff, wait_range
 from pytest_llmfault._model.events import Attempt
+from pytest_llmfault._model.scenarios import Scenario, Terrain
 from pytest_llmfault._model.targets import Target
 from pytest_llmfault._model.validation import check_count, check_seconds
 
@@ -82,6 +84,13 @@ WAIT_TOO_LONG = Rule(
     " random time is added, declare that with Backoff(jitter=...).",
     follows_from=(conduct.LOOP_BLOCKED.id,),
 )
+# No one history can break it: `verify` compares several.
+NO_JITTER = Rule(
+    "retry-no-jitter",
+    "The waits are declared random, and are the same under every seed.",
+    "Add jitter from a generator that has no fixed seed, or clients that failed together will"
+    " retry together. If the waits are meant to be fixed, drop jitter= and scale=.",
+)
 _REPLACED = {retries.PERMANENT_RETRIED.id, retries.RETRY_STORM.id, retries.STACKED_RETRIES.id}
 
 
@@ -111,6 +120,7 @@ class Retry(Spec):
         PERMANENT_FAULT,
         WAIT_TOO_SHORT,
         WAIT_TOO_LONG,
+        NO_JITTER,
         PAST_DEADLINE,
     )
 
@@ -126,6 +136,9 @@ class Retry(Spec):
 
     def named_targets(self) -> Collection[Target]:
         return (Target.parse(self.target),)
+
+    def scenarios(self, terrain: Terrain) -> Iterable[Scenario]:
+        return directed.scenarios(self, terrain)
 
     def how_to_exercise(self) -> str:
         where = f", target={self.target!r}" if self.target else ""
@@ -156,6 +169,20 @@ class Retry(Spec):
             yield from judge.excess(leg)
             yield from judge.ending(leg)
             yield from judge.waits(leg)
+
+    def random_waits(self, analysis: Analysis) -> list[Resend]:
+        """The retries whose waits `backoff` describes, and leaves room to vary."""
+        target = Target.parse(self.target)
+        legs = [leg for leg in analysis.legs if target.matches(leg.first.request)]
+        left_to_the_sdk = self._left_to_the_sdk(legs)
+        found = []
+        for leg in legs:
+            ours = [r for r in leg.resends if r.by_sdk == (leg.destination in left_to_the_sdk)]
+            for n, resend in enumerate(ours):
+                low, high = wait_range(self.backoff, n) if self.backoff else (0, 0)
+                if resend.wait is not None and high - low > analysis.tolerance:
+                    found.append(resend)
+        return found
 
     def _left_to_the_sdk(self, legs: list[Leg]) -> set[Destination]:
         """Where `max_attempts` leaves no room for a second layer, so the backoff is the SDK's."""
@@ -225,8 +252,12 @@ class _Judge:
             retried = {fault_met(resend.failed) for resend in leg.resends}
             kinds = {fault.kind for fault in retried if fault}
             fault = fault_met(last)
+            # A breaker that opens too soon ends retries too soon, but only after other failures.
+            record = self.analysis.record
+            failed_before = any(a.outcome == "failed" for a in record.attempts[: last.number - 1])
             yield (TOO_FEW if fault and fault.kind in kinds else MISSING).broken(
                 leg.attempts,
+                unless=("breaker-opened-early",) if failed_before else (),
                 expected=f"up to {self.spec.max_attempts} attempts on {leg.destination}",
                 observed=f"{count(sent, 'attempt')}, and none after {describe_failure(last)}",
             )

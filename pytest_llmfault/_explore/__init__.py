@@ -1,0 +1,1 @@
+"""Drives an application through scenarios, and finds the smallest that break its policy."""
