@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 from pytest_llmfault._cli.colour import paint
 from pytest_llmfault._cli.fault_syntax import parse_fault
 from pytest_llmfault._cli.outcome import Exit, UsageError
-from pytest_llmfault._model.errors import HarnessError, NotExercised
+from pytest_llmfault._model.errors import HarnessError
 from pytest_llmfault._model.faults import Crash, ToolEffect
 from pytest_llmfault._model.targets import Target
 
@@ -60,7 +60,7 @@ def run(arguments: argparse.Namespace) -> Exit:
             wait()
         try:
             exits.close()
-        except (NotExercised, HarnessError) as error:
+        except Exception as error:  # an unfired fault, or whatever made the server refuse
             # The advice that follows an unfired fault is for a test.
             complaints.append(str(error).partition("\n  If that is as it should be")[0])
     try:

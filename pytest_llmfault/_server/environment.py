@@ -20,6 +20,13 @@ _NUMBERED_KEY = re.compile(re.escape(DUMMY_KEY) + r"-\d+")
 _KEY_HEADERS = ("authorization", "x-api-key", "api-key", "x-goog-api-key")
 
 
+class _Environment(dict[str, str]):
+    """Reports show a call's arguments, and an environment may hold any secret."""
+
+    def __repr__(self) -> str:
+        return f"<environment of {len(self)} variables>"
+
+
 def variables(url: str, *, key: str = DUMMY_KEY, speaks_openai: str = "openai") -> dict[str, str]:
     """What to set. `speaks_openai` is the provider that OpenAI's SDK is to reach."""
     prefix = "" if speaks_openai == "openai" else f"/{speaks_openai}"
@@ -37,7 +44,7 @@ def variables(url: str, *, key: str = DUMMY_KEY, speaks_openai: str = "openai") 
 
 def environment(url: str, caller: int) -> dict[str, str]:
     """This process's environment with the variables set, and keys that name the `caller`."""
-    return {**os.environ, **variables(url, key=f"{DUMMY_KEY}-{caller}")}
+    return _Environment(os.environ, **variables(url, key=f"{DUMMY_KEY}-{caller}"))
 
 
 def caller_behind(headers: dict[str, str]) -> str:

@@ -36,7 +36,7 @@ class Server:
         self._names = {own, f"localhost:{port}"}
         self._provider = provider
         self._player = Player(provider, own)
-        # Closing one end wakes every thread that watches the other.
+        # A byte sent on one end, and never read, wakes every thread that watches the other.
         self._stopper, self._stop = socket.socketpair()
         self._acceptor = threading.Thread(target=self._accept, name="llmfault-server", daemon=True)
         self._workers: list[threading.Thread] = []
@@ -47,12 +47,13 @@ class Server:
         return self
 
     def __exit__(self, *exc_info: object) -> None:
-        self._stopper.close()
+        self._stopper.send(b"!")  # a close would go unseen while a forked child holds a copy
         self._acceptor.join()
         self._listener.close()
         for worker in self._workers:
             worker.join()
         self._stop.close()
+        self._stopper.close()
         # Our names stay known to the provider: a late request must be refused, not answered.
 
     def _accept(self) -> None:

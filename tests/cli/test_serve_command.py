@@ -101,6 +101,14 @@ def test_a_cassette_miss_fails(serve, cassette):
 
 
 @pytest.mark.slow
+def test_a_fault_that_http_cannot_carry_fails_and_loses_no_history(serve):
+    server = serve("--fault", "http(500, headers={'bad name': 'x'})")
+    assert [exchange(server.url, post())[0] for _ in range(2)] == [400, 200]
+    status, output = server.stop()
+    assert (status, "#2" in output, "bad name" in output) == (1, True, True)
+
+
+@pytest.mark.slow
 def test_it_stops_while_a_client_waits(serve):
     server = serve("--fault", "stream_stall")
     with connect(server.url) as client:

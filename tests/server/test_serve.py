@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import multiprocessing
 import os
 import queue
 import subprocess
@@ -12,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import anthropic
+import freezegun
 import openai
 import pytest
 
@@ -76,6 +78,18 @@ def test_a_subprocess_that_waits_too_little_fails(llmfault, in_a_call):
     assert rules_of(raised) == ["retry-after-ignored"]
 
 
+@pytest.mark.parametrize(
+    ("waits", "rule"),
+    [((0.05,), "retry-too-few-attempts"), ((0.05, 0.05, 0.05), "retry-too-many-attempts")],
+)
+def test_a_subprocess_with_the_wrong_number_of_attempts_fails(llmfault, server, waits, rule):
+    llmfault.outage()
+    llmfault.run(app, server.env, *waits)
+    with pytest.raises(SpecViolation) as raised:
+        llmfault.check(specs.Retry(3))
+    assert rules_of(raised) == [rule]
+
+
 def test_a_second_process_is_not_a_retry_of_the_first(llmfault, server):
     llmfault.inject("auth_error")
     assert not app(server.env)
@@ -124,6 +138,13 @@ def test_the_environment_is_whole_and_holds_no_real_key(monkeypatch, server):
     assert repr(server) == f"<Served at {server.url}>"
 
 
+def test_the_environment_stays_out_of_reports(llmfault, server):
+    llmfault.run(lambda env: None, env=server.env)
+    name = next(iter(os.environ))
+    for report in llmfault.history.timeline(), llmfault.history.to_json():
+        assert ("<environment of" in report, f"'{name}'" in report) == (True, False)
+
+
 def test_time_is_real_from_serve_on_and_goes_on_from_where_it_was(llmfault):
     clock = llmfault.clock
     time.sleep(3600)
@@ -160,6 +181,24 @@ def test_polling_for_a_subprocess_does_not_time_out(llmfault, server):
             time.sleep(0.02)
 
 
+def test_under_freezegun(llmfault):
+    llmfault.inject(faults.latency(0.05))
+    with freezegun.freeze_time("2030-01-01"), llmfault.serve() as server:
+        assert exchange(server.url, post())[0] == 200
+    assert llmfault.history.attempts[0].ended >= 0.05
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
+def test_a_forked_child_does_not_keep_the_server_from_stopping(llmfault):
+    child = multiprocessing.get_context("fork").Process(target=time.sleep, args=(60,))
+    with llmfault.serve():
+        child.start()
+    assert child.is_alive()
+    child.kill()
+    child.join()
+
+
 def test_threads_that_waited_in_simulated_time_go_on(llmfault):
     work, done = queue.Queue(), []
     worker = threading.Thread(target=lambda: done.append(chat(base_url=work.get())))
@@ -177,9 +216,9 @@ def test_threads_that_waited_in_simulated_time_go_on(llmfault):
 async def test_on_an_event_loop(llmfault):
     await asyncio.sleep(60)
     llmfault.inject(faults.latency(0.1))
-    async with asyncio.timeout(30):
+    async with asyncio.timeout(30), openai.AsyncOpenAI() as client:
         with llmfault.serve() as server:
-            call = await llmfault.arun(achat, base_url=server.url)
+            call = await llmfault.arun(achat, client=client.with_options(base_url=server.url))
     assert call.result()
     assert call.duration >= 0.1
 
