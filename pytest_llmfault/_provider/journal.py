@@ -9,6 +9,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from pytest_llmfault._clock import Clock, lineage
+from pytest_llmfault._model.errors import Crashed
 from pytest_llmfault._model.events import Attempt, BlockedLoop, Call, LogLine, ToolRun
 from pytest_llmfault._model.messages import Request
 from pytest_llmfault._provider.sites import application_site
@@ -69,6 +70,10 @@ class Journal:
         return call
 
     def close_call(self, call: OpenCall, value: Any, error: BaseException | None) -> Call[Any]:
+        if isinstance(error, Exception) and self._has_crashed(call):
+            # A framework caught our exception and tripped over it, which a dead process cannot.
+            cause, error = error, Crashed("the call was crashed")
+            error.__cause__ = cause
         finished = Call(
             number=call.number,
             name=call.name,
@@ -85,6 +90,13 @@ class Journal:
         self._finished_calls[call.number] = call, finished
         del self._open_calls[call.number]
         return finished
+
+    def _has_crashed(self, call: OpenCall) -> bool:
+        since = itertools.takewhile(
+            lambda run: run.start_order > call.start_order, reversed(self.tool_runs)
+        )
+        events: list[Attempt | ToolRun] = [*self._attempts_of(call), *since]
+        return any(e.call == call.number and e.fault and e.fault.kind == "crash" for e in events)
 
     def calls(self) -> tuple[Call[Any], ...]:
         """The finished calls, with what became of the attempts that outlived them."""
