@@ -17,6 +17,7 @@ _LIBRARIES: dict[str, Callable[[ModuleType], None]] = {
     "aiohttp": aiohttp_seam.install,
     "httpcore2": backstop.install_in_httpcore,
     "httpcore": backstop.install_in_httpcore,
+    "litellm.rust_bridge.runtime": backstop.install_in_litellm,
     "uvloop": backstop.install_in_uvloop,
     "structlog": logs.install_structlog,
 }

@@ -1,15 +1,15 @@
 """Plays an exchange as an httpx2 or httpx transport, sync or async."""
 
-import sys
 from collections.abc import AsyncIterator, Callable, Iterator
-from functools import cache
-from types import FrameType, ModuleType
+from contextlib import suppress
+from functools import cache, partial
+from types import ModuleType
 from typing import Any
 
-from pytest_llmfault import _wire
-from pytest_llmfault._intercept.httpx_errors import error_for
-from pytest_llmfault._intercept.httpx_upstream import Miss, Upstream
-from pytest_llmfault._intercept.patches import active_provider
+from pytest_llmfault._intercept import routing
+from pytest_llmfault._intercept.breaks import httpx_error
+from pytest_llmfault._intercept.httpx_upstream import HttpxUpstream
+from pytest_llmfault._intercept.upstream import Miss, Upstream, host_of
 from pytest_llmfault._model.events import RequestTimeouts
 from pytest_llmfault._provider import Break, Exchange, Fetched, Provider
 
@@ -24,56 +24,40 @@ class _Player:
         self._transport = transport
         self._send = send
         self._opaque = opaque
+        self._error_for = partial(httpx_error, httpx)
 
     def _provider_for(self, request: Any) -> Provider | None:
-        """The active provider, unless the request is none of its business."""
-        provider = active_provider()
-        if provider and (
-            _wire.may_be_llm(request.method, request.url.path)
-            or provider.hosts.is_guarded(_host(request))
-        ):
-            return provider
-        return None
+        url = request.url
+        return routing.provider_for(request.method, host_of(url.host, url.port), url.path)
 
-    def _open(self, provider: Provider, request: Any) -> Exchange | None:
-        asked = _wire.recognize(*_outline(request), provider.hosts)
-        if asked is None:
-            return None
-        return provider.open(
-            asked,
-            timeouts=RequestTimeouts(**request.extensions.get("timeout", {})),
-            sdk_retry=_sdk_retry(request),
-            bypassed_transport=type(self._transport).__name__ if self._opaque else None,
+    def _upstream(self, provider: Provider, request: Any) -> HttpxUpstream:
+        return HttpxUpstream(
+            self._httpx, self._transport, self._send, request, provider.clock, opaque=self._opaque
         )
 
-    def _upstream(self, provider: Provider, request: Any) -> Upstream:
-        return Upstream(self._httpx, self._transport, self._send, request, provider.clock)
+    def _open(self, provider: Provider, upstream: Upstream) -> Exchange | None:
+        given = upstream.request.extensions.get("timeout", {})
+        timeouts = RequestTimeouts(*map(given.get, RequestTimeouts._fields))
+        bypassed = type(self._transport).__name__ if self._opaque else None
+        return routing.open_exchange(provider, upstream.request, timeouts, bypassed)
+
+    def _connect_retries(self) -> list[float]:
+        """The waits that httpcore makes for `HTTPTransport(retries=...)`, beneath where we are."""
+        retries = getattr(getattr(self._transport, "_pool", None), "_retries", 0)
+        return [0.5 * 2 ** (number - 1) if number else 0 for number in range(retries)]
 
     def _respond(self, exchange: Exchange, body: Any) -> Any:
         response = exchange.response
         return self._httpx.Response(response.status, headers=response.headers, stream=body)
 
     def _side_response(
-        self, provider: Provider, request: Any, fetched: Fetched | Miss | None
+        self, provider: Provider, upstream: Upstream, mocked: Fetched | Miss | None
     ) -> Any:
-        """The answer to something other than a model request. None: send it as usual."""
-        if isinstance(fetched, Fetched):
-            if fetched.broke:
-                raise error_for(self._httpx, fetched.broke)
-            headers = [pair for pair in fetched.headers if pair[0] != "content-encoding"]
-            return self._httpx.Response(fetched.status, headers=headers, content=fetched.body)
-        if provider.upstream == "live":
+        side = routing.side_response(provider, upstream.request, mocked, self._error_for)
+        if side is None:
             return None
-        if side := _wire.side_response(*_outline(request), provider.hosts):
-            content = b"".join(chunk.data for chunk in side.chunks)
-            return self._httpx.Response(side.status, headers=side.headers, content=content)
-        if provider.hosts.is_guarded(_host(request)):
-            provider.refuse(
-                f"Refused {request.method} {_host(request)}{request.url.path}: that is a "
-                "provider's host, and the request is not one that can be simulated. Nothing was "
-                "sent. Answer it with respx, vcrpy or a MockTransport."
-            )
-        return None
+        content = b"".join(chunk.data for chunk in side.chunks)
+        return self._httpx.Response(side.status, headers=side.headers, content=content)
 
 
 class Player(_Player):
@@ -82,17 +66,24 @@ class Player(_Player):
         if provider is None:
             return self._send(request)
         request.read()
-        exchange = self._open(provider, request)
+        for wait in self._connect_retries():
+            with suppress(self._httpx.ConnectError, self._httpx.ConnectTimeout):
+                return self._play(provider, request)
+            provider.clock.wait(wait)
+        return self._play(provider, request)
+
+    def _play(self, provider: Provider, request: Any) -> Any:
+        upstream = self._upstream(provider, request)
+        exchange = self._open(provider, upstream)
         if exchange is None:
-            fetched = self._upstream(provider, request).fetch(live=False)
-            return self._side_response(provider, request, fetched) or self._send(request)
+            mocked = upstream.fetch(live=False)
+            return self._side_response(provider, upstream, mocked) or self._send(request)
         try:
             for step in exchange.head():
                 if isinstance(step, Break):
-                    raise error_for(self._httpx, step)
+                    raise self._error_for(step)
                 if isinstance(step, str):
-                    upstream = self._upstream(provider, request)
-                    _supply(exchange, upstream.fetch(live=exchange.may_go_live))
+                    routing.supply(exchange, upstream.fetch(live=exchange.may_go_live))
                 else:
                     provider.clock.wait(step)
         except BaseException:
@@ -108,24 +99,19 @@ class AsyncPlayer(_Player):
         if provider is None:
             return await self._send(request)
         await request.aread()
-        exchange = self._open(provider, request)
+        for wait in self._connect_retries():
+            with suppress(self._httpx.ConnectError, self._httpx.ConnectTimeout):
+                return await self._play(provider, request)
+            await provider.clock.await_(wait)
+        return await self._play(provider, request)
+
+    async def _play(self, provider: Provider, request: Any) -> Any:
+        upstream = self._upstream(provider, request)
+        exchange = self._open(provider, upstream)
         if exchange is None:
-            fetched = await self._upstream(provider, request).afetch(live=False)
-            return self._side_response(provider, request, fetched) or await self._send(request)
-        try:
-            # A real request always yields to the loop, so that concurrent ones overlap.
-            await provider.clock.await_(0)
-            for step in exchange.head():
-                if isinstance(step, Break):
-                    raise error_for(self._httpx, step)
-                if isinstance(step, str):
-                    upstream = self._upstream(provider, request)
-                    _supply(exchange, await upstream.afetch(live=exchange.may_go_live))
-                else:
-                    await provider.clock.await_(step)
-        except BaseException:
-            exchange.close()
-            raise
+            mocked = await upstream.afetch(live=False)
+            return self._side_response(provider, upstream, mocked) or await self._send(request)
+        await routing.await_head(provider, exchange, upstream, self._error_for)
         body = _stream_class(_AsyncBody, self._httpx.AsyncByteStream)
         return self._respond(exchange, body(self._httpx, provider, exchange))
 
@@ -144,7 +130,7 @@ class _SyncBody(_Body):
                 yield step
             elif isinstance(step, Break):
                 self._exchange.close()
-                raise error_for(self._httpx, step)
+                raise httpx_error(self._httpx, step)
             else:
                 self._clock.wait(step)
 
@@ -160,7 +146,7 @@ class _AsyncBody(_Body):
                 continue
             try:
                 if isinstance(step, Break):
-                    raise error_for(self._httpx, step)
+                    raise httpx_error(self._httpx, step)
                 await self._clock.await_(step)
             except BaseException:  # httpcore closes the connection on a cancellation too
                 self._exchange.close()
@@ -174,33 +160,3 @@ class _AsyncBody(_Body):
 def _stream_class(body: type, base: type) -> Any:
     """Each library accepts only streams that derive from its own base class."""
     return type(body.__name__, (body, base), {})
-
-
-def _supply(exchange: Exchange, fetched: Fetched | Miss | None) -> None:
-    if isinstance(fetched, Miss):
-        exchange.supply(None, miss=fetched.reason)
-    else:
-        exchange.supply(fetched)
-
-
-def _host(request: Any) -> str:
-    url = request.url
-    return f"{url.host}:{url.port}" if url.port else str(url.host)
-
-
-def _outline(request: Any) -> tuple[str, str, str, bytes]:
-    return request.method, _host(request), request.url.path, request.content
-
-
-def _sdk_retry(request: Any) -> int:
-    count = request.headers.get("x-stainless-retry-count", "")
-    if count.isdecimal():
-        return int(count)
-    # Older SDKs send no count, but they retry by recursion.
-    depth = 0
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
-        code = frame.f_code
-        depth += code.co_name == "_retry_request" and code.co_filename.endswith("_base_client.py")
-        frame = frame.f_back
-    return depth

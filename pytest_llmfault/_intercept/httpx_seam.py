@@ -4,6 +4,8 @@ That is above vcrpy and respx whichever starts first, and below the client's own
 and cookies.
 """
 
+import os
+import ssl
 from collections.abc import Callable
 from functools import cached_property, partial
 from types import ModuleType
@@ -38,7 +40,10 @@ def install(httpx: ModuleType) -> None:
 def _intercepted(httpx: ModuleType, original: Callable[..., Any]) -> Callable[..., Any]:
     # For the async client this hands back the original's coroutine.
     def _send_single_request(client: Any, request: Any) -> Any:
-        return original(_Client(httpx, client) if active_provider() else client, request)
+        # Someone who patched over an earlier copy of this function may have put it back.
+        if active_provider() and not isinstance(client, _Client):
+            client = _Client(httpx, client)
+        return original(client, request)
 
     return _send_single_request
 
@@ -60,11 +65,16 @@ class _Client:
 
 def _deferred(create: Callable[..., Any]) -> Callable[..., Any]:
     def create_ssl_context(**options: Any) -> Any:
-        if active_provider() and options.get("verify") is True and not options.get("cert"):
+        is_default = options.get("verify") is True and options.get("trust_env")
+        if active_provider() and is_default and not options.get("cert"):
             return _DeferredContext(partial(create, **options))
         return create(**options)
 
     return create_ssl_context
+
+
+def _trusted() -> tuple[str | None, str | None]:
+    return os.environ.get("SSL_CERT_FILE"), os.environ.get("SSL_CERT_DIR")
 
 
 class _DeferredContext:
@@ -74,12 +84,18 @@ class _DeferredContext:
     uses them.
     """
 
-    def __init__(self, create: Callable[[], Any]) -> None:
-        vars(self)["_create"] = create
+    def __init__(self, create: Callable[..., Any]) -> None:
+        vars(self).update(_create=create, _trusted=_trusted())
 
     @cached_property
     def _context(self) -> Any:
-        return self._create()
+        if self._trusted == _trusted():
+            return self._create()
+        # The environment has changed since the client was built, and would have been read then.
+        cafile, capath = self._trusted
+        if cafile or capath:
+            return ssl.create_default_context(cafile=cafile, capath=None if cafile else capath)
+        return self._create(trust_env=False)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._context, name)

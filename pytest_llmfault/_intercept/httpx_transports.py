@@ -70,7 +70,8 @@ def _hook_beneath(httpx: ModuleType, transport: Any, method: str, depth: int) ->
 
 def _wrapped_by(httpx: ModuleType, transport: Any, method: str) -> Iterator[Any]:
     for value in getattr(transport, "__dict__", {}).values():
-        for item in value if isinstance(value, list | tuple) else (value,):
+        held = list(value.values()) if isinstance(value, dict) else value
+        for item in held if isinstance(held, list | tuple) else (held,):
             if hasattr(type(item), method) or isinstance(item, httpx.Client | httpx.AsyncClient):
                 yield item
 

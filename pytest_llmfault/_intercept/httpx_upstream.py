@@ -1,31 +1,17 @@
-"""Fetches a healthy response from the test's own mocks, or from the real transport."""
+"""Fetches a healthy response through an httpx2 or httpx transport."""
 
-import inspect
-import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable
 from types import ModuleType
-from typing import Any, Literal
+from typing import Any
 
 from pytest_llmfault._clock import Clock
-from pytest_llmfault._intercept import backstop
-from pytest_llmfault._intercept.httpx_errors import break_behind
-from pytest_llmfault._provider import Break, Fetched
+from pytest_llmfault._intercept.upstream import Miss, Outgoing, Upstream, vcr_cassette
+from pytest_llmfault._provider import Fetched
 
 __tracebackhide__ = True
 
 
-@dataclass(frozen=True)
-class Miss:
-    """The test's own vcrpy cassette has no such request."""
-
-    reason: str
-
-
-class Upstream:
-    """One fetch. The body is read whole, because a fault may have to cut or edit it."""
-
+class HttpxUpstream(Upstream):
     def __init__(
         self,
         httpx: ModuleType,
@@ -33,138 +19,53 @@ class Upstream:
         send: Callable[[Any], Any],
         request: Any,
         clock: Clock,
+        *,
+        opaque: bool,
     ) -> None:
+        outgoing = Outgoing(
+            method=request.method,
+            url=str(request.url),
+            hostname=request.url.host,
+            port=request.url.port,
+            path=request.url.path,
+            headers=request.headers.multi_items(),
+            body=request.content,
+            extensions=request.extensions,
+        )
+        cassette = vcr_cassette(httpx.HTTPTransport.handle_request)
+        is_mock = isinstance(transport, httpx.MockTransport)
+        super().__init__(outgoing, clock, cassette=cassette, is_mock=is_mock)
         self._httpx = httpx
-        self._transport = transport
         self._send = send
-        self._request = request
-        self._clock = clock
-        self._source: Literal["mock", "live"] = "mock"
-        self._response: Any = None
-        self._body: list[bytes] = []
-        self._broke: Break | None = None
-        self._miss: Miss | None = None
+        self._httpx_request = request
+        self._opaque = opaque
 
     def fetch(self, *, live: bool) -> Fetched | Miss | None:
         with self._noting_failure():
-            for router in _respx_routers():
-                with _unless_unrouted():
-                    self._take_routed(router.resolve(self._respx_request()))
-                if self._response is not None:
-                    break
-            if self._response is not None:
-                self._body.extend(self._response.iter_bytes())
-            elif self._should_send(live):
-                with self._sending():
-                    self._response = self._send(self._request)
+            if not self._fetch_routed() and (sending := self._sending(live)):
+                with sending:
+                    send = self._send
+                    if self._might_evade_replay():
+                        send = self._httpx.HTTPTransport().handle_request
+                    response = send(self._httpx_request)
                     try:
-                        self._body.extend(self._response.iter_bytes())
+                        self._read(response)
                     finally:
-                        self._response.close()
+                        response.close()
         return self._result()
 
-    async def afetch(self, *, live: bool) -> Fetched | Miss | None:
-        with self._noting_failure():
-            for router in _respx_routers():
-                with _unless_unrouted():
-                    self._take_routed(await router.aresolve(self._respx_request()))
-                if self._response is not None:
-                    break
-            if self._response is not None:
-                await self._aread()
-            elif self._should_send(live):
-                with self._sending():
-                    self._response = await self._send(self._request)
-                    try:
-                        await self._aread()
-                    finally:
-                        await self._response.aclose()
-        return self._result()
-
-    async def _aread(self) -> None:
-        async for data in self._response.aiter_bytes():
-            self._body.append(data)
-
-    def _respx_request(self) -> Any:
-        """Routes are resolved here, because respx's own patches miss httpx2 and aiohttp."""
-        request = self._request
-        return sys.modules["httpx"].Request(
-            request.method,
-            str(request.url),
-            headers=request.headers.raw,
-            content=request.content,
-            extensions=request.extensions,
-        )
-
-    def _take_routed(self, resolved: Any) -> None:
-        # Without a route, a lenient router answers an empty 200, which is no reply.
-        if resolved.route is not None:
-            self._response = resolved.response
-
-    def _should_send(self, live: bool) -> bool:
-        if isinstance(self._transport, self._httpx.MockTransport) or self._vcr_takes_it():
-            return True
-        self._source = "live"
-        return live
-
-    def _vcr_takes_it(self) -> bool:
-        patched = self._httpx.HTTPTransport.handle_request
-        if getattr(patched, "__globals__", {}).get("__name__") != "vcr.stubs.httpx_stubs":
-            return False
-        from vcr.request import Request
-
-        cassette = inspect.getclosurevars(patched).nonlocals["cassette"]
-        request = self._request
-        # vcrpy sends what it was told to ignore straight to the network.
-        asked = Request(request.method, str(request.url), request.content, request.headers)
-        return bool(cassette.filter_request(asked))
-
-    @contextmanager
-    def _sending(self) -> Iterator[None]:
-        if isinstance(self._transport, self._httpx.MockTransport):
-            yield  # its handler may sleep, in simulated time
-        else:
-            with backstop.permitting(self._request.url.host), self._clock.real_work():
-                yield
-
-    @contextmanager
-    def _noting_failure(self) -> Iterator[None]:
+    async def _asend(self) -> None:
+        send = self._send
+        if self._might_evade_replay():
+            send = self._httpx.AsyncHTTPTransport().handle_async_request
+        response = await send(self._httpx_request)
         try:
-            yield
-        except Exception as error:
-            if type(error).__name__ == "CannotOverwriteExistingCassetteException":
-                self._miss = Miss(f"The test's vcrpy cassette has no such request.\n{error}")
-            elif broke := break_behind(error):
-                self._broke = broke
-            else:
-                raise
+            await self._aread(response)
+        finally:
+            await response.aclose()
 
-    def _result(self) -> Fetched | Miss | None:
-        request, response = self._request, self._response
-        if response is None and self._broke is None:
-            return self._miss
-        return Fetched(
-            source=self._source,
-            url=str(request.url),
-            request_headers=request.headers.multi_items(),
-            request_body=request.content,
-            status=None if response is None else response.status_code,
-            headers=() if response is None else response.headers.multi_items(),
-            body=b"".join(self._body),
-            broke=self._broke,
-        )
-
-
-def _respx_routers() -> list[Any]:
-    mocks = sys.modules.get("respx.mocks")
-    mockers = mocks.Mocker.registry.values() if mocks else ()
-    return [router for mocker in mockers for router in mocker.routers]
-
-
-@contextmanager
-def _unless_unrouted() -> Iterator[None]:
-    models = sys.modules["respx.models"]
-    try:
-        yield
-    except (models.AllMockedAssertionError, models.PassThrough):
-        return
+    def _might_evade_replay(self) -> bool:
+        """A transport that we cannot see into may be one that vcrpy cannot stop."""
+        if self._is_mock or not self._opaque:
+            return False
+        return self._is_taped() and self._cassette.write_protected

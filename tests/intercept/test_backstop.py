@@ -9,19 +9,12 @@ import pytest
 import requests
 
 from pytest_llmfault import LLMFault
-from pytest_llmfault._model.project import projects
 
 STACKS = {
     "requests": lambda server: requests.get(server.url),
     "urllib": lambda server: urllib.request.urlopen(server.url).close(),
     "socket": lambda server: socket.create_connection(server.server_address).close(),
 }
-
-
-@pytest.fixture
-def provider(server, monkeypatch):
-    monkeypatch.setattr(projects[-1], "hosts", {server.host: "openai"})
-    return server
 
 
 @pytest.mark.parametrize("stack", STACKS)

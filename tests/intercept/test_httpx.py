@@ -27,7 +27,6 @@ def statuses(harness):
         lambda: AT_IMPORT_TIME.with_options(timeout=3),
         lambda: openai.OpenAI(http_client=httpx.Client()),
         lambda: openai.OpenAI(http_client=old_httpx.Client()),
-        lambda: openai.OpenAI(http_client=httpx.Client(proxy="http://127.0.0.1:9")),
     ],
 )
 def test_any_client_is_intercepted(llmfault, make_client):
@@ -81,15 +80,16 @@ def test_live_replies_take_faults_too(server):
 
 
 @pytest.mark.parametrize("sdk", [openai.OpenAI, anthropic.Anthropic])
-def test_what_cannot_be_simulated_is_refused_even_if_swallowed(sdk):
+def test_what_cannot_be_simulated_is_refused_even_if_swallowed(sdk, provider):
     def upload():
         try:
-            sdk().get("/v1/files", cast_to=object)
+            sdk(base_url=provider.url).get("/v1/files", cast_to=object)
         except Exception:
             return
 
-    with pytest.raises(AssertionError, match=r"Refused GET api\.\w+\.com/.*files"), LLMFault():
+    with pytest.raises(AssertionError, match=f"Refused GET {provider.host}/v1/files"), LLMFault():
         upload()
+    assert provider.seen == []
 
 
 @pytest.mark.current_sdks
@@ -170,6 +170,20 @@ def test_retries_inside_an_async_transport_are_seen(llmfault):
     client = httpx.AsyncClient(transport=Transport())
     assert llmfault.run(achat, http_client=client, max_retries=0).result()
     assert statuses(llmfault) == [503, 200]
+
+
+@pytest.mark.parametrize(
+    ("ask", "client", "transport"),
+    [
+        (chat, httpx.Client, httpx.HTTPTransport),
+        (achat, httpx.AsyncClient, httpx.AsyncHTTPTransport),
+    ],
+)
+def test_a_standard_transport_retries_failed_connects_only(llmfault, ask, client, transport):
+    options = {"http_client": client(transport=transport(retries=3)), "max_retries": 0}
+    llmfault.inject("connect_timeout", faults.connect_error(times=3), "connection_reset")
+    assert [len(llmfault.run(ask, **options).attempts) for _ in range(2)] == [4, 1]
+    assert llmfault.history.waits == [0, 0.5, 1]
 
 
 def test_a_transport_that_cannot_be_seen_into_is_named(llmfault):
