@@ -37,7 +37,7 @@ class History:
         return list(_checks.analyse(self._record()).waits)
 
     def metrics(self, *, tier: Callable[[Any], object] | None = None) -> Metrics:
-        """Rates, latencies, tiers, tokens and peaks. `tier` reads a result's tier, if it has one."""
+        """Rates, latencies, tiers, tokens and peaks. `tier` reads the tier from a result."""
         return measure(self._record(), tier=tier)
 
     def timeline(self) -> str:

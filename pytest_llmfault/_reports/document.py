@@ -1,0 +1,139 @@
+"""The report document, from which the terminal summary, the JSON and the page are all made.
+
+It is a stored format, which docs/reports.md describes: add fields, and never change one.
+"""
+
+import json
+from bisect import insort
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from pytest_llmfault._reports.entries import Exhibit, entry_data
+from pytest_llmfault._reports.fault_table import Tally, fault_table
+from pytest_llmfault._reports.figures import Data
+from pytest_llmfault._reports.json_text import VERSION
+from pytest_llmfault._reports.masking import Mask
+
+__all__ = ["Code", "Exhibit", "Report", "Section", "Table", "build_report"]
+
+_HISTORY_BYTES = 20_000_000
+_LONGEST_BLOCK = 20_000
+
+
+@dataclass(frozen=True)
+class Table:
+    columns: Sequence[str]
+    rows: Sequence[Sequence[str]]
+
+
+@dataclass(frozen=True)
+class Code:
+    text: str
+
+
+@dataclass(frozen=True)
+class Section:
+    """A part of the report that its maker adds. A string is a paragraph."""
+
+    title: str
+    blocks: Sequence[str | Table | Code]
+
+
+def build_report(title: str, exhibits: Iterable[Exhibit], sections: Iterable[Section] = ()) -> Data:
+    """The document for scenarios that ran outside pytest. Each fails if it shows an error."""
+    report, mask = Report(), Mask()
+    for exhibit in exhibits:
+        tally = Tally()
+        tally.count(exhibit.record)
+        failed = any(finding.level == "error" for finding in exhibit.findings)
+        outcome = "failed" if failed else "passed"
+        report.add(entry_data(exhibit.title, outcome, [exhibit], tally, mask, root=Path.cwd()))
+    return report.document(title, source="audit", sections=sections)
+
+
+class Report:
+    """Gathers entries, in bounded memory. Which histories it keeps does not depend on order."""
+
+    def __init__(self, history_bytes: int = _HISTORY_BYTES) -> None:
+        self._entries: list[Data] = []
+        self._room = history_bytes
+        # Each entry's rank, its place, and its histories as JSON, which takes far less memory.
+        self._histories: list[tuple[tuple[bool, bool, bool, bool, str], int, str]] = []
+        self._cutoff: tuple[bool, bool, bool, bool, str] | None = None
+
+    def add(self, entry: Data) -> None:
+        histories = [scenario["history"] for scenario in entry["scenarios"]]
+        scenarios = [scenario | {"history": None} for scenario in entry["scenarios"]]
+        self._entries.append(entry | {"scenarios": scenarios})
+        rank = (
+            entry["outcome"] != "failed",
+            not entry["findings"],
+            not any(history and history["loads"] for history in histories),
+            not any(target["tested"] for target in entry["targets"]),
+            entry["id"],
+        )
+        if self._cutoff is not None and rank >= self._cutoff:
+            return
+        text = json.dumps(histories, separators=(",", ":"))
+        insort(self._histories, (rank, len(self._entries) - 1, text))
+        self._room -= len(text)
+        while self._room < 0:
+            self._cutoff, _, dropped = self._histories.pop()
+            self._room += len(dropped)
+
+    def document(self, title: str, *, source: str, sections: Iterable[Section] = ()) -> Data:
+        """pytest's tests are sorted, since xdist finishes them in any order."""
+        kept = {place: text for _, place, text in self._histories}
+        places = list(range(len(self._entries)))
+        if source == "pytest":
+            places.sort(key=lambda place: self._entries[place]["id"])
+        tests: list[Data] = []
+        findings: list[Data] = []
+        for place in places:
+            entry = self._entries[place]
+            findings += ({"test": len(tests)} | finding for finding in entry["findings"])
+            tests.append(_test(entry, kept.get(place)))
+        findings.sort(key=lambda finding: (finding["caught"], finding["level"], finding["rule"]))
+        levels = Counter(finding["level"] for finding in findings if not finding["caught"])
+        scenarios = [scenario for test in tests for scenario in test["scenarios"]]
+        mask = Mask()
+        return {
+            "format": "llmfault-report",
+            "version": VERSION,
+            "title": mask.text(title),
+            "source": source,
+            "summary": {
+                "tests": len(tests),
+                "failed": sum(test["outcome"] == "failed" for test in tests),
+                "runs": sum(test["runs"] for test in tests),
+                "timelines": sum(scenario["history"] is not None for scenario in scenarios),
+                "errors": levels["error"],
+                "warnings": levels["warning"],
+            },
+            "findings": findings,
+            "faults": fault_table(target for test in tests for target in test["targets"]),
+            "sections": [_section(section, mask) for section in sections],
+            "tests": tests,
+        }
+
+
+def _test(entry: Data, histories: str | None) -> Data:
+    test = {name: value for name, value in entry.items() if name != "findings"}
+    if histories:
+        pairs = zip(entry["scenarios"], json.loads(histories), strict=True)
+        test["scenarios"] = [scenario | {"history": history} for scenario, history in pairs]
+    return test
+
+
+def _section(section: Section, mask: Mask) -> Data:
+    def block_data(block: str | Table | Code) -> Data:
+        if isinstance(block, Table):
+            columns, *rows = ([*map(mask.text, row)] for row in (block.columns, *block.rows))
+            return {"type": "table", "columns": columns, "rows": rows}
+        if isinstance(block, Code):
+            return {"type": "code", "text": mask.text(block.text, _LONGEST_BLOCK)}
+        return {"type": "text", "text": mask.text(block, _LONGEST_BLOCK)}
+
+    return {"title": mask.text(section.title), "blocks": [*map(block_data, section.blocks)]}

@@ -1,0 +1,91 @@
+"""Which faults each target has been tested with."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+
+from pytest_llmfault import faults
+from pytest_llmfault._model.catalogue import plain_faults
+from pytest_llmfault._model.errors import Finding
+from pytest_llmfault._model.events import Attempt, Record
+from pytest_llmfault._model.faults import Fault
+from pytest_llmfault._model.targets import TOOL
+from pytest_llmfault._reports.figures import Data
+from pytest_llmfault._reports.masking import Mask
+
+_GROUPS = ("transient", "degraded", "permanent", "tool", "other")
+_TOOL_FAULTS = (faults.tool_error(), faults.tool_hang(), faults.tool_result(None))
+
+
+class Tally:
+    """Counts the requests and faults of any number of runs, and keeps none of them."""
+
+    def __init__(self) -> None:
+        self.runs = 0
+        self._kinds: dict[str, Counter[str]] = defaultdict(Counter)
+
+    def count(self, record: Record) -> None:
+        self.runs += 1
+        for attempt in record.attempts:
+            self._kinds[_target(attempt)][_kind(attempt.fault)] += 1
+        for run in record.tool_runs:
+            self._kinds[f"{TOOL}/{run.name}"][_kind(run.fault)] += 1
+
+    def data(self, mask: Mask, errors: Iterable[Finding]) -> list[Data]:
+        broken: dict[str, set[str]] = defaultdict(set)
+        for error in errors:
+            met = {(_target(each), _kind(each.fault)) for each in error.attempts if each.fault}
+            # Of several faults in the evidence, any may be innocent.
+            if len(met) == 1:
+                target, kind = met.pop()
+                broken[target].add(kind)
+        return [
+            {
+                "target": mask.text(target),
+                "requests": kinds.total(),
+                "tested": {kind: kinds[kind] for kind in sorted(kinds) if kind != "ok"},
+                "broken": sorted(broken[target] - {"ok"}),
+            }
+            for target, kinds in sorted(self._kinds.items())
+        ]
+
+
+def _target(attempt: Attempt) -> str:
+    return f"{attempt.provider}/{attempt.model}"
+
+
+def _kind(fault: Fault | None) -> str:
+    return fault.kind if fault else "ok"
+
+
+def fault_table(tallies: Iterable[Data]) -> Data:
+    """Adds up the targets of every test."""
+    by_target: dict[str, list[Data]] = defaultdict(list)
+    for tally in tallies:
+        by_target[tally["target"]].append(tally)
+    groups: dict[str, str] = {f.kind: f.severity for f in plain_faults() if f.severity}
+    of_models, of_tools = list(groups), [fault.kind for fault in _TOOL_FAULTS]
+    targets = []
+    for target in sorted(by_target, key=lambda target: (_is_tool(target), target)):
+        tested: Counter[str] = Counter()
+        for tally in by_target[target]:
+            tested.update(tally["tested"])
+        if _is_tool(target):
+            groups |= dict.fromkeys(of_tools, "tool")
+        # `latency`, `http` and `crash` are shown where they were used, and missed nowhere.
+        groups |= {kind: "other" for kind in sorted(tested) if kind not in groups}
+        expected = of_tools if _is_tool(target) else of_models
+        targets.append(
+            {
+                "target": target,
+                "requests": sum(tally["requests"] for tally in by_target[target]),
+                "tested": {kind: tested[kind] for kind in groups if kind in tested},
+                "broken": sorted({kind for tally in by_target[target] for kind in tally["broken"]}),
+                "never": [kind for kind in expected if kind not in tested],
+            }
+        )
+    kinds = sorted(groups, key=lambda kind: _GROUPS.index(groups[kind]))
+    return {"kinds": [{"kind": kind, "group": groups[kind]} for kind in kinds], "targets": targets}
+
+
+def _is_tool(target: str) -> bool:
+    return target.startswith(f"{TOOL}/")

@@ -1,0 +1,80 @@
+"""Picks the few runs of a test that are worth a timeline. A fuzzed test finishes hundreds."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from pytest_llmfault._model.errors import Finding
+from pytest_llmfault._model.events import Record
+from pytest_llmfault._reports.entries import Exhibit
+from pytest_llmfault._reports.fault_table import Tally
+
+_MOST_SAMPLES = 3
+
+
+class _Run(NamedTuple):
+    number: int
+    record: Record
+    findings: Sequence[Finding]
+
+
+class Selection:
+    """Holds the last run, the smallest that breaks each rule, and the most eventful ones."""
+
+    def __init__(self) -> None:
+        self.tally = Tally()
+        self._last: _Run | None = None
+        self._smallest: dict[tuple[str, str], _Run] = {}
+        self._samples: list[_Run] = []
+        self._cases: list[Exhibit] = []
+
+    def add_run(self, record: Record, findings: Sequence[Finding]) -> None:
+        if not (record.attempts or record.calls or record.tool_runs or findings):
+            return
+        self.tally.count(record)
+        run = self._last = _Run(self.tally.runs, record, tuple(findings))
+        for finding in findings:
+            best = self._smallest.setdefault(_rule(finding), run)
+            if len(record.attempts) < len(best.record.attempts):
+                self._smallest[_rule(finding)] = run
+        self._samples = sorted([*self._samples, run], key=_dullness)[:_MOST_SAMPLES]
+
+    def add_case(
+        self, record: Record, finding: Finding, reproduction: str, notes: Sequence[str]
+    ) -> None:
+        """A scenario that `verify` has shrunk. It was counted when it ran."""
+        title = f"Smallest scenario that breaks {finding.rule}"
+        self._cases.append(Exhibit(title, record, [finding], reproduction, notes))
+
+    def exhibits(self, *, failed: bool, reproduction: str = "") -> list[Exhibit]:
+        """Each broken rule is shown once. Hypothesis plays its shrunk failure last."""
+        smallest = dict(self._smallest)
+        failing = self._last if failed and not self._cases else None
+        runs = []
+        if failing:
+            runs.append(failing)
+            smallest |= dict.fromkeys(map(_rule, failing.findings), failing)
+        runs += smallest.values()
+        if not runs and not self._cases:
+            runs = sorted(self._samples, key=lambda run: run.number)
+        else:
+            runs += (run for run in self._samples if run.record.loads)
+        return self._cases + [
+            Exhibit(
+                f"Run {run.number} of {self.tally.runs}",
+                run.record,
+                [finding for finding in run.findings if smallest[_rule(finding)] is run],
+                reproduction if run is failing else "",
+            )
+            for run in {run.number: run for run in runs}.values()
+        ]
+
+
+def _rule(finding: Finding) -> tuple[str, str]:
+    return finding.rule, finding.level
+
+
+def _dullness(run: _Run) -> tuple[bool, int, int, int]:
+    attempts = run.record.attempts
+    targets = {(attempt.provider, attempt.model) for attempt in attempts}
+    kinds = {attempt.fault.kind for attempt in attempts if attempt.fault}
+    return not run.record.loads, -len(targets), -len(kinds), run.number
