@@ -6,10 +6,16 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from pytest_llmfault import faults, specs, strategies
     from pytest_llmfault._harness.harness import LLMFault
-    from pytest_llmfault._model.errors import NotExercised, ResilienceWarning, SpecViolation
+    from pytest_llmfault._model.errors import (
+        HarnessError,
+        NotExercised,
+        ResilienceWarning,
+        SpecViolation,
+    )
     from pytest_llmfault._model.messages import Request, ToolCall
 
 __all__ = [
+    "HarnessError",
     "LLMFault",
     "NotExercised",
     "Request",
@@ -23,6 +29,7 @@ __all__ = [
 
 # pytest imports this package on every run, so nothing else is loaded until it is asked for.
 _HOMES = {
+    "HarnessError": "_model.errors",
     "LLMFault": "_harness.harness",
     "NotExercised": "_model.errors",
     "Request": "_model.messages",

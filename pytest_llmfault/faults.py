@@ -3,16 +3,19 @@
 Every kind takes `times`: how many requests in a row it hits, or `None` for good.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from http import HTTPStatus
-from typing import Any, Protocol, get_args
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar, get_args
 
 from pytest_llmfault._model import edits
 from pytest_llmfault._model import faults as _effects
-from pytest_llmfault._model.catalogue import register
+from pytest_llmfault._model.catalogue import KINDS, register
 from pytest_llmfault._model.faults import Effect, ErrorShape, Fault, Resend, Severity
-from pytest_llmfault._model.validation import check_choice, check_count, check_seconds
+from pytest_llmfault._model.validation import check_choice, check_count, check_seconds, unknown
 
+__tracebackhide__ = True
+
+_Make = TypeVar("_Make", bound=Callable[..., Fault])
 _Class = tuple[Severity, Resend]
 _RETRY: _Class = ("transient", "expected")
 _MAY_RETRY: _Class = ("transient", "allowed")
@@ -37,18 +40,17 @@ def _keywords(**arguments: object) -> tuple[str, ...]:
     return tuple(f"{name}={value!r}" for name, value in arguments.items() if value is not None)
 
 
-def _publish(make: Any, kind: str, doc: str) -> None:
+def _publish(make: _Make, kind: str, doc: str) -> _Make:
     make.__name__ = make.__qualname__ = kind
     make.__doc__ = doc
-    register(make)
+    return register(make)
 
 
 def _kind(kind: str, judged: _Class, effect: Effect, doc: str) -> _Kind:
     def make(*, times: int | None = 1) -> Fault:
         return Fault(kind, *judged, effect, times)
 
-    _publish(make, kind, doc)
-    return make
+    return _publish(make, kind, doc)
 
 
 def _error(kind: str, judged: _Class, status: int, message: str) -> _HttpKind:
@@ -58,8 +60,7 @@ def _error(kind: str, judged: _Class, status: int, message: str) -> _HttpKind:
         effect = _effects.ErrorStatus(status, message, retry_after)
         return Fault(kind, *judged, effect, times, _keywords(retry_after=retry_after))
 
-    _publish(make, kind, f"{message}. Usually a {status}.")
-    return make
+    return _publish(make, kind, f"{message}. Usually a {status}.")
 
 
 def _stream(kind: str, form: _effects.StreamForm, doc: str) -> _StreamKind:
@@ -68,8 +69,7 @@ def _stream(kind: str, form: _effects.StreamForm, doc: str) -> _StreamKind:
         written = _keywords(after=None if after == 1 else after)
         return Fault(kind, *_MAY_RETRY, _effects.StreamBreak(form, after), times, written)
 
-    _publish(make, kind, doc)
-    return make
+    return _publish(make, kind, doc)
 
 
 @register
@@ -299,3 +299,9 @@ def tool_hang(*, times: int | None = 1) -> Fault:
 def tool_result(value: object, *, times: int | None = 1) -> Fault:
     """A tool returns `value` without doing its work."""
     return Fault("tool_result", None, None, _effects.ToolResult(value), times, (repr(value),))
+
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        raise AttributeError(unknown("fault", name, KINDS))

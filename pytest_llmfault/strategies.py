@@ -12,9 +12,10 @@ from pytest_llmfault._model.catalogue import KINDS, is_selected, selectors
 from pytest_llmfault._model.faults import Fault
 from pytest_llmfault._model.plans import Plan, Script
 from pytest_llmfault._model.targets import TOOL, Target
-from pytest_llmfault._model.validation import check_count
+from pytest_llmfault._model.validation import check_count, explains_misuse
 
 __all__ = ["Plan", "plans"]
+__tracebackhide__ = True
 
 # Every list runs from mild to harsh, which is the direction opposite to shrinking.
 # 15 requests exhaust five attempts of an SDK that makes three each.
@@ -27,8 +28,12 @@ _ARGUMENTS: dict[str, list[Any]] = {
 # Either side of the limits at which SDKs stop honouring the header.
 _RETRY_AFTER = [None, None, 1, 5, 30, 61, 300]
 _SENDS_RETRY_AFTER = {"rate_limit", "token_rate_limit", "unavailable", "overloaded"}
+# The simplest entry of all lengthens the next one's burst. Without it, two kinds of fault that
+# exhaust the retries together could not shrink to one.
+_MORE_OF_THE_NEXT: list[Fault] = []
 
 
+@explains_misuse
 def plans(
     *,
     targets: Iterable[str] | None = None,
@@ -50,10 +55,9 @@ def plans(
         raise ValueError("targets= and kinds= must not be empty. Leave them out to draw from all.")
     # Faults that invite a retry lead furthest into an application, so they get a double share.
     retried = [group for group in variants if group[0].resend == "expected"]
-    fault = st.sampled_from([[faults.ok()]] * (1 + len(variants) // 6) + retried + variants)
-    entry = st.builds(
-        _entry,
-        fault,
+    healthy = [[faults.ok()]] * (1 + len(variants) // 6)
+    entry = st.tuples(
+        st.sampled_from([_MORE_OF_THE_NEXT, *healthy, *retried, *variants]),
         st.integers(0, len(_RETRY_AFTER) - 1),
         st.sampled_from(_TIMES),
         st.sampled_from(aims),
@@ -84,21 +88,19 @@ def _is_wanted(fault: Fault, chosen: tuple[str, ...] | None) -> bool:
     return fault.kind != "ok" if chosen is None else is_selected(fault, chosen)
 
 
-def _entry(
-    group: list[Fault], variant: int, times: int | None, target: str | None
-) -> tuple[str | None, Fault]:
-    fault = group[variant % len(group)]
-    if not fault.hits_requests and Target.parse(target).provider != TOOL:
-        target = TOOL
-    if fault.kind == "ok":
-        times = min(times or 1, 3)
-    return target, replace(fault, times=times)
-
-
-def _plan(entries: list[tuple[str | None, Fault]], seed: int) -> Plan:
+def _plan(entries: list[tuple[list[Fault], int, int | None, str | None]], seed: int) -> Plan:
     scripts: dict[str | None, list[Fault]] = {}
-    for target, fault in entries:
+    carried = 0
+    for group, variant, times, target in entries:
+        if group is _MORE_OF_THE_NEXT:
+            carried += times or 0
+            continue
+        fault = group[variant % len(group)]
+        if not fault.hits_requests and Target.parse(target).provider != TOOL:
+            target = TOOL
+        times = min(times or 1, 3) if fault.kind == "ok" else times and times + carried
+        carried = 0
         script = scripts.setdefault(target, [])
         if not script or script[-1].times is not None:
-            script.append(fault)
+            script.append(replace(fault, times=times))
     return Plan(tuple(Script(tuple(script), target) for target, script in scripts.items()), seed)

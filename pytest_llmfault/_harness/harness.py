@@ -22,6 +22,7 @@ from pytest_llmfault._harness.load import check_load, drive
 from pytest_llmfault._harness.options import Options
 from pytest_llmfault._harness.sdk_errors import raised_for, sdk_errors
 from pytest_llmfault._harness.simulation import Simulation, hosts_for
+from pytest_llmfault._harness.slips import for_the_test, must_be_awaited
 from pytest_llmfault._intercept.patches import active_provider
 from pytest_llmfault._model.catalogue import as_fault
 from pytest_llmfault._model.errors import Finding
@@ -90,6 +91,9 @@ class LLMFault:
         self._scenery: list[_Arrangement] = []
         # The calls that set the scenery, for a printed reproduction to repeat.
         self._scenery_calls: list[_MethodCall] = []
+
+    def __repr__(self) -> str:
+        return f"<LLMFault, {'active' if self._is_active else 'not active'}>"
 
     def __enter__(self) -> Self:
         if self._is_active:
@@ -236,14 +240,15 @@ class LLMFault:
         simulation = self._active
         call = simulation.caller.run(fn, args, kwargs)
         simulation.raise_harness_errors()
-        return call
+        return for_the_test(call)
 
+    @must_be_awaited
     async def arun(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Call[Any]:
         """`run`, on the running event loop."""
         simulation = self._active
         call = await simulation.caller.arun(fn, args, kwargs)
         simulation.raise_harness_errors()
-        return call
+        return for_the_test(call)
 
     def load(
         self, ask: Callable[[str], Any], *, clients: int, calls: int = 1, ramp: float = 0
@@ -257,6 +262,7 @@ class LLMFault:
             simulation.raise_harness_errors()
         return self._metrics_of_load()
 
+    @must_be_awaited
     async def aload(
         self, ask: Callable[[str], Any], *, clients: int, calls: int = 1, ramp: float = 0
     ) -> Metrics:
@@ -318,6 +324,7 @@ class LLMFault:
             ignore=ignore,
         )
 
+    @must_be_awaited
     async def averify(
         self,
         make_app: Callable[[], Any],

@@ -1,5 +1,6 @@
 """One run of a harness, from entry to exit: a test, or one example or scenario of it."""
 
+import inspect
 import random
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import ExitStack
@@ -12,7 +13,13 @@ from pytest_llmfault._harness.calls import Caller
 from pytest_llmfault._harness.options import Options
 from pytest_llmfault._harness.reproduction import marker_lines
 from pytest_llmfault._intercept import intercepting
-from pytest_llmfault._model.errors import Finding, HarnessError, Runaway, SpecViolation
+from pytest_llmfault._model.errors import (
+    Finding,
+    HarnessError,
+    NotExercised,
+    Runaway,
+    SpecViolation,
+)
 from pytest_llmfault._model.events import Record
 from pytest_llmfault._model.keys import dummy_keys
 from pytest_llmfault._model.plans import Plan
@@ -45,6 +52,7 @@ class Simulation:
         )
         self.caller = Caller(self.provider)
         self.findings: list[Finding] = []
+        self.coroutines: list[Any] = []  # of the harness's async methods
         self._plan_seed: int | None = None
         self._errors_raised = 0
         self._concluded = False
@@ -74,6 +82,7 @@ class Simulation:
             return
         self.raise_harness_errors(error)
         if error is None:
+            self._require_awaited()
             self._require_fired()
             self._passed = True
 
@@ -116,8 +125,12 @@ class Simulation:
         if self._plan_seed is None:
             return ""
         scripts = self.provider.schedule.drawn_as_fired()
-        keywords = {**self._options.marker_keywords, "seed": self._plan_seed}
-        if scripts:
+        keywords = dict(self._options.marker_keywords)
+        if self._plan_seed != self._options.seed:
+            keywords["seed"] = self._plan_seed
+        drawn = [fault for script in scripts for fault in script.faults]
+        on_first_request = [attempt.fault for attempt in self.provider.journal.attempts[:1]]
+        if drawn and (drawn != on_first_request or drawn[0].times not in (1, None)):
             # So that the same lines pass once the application gives up sooner.
             keywords["allow_unfired"] = True
         return marker_lines(scripts, keywords)
@@ -156,6 +169,12 @@ class Simulation:
             idle = f"check() had nothing to judge.\n{evidence.requests_seen(record)}"
             shown[site] = None if record.attempts or record.tool_runs else idle
         evidence.require(shown, of_any_example=True)
+
+    def _require_awaited(self) -> None:
+        for coroutine in self.coroutines:
+            if inspect.getcoroutinestate(coroutine) == inspect.CORO_CREATED:
+                coroutine.close()
+                raise NotExercised(f"llmfault.{coroutine.__name__}(...) was never awaited.")
 
     def _require_fired(self) -> None:
         schedule = self.provider.schedule

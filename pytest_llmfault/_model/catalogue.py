@@ -4,7 +4,9 @@ from collections.abc import Callable, Iterable
 from typing import TypeVar, get_args
 
 from pytest_llmfault._model.faults import Fault, Resend, Severity
-from pytest_llmfault._model.validation import check_choice
+from pytest_llmfault._model.validation import check_choice, explains_misuse
+
+__tracebackhide__ = True
 
 F = TypeVar("F", bound=Callable[..., Fault])
 
@@ -15,8 +17,8 @@ _NEED_ARGUMENTS = {"latency", "http", "tool_result"}
 
 
 def register(constructor: F) -> F:
-    KINDS[constructor.__name__] = constructor
-    return constructor
+    KINDS[constructor.__name__] = checked = explains_misuse(constructor)
+    return checked
 
 
 def plain_faults() -> list[Fault]:
@@ -34,6 +36,8 @@ def as_fault(entry: object) -> Fault:
         if entry in _NEED_ARGUMENTS:
             raise ValueError(f"The fault {entry!r} needs an argument: write faults.{entry}(...).")
         return KINDS[entry]()
+    if hasattr(entry, "do_draw"):
+        raise TypeError("A strategy goes in the llm_faults marker, or in @given, not here.")
     if entry in KINDS.values():
         raise TypeError(f"Call the fault: write faults.{getattr(entry, '__name__', '')}().")
     raise TypeError(f"Expected a fault, such as faults.rate_limit(), or its name: got {entry!r}.")

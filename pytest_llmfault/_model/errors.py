@@ -45,6 +45,8 @@ class ResilienceWarning(UserWarning):
 class HarnessError(AssertionError):
     """The simulation could not go on: a refused request, a cassette miss, a stall."""
 
+    __module__ = "pytest_llmfault"
+
 
 class Crashed(BaseException):
     """What `faults.crash` raises. `except Exception` does not catch it."""
@@ -53,6 +55,10 @@ class Crashed(BaseException):
 class Runaway(HarnessError):
     """The application retried without end, and was stopped. Its history can still be judged."""
 
+    __module__ = "pytest_llmfault"
+
 
 class Inapplicable(HarnessError):
     """A scripted fault met a request that it cannot apply to."""
+
+    __module__ = "pytest_llmfault"

@@ -30,6 +30,8 @@ class Project:
         self.evidence: dict[Hashable, str | None] | None = None
         # Told of each finished run, with all that `check` found in it.
         self.observers: list[Callable[[Record, list[Finding]], None]] = []
+        # Told of each rule that `verify` saw broken: the smallest run, a test to paste, and notes.
+        self.on_case: Callable[[Record, Finding, str, tuple[str, ...]], None] | None = None
         # Told of each finding that `check` let pass as a warning.
         self.on_warning: Callable[[Finding], None] | None = None
 

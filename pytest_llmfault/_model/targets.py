@@ -1,14 +1,18 @@
 """Targets: which provider and model a fault, reply or spec applies to."""
 
+import re
 from collections.abc import Collection
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 from pytest_llmfault._model.messages import Request
-from pytest_llmfault._model.validation import check_choice
+from pytest_llmfault._model.validation import unknown
+
+__tracebackhide__ = True
 
 # Stands in the place of a provider: "tool" is every tool, and "tool/search" is one.
 TOOL = "tool"
+_HOST = re.compile(r".+:\d+|.+\.[A-Za-z]+|\d+(\.\d+){3}")
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,11 +36,13 @@ class Target:
 
     @property
     def _is_host(self) -> bool:
-        return ":" in self.provider or "." in self.provider
+        # A dot alone is not enough: "gpt-4.1" is a model that was given without its "*/".
+        return bool(_HOST.fullmatch(self.provider))
 
     def check_provider(self, known: Collection[str]) -> None:
-        if self.provider != "*" and not self._is_host:
-            check_choice("provider", self.provider, known)
+        if self.provider not in ("*", *known) and not self._is_host:
+            hint = f" If it is a model, write '*/{self.provider}'." if self.model == "*" else ""
+            raise ValueError(unknown("provider", self.provider, known) + hint)
 
     def matches(self, request: Request) -> bool:
         host = request.host

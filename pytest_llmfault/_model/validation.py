@@ -1,8 +1,38 @@
 """Argument checks whose messages name the mistake and the nearest valid value."""
 
 import difflib
+import functools
+import inspect
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar, cast
+
+__tracebackhide__ = True
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def explains_misuse(make: F) -> F:
+    """For a function whose result goes in a marker: says what it takes when called wrongly."""
+    name = f"{make.__module__.rpartition('.')[2]}.{make.__name__}"
+
+    @functools.wraps(make)
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        # Given a lone function, a marker takes it for the test, and then calls it on the real one.
+        if vars(checked).pop("pytestmark", None):
+            raise TypeError(f"Call it in the marker: write {name}().")
+        try:
+            return make(*args, **kwargs)
+        except TypeError as error:
+            if error.__traceback__ and error.__traceback__.tb_next:
+                raise
+        parameters = inspect.signature(make).parameters
+        for keyword in kwargs.keys() - parameters.keys():
+            raise TypeError(f"{name}: {unknown('argument', keyword, parameters)}")
+        bare = [each.replace(annotation=each.empty) for each in parameters.values()]
+        raise TypeError(f"Wrong arguments: it is {name}{inspect.Signature(bare)}.")
+
+    return cast(F, checked)
 
 
 def unknown(what: str, name: object, valid: Iterable[str]) -> str:

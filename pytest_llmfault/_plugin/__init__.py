@@ -59,9 +59,8 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
 def pytest_runtest_makereport(
     item: pytest.Item, call: pytest.CallInfo[None]
 ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
-    report = yield
-    if report.failed and call.excinfo and item.stash.get(configuration.IN_USE, False):
-        from pytest_llmfault._plugin import tracebacks
+    if call.excinfo is None or configuration.IN_USE not in item.stash:
+        return (yield)
+    from pytest_llmfault._plugin import tracebacks
 
-        tracebacks.simplify(item, call.excinfo, report)
-    return report
+    return (yield from tracebacks.without_our_frames(item, call.excinfo))

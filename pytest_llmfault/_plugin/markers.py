@@ -17,6 +17,11 @@ from pytest_llmfault._model.validation import check_choice
 __tracebackhide__ = True
 
 _OPTIONS = (*inspect.signature(LLMFault).parameters, "target", "settings")
+_MISPLACED = {
+    "times": "it in the fault, as in faults.rate_limit(times=2)",
+    "retry_after": "it in the fault, as in faults.rate_limit(retry_after=30)",
+    "max_examples": "settings=hypothesis.settings(max_examples=...)",
+}
 
 
 @dataclass
@@ -34,6 +39,11 @@ class Markers:
         markers = cls(item.path.parent)
         for mark in _outermost_first(item):
             markers._add(mark)
+        test = vars(getattr(item, "function", item))
+        if markers.strategies and "_hypothesis_internal_use_settings" in test:
+            markers.settings = markers.settings or test["_hypothesis_internal_use_settings"]
+            # Or else Hypothesis's plugin objects to @settings without @given.
+            test.pop("_hypothesis_internal_settings_applied", None)
         if markers.settings is not None and not markers.strategies:
             raise ValueError(
                 "settings= needs a strategy in the marker, such as strategies.plans()."
@@ -42,6 +52,8 @@ class Markers:
 
     def _add(self, mark: pytest.Mark) -> None:
         for name in mark.kwargs:
+            if name in _MISPLACED:
+                raise ValueError(f"{name}= is no option of the marker: write {_MISPLACED[name]}.")
             check_choice("llm_faults option", name, _OPTIONS)
         options = dict(mark.kwargs)
         self.scripts.append((mark.args, options.pop("target", None)))

@@ -1,5 +1,8 @@
-"""Shows a failure that we raised outside the test's body as its message alone."""
+"""Keeps our frames out of the failures that we raise on purpose."""
 
+import contextlib
+from collections.abc import Generator
+from itertools import dropwhile
 from pathlib import Path
 from typing import Any
 
@@ -11,18 +14,37 @@ _PACKAGE = Path(__file__).parents[1]
 _DELIBERATE = (AssertionError, TypeError, ValueError)
 
 
-def simplify(
-    item: pytest.Item, excinfo: pytest.ExceptionInfo[BaseException], report: pytest.TestReport
-) -> None:
-    if item.config.getoption("fulltrace") or not isinstance(excinfo.value, _DELIBERATE):
-        return
-    files = [str(entry.path) for entry in excinfo.traceback]
-    if not Path(files[-1]).is_relative_to(_PACKAGE) or any(map(is_application, files)):
-        return
-    # Any other frame is pytest's, Hypothesis's or contextlib's. A cause keeps its own frames.
-    shown: Any = excinfo.getrepr(
-        style="short",
-        tbfilter=lambda info: info.traceback.filter(lambda entry: is_application(str(entry.path))),
-    )
-    shown.reprtraceback.extraline = None
-    report.longrepr = shown
+def without_our_frames(
+    item: pytest.Item, excinfo: pytest.ExceptionInfo[BaseException]
+) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    """Wraps the making of a report."""
+    raised_here = Path(excinfo.traceback[-1].path).is_relative_to(_PACKAGE)
+    is_deliberate = raised_here and isinstance(excinfo.value, _DELIBERATE)
+    if item.config.getoption("fulltrace") or not is_deliberate:
+        return (yield)
+    if any(map(_is_the_users, excinfo.traceback)):
+        kept = len(list(dropwhile(_is_ours, reversed(excinfo.traceback))))
+        last: Any = excinfo.tb
+        for _ in range(kept - 1):
+            last = last.tb_next
+        last.tb_next = None  # pytest filters by following these links again
+        excinfo.traceback = excinfo.traceback[:kept]
+        return (yield)
+    # Raised outside the test's body, so every frame is ours, pytest's or Hypothesis's.
+    report = yield
+    if report.failed:
+        shown: Any = excinfo.getrepr(
+            style="short", tbfilter=lambda info: info.traceback.filter(_is_the_users)
+        )
+        shown.reprtraceback.extraline = None
+        report.longrepr = shown
+    return report
+
+
+def _is_the_users(entry: Any) -> bool:
+    return is_application(str(entry.path)) and not _is_ours(entry)
+
+
+def _is_ours(entry: Any) -> bool:
+    file = str(entry.path)
+    return file in ("<string>", contextlib.__file__) or Path(file).is_relative_to(_PACKAGE)

@@ -231,3 +231,18 @@ def test_missing_keys_are_filled_only_while_active(monkeypatch):
         assert chat()
         assert os.environ["ANTHROPIC_API_KEY"] == "mine"
     assert "OPENAI_API_KEY" not in os.environ
+
+
+def test_a_call_that_was_never_awaited_fails():
+    with pytest.raises(NotExercised, match=r"arun\(...\) was never awaited"), LLMFault() as harness:
+        harness.arun(achat)
+
+
+def test_the_returned_call_is_the_one_in_the_history(llmfault):
+    assert [llmfault.run(chat)] == llmfault.history.calls
+
+
+def test_keys_of_no_known_shape_are_masked(llmfault, monkeypatch):
+    monkeypatch.setenv("MISTRAL_API_KEY", "dummy0123456789")
+    llmfault.run(chat, "Use dummy0123456789 please")
+    assert "Use *** please" in llmfault.history.timeline()

@@ -3,7 +3,7 @@
 import openai
 import pytest
 
-from pytest_llmfault import LLMFault, NotExercised, faults
+from pytest_llmfault import LLMFault, NotExercised, faults, strategies
 from tests.sdks import chat, claude
 
 
@@ -144,6 +144,13 @@ def test_a_fault_that_cannot_apply_fails_even_if_the_sdk_swallows_it(llmfault):
         (lambda h: h.inject("rate_limt"), "Did you mean 'rate_limit'"),
         (lambda h: h.inject(faults.hang), r"write faults.hang\(\)"),
         (lambda h: h.inject("latency"), "needs an argument"),
+        (lambda h: h.inject(strategies.plans()), "goes in the llm_faults marker"),
+        (lambda h: faults.rate_limit(30), r"rate_limit\(\*, retry_after=None, times=1\)"),
+        (lambda h: faults.rate_limit(retry=30), "Did you mean 'retry_after'"),
+        (lambda h: faults.ratelimit(), "Did you mean 'rate_limit'"),
+        (lambda h: h.inject("hang", target="gpt-4.1"), r"write '\*/gpt-4.1'"),
+        (lambda h: h.run(lambda: None, "Hi"), "takes 0 positional arguments"),
+        (lambda h: bool(h.run(chat)), r"write llmfault.run\(...\).result\(\)"),
         (lambda h: h.inject(429), "Expected a fault"),
         (lambda h: h.inject("hang", target="antropic"), "Did you mean 'anthropic'"),
         (lambda h: h.inject("hang", target="openai/"), "must read"),
@@ -163,5 +170,5 @@ def test_a_fault_that_cannot_apply_fails_even_if_the_sdk_swallows_it(llmfault):
     ],
 )
 def test_bad_input_is_named(llmfault, mistake, message):
-    with pytest.raises((TypeError, ValueError), match=message):
+    with pytest.raises((AttributeError, TypeError, ValueError), match=message):
         mistake(llmfault)

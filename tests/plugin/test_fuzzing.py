@@ -51,7 +51,9 @@ def test_it(llmfault):
     result = run("RETRIES = 2\n" + marker + body)
     result.assert_outcomes(failed=1)
     lines = printed_markers(result)
-    assert re.fullmatch(r".*\((faults.server_error\((times=\d)?\), )+seed=0, .*", lines)
+    assert re.fullmatch(
+        r".*\((faults.server_error\((times=\d)?\)(, )?)+(allow_unfired=True)?\)", lines
+    )
     result.stdout.no_fnmatch_line("*pytest_llmfault/*")
     run("RETRIES = 2\n" + lines + body).assert_outcomes(failed=1)
     run("RETRIES = 4\n" + lines + body).assert_outcomes(passed=1)
@@ -155,8 +157,8 @@ def test_it(llmfault, plan):
     chat()
 """)
     result.assert_outcomes(failed=1)
-    assert printed_markers(result).startswith(
-        "@pytest.mark.llm_faults(faults.auth_error(), target='openai', seed=0"
+    assert (
+        printed_markers(result) == "@pytest.mark.llm_faults(faults.auth_error(), target='openai')"
     )
 
 
@@ -238,6 +240,19 @@ def test_plans_shrink_to_the_mildest_fault():
     assert (drawn_faults(plan), plan.seed) == ([faults.rate_limit()], 0)
 
 
+def test_a_burst_of_mixed_faults_shrinks_to_one_kind():
+    def ends_in_a_third_failure(plan):
+        sent = [f.kind for f in drawn_faults(plan) for _ in range(f.times or 3)][:3]
+        return len(sent) == 3 and "ok" not in sent and sent[2] == "hang"
+
+    plan = find(
+        strategies.plans(kinds=["rate_limit", "hang"]),
+        ends_in_a_third_failure,
+        settings=settings(database=None, derandomize=True),
+    )
+    assert {fault.kind for fault in drawn_faults(plan)} == {"hang"}
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [({"kinds": ["transent"]}, "'transient'"), ({"kinds": []}, "empty"), ({"max_size": 0}, "max_")],
@@ -245,3 +260,17 @@ def test_plans_shrink_to_the_mildest_fault():
 def test_bad_arguments(arguments, message):
     with pytest.raises(ValueError, match=message):
         strategies.plans(**arguments)
+
+
+def test_a_settings_decorator_beside_the_marker_is_honoured(run):
+    run("""
+seen = []
+
+@settings(max_examples=7)
+@pytest.mark.llm_faults(plans(), allow_unfired=True)
+def test_it():
+    seen.append(1)
+
+def test_after():
+    assert len(seen) == 7
+""").assert_outcomes(passed=2)

@@ -94,8 +94,14 @@ def test_unfired():
 @pytest.mark.llm_faults("unknown_tool")
 def test_swallowed():
     claude()
+
+def test_bad_spec(llmfault):
+    specs.Backoff(initial=-1)
+
+def test_bad_call(llmfault):
+    llmfault.run("Hi")
 """)
-    result.assert_outcomes(failed=5)
+    result.assert_outcomes(failed=7)
     result.stdout.fnmatch_lines(["*Captured llmfault call*", "*auth_error*"])
     result.stdout.no_fnmatch_line("*pytest_llmfault/*")
     result.stdout.no_fnmatch_line("*contextlib.py*")
@@ -107,6 +113,7 @@ def test_swallowed():
         ("'rate_limt'", "Did you mean 'rate_limit'?"),
         ("casette='a.yaml'", "Did you mean 'cassette'?"),
         ("cassette='gone.yaml'", "gone.yaml"),
+        ("'hang', times=2", "faults.rate_limit(times=2)"),
         ("settings=3", "needs a strategy"),
     ],
 )
@@ -213,3 +220,9 @@ def test_unused_it_imports_and_patches_nothing(pytester, monkeypatch):
     result = pytester.runpytest_subprocess("-p", "llmfault", "-q")
     result.assert_outcomes(passed=1)
     assert "llmfault" not in result.stdout.str()
+
+
+def test_a_fault_that_was_not_called(run):
+    result = run("@pytest.mark.llm_faults(faults.hang)\ndef test_it(): pass")
+    result.stdout.fnmatch_lines(["*write faults.hang()*"])
+    result.stdout.no_fnmatch_line("*pytest_llmfault/*")

@@ -22,7 +22,7 @@ NO_TIMEOUT = Rule(
 UNEXPECTED_ERROR = Rule(
     "unexpected-error",
     "A call ended in an error that points to a bug, not to the provider.",
-    "Look at the line above. Under faults a reply's content may be None, its choices may be"
+    "Mend the line that raised it. Under faults a reply's content may be None, its choices may be"
     " missing, and an SDK's exception may have no status_code.",
 )
 LOOP_BLOCKED = Rule(
