@@ -14,7 +14,7 @@ from pytest_llmfault._model.plans import Plan, Script
 from pytest_llmfault._model.targets import TOOL, Target
 from pytest_llmfault._model.validation import check_count, explains_misuse
 
-__all__ = ["Plan", "plans"]
+__all__ = ["Plan", "Script", "plans"]
 __tracebackhide__ = True
 
 # Every list runs from mild to harsh, which is the direction opposite to shrinking.
@@ -62,7 +62,14 @@ def plans(
         st.sampled_from(_TIMES),
         st.sampled_from(aims),
     )
-    return st.builds(_plan, st.lists(entry, max_size=max_size), st.integers(0, 2**16))
+    entries, seeds = st.lists(entry, max_size=max_size), st.integers(0, 2**16)
+
+    # Unlike `builds`, this makes Hypothesis print the plan itself, and not how it was built.
+    @st.composite
+    def plans(draw: st.DrawFn) -> Plan:
+        return _plan(draw(entries), draw(seeds))
+
+    return plans()
 
 
 def _variants(chosen: tuple[str, ...] | None) -> list[list[Fault]]:

@@ -38,7 +38,7 @@ def pooling() -> Iterator[None]:
         yield
     finally:
         project.evidence = outer
-    _complain(pooled, "In every example that Hypothesis tried:\n")
+    _complain(pooled, "Over all the examples that Hypothesis tried:\n")
 
 
 def _complain(evidence: Evidence, preface: str = "") -> None:

@@ -1,7 +1,7 @@
 """Plans: what goes wrong in one run, as data."""
 
 from dataclasses import dataclass
-from typing import final
+from typing import Any, final
 
 from pytest_llmfault._model.faults import Fault
 
@@ -21,3 +21,7 @@ class Plan:
 
     scripts: tuple[Script, ...] = ()
     seed: int = 0
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        """Or else Hypothesis prints each fault's private fields."""
+        printer.text(repr(self))

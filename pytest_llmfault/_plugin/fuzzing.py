@@ -8,17 +8,25 @@ import pytest
 from hypothesis import HealthCheck, Phase
 from hypothesis import strategies as st
 
-from pytest_llmfault._model.errors import HarnessError
+from pytest_llmfault._model.errors import HarnessError, NotExercised
 from pytest_llmfault._model.plans import Plan
 from pytest_llmfault._plugin import pytest_private
+from pytest_llmfault._plugin.configuration import HARNESS
 from pytest_llmfault._plugin.lifecycle import MARKERS, PLANS, run_once
+from pytest_llmfault._reports import plain
 
 __tracebackhide__ = True
+
+_LEAK = (
+    "Some state outlives an example, such as a breaker or a cache\n"
+    "at module level: build or reset it in a function-scoped fixture."
+)
 
 
 def fuzz(item: pytest.Item, runtest: pytest_private.Runtest) -> None:
     markers = item.stash[MARKERS]
     failures: list[tuple[BaseException, list[str]]] = []
+    sent: list[bool] = []
 
     def example(plans: tuple[Plan, ...]) -> None:
         item.stash[PLANS] = plans
@@ -28,25 +36,30 @@ def fuzz(item: pytest.Item, runtest: pytest_private.Runtest) -> None:
         except (Exception, pytest.fail.Exception) as error:
             failures[:] = [(error, list(getattr(error, "__notes__", ())))]
             raise
+        sent.append(bool(item.stash[HARNESS].history.attempts))
 
     # Every item runs this one function, so its source cannot tell their saved examples apart.
     example._hypothesis_internal_add_digest = item.nodeid.encode()  # type: ignore[attr-defined]
     test = _settings(markers.settings)(hypothesis.given(st.tuples(*markers.strategies))(example))
+    if markers.seed is not None:
+        test = hypothesis.seed(markers.seed)(test)
     try:
         test()
     except hypothesis.errors.Flaky:
         if not failures:
             raise
+        first_line = plain(str(failures[0][0]).partition("\n")[0])
         raise HarnessError(
-            "The test failed for a plan, and then passed or failed differently for the same plan. "
-            "Some state outlives an example, such as a breaker or a cache at module level: build "
-            "or reset it in a function-scoped fixture. The failure is shown above."
-        ) from failures[0][0]
+            f"The same plan gave two results. {_LEAK}\nOne of them was this failure: {first_line}"
+        ) from None
     except BaseException as error:
         # Hypothesis's own notes name this function, where ours give lines to paste.
         if failures and failures[0][0] is error:
             error.__notes__ = failures[0][1]
         raise
+    else:
+        if sent and sent[0] and sent.count(False) > len(sent) / 2:
+            raise NotExercised(f"Only {sum(sent)} of {len(sent)} examples sent a request. {_LEAK}")
     finally:
         failures.clear()
         if PLANS in item.stash:
@@ -59,6 +72,11 @@ def deadline_of(settings: hypothesis.settings) -> timedelta | None:
     return None if settings.deadline == default.deadline else settings.deadline
 
 
+def phases_of(settings: hypothesis.settings) -> list[Phase]:
+    """Explaining takes many times longer than shrinking, and points at lines of the simulation."""
+    return [phase for phase in settings.phases if phase is not Phase.explain]
+
+
 def _settings(given: object) -> hypothesis.settings:
     settings = hypothesis.settings() if given is None else given
     if not isinstance(settings, hypothesis.settings):
@@ -66,7 +84,7 @@ def _settings(given: object) -> hypothesis.settings:
     return hypothesis.settings(
         settings,
         deadline=deadline_of(settings),
-        phases=[phase for phase in settings.phases if phase is not Phase.explain],
+        phases=phases_of(settings),
         print_blob=False,
         report_multiple_bugs=False,
         suppress_health_check=[*settings.suppress_health_check, HealthCheck.too_slow],

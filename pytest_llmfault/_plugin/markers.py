@@ -13,6 +13,7 @@ import pytest
 from pytest_llmfault._harness.harness import LLMFault
 from pytest_llmfault._model.plans import Plan
 from pytest_llmfault._model.validation import check_choice
+from pytest_llmfault._plugin.configuration import is_under_given
 
 __tracebackhide__ = True
 
@@ -33,22 +34,28 @@ class Markers:
     # The options that stand on the same markers as the strategies.
     beside_strategies: dict[str, object] = field(default_factory=dict)
     settings: Any = None
+    seed: Any = None  # Hypothesis's, not the harness's
 
     @classmethod
     def of(cls, item: pytest.Item) -> "Markers":
         markers = cls(item.path.parent)
         for mark in _outermost_first(item):
             markers._add(mark)
-        test = vars(getattr(item, "function", item))
-        if markers.strategies and "_hypothesis_internal_use_settings" in test:
-            markers.settings = markers.settings or test["_hypothesis_internal_use_settings"]
-            # Or else Hypothesis's plugin objects to @settings without @given.
-            test.pop("_hypothesis_internal_settings_applied", None)
+        if markers.strategies and not is_under_given(item):
+            markers._adopt_decorators(vars(getattr(item, "function", item)))
         if markers.settings is not None and not markers.strategies:
             raise ValueError(
                 "settings= needs a strategy in the marker, such as strategies.plans()."
             )
         return markers
+
+    def _adopt_decorators(self, test: dict[str, Any]) -> None:
+        """Takes over @settings and @seed, to which Hypothesis's plugin objects without @given."""
+        test.pop("_hypothesis_internal_settings_applied", None)
+        if "_hypothesis_internal_use_seed" in test:
+            test["_llmfault_seed"] = test.pop("_hypothesis_internal_use_seed")
+        self.seed = test.get("_llmfault_seed")
+        self.settings = self.settings or test.get("_hypothesis_internal_use_settings")
 
     def _add(self, mark: pytest.Mark) -> None:
         for name in mark.kwargs:

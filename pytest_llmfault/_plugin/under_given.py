@@ -12,7 +12,7 @@ import pytest
 from pytest_llmfault._harness.harness import LLMFault
 from pytest_llmfault._plugin import pytest_private
 from pytest_llmfault._plugin.configuration import HARNESS
-from pytest_llmfault._plugin.fuzzing import deadline_of
+from pytest_llmfault._plugin.fuzzing import deadline_of, phases_of
 from pytest_llmfault._plugin.lifecycle import judging
 
 __tracebackhide__ = True
@@ -27,7 +27,10 @@ def adjust_settings(item: pytest.Function) -> None:
     if not any(pytest_private.is_function_scoped(item, name) for name in others):
         suppressed.add(hypothesis.HealthCheck.function_scoped_fixture)
     test._hypothesis_internal_use_settings = hypothesis.settings(
-        settings, deadline=deadline_of(settings), suppress_health_check=list(suppressed)
+        settings,
+        deadline=deadline_of(settings),
+        phases=phases_of(settings),
+        suppress_health_check=list(suppressed),
     )
 
 

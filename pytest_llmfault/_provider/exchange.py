@@ -132,11 +132,11 @@ class Exchange:
 
     def body(self) -> Iterator[float | bytes | Break]:
         response = self.response
-        last = response.chunks[-1] if response.chunks and response.ending == "complete" else None
-        for chunk in response.chunks:
+        last = len(response.chunks) if response.ending == "complete" else None
+        for position, chunk in enumerate(response.chunks, 1):
             if chunk.delay and not (yield from self._silence(chunk.delay)):
                 return
-            if chunk.settles or chunk is last:
+            if chunk.settles or position == last:
                 self._settle()
             yield chunk.data
         yield from self._end(response.ending)

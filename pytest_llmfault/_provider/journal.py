@@ -14,6 +14,9 @@ from pytest_llmfault._model.events import Attempt, BlockedLoop, Call, LogLine, T
 from pytest_llmfault._model.messages import Request
 from pytest_llmfault._provider.sites import application_site
 
+# Searching a whole fleet's prompts for each request would make a load quadratic.
+_MOST_CALLS_SEARCHED = 64
+
 
 @dataclass(eq=False, slots=True)
 class OpenCall:
@@ -26,6 +29,7 @@ class OpenCall:
     kwargs: Mapping[str, Any]
     started: float
     start_order: int
+    actor: int
     # The event loop that the test itself blocked, by running sync code on it.
     held_loop: asyncio.AbstractEventLoop | None
     attempts: list[int] = field(default_factory=list)
@@ -65,7 +69,9 @@ class Journal:
     def open_call(self, name: str, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> OpenCall:
         number = next(self._call_numbers)
         loop = asyncio._get_running_loop()
-        call = OpenCall(self, number, name, args, kwargs, self.clock.now, self.next_order(), loop)
+        call = OpenCall(
+            self, number, name, args, kwargs, self.clock.now, self.next_order(), self.actor(), loop
+        )
         self._open_calls[number] = call
         return call
 
@@ -115,9 +121,10 @@ class Journal:
     def call_behind(self, request: Request | None = None) -> OpenCall | None:
         """The call that caused what the current thread or task is doing."""
         inherited = self._inherited_call()
-        if inherited is not None and inherited.number in self._open_calls:
+        is_open = inherited is not None and inherited.number in self._open_calls
+        if inherited and is_open and not self._may_serve_another(inherited, request):
             return inherited
-        # A worker older than the call that it serves, or a straggler of a finished one.
+        # A worker that is older than the call that it serves, or a straggler of a finished one.
         candidates = list(self._open_calls.values())
         if request is not None:
             quoted = [call for call in candidates if call.is_quoted_in(request)]
@@ -126,6 +133,12 @@ class Journal:
             if not quoted and inherited is not None and inherited.is_quoted_in(request):
                 return inherited
         return candidates[0] if len(candidates) == 1 else inherited
+
+    def _may_serve_another(self, call: OpenCall, request: Request | None) -> bool:
+        """Whether this may be a worker that `call` started, and that now serves every call."""
+        if request is None or not 1 < len(self._open_calls) <= _MOST_CALLS_SEARCHED:
+            return False
+        return call.actor != self.actor() and not call.is_quoted_in(request)
 
     def note_log(self, logger: str, level: int, message: str, fields: Mapping[str, object]) -> None:
         call = self.call_behind()

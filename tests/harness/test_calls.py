@@ -246,3 +246,32 @@ def test_keys_of_no_known_shape_are_masked(llmfault, monkeypatch):
     monkeypatch.setenv("MISTRAL_API_KEY", "dummy0123456789")
     llmfault.run(chat, "Use dummy0123456789 please")
     assert "Use *** please" in llmfault.history.timeline()
+
+
+def test_a_trickle_lasts_to_its_end(llmfault):
+    llmfault.inject(faults.trickle(90))
+    call = llmfault.run(chat, max_retries=0, timeout=5)
+    assert call.attempts[0].ended == call.ended == 90
+
+
+@pytest.mark.asyncio
+async def test_a_worker_that_one_call_started_serves_another_that_overlaps(llmfault):
+    jobs, workers = asyncio.Queue(), []
+
+    async def work():
+        while True:
+            prompt, answer = await jobs.get()
+            answer.set_result(await achat(prompt))
+
+    async def ask(prompt):
+        workers[:] = workers or [asyncio.create_task(work()) for _ in range(2)]
+        answer = asyncio.get_running_loop().create_future()
+        jobs.put_nowait((prompt, answer))
+        return await answer
+
+    llmfault.simulate(latency=1)
+    calls = await asyncio.gather(llmfault.arun(ask, "one"), llmfault.arun(ask, "two"))
+    for worker in workers:
+        worker.cancel()
+    asked = [[a.request.messages[0].content for a in call.attempts] for call in calls]
+    assert asked == [["one"], ["two"]]

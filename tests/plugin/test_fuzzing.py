@@ -5,6 +5,7 @@ import textwrap
 
 import pytest
 from hypothesis import find, given, settings
+from hypothesis.vendor.pretty import pretty
 
 from pytest_llmfault import faults, strategies
 from tests.sdks import achat, chat
@@ -266,6 +267,9 @@ def test_a_settings_decorator_beside_the_marker_is_honoured(run):
     run("""
 seen = []
 
+from hypothesis import seed
+
+@seed(3)
 @settings(max_examples=7)
 @pytest.mark.llm_faults(plans(), allow_unfired=True)
 def test_it():
@@ -274,3 +278,21 @@ def test_it():
 def test_after():
     assert len(seen) == 7
 """).assert_outcomes(passed=2)
+
+
+def test_a_cache_that_outlives_an_example_does_not_pass_for_resilience(run):
+    result = run("""
+import functools
+cached = functools.cache(chat)
+
+@pytest.mark.llm_faults(plans(), settings=FEW)
+def test_it():
+    assert cached()
+""")
+    result.stdout.fnmatch_lines(["*Only 1 of 20 examples sent a request. Some state outlives*"])
+
+
+@given(plan=strategies.plans())
+def test_a_plan_prints_as_it_can_be_pasted(plan):
+    names = {"Plan": strategies.Plan, "Script": strategies.Script, "faults": faults}
+    assert eval(pretty(plan), names) == plan
