@@ -1,0 +1,112 @@
+"""The flags, the reports, and the sample suite."""
+
+import shlex
+import shutil
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+
+MIXED = """
+def test_bug(): app.shout()
+def test_fine(): app.ask()
+def test_plain(): pass
+@pytest.mark.llm_faults(virtual_time=False)
+def test_left_out(): app.ask()
+"""
+
+
+def summary(result):
+    return result.stdout.str().partition("= llmfault sweep =")[2].partition("short test summ")[0]
+
+
+def cases(path):
+    return sorted(
+        (
+            case.get("classname"),
+            case.get("name"),
+            [child.tag for child in case if child.tag != "properties"],
+            {each.get("name"): each.get("value") for each in case.iter("property")},
+        )
+        for case in ElementTree.parse(path).iter("testcase")
+    )
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        (["--llmfault-sweep", "test_it.py"], "*Put the path first: pytest test_it.py --llmf*"),
+        (["--llmfault-sweep", "test_it.py::test_bug"], "*took the path*"),
+        (["--llmfault-sweep", "transient"], "*took the path 'transient'*"),
+        (["--llmfault-sweep=rate_limt"], "*Did you mean 'rate_limit'?"),
+        (["--llmfault-sweep="], "*Unknown fault kind ''*"),
+        (["--llmfault-sweep=crash"], "*'crash' cannot be swept*"),
+        (["--llmfault-sweep", "--llmfault-update-baseline"], "*needs*--llmfault-baseline=FILE."),
+        (["--llmfault-sweep", "--llmfault-baseline=b.json"], "*b.json*does not exist*"),
+    ],
+)
+def test_bad_flags(project, write, args, message):
+    write(MIXED)
+    project.mkdir("transient")
+    result = project.runpytest(*args)
+    result.stderr.fnmatch_lines([message])
+    assert result.ret == pytest.ExitCode.USAGE_ERROR
+
+
+def test_a_sweep_of_nothing_does_not_pass(sweep):
+    result = sweep("def test_it(): pass", "all")
+    result.stdout.fnmatch_lines(["Nothing was swept*"])
+    assert result.ret == pytest.ExitCode.NO_TESTS_COLLECTED
+
+
+def test_collecting_is_not_sweeping(sweep):
+    assert sweep(MIXED, "all", "--collect-only").ret == 0
+
+
+@pytest.mark.slow
+def test_progress_junit_and_the_command_to_rerun(sweep, project):
+    result = sweep(MIXED, "refusal,permanent", "-v", "--junitxml=out.xml")
+    result.stdout.fnmatch_lines(["*::llmfault-sweep::test_fine SWEPT*", "*NOT SWEPT*100%*"])
+    reason = "it runs in real time, in which one hang takes minutes"
+    assert [case[1:] for case in cases(project.path / "out.xml") if "sweep" in case[0]] == [
+        ("test_bug", ["failure"], {"llmfault_failed_cleanly": "10", "llmfault_finding": "2"}),
+        ("test_fine", [], {"llmfault_failed_cleanly": "10", "llmfault_survived": "2"}),
+        ("test_left_out", ["skipped"], {"llmfault_shortfall": reason}),
+    ]
+    command = summary(result).partition("Rerun:")[2].splitlines()[0]
+    again = project.runpytest(*shlex.split(command)[1:])
+    again.stdout.fnmatch_lines(["1 test swept in 2 runs: 2 with a finding."])
+
+
+def test_exitfirst_stops_the_sweep(sweep):
+    result = sweep(MIXED, "refusal", "-x")
+    result.stdout.fnmatch_lines(["The sweep was cut short, with 2 tests to go."])
+    assert result.ret == 1
+
+
+@pytest.mark.slow
+def test_xdist_gives_the_same(project, write):
+    write(MIXED)
+    flag = "--llmfault-sweep=refusal,permanent"
+    alone = project.runpytest(flag, "--junitxml=alone.xml")
+    shared = project.runpytest_subprocess(flag, "--junitxml=shared.xml", "-n2")
+    assert "unexpected-error" in summary(alone)
+    assert summary(shared).replace("shared.xml", "alone.xml") == summary(alone)
+    assert cases(project.path / "shared.xml") == cases(project.path / "alone.xml")
+    assert shared.ret == alone.ret == 1
+
+
+@pytest.mark.slow
+def test_the_sample_suite(project):
+    shutil.copytree(Path(__file__).parents[2] / "fixtures" / "sweep_suite", project.path / "suite")
+    result = project.runpytest("suite/test_tutorial.py", "--llmfault-sweep")
+    result.stdout.fnmatch_lines(
+        [
+            "*tutorial_agent.py:* in ask_openai: permanent-retried, in 2 tests",
+            "*tutorial_agent.py:* in ask_openai: retry-after-ignored, in 2 tests",
+        ]
+    )
+    result = project.runpytest("suite/test_hardened.py", "--llmfault-sweep")
+    result.stdout.re_match_lines([r"2 tests swept in \d+ runs: \d+ survived, \d+ failed cleanly\."])
+    assert "Warning" not in summary(result)
+    assert result.ret == 0
