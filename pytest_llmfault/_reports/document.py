@@ -8,7 +8,6 @@ from bisect import insort
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from pytest_llmfault._reports.entries import Exhibit, entry_data
 from pytest_llmfault._reports.fault_table import Tally, fault_table
@@ -17,6 +16,8 @@ from pytest_llmfault._reports.json_text import VERSION
 from pytest_llmfault._reports.masking import Mask
 
 __all__ = ["Code", "Exhibit", "Report", "Section", "Table", "build_report"]
+
+_Rank = tuple[bool, bool, bool, bool, str]
 
 _HISTORY_BYTES = 20_000_000
 _LONGEST_BLOCK = 20_000
@@ -49,7 +50,7 @@ def build_report(title: str, exhibits: Iterable[Exhibit], sections: Iterable[Sec
         tally.count(exhibit.record)
         failed = any(finding.level == "error" for finding in exhibit.findings)
         outcome = "failed" if failed else "passed"
-        report.add(entry_data(exhibit.title, outcome, [exhibit], tally, mask, root=Path.cwd()))
+        report.add(entry_data(exhibit.title, outcome, [exhibit], tally, mask))
     return report.document(title, source="audit", sections=sections)
 
 
@@ -60,8 +61,8 @@ class Report:
         self._entries: list[Data] = []
         self._room = history_bytes
         # Each entry's rank, its place, and its histories as JSON, which takes far less memory.
-        self._histories: list[tuple[tuple[bool, bool, bool, bool, str], int, str]] = []
-        self._cutoff: tuple[bool, bool, bool, bool, str] | None = None
+        self._histories: list[tuple[_Rank, int, str]] = []
+        self._cutoff: _Rank | None = None
 
     def add(self, entry: Data) -> None:
         histories = [scenario["history"] for scenario in entry["scenarios"]]

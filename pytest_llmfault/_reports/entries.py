@@ -35,10 +35,11 @@ def entry_data(
     tally: Tally,
     mask: Mask,
     *,
-    root: Path,
+    root: Path | None = None,
     failure: str | None = None,
 ) -> Data:
     """`tally` has counted every run of the test, and `exhibits` are the runs to show."""
+    base = root or Path.cwd()
     findings: list[Data] = []
     scenarios: list[Data] = []
     blamed: list[Finding] = []
@@ -47,7 +48,7 @@ def entry_data(
         for cases in _by_rule(exhibit.findings):
             # An error that did not fail its test was expected, by `pytest.raises` or `xfail`.
             caught = cases[0].level == "error" and outcome != "failed"
-            own.append({"scenario": index, **_finding(cases, mask, root), "caught": caught})
+            own.append({"scenario": index, **_finding(cases, mask, base), "caught": caught})
             blamed += (case for case in cases if case.level == "error" and not caught)
         findings += own
         scenarios.append(_scenario(exhibit, own, mask))

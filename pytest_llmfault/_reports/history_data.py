@@ -127,7 +127,7 @@ def _span(event: Attempt | Call[Any] | ToolRun) -> Data:
 def _error(error: BaseException | None, mask: Mask) -> Data | None:
     if error is None:
         return None
-    return {"type": mask.text(type(error).__name__), "message": mask.text(str(error), _EXCERPT)}
+    return {"type": mask.text(type(error).__name__), "message": mask.value(error, _EXCERPT, str)}
 
 
 def _call(call: Call[Any], analysis: Analysis, mask: Mask) -> Data:

@@ -2,9 +2,10 @@
 
 import os
 import re
+from collections.abc import Callable
 
 from pytest_llmfault._model.keys import DUMMY_KEY, KEY_VARIABLES
-from pytest_llmfault._reports.safe_text import plain
+from pytest_llmfault._reports.safe_text import printable
 
 _SHORTEST_KEY = 8  # anything shorter is a placeholder such as "test", which is also a word
 _KEY_START = 16  # enough to know a key by, if a message has cut it short
@@ -35,13 +36,13 @@ class Mask:
         text = text[: limit + 200]
         if self._pattern:
             text = self._pattern.sub("***", text)
-        text = "\n".join(map(plain, text.replace("\r\n", "\n").split("\n")))
+        text = "\n".join(map(printable, text.replace("\r\n", "\n").split("\n")))
         return text if len(text) <= limit else f"{text[: limit - 3]}..."
 
-    def value(self, value: object, limit: int = 2000) -> str:
+    def value(self, value: object, limit: int = 2000, show: Callable[[object], str] = repr) -> str:
         """A string as it is, and anything else as its `repr`, less what differs between runs."""
         try:
-            shown = value if isinstance(value, str) else _ADDRESS.sub("", repr(value))
+            shown = value if isinstance(value, str) else _ADDRESS.sub("", show(value))
         except Exception:
             shown = f"<{type(value).__name__}>"
         return self.text(shown, limit)

@@ -57,7 +57,7 @@ function findingsSection() {
     el(`article.card.${level}`, el("div.top", el("h3", badge(label), title)), paged(tests, 5, testRow));
   const errors = rules.filter(([first]) => first.level === "error").length;
   if (others.length) cards.splice(errors, 0, card("error", "failed", `Other ${noun}s that failed`, others));
-  if (flagged.length) cards.push(card("warning", "warning", "Load runs with high rates", flagged));
+  if (flagged.length) cards.push(card("warning", "warning", "Load runs with high rates or slow calls", flagged));
   const nothing = report.tests.length ? "✓ No findings." : "No test sent a request through llmfault.";
   return el("section", { id: "findings" }, el("h2", "Findings"), cards.length ? cards : el("p.card.empty", nothing));
 }
@@ -71,7 +71,7 @@ function faultCell(row, { kind }, show) {
   const isBroken = row.broken.includes(kind);
   const label = `${kind} on ${row.target}: fired ${count(times, "time")}${isBroken ? ", and led to an error" : ""}`;
   const attributes = { title: label, "aria-label": label, tabindex: -1, onclick: () => show(row.target, kind) };
-  return el("td", el(`button.cell.${isBroken ? "broken" : ""}`, attributes, isBroken ? "✕" : "✓"));
+  return el("td", el(`button.cell.${isBroken ? "broken" : ""}`, attributes, isBroken ? "✕" : "●"));
 }
 
 // One tab stop for the whole table, within which the arrow keys move.
@@ -110,7 +110,7 @@ function faultsSection(show) {
       el("tr", kinds.map(({ kind }) => el("th.kind", { scope: "col" }, el("span", kind))))),
     el("tbody", rows));
   const legend = el("p.legend",
-    el("span", el("span.cell", "✓"), "tested"),
+    el("span", el("span.cell", "●"), "tested"),
     el("span", el("span.cell.broken", "✕"), "tested, and led to an error"),
     el("span", el("span.never"), "never tested"));
   return el("section", { id: "faults" }, el("div.heading", el("h2", "Faults tested"), legend),

@@ -1,0 +1,104 @@
+"""Documents for the tests of reports."""
+
+import asyncio
+import json
+import logging
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import openai
+import pybreaker
+
+from pytest_llmfault import LLMFault, SpecViolation, faults
+from pytest_llmfault._reports.document import Code, Exhibit, Section, Table, build_report
+from tests.sdks import achat, chat, claude
+
+SAMPLE = Path(__file__).with_name("report-v1.json")
+HOSTILE = '</script><!--<script><img src=x onerror="window.hit=1">\x1b[31m\u202e\ud800\x00'
+
+
+def sample():
+    """A report as the first release wrote it. The file is never to be changed."""
+    return json.loads(SAMPLE.read_text())
+
+
+def exhibit(title, play, reproduction=""):
+    with LLMFault() as llmfault:
+        play(llmfault)
+        try:
+            findings = llmfault.check()
+        except SpecViolation as violation:
+            findings = violation.findings
+    return Exhibit(title, llmfault._record(), findings, reproduction)
+
+
+def impatient(llmfault, prompt="Hi"):
+    def ask(prompt):
+        with suppress(openai.APIError):
+            return chat(prompt, max_retries=0)
+        logging.getLogger("app").warning("Trying again", extra={"prompt": prompt})
+        time.sleep(0.5)
+        with suppress(openai.APIError):
+            return chat(prompt, max_retries=0)
+        return claude(prompt)
+
+    llmfault.inject(faults.rate_limit(retry_after=30), faults.hang(), target="openai")
+    llmfault.run(ask, prompt)
+
+
+def breaker(llmfault):
+    guarded = pybreaker.CircuitBreaker(fail_max=1, reset_timeout=60)(chat)
+
+    def ask(prompt):
+        with suppress(pybreaker.CircuitBreakerError):
+            return guarded(prompt, max_retries=0)
+        return claude(prompt)
+
+    llmfault.inject(faults.unavailable(), target="openai")
+    llmfault.run(ask, "One")
+    llmfault.run(ask, "Two")
+    llmfault.clock.advance(60)
+    llmfault.run(ask, "Three")
+
+
+def tools(llmfault, message="The bank is slow"):
+    def refund(order):
+        return order
+
+    async def dawdle():
+        time.sleep(2)
+        await achat()
+
+    tool = llmfault.tool(refund, faults.tool_error(TimeoutError(message)))
+    llmfault.run(tool, order=7)
+    llmfault.run(tool, order=7)
+    llmfault.run(dawdle)
+
+
+def load(llmfault, clients=4):
+    client = openai.AsyncOpenAI(max_retries=0)
+
+    async def ask(prompt):
+        with suppress(openai.APIError):
+            return await achat(prompt, client=client)
+        await asyncio.sleep(2)
+        return await achat(prompt, client=client)
+
+    llmfault.simulate(latency=1)
+    llmfault.outage(duration=2)
+    llmfault.load(ask, clients=clients, ramp=4)
+
+
+def everything():
+    """A document in which every field of the format has a value somewhere."""
+    exhibits = [
+        exhibit("impatient", impatient, "def test_again(llmfault): ...")._replace(
+            notes=["A note."]
+        ),
+        exhibit("breaker", breaker),
+        exhibit("tools", tools),
+        exhibit("load", load),
+    ]
+    blocks = ["A paragraph.", Table(["Fault", "Attempts"], [["hang", "2"]]), Code("specs.Retry(2)")]
+    return build_report("sample", exhibits, [Section("What it did", blocks)])
