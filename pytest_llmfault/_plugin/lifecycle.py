@@ -126,5 +126,10 @@ def _reporting_warnings(item: pytest.Item) -> Iterator[None]:
     finally:
         project.on_warning = None
         for finding in first.values():
-            text = _reports.plain(f"{finding.rule}: {finding.message} {finding.fix}".strip())
+            lines = (
+                f"{finding.rule}: {finding.message}",
+                f"Expected: {finding.expected}. Observed: {finding.observed}.",
+                f"{finding.fix} To accept this, add the rule to ignore= or llmfault_ignore.",
+            )
+            text = "\n".join(map(_reports.plain, lines))
             pytest_private.list_warning(item, ResilienceWarning(text))

@@ -8,6 +8,7 @@ from pytest_llmfault._checks.analysis.attempts import is_cut_off, is_empty, may_
 from pytest_llmfault._checks.analysis.provenance import Served, quotes, squeeze
 from pytest_llmfault._checks.rules import Breach, Level, Rule, describe_failure, excerpt
 from pytest_llmfault._model.events import Attempt
+from pytest_llmfault._model.faults import StreamBreak
 
 BAD_REPLY_ACCEPTED = Rule(
     "bad-reply-accepted",
@@ -47,7 +48,7 @@ def check(analysis: Analysis) -> Iterator[Breach]:
             yield BAD_REPLY_ACCEPTED.broken(
                 (bad,),
                 expected=f"a retry, an error or a sign of trouble after {describe_failure(bad)}",
-                observed=f"call {served.call.number} returned {what}, as for a whole reply",
+                observed=f"call {served.call.number} returned {what} and no such sign",
                 level=level,
             )
         elif source := analysis.provenance.answer_to_another_prompt(served):
@@ -118,6 +119,8 @@ def _passed_off(served: Served, analysis: Analysis) -> Attempt | None:
     if served.failed or result.admits_flaw or not attempts:
         return None
     if is_empty(attempts[-1]) and not served.fresh and not served.reused:
+        if served.call.value is None and _made_the_sdk_raise(attempts[-1]):
+            return None  # None is then how the application says that it failed
         if result.is_empty:
             usual = analysis.memo(_returns_nothing, lambda: _returns_nothing(analysis))
             return None if usual else attempts[-1]
@@ -139,9 +142,19 @@ def _passed_off(served: Served, analysis: Analysis) -> Attempt | None:
     return None
 
 
+def _made_the_sdk_raise(attempt: Attempt) -> bool:
+    match attempt.fault and attempt.fault.effect:
+        case StreamBreak(form=form):
+            return not attempt.stream or form != "truncated"
+    return False
+
+
 def _frame(served: Served, source: Attempt) -> str | None:
-    """What the application put around the reply."""
-    before, found, after = squeeze(served.result.text).partition(squeeze(text_of(source)))
+    """What the application put around the reply, which it may also have framed chunk by chunk."""
+    text = squeeze(served.result.text)
+    parts = [part for part in map(squeeze, source.reply.parts if source.reply else ()) if part]
+    joint = text.partition(parts[0])[2].partition(parts[1])[0] if len(parts) > 1 else ""
+    before, found, after = text.partition(joint.join(parts)) if parts else ("", "", "")
     return before + after if found else None
 
 

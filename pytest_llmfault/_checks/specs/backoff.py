@@ -14,12 +14,13 @@ class Backoff:
     """The waits of a `Retry`.
 
     Wait *n*, from 0, is `min(initial * factor**n, max)` times a number in `scale`, plus up to
-    `jitter` seconds, and never above `max * scale[1]`.
+    `jitter` seconds, and never above `max * scale[1]` or below `min`.
     """
 
     initial: float
     _: KW_ONLY
     factor: float = 2
+    min: float = 0
     max: float | None = None
     jitter: float = 0
     scale: tuple[float, float] = (1, 1)
@@ -27,11 +28,13 @@ class Backoff:
     def __post_init__(self) -> None:
         check_seconds("initial", self.initial)
         check_seconds("jitter", self.jitter)
+        check_seconds("min", self.min)
         _check_number("factor", self.factor, minimum=1)
         if self.max is not None:
             check_seconds("max", self.max)
-            if self.max < self.initial:
-                raise ValueError(f"max={self.max!r} must be at least initial={self.initial!r}.")
+            for name, least in (("initial", self.initial), ("min", self.min)):
+                if self.max < least:
+                    raise ValueError(f"max={self.max!r} must be at least {name}={least!r}.")
         if not isinstance(self.scale, tuple | list) or len(self.scale) != 2:
             raise TypeError(f"scale={self.scale!r} must be a pair such as (0.75, 1).")
         _check_number("scale[0]", self.scale[0], minimum=0)
@@ -57,4 +60,5 @@ def wait_range(backoff: Backoff, n: int) -> tuple[float, float]:
     base = min(backoff.initial * growth, cap)
     low, high = backoff.scale
     longest = base * high + backoff.jitter
-    return base * low, longest if backoff.max is None else min(longest, cap * high)
+    longest = longest if backoff.max is None else min(longest, cap * high)
+    return max(base * low, backoff.min), max(longest, backoff.min)
