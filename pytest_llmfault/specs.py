@@ -3,11 +3,27 @@
 from pytest_llmfault._checks.specs import (
     Backoff,
     Breaker,
+    Budget,
     Classifier,
     Degradation,
     Fallback,
+    Logged,
+    Resume,
     Retry,
     Timeouts,
+    Tools,
 )
 
-__all__ = ["Backoff", "Breaker", "Classifier", "Degradation", "Fallback", "Retry", "Timeouts"]
+__all__ = [
+    "Backoff",
+    "Breaker",
+    "Budget",
+    "Classifier",
+    "Degradation",
+    "Fallback",
+    "Logged",
+    "Resume",
+    "Retry",
+    "Timeouts",
+    "Tools",
+]

@@ -1,16 +1,27 @@
-"""Puts the application's tools under observation, keeping their signatures."""
+"""Works out what a test means by a tool, and how to put it under observation."""
 
 import functools
 import inspect
 import pkgutil
+from collections import Counter
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any
 
-from pytest_llmfault._intercept.patches import active_provider
-from pytest_llmfault._provider.tool_runs import running_tool
+from pytest_llmfault import _reports
+from pytest_llmfault._harness.tool_objects import Slot, slots_of
+from pytest_llmfault._harness.tool_wrappers import Function, Watch, watch_of, watched
+from pytest_llmfault._model.events import Record
+from pytest_llmfault._model.validation import unknown
 
 __tracebackhide__ = True
+
+_ACCEPTED = (
+    "a function, a dotted path such as 'app.tools.search', or a tool object of LangChain,"
+    " pydantic-ai or openai-agents"
+)
 
 
 @dataclass(frozen=True)
@@ -21,40 +32,114 @@ class Tool:
 
 
 def resolve(tool: Any, name: str | None) -> Tool:
+    if name is not None and not (isinstance(name, str) and name):
+        raise TypeError(f"name={name!r} must be the name by which the model calls the tool.")
+    slot = None
     if isinstance(tool, str):
-        owner_path, _, attribute = tool.rpartition(".")
+        slot = _slot_at(tool)
+        tool = getattr(*slot)
+    if slots := slots_of(tool):
+        name = _name(getattr(*slots[0]), name, tool.name)
+        return Tool(name, tool, functools.partial(_patch, slots, name))
+    if not callable(tool) or isinstance(tool, type):
+        raise TypeError(f"A tool is {_ACCEPTED}: got {tool!r}.")
+    name = _name(tool, name, slot.attribute if slot else _own_name(tool))
+    handle = tool if watch_of(tool) else watched(tool, name)
+    return Tool(name, handle, slot and functools.partial(_patch, [slot], name))
+
+
+def origin_of(value: object) -> Watch | None:
+    """What `llmfault.tool` was given, if `value` is what it gave back."""
+    watch = watch_of(value)
+    return watch if watch and watch.wrapper is value else None
+
+
+def runs_seen(record: Record) -> str:
+    """Why a tool's fault may not have fired."""
+    replies = (attempt.reply for attempt in record.attempts if attempt.reply)
+    asked = Counter(call.name for reply in replies for call in reply.tool_calls)
+    ran = Counter(run.name for run in record.tool_runs)
+    lines = [f"  The model asked for: {_listed(asked)}. Runs seen: {_listed(ran)}."]
+    if not asked:
+        lines.append("  Make it ask, with llmfault.reply(ToolCall(name, arguments), 'Done.').")
+    elif asked.keys() - ran.keys():
+        lines.append(
+            "  The application must call what llmfault.tool() returns. A dotted path replaces that"
+            " one name, and not a reference taken earlier, as by a dict of tools."
+        )
+    return "\n".join(map(_reports.plain, lines))
+
+
+def _listed(counts: Counter[str]) -> str:
+    return ", ".join(f"{count} x {name}" for name, count in counts.items()) or "no tool"
+
+
+def _slot_at(path: str) -> Slot:
+    owner_path, _, attribute = path.replace(":", ".").rpartition(".")
+    if not owner_path:
+        raise ValueError(
+            f"A tool is {_ACCEPTED}: got {path!r}. To aim a fault at a tool by its name, write"
+            f" inject(..., target={f'tool/{path}'!r})."
+        )
+    try:
         owner = pkgutil.resolve_name(owner_path)
-        original = getattr(owner, attribute)
-        wrapped = _watched(original, name or attribute)
-
-        def patch() -> Callable[[], None]:
-            setattr(owner, attribute, wrapped)
-            return lambda: setattr(owner, attribute, original)
-
-        return Tool(name or attribute, wrapped, patch)
-    name = name or tool.__name__
-    return Tool(name, _watched(tool, name))
+    except (ImportError, AttributeError, ValueError) as error:
+        raise ValueError(f"Cannot patch the tool {path!r}: {error}.") from error
+    if not hasattr(owner, attribute):
+        raise ValueError(
+            f"Cannot patch the tool {path!r}. {unknown('name', attribute, dir(owner))}"
+        )
+    return Slot(owner, attribute)
 
 
-def _watched(function: Callable[..., Any], name: str) -> Callable[..., Any]:
-    signature = inspect.signature(function)
+def _own_name(function: Function) -> object:
+    while isinstance(function, functools.partial) and not hasattr(function, "__name__"):
+        function = function.func
+    name = getattr(function, "__name__", None) or getattr(function, "name", None)
+    return None if name == "<lambda>" else name
 
-    def sync(*args: Any, **kwargs: Any) -> Any:
-        if (provider := active_provider()) is None:
-            return function(*args, **kwargs)
-        with running_tool(provider, name, signature.bind(*args, **kwargs).arguments) as run:
-            if run.delay:
-                provider.clock.wait(run.delay)
-            return run.end(function(*args, **kwargs) if run.begin() else None)
 
-    async def asynchronous(*args: Any, **kwargs: Any) -> Any:
-        if (provider := active_provider()) is None:
-            return await function(*args, **kwargs)
-        with running_tool(provider, name, signature.bind(*args, **kwargs).arguments) as run:
-            if run.delay:
-                await provider.clock.await_(run.delay)
-            return run.end(await function(*args, **kwargs) if run.begin() else None)
+def _name(function: Function, given: str | None, own: object) -> str:
+    if watch := watch_of(function):
+        if given not in (None, watch.name):
+            raise ValueError(f"name={given!r}: this tool is watched already, as {watch.name!r}.")
+        return watch.name
+    if not isinstance(name := given or own, str):
+        raise TypeError(f"{function!r} has no name. Pass the one that the model uses, as name=.")
+    return name
 
-    return functools.wraps(function)(
-        asynchronous if inspect.iscoroutinefunction(function) else sync
-    )
+
+def _patch(slots: list[Slot], name: str) -> Callable[[], None]:
+    with ExitStack() as undoing:
+        for slot in slots:
+            if not watch_of(getattr(*slot)):
+                undoing.callback(_replace(slot, name))
+        return undoing.pop_all().close
+
+
+def _replace(slot: Slot, name: str) -> Callable[[], object]:
+    owner, attribute = slot
+    original = getattr(owner, attribute)
+    replacement: object
+    if isinstance(owner, type):
+        original = inspect.getattr_static(owner, attribute)
+    if isinstance(original, staticmethod | classmethod):
+        replacement = type(original)(watched(original.__func__, name))
+    elif isinstance(owner, type) and not inspect.isfunction(original):
+        replacement = staticmethod(watched(getattr(owner, attribute), name))
+    else:
+        replacement = watched(original, name)
+    # Past an object's own `__setattr__`: pydantic's refuses methods, and a frozen one anything.
+    is_plain = isinstance(owner, type | ModuleType)
+    assign, remove = (setattr, delattr) if is_plain else (object.__setattr__, object.__delattr__)
+    is_inherited = attribute not in getattr(owner, "__dict__", (attribute,))
+    try:
+        assign(owner, attribute, replacement)
+    except (AttributeError, TypeError) as error:
+        raise TypeError(
+            f"Cannot patch the tool {name!r}: {error}. Pass the function itself, and give the"
+            " application what comes back."
+        ) from None
+    if is_inherited and attribute in vars(owner):
+        return lambda: remove(owner, attribute)
+    return lambda: assign(owner, attribute, original)

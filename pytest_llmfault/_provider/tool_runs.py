@@ -20,20 +20,30 @@ __tracebackhide__ = True
 
 
 class ToolExchange:
-    """A wrapper waits for `delay`, runs the tool if `begin()` says so, and returns `end(value)`."""
+    """A wrapper runs the tool if `begin()` says so, and returns `end(value)`."""
 
     def __init__(self, provider: "Provider", run: ToolRun) -> None:
         self.run = run
         self._provider = provider
         self._effect = run.fault.effect if run.fault else None
 
+    def begin(self) -> bool:
+        if self._delay:
+            self._provider.clock.wait(self._delay)
+        return self._may_work()
+
+    async def abegin(self) -> bool:
+        if self._delay:
+            await self._provider.clock.await_(self._delay)
+        return self._may_work()
+
     @property
-    def delay(self) -> float:
+    def _delay(self) -> float:
         if isinstance(self._effect, ToolHang):
             return ENDLESS
         return self._effect.seconds if isinstance(self._effect, Delay) else 0
 
-    def begin(self) -> bool:
+    def _may_work(self) -> bool:
         if isinstance(self._effect, ToolHang):
             self.write(endless=True)
             raise TimeoutError(f"{self.run.name} gave no answer in {ENDLESS} s")
@@ -54,7 +64,18 @@ class ToolExchange:
         if isinstance(effect, Crash) and effect.after == after:
             raise Crashed(f"{self.run.fault!r} in the tool {self.run.name}")
         if isinstance(effect, ToolError) and effect.after == after:
-            raise effect.exception or ConnectionError(f"{self.run.name} is unavailable")
+            raise self._exception(effect)
+
+    def _exception(self, effect: ToolError) -> BaseException:
+        if isinstance(effect.exception, BaseException):
+            return effect.exception.with_traceback(None)
+        try:
+            return (effect.exception or ConnectionError)(f"{self.run.name} is unavailable")
+        except TypeError as error:
+            self._provider.refuse(
+                f"{self.run.fault!r} cannot build its exception from a message: {error}. Give it"
+                " an instance in place of the class."
+            )
 
     def write(self, **changes: Any) -> None:
         self.run = replace(self.run, **changes)
