@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pytest_llmfault._explore.sweep_results import Problem, Swept
+from pytest_llmfault._explore.sweep_results import Problem, Swept, code_of
 from pytest_llmfault._model.validation import check_choice
 from pytest_llmfault._reports import plain
 
@@ -128,7 +128,7 @@ def _still_written(bug: Bug, root: Path) -> bool:
         lines = (root / bug.file).read_text(encoding="utf-8", errors="replace").splitlines()
     except OSError:
         return False
-    return any(bug.code in plain(line.strip()) for line in lines)
+    return any(bug.code in code_of(line) for line in lines)
 
 
 def _document(data: bytes) -> Any:
@@ -182,6 +182,7 @@ def _entry(entry: Any) -> tuple[Bug, Known]:
     faults = given.get("faults")
     if not isinstance(faults, list) or not all(isinstance(kind, str) for kind in faults):
         raise ValueError("'faults' must be a list of fault kinds.")
+    given["code"] = code_of(given["code"])
     given["file"] = given["file"].replace("\\", "/")
     return Bug(*(given[name].strip() for name in Bug._fields)), Known(
         frozenset(faults), given["test"].strip()

@@ -31,6 +31,11 @@ class Place(NamedTuple):
         return plain(f"{self.file}:{self.line} in {self.function}")
 
 
+def code_of(line: str) -> str:
+    """A line of source, however it is spaced, and without any key in it."""
+    return plain(" ".join(line.split()))
+
+
 @dataclass(frozen=True, kw_only=True)
 class Problem:
     """A finding of one run."""

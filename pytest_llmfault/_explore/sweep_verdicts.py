@@ -12,7 +12,7 @@ from pytest_llmfault._checks.analysis.attempts import conversation_of, destinati
 from pytest_llmfault._checks.defaults import retries
 from pytest_llmfault._checks.defaults.conduct import LOOP_BLOCKED, UNEXPECTED_ERROR
 from pytest_llmfault._checks.rules import Breach, count, describe_error
-from pytest_llmfault._explore.sweep_results import Outcome, Place, Problem
+from pytest_llmfault._explore.sweep_results import Outcome, Place, Problem, code_of
 from pytest_llmfault._explore.sweep_stacks import Stacks
 from pytest_llmfault._model.errors import Runaway
 from pytest_llmfault._model.events import Attempt, Call, Record, Site
@@ -111,9 +111,7 @@ class Judge:
                 rule=breach.rule,
                 place=rerun.place(site),
                 error=breach.error if isinstance(breach, _Slip) else "",
-                code=_reports.plain(
-                    linecache.getline(site.file, site.line).strip() if site else ""
-                ),
+                code=code_of(linecache.getline(site.file, site.line) if site else ""),
                 is_warning=breach.level != "error",
             )
             if problem.bug in seen:

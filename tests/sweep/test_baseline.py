@@ -85,8 +85,9 @@ def test_keys_are_masked(sweep, file):
         document(ENTRY).replace("\n", "\r\n").encode("utf-8-sig"),
         document(ENTRY).encode("utf-16"),
         document(dict(reversed(ENTRY.items())), ENTRY).encode(),
+        document({**ENTRY, "code": " return\xa0ask(prompt).upper()"}).encode(),
     ],
-    ids=["notepad", "powershell", "reordered and merged"],
+    ids=["notepad", "powershell", "reordered and merged", "pasted"],
 )
 def test_a_file_saved_otherwise_reads_the_same(file, data):
     expected = Baseline.read(file)

@@ -204,3 +204,24 @@ def with_fallback():
 """
     result = sweep(tests, "refusal", app=app)
     result.stdout.fnmatch_lines(["With refusal once, at request 2:", "*: 2 with a finding."])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("handler", "reason"),
+    [
+        ("__import__('socket').getaddrinfo('api.anthropic.com', 443)", "HarnessError: Refused *"),
+        ("pytest.fail('Timeout (>1.0s) from pytest-timeout.')", "pytest-timeout stopped it"),
+    ],
+)
+def test_a_run_that_the_simulation_could_not_finish_is_not_judged(sweep, handler, reason):
+    tests = f"""
+def test_it():
+    try:
+        app.ask()
+    except openai.APIError:
+        {handler}
+"""
+    result = sweep(tests, "auth_error")
+    result.stdout.fnmatch_lines(["  [?][?]  auth_error", f"Not judged: {reason}"])
+    assert_clean(result, "2 not judged")
