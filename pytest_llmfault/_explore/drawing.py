@@ -24,6 +24,7 @@ from pytest_llmfault._model.scenarios import (
     Terrain,
     Wait,
 )
+from pytest_llmfault._model.targets import TOOL, Target
 
 _TIMES = (1, 1, 1, 2, 2, 3, 5, 9)
 _WAITS = (1, 10, 60, 600)
@@ -63,6 +64,7 @@ def _scenarios(terrain: Terrain, directed: Sequence[Scenario]) -> st.SearchStrat
     if terrain.is_async and len(terrain.prompts) > 1:
         asks += [AskTogether(terrain.prompts[:2]), AskTogether(terrain.prompts[-3:])]
     rounds = st.tuples(
+        st.sampled_from([Heal(), Heal(), None]),  # what is left of earlier trouble would come first
         _trouble(terrain, directed),
         st.sampled_from([None] * 2 * len(waits) + waits),
         st.sampled_from(asks),
@@ -71,24 +73,32 @@ def _scenarios(terrain: Terrain, directed: Sequence[Scenario]) -> st.SearchStrat
         lambda opening, rounds, seed: Scenario(
             (*opening, *(action for each in rounds for action in each if action)), seed
         ),
-        st.sampled_from([()] * max(1, 15 * len(openings)) + openings),
+        st.sampled_from([()] * max(1, 24 * len(openings)) + openings),
         st.lists(rounds, min_size=1, max_size=3),
         st.integers(0, 2**16),
     )
 
 
-def _trouble(terrain: Terrain, directed: Sequence[Scenario]) -> st.SearchStrategy[Action]:
+def _trouble(terrain: Terrain, directed: Sequence[Scenario]) -> st.SearchStrategy[Action | None]:
     met = [replace(fault, times=1) for each in directed for fault in each.faults]
+    met = [fault for fault in met if fault.hits_requests]
     pool = list(dict.fromkeys([faults.ok(), faults.latency(1), *terrain.faults, *met]))
     # Faults that invite a retry lead furthest into an application, so they get a double share.
     fault = st.sampled_from(pool + [each for each in pool if each.resend == "expected"])
     targets = [stop.target for stop in terrain.stops]
     target = st.sampled_from([None, *targets[:1] * 2, *targets])
     entry = st.builds(_repeated, fault, st.sampled_from(_TIMES))
+    of_tools = dict.fromkeys(
+        action
+        for each in directed
+        for action in each.actions
+        if isinstance(action, Inject | Outage) and Target.parse(action.target).provider == TOOL
+    )
     return st.one_of(
         st.builds(Inject, st.lists(entry, min_size=1, max_size=3).map(tuple), target),
         st.builds(Outage, fault, target),
-        st.just(Heal()),
+        st.none(),
+        st.sampled_from(list(of_tools)) if of_tools else st.nothing(),
     )
 
 

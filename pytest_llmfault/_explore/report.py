@@ -54,7 +54,9 @@ async def cases_of(session: Session) -> list[Case]:
 
 def conclude(session: Session, cases: Sequence[Case], terrains: Sequence[Terrain]) -> Coverage:
     cases = sorted(cases, key=lambda case: case.finding.level != "error")
-    session.player.harness._simulation.findings += (case.finding for case in cases)
+    if on_case := projects[-1].on_case:
+        for case in cases:
+            on_case(case.record, case.finding, case.reproduction, case.notes)
     if failures := [case for case in cases if case.fails]:
         text = _failure_text(failures, len(session.trials))
         raise SpecViolation(text, (case.finding for case in failures))
@@ -118,6 +120,8 @@ def _elsewhere(session: Session, shown: Finding) -> list[str]:
 
 
 def _place(finding: Finding) -> tuple[str, str] | None:
+    if any(attempt.outcome == "ok" for attempt in finding.attempts[:1]):
+        return None  # it began with a reply, so the fault that followed is beside the point
     faulted = {(f"{a.provider}/{a.model}", a.fault.kind) for a in finding.attempts if a.fault}
     return faulted.pop() if len(faulted) == 1 else None
 

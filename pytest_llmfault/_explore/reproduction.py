@@ -30,7 +30,7 @@ def checking_test(
     """A test that plays the actions and then calls `check`."""
     writer = _Writer(player)
     source = writer.source
-    source.imports |= {"import contextlib", "import pytest"}
+    source.imports.add("import pytest")
     specs = policy.specs_for(actions)
     arguments = [source.write(spec, "spec") for spec in specs]
     if policy.answer:
@@ -39,11 +39,15 @@ def checking_test(
         arguments.append("strict=True")
     if policy.ignore:
         arguments.append(f"ignore={list(policy.ignore)!r}")
-    body = [
-        *writer.playing(actions),
-        f"with contextlib.suppress({source.use('NotExercised')}):",
-        _indented([_call("llmfault.check", arguments)]),
-    ]
+    body, check = writer.playing(actions), _call("llmfault.check", arguments)
+    if specs and actions:
+        source.imports.add("import contextlib")
+        unexercised = source.use("NotExercised")
+        body.append(
+            f"with contextlib.suppress({unexercised}):  # some specs may have no part in it"
+        )
+        check = _indented([check])
+    body.append(check)
     marker = _call("@pytest.mark.llm_faults", writer.options(str(seed)))
     return writer.module(f"{marker}\ndef test_{name.replace('-', '_')}(llmfault):", body)
 
@@ -101,6 +105,8 @@ class _Writer:
             built = f"({factory})()" if factory.startswith("lambda ") else f"{factory}()"
         ask = "ask_app" if "ask" in self.source.names else "ask"
         lines = [f"{ask} = {'await ' if self.player.awaits_factory else ''}{built}"]
+        if built.isidentifier() and not self.player.awaits_factory:
+            ask, lines = built, []
         lines += (self._statement(action, ask) for action in actions)
         if not self.player.uses_loop:
             return scenery + lines

@@ -103,10 +103,12 @@ def _simpler(action: Action) -> Iterator[Action]:
         case Outage(fault, target):
             yield from (Inject((replace(fault, times=n),), target) for n in _COUNTS)
             yield from (Outage(milder, target) for milder in _milder(fault))
-            yield Outage(fault)
+            if fault.hits_requests:
+                yield Outage(fault)
         case Inject(script, target):
             yield from (Inject(simpler, target) for simpler in _simpler_scripts(script))
-            yield Inject(script)
+            if all(fault.hits_requests for fault in script):
+                yield Inject(script)
 
 
 def _simpler_scripts(script: tuple[Fault, ...]) -> Iterator[tuple[Fault, ...]]:
@@ -122,4 +124,4 @@ def _simpler_scripts(script: tuple[Fault, ...]) -> Iterator[tuple[Fault, ...]]:
 
 
 def _milder(fault: Fault) -> list[Fault]:
-    return [replace(mild, times=fault.times) for mild in _MILDEST]
+    return [replace(mild, times=fault.times) for mild in _MILDEST if fault.severity]

@@ -15,6 +15,7 @@ from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from pytest_llmfault._checks import Spec
+from pytest_llmfault._harness import tools
 from pytest_llmfault._harness.harness import LLMFault
 from pytest_llmfault._model.faults import Fault
 from pytest_llmfault._model.messages import ToolCall
@@ -64,6 +65,8 @@ class Source:
             return repr(value)
         if isinstance(value, LLMFault):
             return "llmfault"
+        if watched := tools.origin_of(value):
+            return f"llmfault.tool({self._expression(watched.function)}, name={watched.name!r})"
         if isinstance(value, MethodType):
             return f"{self._expression(value.__self__)}.{value.__name__}"
         if isinstance(value, functools.partial):

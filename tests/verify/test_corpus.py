@@ -96,6 +96,14 @@ def test_every_rule_of_the_main_specs_has_a_planted_bug():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("name", ["handwritten", "breaker_inside"])
+def test_slow_or_fixed_replies_raise_no_alarm(llmfault, name):
+    llmfault.simulate(latency=2)
+    llmfault.reply("The same reply to every prompt.")
+    assert_passes(llmfault, name, QUICK)
+
+
+@pytest.mark.slow
 def test_one_run_reports_each_of_the_tutorial_agents_bugs_once(llmfault):
     with pytest.raises(SpecViolation) as raised:
         llmfault.verify(tutorial_agent.make_app, *tutorial_agent.SPECS, settings=QUICK)

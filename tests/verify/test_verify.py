@@ -3,6 +3,7 @@
 import asyncio
 import random
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import hypothesis
 import openai
@@ -12,6 +13,7 @@ from hypothesis.database import InMemoryExampleDatabase
 
 from fixtures import hardened_agent
 from fixtures.corpus.base import CLAUDE, FAILURES, GPT, App, AsyncApp
+from fixtures.corpus.with_tenacity import WithTenacity
 from pytest_llmfault import LLMFault, NotExercised, SpecViolation, specs
 from tests.verify.pasting import QUICK, reproductions
 
@@ -28,6 +30,7 @@ class AsyncPlain(AsyncApp):
         return await self.complete(GPT, prompt)
 
 
+@pytest.mark.slow
 def test_the_policy_of_the_hardened_agent(llmfault):
     coverage = llmfault.verify(
         lambda: hardened_agent.Agent().ask,
@@ -100,6 +103,7 @@ def test_each_route_that_the_prompts_take_is_explored(llmfault):
     assert coverage.targets == ("openai/gpt-4o", "anthropic/claude-sonnet-5")
 
 
+@pytest.mark.slow
 def test_one_model_on_two_hosts(llmfault):
     class Deployed(Plain):
         def ask(self, prompt):
@@ -149,6 +153,64 @@ def test_replies_stay_set_between_scenarios(llmfault):
     assert llmfault.verify(lambda: lambda prompt: int(Plain().ask(prompt)), ONCE, settings=QUICK)
 
 
+@pytest.mark.slow
+def test_a_request_left_to_a_thread_has_been_given_up(llmfault):
+    class Threaded(Plain):
+        def once(self, prompt):
+            pool = ThreadPoolExecutor(1)
+            try:
+                return pool.submit(super().ask, prompt).result(self.patience)
+            finally:
+                pool.shutdown(wait=False)
+
+        def ask(self, prompt):
+            try:
+                return self.once(prompt)
+            except TimeoutError:
+                time.sleep(1)
+            return self.once(prompt)
+
+    Threaded.patience = 8
+    assert llmfault.verify(Threaded.make_app, specs.Timeouts(read=8), settings=QUICK)
+    Threaded.patience = 9
+    with pytest.raises(SpecViolation, match="timeouts-read-exceeded"):
+        llmfault.verify(Threaded.make_app, specs.Timeouts(read=8), settings=QUICK)
+
+
+def test_one_worker_for_overlapping_calls(llmfault):
+    class Queued(AsyncPlain):
+        jobs = None
+
+        async def work(self):
+            while True:
+                prompt, answer = await self.jobs.get()
+                try:
+                    answer.set_result(await super().ask(prompt))
+                except FAILURES as error:
+                    answer.set_exception(error)
+
+        async def ask(self, prompt):
+            if self.jobs is None:
+                self.jobs = asyncio.Queue()
+                self.worker = asyncio.create_task(self.work())
+            self.jobs.put_nowait((prompt, answer := asyncio.Future()))
+            return await answer
+
+    assert llmfault.verify(Queued.make_app, ONCE, settings=QUICK)
+
+
+@pytest.mark.slow
+def test_anthropics_oversized_request_cannot_be_told_from_a_rate_limit(llmfault):
+    def make_app(model):
+        app = WithTenacity()
+        app.should_retry = lambda error: getattr(error, "status_code", 0) == 429
+        return lambda prompt: app.retrying(app.complete, model, prompt)
+
+    llmfault.verify(lambda: make_app(CLAUDE), settings=QUICK)
+    with pytest.raises(SpecViolation, match="exceeds_token_limit"):
+        llmfault.verify(lambda: make_app(GPT), settings=QUICK)
+
+
 def test_warnings_fail_only_if_strict(llmfault):
     class Retrying(Plain):
         sdk_retries = 1
@@ -158,6 +220,7 @@ def test_warnings_fail_only_if_strict(llmfault):
         llmfault.verify(Retrying.make_app, settings=QUICK, strict=True)
 
 
+@pytest.mark.slow
 def test_a_loop_that_never_repeats_its_request_is_a_storm(llmfault):
     class Rewording(Plain):
         def ask(self, prompt):
@@ -238,10 +301,11 @@ class Grudging(Plain):
             raise
 
 
-def test_a_drawn_failure_is_shrunk_saved_and_played_first_next_time(llmfault):
+@pytest.mark.slow
+def test_a_drawn_failure_is_shrunk_saved_and_played_first_next_time(llmfault, monkeypatch):
+    monkeypatch.setattr(hypothesis.core, "global_force_seed", 0)  # as --hypothesis-seed does
     database = InMemoryExampleDatabase()
-    searching = hypothesis.settings(max_examples=300, database=None, derandomize=True)
-    searching = hypothesis.settings(searching, derandomize=False, database=database)
+    searching = hypothesis.settings(max_examples=400, derandomize=False, database=database)
     replaying = hypothesis.settings(searching, phases=[Phase.reuse])
     assert llmfault.verify(Grudging.make_app, settings=replaying)
 

@@ -1,9 +1,9 @@
 """The traffic as a circuit breaker sees it: requests passed, requests refused, and outcomes."""
 
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any, Literal
 
 from pytest_llmfault._checks.analysis import Analysis
@@ -139,11 +139,27 @@ def neighbours(analysis: Analysis, target: Target) -> tuple[set[Destination], se
     return before, after - before
 
 
+def _way(attempt: Attempt) -> Hashable:
+    fault = fault_met(attempt)
+    return destination_of(attempt), fault and (fault.kind, attempt.status)
+
+
+def _leads_on(attempt: Attempt, ways: set[Hashable]) -> bool:
+    """Whether this failure calls for a fallback, or has been seen to lead to the target."""
+    return attempt.outcome == "failed" and (triggers(None, attempt) or _way(attempt) in ways)
+
+
 def _refusals(
     analysis: Analysis, target: Target
 ) -> Iterator[tuple[Moment, float, Call[Any] | None, Attempt | None]]:
     """Each with the span in which the breaker was asked."""
     before, after = neighbours(analysis, target)
+    ways = {
+        _way(earlier.last)
+        for step in analysis.steps
+        for earlier, leg in pairwise(step.legs)
+        if target.matches(leg.first.request)
+    }
     reach = {
         call.name
         for call in analysis.record.calls
@@ -154,7 +170,7 @@ def _refusals(
             continue
         earlier = [a for a in call.attempts if destination_of(a) in before]
         instead = next((a for a in call.attempts if destination_of(a) not in before), None)
-        if earlier and not (earlier[-1].outcome == "failed" and triggers(None, earlier[-1])):
+        if earlier and not _leads_on(earlier[-1], ways):
             continue  # the call never got as far as the target
         if instead and destination_of(instead) not in after and instead.outcome != "ok":
             continue

@@ -248,7 +248,12 @@ class _Judge:
         if breach:
             yield breach
         if attempts and not served.reused and not any(map(text_of, attempts)):
-            self.stock_answers.setdefault(squeeze(served.result.text), set()).add(served.prompt)
+            self.stock_answers.setdefault(self._wording(served), set()).add(served.prompt)
+
+    def _wording(self, served: Served) -> str:
+        """The result's text, less the name of its tier."""
+        claim = _claim(self.spec, served)
+        return squeeze("".join(piece for piece in served.result.pieces if piece.lower() != claim))
 
     def _bad_cache_entry(self, served: Served, claim: str | None) -> Breach | None:
         source = self.analysis.provenance.answer_to_another_prompt(served)
@@ -278,7 +283,7 @@ class _Judge:
         if any(map(may_be_whole, served.fresh)) or self.analysis.let_go(last) < end_of(last):
             return None
         if claim is None:
-            is_stock = served.result.is_text and squeeze(served.result.text) in self.stock_answers
+            is_stock = served.result.is_text and self._wording(served) in self.stock_answers
             is_worse = bool(served.reused) or (is_stock and self.analysis.provenance.is_traceable)
         else:
             is_worse = claim in ("static", "cached")
@@ -313,7 +318,7 @@ class _Judge:
             tiers.add("partial")
         if not attempts and not self.analysis.provenance.is_new(served.call):
             tiers |= {"full", "reduced"}
-        others = self.stock_answers.get(squeeze(served.result.text), set())
+        others = self.stock_answers.get(self._wording(served), set())
         is_stock = len(others) > (served.prompt in others) and self.analysis.provenance.is_traceable
         return tiers if is_stock and self.spec.cache == "exact" else tiers | {"cached"}
 
@@ -373,6 +378,8 @@ class _Judge:
     def _missed(self, served: Served, earlier: Served, claim: str | None) -> Breach | None:
         if served.reused or squeeze(served.result.text) == squeeze(earlier.result.text):
             return None
+        if squeeze(text_of(earlier.call.attempts[-1])) in squeeze(served.result.text):
+            return None  # a reply without markers, which other prompts got as well
         if claim != "static" and not earlier.fresh:
             return None  # the application rewrites replies, so we could not recognise this one
         ago = seconds(served.call.started - earlier.call.ended)

@@ -127,7 +127,7 @@ class Retry(Spec):
     def __post_init__(self) -> None:
         check_count("max_attempts", self.max_attempts)
         if not isinstance(self.backoff, Backoff | None):
-            raise TypeError(f"backoff={self.backoff!r} must be such as specs.Backoff(initial=1).")
+            raise TypeError(f"backoff={self.backoff!r} must be a specs.Backoff(...).")
         if self.deadline is not None:
             check_seconds("deadline", self.deadline)
         check_flag("retry_after", self.retry_after)

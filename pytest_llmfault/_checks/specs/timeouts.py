@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal, final
 
 from pytest_llmfault._checks.analysis import Analysis
-from pytest_llmfault._checks.analysis.attempts import end_of, stalls, was_abandoned
+from pytest_llmfault._checks.analysis.attempts import destination_of, end_of, stalls, was_abandoned
 from pytest_llmfault._checks.defaults.conduct import NO_TIMEOUT
 from pytest_llmfault._checks.directed import timeouts as directed
 from pytest_llmfault._checks.rules import Breach, Rule, describe_failure, seconds
@@ -123,7 +123,7 @@ class Timeouts(Spec):
             # A stream's time before its silence is no part of the wait.
             own = getattr(attempt.timeouts, phase)
             silence = waited if own is None else min(waited, own)
-            if silence > analysis.at_most(limit):
+            if silence > analysis.at_most(limit) and not _given_up_unseen(attempt, analysis):
                 yield (CONNECT if phase == "connect" else READ).broken(
                     (attempt,),
                     expected=f"{describe_failure(attempt)} is given up within {seconds(limit)}",
@@ -143,6 +143,19 @@ class Timeouts(Spec):
                 expected=f"every call ends within {seconds(self.total)}",
                 observed=f"{describe_failure(attempt)} alone took {seconds(waited)}",
             )
+
+
+def _given_up_unseen(attempt: Attempt, analysis: Analysis) -> bool:
+    """Whether it may have been left to a thread, with a backoff of unknown length after that.
+
+    The last attempt on a target is followed by no backoff, and so shows the true timeout.
+    """
+    again = analysis.next_on_topic(attempt)
+    if again is None or again.sdk_retry or destination_of(again) != destination_of(attempt):
+        return False
+    return attempt.outcome == "ok" or (
+        attempt.outcome != "cancelled" and again.actor != attempt.actor
+    )
 
 
 def _kept_waiting(attempt: Attempt) -> bool:
