@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
 from typing import Any
+from weakref import WeakSet
 
 from . import waits
 from .base import ENDED, Aborted, lineage
@@ -18,6 +19,7 @@ from .threads import real_waits
 
 # Carries a job from `submit` to the work item that it builds.
 _submitting = threading.local()
+unfinished: WeakSet["_Job"] = WeakSet()
 
 
 def install() -> None:
@@ -71,6 +73,7 @@ class _Job:
         self._pool = pool
         self._lineage = lineage.get()
         self._taken = self._finished = False
+        unfinished.add(self)
 
     def run(self, future: Future[Any], work: Callable[[], None]) -> None:
         with LOCK:
@@ -102,6 +105,7 @@ class _Job:
         with LOCK:
             if not self._finished:
                 self._finished = True
+                unfinished.discard(self)
                 self.participant.on_park = None
                 self._pool.remove(self)
                 self.participant.scheduler.leave(self.participant)
@@ -109,7 +113,7 @@ class _Job:
 
 def _submit(original: Callable[..., Future[Any]]) -> Callable[..., Future[Any]]:
     def submit(self: Any, fn: Any, /, *args: Any, **kwargs: Any) -> Future[Any]:
-        me = current()
+        me = current() or waits.as_leftover()  # what a leftover submits is left over too
         if me is None:
             return original(self, fn, *args, **kwargs)
         with LOCK:

@@ -34,6 +34,11 @@ def _return_to_real_time() -> None:
     watchdog.forget()
 
 
+def work_is_left() -> bool:
+    """With no clock open: whether one left a thread at work, or a job in an executor's queue."""
+    return bool(waits.leftovers or executors.unfinished)
+
+
 class SimulatedClock(Clock):
     """Time that jumps ahead whenever all of the test's threads and tasks are waiting.
 
@@ -123,7 +128,8 @@ class SimulatedClock(Clock):
             waits.unwind(ENDED)
         me = scheduler.participants.get(get_ident())
         if me is None:
-            waits.refuse_leftover()
+            if get_ident() in waits.leftovers:
+                waits.unwind(ENDED)
             with LOCK:
                 me = None if scheduler.closed else scheduler.adopt(get_ident())
         return me or waits.unwind(ENDED)

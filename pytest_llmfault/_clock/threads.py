@@ -101,7 +101,7 @@ def _adopt_owner(lock: object) -> None:
 
 def _thread_start(original: Callable[..., None]) -> Callable[..., None]:
     def start(self: threading.Thread) -> None:
-        me = current()
+        me = current() or waits.as_leftover()  # what a leftover starts is left over too
         if me is None:
             return original(self)
         outside = me.in_real_wait or self.ident is not None or _waits_for_real(sys._getframe(1))

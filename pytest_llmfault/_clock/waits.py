@@ -117,9 +117,15 @@ def unwind(reason: str) -> NoReturn:
     raise Aborted(reason)
 
 
+def as_leftover() -> Participant | None:
+    """The calling thread's part in a clock that has closed, unless an open one knows it."""
+    me = leftovers.get(get_ident())
+    return me if me is not None and current() is None else None
+
+
 def refuse_leftover() -> None:
     """Keep a thread that an earlier test left running from going on."""
-    if get_ident() in leftovers:
+    if as_leftover():
         unwind(ENDED)
 
 

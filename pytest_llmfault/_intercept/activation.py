@@ -1,4 +1,8 @@
-"""Installs the patches for the outermost harness, and removes them after it."""
+"""Installs the patches for the outermost harness, and removes them after it.
+
+If it leaves a thread at work, they stay until a later harness ends with none left. Meanwhile they
+stop that thread's requests, and let every other thread's through.
+"""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -8,6 +12,7 @@ from types import ModuleType
 
 import wrapt
 
+from pytest_llmfault._clock import work_is_left
 from pytest_llmfault._intercept import aiohttp_seam, backstop, httpx_seam, logs, patches
 from pytest_llmfault._provider import Provider
 
@@ -32,8 +37,10 @@ def intercepting(provider: Provider) -> Iterator[None]:
             _install()
         yield
     finally:
+        if len(patches.providers) == 1:
+            patches.ended[:] = [provider] if work_is_left() else []
         patches.providers.remove(provider)
-        if not patches.providers:
+        if not patches.providers and not patches.ended:
             patches.undo_all()
 
 
@@ -51,5 +58,5 @@ def _install() -> None:
 
 def _on_import(name: str, module: ModuleType) -> None:
     _awaited.discard(name)
-    if patches.providers:
+    if patches.providers or patches.ended:
         _LIBRARIES[name](module)

@@ -12,6 +12,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from pytest_llmfault import _wire
+from pytest_llmfault._clock import as_leftover
 from pytest_llmfault._intercept.patches import active_provider, patch
 from pytest_llmfault._provider import Provider
 
@@ -161,7 +162,7 @@ def _guard_core_request(original: Callable[..., None]) -> Callable[..., None]:
 
 def _guarding_provider() -> Provider | None:
     provider = active_provider()
-    return provider if provider and provider.upstream != "live" else None
+    return provider if provider and (provider.upstream != "live" or as_leftover()) else None
 
 
 def _host(hostname: str, port: object) -> str:

@@ -12,17 +12,13 @@ from types import ModuleType
 from typing import Any
 
 from pytest_llmfault._intercept.httpx_transports import simulated_transport
-from pytest_llmfault._intercept.patches import active_provider, on_undo, patch
+from pytest_llmfault._intercept.patches import active_provider, patch
 from pytest_llmfault._model.errors import HarnessError
 
 __tracebackhide__ = True
 
-_patched: set[type] = set()
-
 
 def install(httpx: ModuleType) -> None:
-    if httpx.Client in _patched:  # after `httpx2.alias_httpx()`, both names are one module
-        return
     for client in (httpx.Client, httpx.AsyncClient):
         if not all(
             hasattr(client, name) for name in ("_send_single_request", "_transport_for_url")
@@ -33,8 +29,6 @@ def install(httpx: ModuleType) -> None:
             )
         patch(client, "_send_single_request", partial(_intercepted, httpx))
     patch(httpx._transports.default, "create_ssl_context", _deferred)
-    _patched.add(httpx.Client)
-    on_undo(partial(_patched.discard, httpx.Client))
 
 
 def _intercepted(httpx: ModuleType, original: Callable[..., Any]) -> Callable[..., Any]:

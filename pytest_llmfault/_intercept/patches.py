@@ -3,24 +3,32 @@
 from collections.abc import Callable
 from typing import Any
 
+from pytest_llmfault._clock import as_leftover
 from pytest_llmfault._provider import Provider
 
 # Process-wide, because requests come from any thread. The innermost harness answers.
 providers: list[Provider] = []
+# The last to end, while threads that a test left at work may yet send requests. Only they see it.
+ended: list[Provider] = []
 
 _INHERITED = object()
+_replacements: dict[tuple[Any, str], Any] = {}
 _undo: list[Callable[[], None]] = []
 
 
 def active_provider() -> Provider | None:
     innermost = providers[-1:]  # one step, since another thread may be leaving
+    if not innermost and as_leftover():
+        innermost = ended[-1:]
     return innermost[0] if innermost else None
 
 
 def patch(owner: Any, name: str, wrap: Callable[[Any], Any]) -> None:
     """Replaces an attribute by `wrap(original)`, which must pass through when nothing is active."""
     own = vars(owner).get(name, _INHERITED)
-    replacement = wrap(getattr(owner, name))
+    if own is _replacements.get((owner, name)):  # kept for leftovers, or one module has two names
+        return
+    replacement = _replacements[owner, name] = wrap(getattr(owner, name))
     setattr(owner, name, replacement)
 
     def restore() -> None:
@@ -42,3 +50,4 @@ def on_undo(restore: Callable[[], None]) -> None:
 def undo_all() -> None:
     while _undo:
         _undo.pop()()
+    _replacements.clear()

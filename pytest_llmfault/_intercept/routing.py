@@ -5,6 +5,7 @@ from collections.abc import Callable
 from types import FrameType
 
 from pytest_llmfault import _wire
+from pytest_llmfault._clock import refuse_leftover
 from pytest_llmfault._intercept import backstop
 from pytest_llmfault._intercept.patches import active_provider
 from pytest_llmfault._intercept.upstream import Miss, Outgoing, Upstream
@@ -25,7 +26,10 @@ def provider_for(method: str, host: str, path: str) -> Provider | None:
     provider = active_provider()
     if provider is None or backstop.is_fetching() or host in provider.listening:
         return None
-    return provider if _wire.may_be_llm(method, path) or provider.hosts.is_guarded(host) else None
+    if not _wire.may_be_llm(method, path) and not provider.hosts.is_guarded(host):
+        return None
+    refuse_leftover()
+    return provider
 
 
 def open_exchange(

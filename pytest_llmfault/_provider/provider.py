@@ -7,7 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING, NoReturn
 
 from pytest_llmfault import _wire
-from pytest_llmfault._clock import Aborted, Clock, RealClock, SimulatedClock
+from pytest_llmfault._clock import Aborted, Clock, RealClock, SimulatedClock, refuse_leftover
 from pytest_llmfault._model.errors import HarnessError, Runaway
 from pytest_llmfault._model.events import Attempt, Record, RequestTimeouts, Source, ToolRun
 from pytest_llmfault._model.markers import stamp_for
@@ -76,6 +76,7 @@ class Provider:
             self.errors.append(error)
 
     def refuse(self, message: str) -> NoReturn:
+        refuse_leftover()  # which is no fault of this test
         error = HarnessError(message)
         self.note_error(error)
         raise error
