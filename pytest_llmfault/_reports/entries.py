@@ -14,6 +14,7 @@ from pytest_llmfault._reports.history_data import history_data
 from pytest_llmfault._reports.masking import Mask
 
 _MOST_EVENTS = 150
+_MOST_EVENTS_OF_A_LOAD = 36  # its calls overlap, so each needs a row of its own
 _MOST_EVIDENCE = 40
 _LONGEST_CODE = 10_000
 
@@ -71,7 +72,7 @@ def _scenario(exhibit: Exhibit, findings: Sequence[Data], mask: Mask) -> Data:
         history = history_data(
             exhibit.record,
             mask,
-            limit=_MOST_EVENTS,
+            limit=_MOST_EVENTS_OF_A_LOAD if exhibit.record.loads else _MOST_EVENTS,
             evidence={number for finding in findings for number in finding["attempts"]},
             calls={finding["call"] for finding in findings},
         )

@@ -11,6 +11,7 @@ from pytest_llmfault._checks.breaker_changes import breaker_changes
 from pytest_llmfault._checks.metrics import measure
 from pytest_llmfault._checks.tiers import inferred_tier
 from pytest_llmfault._model.events import Attempt, BlockedLoop, Call, LogLine, Record, ToolRun
+from pytest_llmfault._model.messages import Reply
 from pytest_llmfault._reports.figures import Data, load_data, metrics_data, rounded
 from pytest_llmfault._reports.masking import Mask
 
@@ -44,6 +45,8 @@ def history_data(
     roles = dict(_roles(analysis))
     changes = breaker_changes(analysis)
     loads = record.loads[: None if limit is None else _MOST_LOADS]
+    left_out = len(events) + len(changes) + len(record.loads)
+    left_out -= len(kept) + len(changes[:limit]) + len(loads)
     return {
         "clock": "simulated" if record.simulated else "real",
         # In real time, `now` would include whatever the test did after its last request.
@@ -59,8 +62,7 @@ def history_data(
         ],
         "loads": [load_data(analysis, during) for during in loads],
         "metrics": metrics_data(measure(record, analysis=analysis)),
-        "events_left_out": sum(map(len, (events, changes, record.loads)))
-        - sum(map(len, (kept, changes[:limit], loads))),
+        "events_left_out": left_out,
     }
 
 
@@ -145,7 +147,6 @@ def _call(call: Call[Any], analysis: Analysis, mask: Mask) -> Data:
 
 def _attempt(attempt: Attempt, roles: dict[int, Data], mask: Mask) -> Data:
     fault, reply, messages = attempt.fault, attempt.reply, attempt.request.messages
-    said = reply and (reply.text or ", ".join(f"{call.name}(...)" for call in reply.tool_calls))
     return {
         **_span(attempt),
         "call": attempt.call,
@@ -164,8 +165,12 @@ def _attempt(attempt: Attempt, roles: dict[int, Data], mask: Mask) -> Data:
         **{"role": "first", "follows": None, "wait": None} | roles.get(attempt.number, {}),
         "source": attempt.source,
         "prompt": mask.text(messages[-1].content, _EXCERPT) if messages else None,
-        "reply": None if said is None else mask.text(said, _EXCERPT),
+        "reply": mask.text(_said(reply), _EXCERPT) if reply else None,
     }
+
+
+def _said(reply: Reply) -> str:
+    return reply.text or ", ".join(f"{call.name}(...)" for call in reply.tool_calls)
 
 
 def _tool_call(run: ToolRun, mask: Mask) -> Data:

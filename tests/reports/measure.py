@@ -23,13 +23,6 @@ def test_retries(llmfault, number):
     llmfault.run(chat, f"Question {number}", client=client)
     llmfault.check()
 """
-FILTER = """() => {
-    const search = document.querySelector("input"), began = performance.now();
-    search.value = "49";
-    search.dispatchEvent(new Event("input"));
-    document.body.offsetHeight;
-    return performance.now() - began;
-}"""
 
 
 def cpu_seconds(folder, *flags):
@@ -40,17 +33,32 @@ def cpu_seconds(folder, *flags):
     return resource.getrusage(resource.RUSAGE_CHILDREN).ru_utime - before
 
 
+def measure_page(file):
+    """In the CPU time of the page's main thread, which a busy machine does not stretch."""
+    with chromium() as browser:
+        page = browser.new_page()
+        session = page.context.new_cdp_session(page)
+        session.send("Performance.enable", {"timeDomain": "threadTicks"})
+
+        def spent():
+            page.wait_for_timeout(500)
+            metrics = session.send("Performance.getMetrics")["metrics"]
+            return next(each["value"] for each in metrics if each["name"] == "TaskDuration")
+
+        page.goto(file.as_uri())
+        opened = spent()
+        page.evaluate("document.querySelector('input').focus()")
+        page.keyboard.insert_text("49")
+        print(f"{file.stat().st_size / 1e6:.1f} MB, opens in {opened:.2f} CPU s")
+        print(f"filters in {spent() - opened:.2f} CPU s")
+
+
 def main(folder):
     (folder / "test_many.py").write_text(SUITE)
     file = folder / "report.html"
-    print(f"pytest with a page: {cpu_seconds(folder, f'--llmfault-html={file}'):.1f} CPU s")
-    with chromium() as browser:
-        page = browser.new_page()
-        page.goto(file.as_uri())
-        opened = page.evaluate("performance.getEntriesByType('navigation')[0].duration")
-        print(f"{file.stat().st_size / 1e6:.1f} MB, opens in {opened:.0f} ms")
-        print(f"filters in {page.evaluate(FILTER):.0f} ms")
     print(f"pytest alone: {cpu_seconds(folder):.1f} CPU s")
+    print(f"pytest with a page: {cpu_seconds(folder, f'--llmfault-html={file}'):.1f} CPU s")
+    measure_page(file)
 
 
 if __name__ == "__main__":

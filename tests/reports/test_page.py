@@ -24,7 +24,7 @@ def built():
     blocks = [HOSTILE, Code(HOSTILE), Table([HOSTILE], [[HOSTILE]])]
     return {
         "hostile": build_report(HOSTILE, hostile, [Section(HOSTILE, blocks)]),
-        "crowd": build_report("", [exhibit("crowd", lambda llmfault: support.load(llmfault, 90))]),
+        "crowd": build_report("", [exhibit("crowd", lambda llmfault: support.load(llmfault, 40))]),
     }
 
 
@@ -98,7 +98,7 @@ def test_concurrent_events_never_overlap(show, built):
     page = show(built["crowd"])
     unfold(page)
     marks = boxes(page.locator("#tests .mark"))
-    assert len(marks) > 100
+    assert len(marks) > 30
     for a, b in combinations(marks, 2):
         across = min(a["right"], b["right"]) > max(a["left"], b["left"])
         assert not (across and min(a["bottom"], b["bottom"]) > max(a["top"], b["top"]))

@@ -37,7 +37,7 @@ function ruleCard(findings, index) {
       findingFacts(finding, finding.fix !== fix && finding.fix),
       scenarioView(test.scenarios[finding.scenario], [finding]),
     ];
-    return lazy("row", el("code", test.id), build, place === 0 && index < 3 && level === "error");
+    return lazy("row", el("code", test.id), build, place === 0 && index < 2 && level === "error");
   };
   return el(
     `article.card.${level}`,

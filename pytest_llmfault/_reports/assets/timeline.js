@@ -15,7 +15,7 @@ function place(marks, stretch) {
   for (const point of points) {
     const last = instants.at(-1);
     if (!last || point.time > last.time) {
-      if (last) x += (46 + 9 * Math.log1p(point.time - last.time)) * stretch;
+      if (last) x += (52 + 9 * Math.log1p(point.time - last.time)) * stretch;
       instants.push({ time: point.time, from: x });
     }
     x += 4;
