@@ -39,11 +39,15 @@ POINTS = {
         {"tools-broken-arguments-ran"},
     ),
     "broken arguments raise": (
-        TOOLS,
+        specs.Tools(),
         {None: [faults.schema_violation()]},
         {"tools-broken-arguments-unhandled"},
     ),
-    "unknown tool": (TOOLS, {None: [faults.unknown_tool()]}, {"tools-unknown-tool-unhandled"}),
+    "unknown tool": (
+        specs.Tools(),
+        {None: [faults.unknown_tool()]},
+        {"tools-unknown-tool-unhandled"},
+    ),
     "retry repeats a refund": (
         TOOLS,
         {None: [faults.ok(times=2), faults.server_error()]},

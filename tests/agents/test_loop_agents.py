@@ -3,7 +3,7 @@ from hypothesis import settings
 
 from fixtures.tool_agents import buggy_loop, hardened_loop
 from fixtures.tool_agents.shop import SPECS, Shop, clerk
-from pytest_llmfault import SpecViolation, specs, strategies
+from pytest_llmfault import NotExercised, SpecViolation, specs, strategies
 from tests.agents.points import (
     BUDGET,
     DEGRADATION,
@@ -91,6 +91,17 @@ def test_verify_makes_a_synthetic_model_call_a_tool(llmfault):
         verify(llmfault, buggy_loop.Agent, specs.Tools(max_attempts=3), examples=1)
 
 
+@pytest.mark.slow
+def test_verify_does_not_pass_tools_that_it_cannot_see(llmfault):
+    llmfault.reply(clerk)
+    with pytest.raises(NotExercised, match=r"llmfault\.tool"):
+        llmfault.verify(
+            lambda: hardened_loop.Agent(Shop().tools).ask,
+            specs.Tools(max_attempts=3),
+            settings=settings(max_examples=1, database=None),
+        )
+
+
 def test_verify_refuses_resume(llmfault):
     with pytest.raises(TypeError, match=r"Resume\(\) is for check"):
         verify(llmfault, hardened_loop.Agent, specs.Resume())
@@ -110,9 +121,7 @@ def test_a_drawn_tool_fault_prints_a_marker_that_replays_it(project):
             llmfault.check(specs.Tools())
         """
     drawn = "@pytest.mark.llm_faults(strategies.plans(kinds=['tool_error']))"
-    printed = (
-        "@pytest.mark.llm_faults(faults.tool_error(), target='tool', seed=0, allow_unfired=True)"
-    )
+    printed = "@pytest.mark.llm_faults(faults.tool_error(), target='tool', allow_unfired=True)"
     first = project.runpytest(project.makepyfile(test_drawn=source.format(drawn)))
     assert printed in first.stdout.str()
     again = project.runpytest(project.makepyfile(test_pasted=source.format(printed)))

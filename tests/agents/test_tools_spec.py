@@ -150,6 +150,13 @@ def test_a_failure_must_be_fed_back(llmfault):
     assert found(llmfault) == []
 
 
+@pytest.mark.parametrize(("turns", "rules"), [(1, ["tools-failure-not-fed-back"]), (3, [])])
+def test_a_loop_may_have_used_up_the_turns(llmfault, turns, rules):
+    llmfault.inject(faults.tool_loop(times=turns))
+    script = [*[ok()] * (turns - 1), tool_error()]
+    assert judged(llmfault, Tools(max_attempts=1), [], script, turns=turns) == rules
+
+
 def test_turns_may_run_out_on_a_tool_that_keeps_failing(llmfault):
     assert judged(llmfault, Tools(), [gets("a")] * 3, [DOWN], turns=2) == []
 
@@ -246,6 +253,14 @@ def test_a_tool_is_judged_without_a_model_or_a_call(llmfault):
 def test_a_healthy_run_is_no_evidence(llmfault):
     with pytest.raises(NotExercised, match="tool_error"):
         judged(llmfault, Tools(max_attempts=3, once="pay"), [PAY], [])
+
+
+def test_a_promise_about_runs_needs_a_run(llmfault):
+    llmfault.inject("unknown_tool")
+    llmfault.run(loop({"get": get}), "hi")
+    assert found(llmfault, Tools()) == []
+    with pytest.raises(NotExercised, match=r"llmfault\.tool"):
+        llmfault.check(Tools(max_attempts=3))
 
 
 def test_a_tool_in_once_must_be_watched(llmfault):

@@ -85,7 +85,10 @@ class Tools(Spec):
         return breach.rule == conduct.UNEXPECTED_ERROR.id and breach.call in unhandled
 
     def judge(self, analysis: Analysis, excused: Excused) -> Evidence:
+        # Handling a bad tool call takes no run, and shows nothing of a promise about runs.
+        is_about_runs = self.max_attempts or self.timeout is not None or self.once
         is_vacuous = self._once_is_unseen(analysis)
+        is_vacuous |= bool(is_about_runs) and not analysis.record.tool_runs
         unhandled = analysis.memo((self, "unhandled"), set[int | None])
         for episode in episodes(analysis):
             for item in _Judge(self, analysis, excused, episode).evidence():

@@ -20,6 +20,10 @@ from pytest_llmfault._model.targets import TOOL, Target
 
 def flaw_in(ask: ToolCall, turn: Attempt) -> Rule | None:
     """What is wrong with a tool call, as the rule for an application that it stops."""
+    # A real reply may call the provider's own tools, or one whose input is free text.
+    is_spoiled = turn.fault and turn.fault.severity and turn.fault.kind != "model_drift"
+    if turn.source != "reply" and not is_spoiled:
+        return None
     if ask.name not in turn.request.tools:
         return UNKNOWN_TOOL_UNHANDLED if turn.request.tools else None
     if arguments_of(ask) is None:

@@ -68,7 +68,8 @@ class Episode:
     @property
     def has_looped(self) -> bool:
         """Whether the model may have used up the application's turns."""
-        return any(a.fault and a.fault.kind == "tool_loop" for a in self.attempts)
+        turns = [attempt for attempt in self.attempts if asks_of(attempt)]
+        return len(turns) > 1 and any(a.fault and a.fault.kind == "tool_loop" for a in turns)
 
     def crash_in(self, call: Call[Any]) -> Attempt | ToolRun | None:
         """Where a crash ended `call`."""
