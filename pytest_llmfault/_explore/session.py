@@ -54,6 +54,7 @@ class Session:
         self.policy = policy
         self.trials: dict[Scenario, Trial] = {}
         self.smallest: dict[str, Trial] = {}  # by rule
+        self.opening: tuple[Action, ...] = ()  # what every scenario must begin with
         self._leaks = leaks
         self.ignored = (*policy.ignore, *projects[-1].ignore)
         self._has_run_away = False
@@ -111,6 +112,8 @@ class Session:
         await shrink(self.smallest[rule].run.scenario, adopt)
 
     async def _trial(self, scenario: Scenario) -> Trial:
+        if scenario.actions and scenario.actions[: len(self.opening)] != self.opening:
+            scenario = replace(scenario, actions=self.opening + scenario.actions)
         if scenario not in self.trials:
             run = await self.player.play(_bounded(scenario) if self._has_run_away else scenario)
             self._has_run_away |= run.runaway is not None

@@ -41,7 +41,7 @@ async def _walk(
     async def explore(*way: Outage) -> dict[str, list[Attempt]]:
         run = await play(probe("every fault on every model" if way else "no fault", *way, ask))
         attempts: dict[str, list[Attempt]] = {}
-        for attempt in run.record.attempts:
+        for attempt in run.record.calls[-1].attempts if run.record.calls else ():
             attempts.setdefault(name(attempt.request), []).append(attempt)
             seen.append(attempt.request)
         for target in attempts:

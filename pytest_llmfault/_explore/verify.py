@@ -9,7 +9,7 @@ from typing import Any
 import hypothesis
 
 from pytest_llmfault import _checks
-from pytest_llmfault._checks.analysis import Analysis
+from pytest_llmfault._checks.analysis import Analysis, samples_repeatedly
 from pytest_llmfault._checks.defaults.replies import BAD_REPLY_ACCEPTED
 from pytest_llmfault._checks.directed import defaults
 from pytest_llmfault._explore import drawing, jitter, report, survey
@@ -106,11 +106,14 @@ async def _survey(session: Session, given: Sequence[str], *, each_prompt: bool) 
     routes: dict[tuple[str, ...], list[str]] = {}
     for prompt in given if each_prompt else given[:1]:
         record = (await session.play(probe("no fault", Ask(prompt)))).record
-        if record.calls[0].error is not None and session.failures():
+        if record.calls[-1].error is not None and session.failures():
             return []
         if any(s.result.is_empty for s in Analysis(record, session.policy.answer).provenance):
             # It hands on no reply at all, which a scenario without a healthy call cannot show.
             session.ignored += (BAD_REPLY_ACCEPTED.id,)
+        if samples_repeatedly(record.calls[-1]) and not session.opening:
+            # Only a healthy call shows that its repeated requests are no retries.
+            session.opening = (Ask(prompt),)
         if record.attempts:
             route = {f"{attempt.host}/{attempt.model}" for attempt in record.attempts}
             routes.setdefault(tuple(sorted(route)), []).append(prompt)

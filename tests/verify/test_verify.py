@@ -1,6 +1,7 @@
 """What `verify` does around the judging: its arguments, prompts, event loops and memory."""
 
 import asyncio
+import contextlib
 import random
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -16,6 +17,7 @@ from fixtures.corpus.base import CLAUDE, FAILURES, GPT, App, AsyncApp
 from fixtures.corpus.with_tenacity import WithTenacity
 from pytest_llmfault import LLMFault, NotExercised, SpecViolation, specs
 from tests.verify.pasting import QUICK, reproductions
+
 
 ONCE = specs.Retry(max_attempts=1)
 
@@ -175,6 +177,22 @@ def test_a_request_left_to_a_thread_has_been_given_up(llmfault):
     Threaded.patience = 9
     with pytest.raises(SpecViolation, match="timeouts-read-exceeded"):
         llmfault.verify(Threaded.make_app, specs.Timeouts(read=8), settings=QUICK)
+
+
+def test_samples_for_a_vote_are_no_retries(llmfault):
+    class Voting(Plain):
+        sdk_retries = 1
+
+        def ask(self, prompt):
+            votes = []
+            for _ in range(2):
+                with contextlib.suppress(*FAILURES):
+                    votes.append(super().ask(prompt))
+            return max(votes, key=votes.count, default="Sorry.")
+
+    assert llmfault.verify(Voting.make_app, specs.Retry(2), settings=QUICK)
+    with pytest.raises(SpecViolation, match="retry-too-many-attempts"):
+        llmfault.verify(Voting.make_app, ONCE, settings=QUICK)
 
 
 def test_one_worker_for_overlapping_calls(llmfault):

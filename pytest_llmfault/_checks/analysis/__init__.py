@@ -59,7 +59,9 @@ class Analysis:
 
     @cached_property
     def legs(self) -> list[Leg]:
-        batches = {call.number for call in self.record.calls if _is_batch(call)}
+        calls = self.record.calls
+        samplers = {call.name for call in calls if samples_repeatedly(call)}
+        batches = {call.number for call in calls if call.name in samplers or _is_batch(call)}
         return find_legs(self.record.attempts, self._topics, batches, self.instant)
 
     @cached_property
@@ -163,6 +165,14 @@ class Analysis:
     @cached_property
     def _winners(self) -> dict[int, Leg]:
         return {leg.topic: leg for leg in self.legs if leg.last.outcome == "ok"}
+
+
+def samples_repeatedly(call: Call[Any]) -> bool:
+    """Whether it sent one request several times with nothing amiss, as a vote or a best-of does."""
+    if len(call.attempts) < 2 or any(a.fault or a.outcome != "ok" for a in call.attempts):
+        return False
+    asked = [(destination_of(a), a.request.messages) for a in call.attempts]
+    return len(set(asked)) < len(asked)
 
 
 def _is_batch(call: Call[Any]) -> bool:
