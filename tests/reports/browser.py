@@ -35,8 +35,8 @@ def chromium():
 
 def remake_screenshot(folder):
     data, page_file = folder / "report.json", folder / "report.html"
-    command = ["pytest", "tests/reports/sample_suite.py", f"--llmfault-json={data}"]
-    subprocess.run([sys.executable, "-m", *command], cwd=ROOT, capture_output=True, check=False)
+    command = ["pytest", "--tb=no", "tests/reports/sample_suite.py", f"--llmfault-json={data}"]
+    subprocess.run([sys.executable, "-m", *command], cwd=ROOT, check=False)  # one test fails
     document = json.loads(data.read_text()) | {"title": "support-agent"}
     page_file.write_text(to_html(document), encoding="utf-8")
     with chromium() as browser:
