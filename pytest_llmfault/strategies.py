@@ -69,7 +69,14 @@ def plans(
     def plans(draw: st.DrawFn) -> Plan:
         return _plan(draw(entries), draw(seeds))
 
-    return plans()
+    strategy = plans()
+    # A hundred draws can miss five kinds of forty, so the marker also tries each kind alone, for
+    # good. If that fails, the shorter bursts before it find the least that does.
+    vars(strategy)["_llmfault_ladders"] = [
+        [_plan([(group, 0, times, aims[0])], 0) for times in dict.fromkeys(_TIMES)]
+        for group in variants
+    ]
+    return strategy
 
 
 def _variants(chosen: tuple[str, ...] | None) -> list[list[Fault]]:

@@ -19,23 +19,21 @@ __tracebackhide__ = True
 _CAPTURED = (Exception, Crashed, Aborted, SystemExit, asyncio.CancelledError)
 
 
-class WrongArguments(TypeError):
-    """The test's slip, not the application's."""
-
-
-def _invoke(fn: Callable[..., Any], args: Any, kwargs: Mapping[str, Any]) -> Any:
-    try:
-        return fn(*args, **kwargs)
-    except TypeError as error:
-        never_entered = error.__traceback__ and error.__traceback__.tb_next is None
-        if never_entered and (inspect.isfunction(fn) or inspect.ismethod(fn)):
-            raise WrongArguments(str(error)) from None
-        raise
-
-
 class _Outcome:
     value: Any = None
     call: Call[Any]
+    had_wrong_arguments = False  # the test's slip, not the application's
+
+    def begin(self, fn: Callable[..., Any], args: Any, kwargs: Mapping[str, Any]) -> None:
+        try:
+            value = fn(*args, **kwargs)
+        except TypeError as error:
+            never_entered = error.__traceback__ is not None and error.__traceback__.tb_next is None
+            self.had_wrong_arguments = never_entered and (
+                inspect.isfunction(fn) or inspect.ismethod(fn)
+            )
+            raise
+        self.take(value)
 
     def take(self, value: Any) -> None:
         self.value = value
@@ -79,7 +77,7 @@ class Caller:
     ) -> Call[Any]:
         """`loop`, on another thread, is where to finish an async call."""
         with self._call(fn, args, kwargs) as outcome:
-            outcome.take(_invoke(fn, args, kwargs))
+            outcome.begin(fn, args, kwargs)
             if outcome.needs_loop and loop:
                 asyncio.run_coroutine_threadsafe(outcome.finish(), loop).result()
             elif outcome.needs_loop:
@@ -92,7 +90,7 @@ class Caller:
         task = asyncio.current_task() if asyncio._get_running_loop() else None
         cancellations = task.cancelling() if task else 0
         with self._call(fn, args, kwargs) as outcome:
-            outcome.take(_invoke(fn, args, kwargs))
+            outcome.begin(fn, args, kwargs)
             if outcome.needs_loop:
                 self._provider.journal.release_loop()
                 await outcome.finish()
@@ -133,7 +131,7 @@ class Caller:
             yield outcome
         except BaseException as raised:
             error = raised
-            if isinstance(raised, WrongArguments) or not _is_captured(raised):
+            if outcome.had_wrong_arguments or not _is_captured(raised):
                 raise
         finally:
             lineage.reset(token)

@@ -1,6 +1,8 @@
 """Runs a test once for each plan that the strategies in its markers draw."""
 
+from collections.abc import Callable, Sequence
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import hypothesis
@@ -12,7 +14,8 @@ from pytest_llmfault._model.errors import HarnessError, NotExercised
 from pytest_llmfault._model.plans import Plan
 from pytest_llmfault._plugin import pytest_private
 from pytest_llmfault._plugin.configuration import HARNESS
-from pytest_llmfault._plugin.lifecycle import MARKERS, PLANS, run_once
+from pytest_llmfault._plugin.lifecycle import PLANS, run_once
+from pytest_llmfault._plugin.markers import Markers, markers_of
 from pytest_llmfault._reports import plain
 
 __tracebackhide__ = True
@@ -24,7 +27,7 @@ _LEAK = (
 
 
 def fuzz(item: pytest.Item, runtest: pytest_private.Runtest) -> None:
-    markers = item.stash[MARKERS]
+    markers = markers_of(item)
     failures: list[tuple[BaseException, list[str]]] = []
     sent: list[bool] = []
 
@@ -40,11 +43,8 @@ def fuzz(item: pytest.Item, runtest: pytest_private.Runtest) -> None:
 
     # Every item runs this one function, so its source cannot tell their saved examples apart.
     example._hypothesis_internal_add_digest = item.nodeid.encode()  # type: ignore[attr-defined]
-    test = _settings(markers.settings)(hypothesis.given(st.tuples(*markers.strategies))(example))
-    if markers.seed is not None:
-        test = hypothesis.seed(markers.seed)(test)
     try:
-        test()
+        _search(example, markers)
     except hypothesis.errors.Flaky:
         if not failures:
             raise
@@ -64,6 +64,37 @@ def fuzz(item: pytest.Item, runtest: pytest_private.Runtest) -> None:
         failures.clear()
         if PLANS in item.stash:
             del item.stash[PLANS]
+
+
+def _search(example: Callable[..., None], markers: Markers) -> None:
+    settings = _settings(markers.settings)
+    first, *others = markers.strategies
+    ladders = vars(first).get("_llmfault_ladders", ())
+    # They count towards max_examples, and so are left out of a run too short to spare them.
+    if others or 2 * len(ladders) > settings.max_examples or Phase.generate not in settings.phases:
+        ladders = ()
+
+    def run(plans: Sequence[Plan] = (), **changes: Any) -> None:
+        test: Any = hypothesis.given(st.tuples(*markers.strategies))(example)
+        for plan in reversed(plans):
+            test = hypothesis.example((plan,))(test)
+        if markers.seed is not None:
+            test = hypothesis.seed(markers.seed)(test)
+        hypothesis.settings(settings, **changes)(test)()
+
+    run(max_examples=settings.max_examples - len(ladders))
+    for ladder in ladders:
+        if _fails(partial(run, ladder[-1:], phases=[Phase.explicit])):
+            run(ladder, phases=[Phase.explicit])
+            raise hypothesis.errors.Flaky("a plan failed only once")
+
+
+def _fails(work: Callable[[], None]) -> bool:
+    try:
+        work()
+    except (Exception, pytest.fail.Exception):
+        return True
+    return False
 
 
 def deadline_of(settings: hypothesis.settings) -> timedelta | None:

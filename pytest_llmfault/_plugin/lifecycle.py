@@ -17,11 +17,10 @@ from pytest_llmfault._model.plans import Plan
 from pytest_llmfault._model.project import projects
 from pytest_llmfault._plugin import pytest_private
 from pytest_llmfault._plugin.configuration import HARNESS, IN_USE, is_under_given
-from pytest_llmfault._plugin.markers import Markers
+from pytest_llmfault._plugin.markers import markers_of
 
 __tracebackhide__ = True
 
-MARKERS = pytest.StashKey[Markers]()
 PLANS = pytest.StashKey[tuple[Plan, ...]]()
 
 
@@ -31,7 +30,7 @@ def prepare(item: pytest.Item) -> None:
     item.stash[IN_USE] = True
     # Other fixtures may build clients, start breakers or send requests.
     pytest_private.set_up_first(item, "llmfault")
-    markers = item.stash[MARKERS] = Markers.of(item)
+    markers = markers_of(item)
     if is_under_given(item):
         from pytest_llmfault._plugin import under_given
 
@@ -44,8 +43,7 @@ def prepare(item: pytest.Item) -> None:
 
 
 def provide(item: pytest.Item) -> Iterator[LLMFault]:
-    markers = item.stash.get(MARKERS, None) or Markers.of(item)
-    harness = item.stash[HARNESS] = markers.harness(item.stash.get(PLANS, ()))
+    harness = item.stash[HARNESS] = markers_of(item).harness(item.stash.get(PLANS, ()))
     try:
         harness.__enter__()
         yield harness
@@ -59,10 +57,10 @@ def provide(item: pytest.Item) -> Iterator[LLMFault]:
 
 @contextmanager
 def calling(item: pytest.Item) -> Iterator[None]:
-    markers = item.stash.get(MARKERS, None)
+    draws = IN_USE in item.stash and bool(markers_of(item).strategies)
     with ExitStack() as exits:
         exits.enter_context(_reporting_warnings(item))
-        if markers and markers.strategies:
+        if draws:
             from pytest_llmfault._plugin import fuzzing
 
             exits.enter_context(pytest_private.replacing_runtest(item, partial(fuzzing.fuzz, item)))
@@ -72,7 +70,7 @@ def calling(item: pytest.Item) -> Iterator[None]:
             exits.enter_context(under_given.resetting_per_example(item))
         else:
             exits.enter_context(pytest_private.replacing_runtest(item, partial(run_once, item)))
-        if is_under_given(item) or (markers and markers.strategies):
+        if is_under_given(item) or draws:
             exits.enter_context(evidence.pooling())
         yield
 

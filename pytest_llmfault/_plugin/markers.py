@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -86,6 +87,11 @@ class Markers:
             script = [next(drawn, Plan()) if _is_strategy(entry) else entry for entry in entries]
             harness.inject(*script, target=target)
         return harness
+
+
+@lru_cache(maxsize=1)  # not in the item's stash, which would keep them for the whole session
+def markers_of(item: pytest.Item) -> Markers:
+    return Markers.of(item)
 
 
 def _outermost_first(item: pytest.Item) -> list[pytest.Mark]:

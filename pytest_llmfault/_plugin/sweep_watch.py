@@ -17,8 +17,8 @@ from pytest_llmfault._clock import RealClock
 from pytest_llmfault._harness.simulation import hosts_for
 from pytest_llmfault._intercept.patches import active_provider
 from pytest_llmfault._model.project import projects
-from pytest_llmfault._plugin.configuration import HARNESS, is_under_given
-from pytest_llmfault._plugin.lifecycle import MARKERS
+from pytest_llmfault._plugin.configuration import HARNESS, IN_USE, is_under_given
+from pytest_llmfault._plugin.markers import markers_of
 
 __tracebackhide__ = True
 
@@ -139,7 +139,6 @@ class Watch:
 def _exemption(item: pytest.Item) -> str:
     if not isinstance(item, pytest.Function):
         return "only test functions and methods can be rerun"
-    markers = item.stash.get(MARKERS, None)
-    if is_under_given(item) or (markers and markers.strategies):
+    if is_under_given(item) or (IN_USE in item.stash and markers_of(item).strategies):
         return "Hypothesis runs it, so it has no fixed list of requests"
     return ""

@@ -23,7 +23,8 @@ def without_our_frames(
     if item.config.getoption("fulltrace") or not is_deliberate:
         return (yield)
     if any(map(_is_the_users, excinfo.traceback)):
-        kept = len(list(dropwhile(_is_ours, reversed(excinfo.traceback))))
+        # The SDK's frames between the user's and ours say nothing about our errors either.
+        kept = len(list(dropwhile(lambda e: not _is_the_users(e), reversed(excinfo.traceback))))
         last: Any = excinfo.tb
         for _ in range(kept - 1):
             last = last.tb_next

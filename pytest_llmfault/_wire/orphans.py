@@ -13,17 +13,18 @@ from pytest_llmfault._wire.errors import catalogued, write_error
 from pytest_llmfault._wire.hosts import LOCAL_PORTS
 
 
-def orphaned_tool_calls(messages: Sequence[Message]) -> tuple[str, ...]:
+def orphaned_tool_calls(request: Request) -> tuple[str, ...]:
     """The ids of the calls that the conversation has moved on from without a result."""
-    is_prefill = bool(messages) and messages[-1].role == "assistant"
+    messages = request.messages
+    ends_open = bool(messages) and messages[-1].role == "assistant"
+    is_prefill = ends_open and APIS[request.api].allows_open_call(request)
     return _unanswered(messages[:-1] if is_prefill else messages)
 
 
 def rejection(request: Request) -> Response | None:
     """The 400 that the provider would answer with, if any."""
     api = APIS[request.api]
-    find = orphaned_tool_calls if api.allows_open_call(request) else _unanswered
-    ids = find(request.messages)
+    ids = orphaned_tool_calls(request)
     # A local server only fills in a chat template, and checks nothing.
     if not ids or api.is_stateful(request) or request.provider in LOCAL_PORTS.values():
         return None

@@ -296,3 +296,27 @@ def test_it():
 def test_a_plan_prints_as_it_can_be_pasted(plan):
     names = {"Plan": strategies.Plan, "Script": strategies.Script, "faults": faults}
     assert eval(pretty(plan), names) == plan
+
+
+def test_every_kind_is_tried_alone_within_max_examples(run):
+    run("""
+seen = []
+
+@pytest.mark.llm_faults(plans(kinds=["permanent"]), settings=settings(max_examples=12))
+def test_it(llmfault):
+    fault = llmfault.run(chat).attempts[0].fault
+    seen.append(fault and fault.kind)
+
+def test_after():
+    assert len(seen) <= 12
+    assert {"auth_error", "permission_denied", "bad_request", "quota_exhausted"} <= set(seen)
+""").assert_outcomes(passed=2)
+
+
+def test_a_kind_that_fails_only_when_tried_alone_shrinks_too(run):
+    result = run("""
+@pytest.mark.llm_faults(plans(kinds=["unavailable"]), settings=settings(max_examples=2))
+def test_it():
+    chat()
+""")
+    assert "faults.unavailable(times=3)" in printed_markers(result)

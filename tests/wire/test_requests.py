@@ -209,7 +209,7 @@ def test_a_tool_call_without_a_result_is_rejected(api, phrase):
     response = _wire.rejection(unanswered(api))
     assert (response.status, response.fault) == (400, faults.bad_request())
     assert phrase in body_of(response)
-    assert _wire.orphaned_tool_calls(unanswered(api).messages) == ("c1",)
+    assert _wire.orphaned_tool_calls(unanswered(api)) == ("c1",)
 
 
 def test_only_openai_rejects_a_conversation_that_ends_with_the_call():

@@ -100,7 +100,7 @@ def _orphans(analysis: Analysis) -> Iterator[Breach]:
     reported: set[str] = set()
     for leg in analysis.legs:
         # An orphan stays in the conversation, and so in every later request.
-        if orphans := sorted(set(orphaned_tool_calls(leg.first.request.messages)) - reported):
+        if orphans := sorted(set(orphaned_tool_calls(leg.first.request)) - reported):
             reported.update(orphans)
             yield ORPHAN_TOOL_CALL.broken(
                 (leg.first,),

@@ -48,7 +48,7 @@ def check(analysis: Analysis) -> Iterator[Breach]:
             yield BAD_REPLY_ACCEPTED.broken(
                 (bad,),
                 expected=f"a retry, an error or a sign of trouble after {describe_failure(bad)}",
-                observed=f"call {served.call.number} returned {what} and no such sign",
+                observed=f"call {served.call.number} returned {what}, unmarked",
                 level=level,
             )
         elif source := analysis.provenance.answer_to_another_prompt(served):
