@@ -18,7 +18,6 @@ from pytest_llmfault import LLMFault, SpecViolation
 from pytest_llmfault._checks import all_rules
 from tests.verify.pasting import QUICK, reproductions, run_pasted
 
-
 SEEDS = range(int(os.environ.get("LLMFAULT_CORPUS_SEEDS", "1")))
 DEFAULT = hypothesis.settings(hypothesis.settings.get_profile("default"), database=None)
 CORRECT = {name: importlib.import_module(f"fixtures.corpus.{name}") for name in corpus.STYLES}

@@ -18,7 +18,6 @@ from fixtures.corpus.with_tenacity import WithTenacity
 from pytest_llmfault import LLMFault, NotExercised, SpecViolation, specs
 from tests.verify.pasting import QUICK, reproductions
 
-
 ONCE = specs.Retry(max_attempts=1)
 
 
