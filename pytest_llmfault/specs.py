@@ -1,29 +1,4 @@
 """Policies for `check` and `verify`. Each is a frozen value whose `repr` can be pasted."""
 
-from pytest_llmfault._checks.specs import (
-    Backoff,
-    Breaker,
-    Budget,
-    Classifier,
-    Degradation,
-    Fallback,
-    Logged,
-    Resume,
-    Retry,
-    Timeouts,
-    Tools,
-)
-
-__all__ = [
-    "Backoff",
-    "Breaker",
-    "Budget",
-    "Classifier",
-    "Degradation",
-    "Fallback",
-    "Logged",
-    "Resume",
-    "Retry",
-    "Timeouts",
-    "Tools",
-]
+from pytest_llmfault._checks.specs import *  # noqa: F403
+from pytest_llmfault._checks.specs import __all__ as __all__
