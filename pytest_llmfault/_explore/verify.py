@@ -21,7 +21,7 @@ from pytest_llmfault._explore.saving import Saved
 from pytest_llmfault._explore.session import Policy, Session
 from pytest_llmfault._harness.evidence import requests_seen
 from pytest_llmfault._harness.harness import LLMFault
-from pytest_llmfault._model.errors import NotExercised
+from pytest_llmfault._model.errors import HarnessError, NotExercised
 from pytest_llmfault._model.scenarios import Ask, Scenario, Terrain, probe
 
 __tracebackhide__ = True
@@ -59,7 +59,12 @@ async def _verify(
     _check_usage(player.harness, policy)
 
     leaks = LeakWatch(player, given)
-    await leaks.start()
+    try:
+        await leaks.start()
+    except HarnessError as error:
+        if prompts is None and player.harness._options.cassette:
+            error.add_note("verify() made this prompt up. Give it the recorded ones in prompts=.")
+        raise
     session = Session(player, policy, leaks)
     saved = Saved(settings, player.make_app)
     cases: list[report.Case] = []

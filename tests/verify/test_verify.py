@@ -96,6 +96,15 @@ def test_an_application_that_takes_only_its_own_prompts(llmfault):
     assert llmfault.verify(make_app, ONCE, prompts=["a", "b"], settings=QUICK).scenarios > 30
 
 
+def test_a_cassette_needs_its_own_prompts(request):
+    with LLMFault(cassette=request.config.rootpath / "fixtures/cassettes/refund.yaml") as llmfault:
+        assert llmfault.verify(
+            Plain.make_app, ONCE, prompts=["Where is my refund?"], settings=QUICK
+        )
+        with pytest.raises(AssertionError, match="the recorded ones in prompts="):
+            llmfault.verify(Plain.make_app, ONCE)
+
+
 def test_each_route_that_the_prompts_take_is_explored(llmfault):
     def make_app():
         return lambda prompt: App().complete(CLAUDE if "poem" in prompt else GPT, prompt)
@@ -178,6 +187,7 @@ def test_a_request_left_to_a_thread_has_been_given_up(llmfault):
         llmfault.verify(Threaded.make_app, specs.Timeouts(read=8), settings=QUICK)
 
 
+@pytest.mark.slow
 def test_samples_for_a_vote_are_no_retries(llmfault):
     class Voting(Plain):
         sdk_retries = 1

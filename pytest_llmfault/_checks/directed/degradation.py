@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from pytest_llmfault import faults
 from pytest_llmfault._checks.directed.defaults import DOWN
-from pytest_llmfault._model.scenarios import Heal, Outage, Scenario, Terrain, probe
+from pytest_llmfault._model.scenarios import Action, Heal, Outage, Scenario, Terrain, probe
 
 if TYPE_CHECKING:
     from pytest_llmfault._checks.specs.degradation import Degradation
@@ -43,9 +43,9 @@ def scenarios(spec: "Degradation", terrain: Terrain) -> Iterator[Scenario]:
         yield probe("every model fails in the same way", *answered, Outage(fault), ask)
     for fault in _BAD_REPLIES:
         if fault in terrain.faults:
-            later = (Heal(), down, ask) if answered else ()
-            bad = (*terrain.everywhere(fault), ask)
-            yield probe("a bad reply, then an outage", *answered, *bad, *later)
+            later: list[Action] = [Heal(), down, ask] if answered else []
+            bad = terrain.everywhere(fault)
+            yield probe("a bad reply, then an outage", *answered, *bad, ask, *later)
     if answered:
         for stop in terrain.stops:
             yield probe("each model's answer is cached", *stop.way, ask, Heal(), down, ask)
