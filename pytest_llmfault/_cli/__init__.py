@@ -9,11 +9,11 @@ import os
 import sys
 from collections.abc import Sequence
 
-from pytest_llmfault._cli import faults, serve
+from pytest_llmfault._cli import audit, faults, serve
 from pytest_llmfault._cli.outcome import Exit, UsageError
 from pytest_llmfault._model.validation import unknown
 
-_COMMANDS = {"serve": serve, "faults": faults}
+_COMMANDS = {"audit": audit, "serve": serve, "faults": faults}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,0 +1,98 @@
+"""Finds and imports the user's application."""
+
+import functools
+import gc
+import importlib
+import io
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from pathlib import PurePath
+from textwrap import fill
+from typing import Any, TextIO
+
+from pytest_llmfault._cli.outcome import UsageError
+from pytest_llmfault._model.errors import HarnessError
+from pytest_llmfault._model.validation import unknown
+
+_SHAPE = """
+Expected MODULE:FACTORY, such as app:make_app, for an app.py in the current directory with:
+
+    def make_app():         # no arguments; builds fresh state
+        agent = Agent()
+        return agent.ask    # ask(prompt), sync or async, which calls a model"""
+
+
+def refusal(*lines: str, with_shape: bool = True) -> UsageError:
+    from pytest_llmfault._reports import plain
+
+    here = os.getcwd() + os.sep
+    shown = (plain(line.replace(f" at {here}", " at ")) for line in lines)
+    wrapped = [fill(line, 96, subsequent_indent="  ", break_long_words=False) for line in shown]
+    return UsageError("\n".join(wrapped + [_SHAPE] * with_shape))
+
+
+def checked_name(text: str) -> str:
+    """`module:name`. A shell completes paths, so `pkg/app.py:name` is taken too."""
+    module, _, name = text.rpartition(":")
+    if module.endswith(".py"):
+        module = ".".join(PurePath(os.path.relpath(module)).with_suffix("").parts)
+    if not all(part.isidentifier() for part in f"{module}.{name}".split(".")):
+        raise refusal(f"Cannot read {text!r} as a module and a name in it.")
+    return f"{module}:{name}"
+
+
+def load(factory: str) -> Callable[[], Any]:
+    module, _, path = factory.partition(":")
+    found: Any = _import(module)
+    for name in path.split("."):
+        if not hasattr(found, name):
+            names = [
+                each
+                for each, value in getattr(found, "__dict__", {}).items()
+                if callable(value) and not each.startswith("_")
+            ]
+            raise refusal(f"In {module}: {unknown('factory', name, names)}")
+        found = getattr(found, name)
+    if not callable(found):
+        raise refusal(f"{factory} cannot be called: its type is {type(found).__name__}.")
+    return found  # type: ignore[no-any-return]
+
+
+def _import(module: str) -> object:
+    from pytest_llmfault._explore.audit.opening import describe
+
+    if os.getcwd() not in sys.path:  # as `python -m` has it, and a console script does not
+        sys.path.insert(0, os.getcwd())
+    try:
+        return importlib.import_module(module)
+    except HarnessError:
+        raise
+    except (Exception, SystemExit) as error:
+        missing = error.name if isinstance(error, ModuleNotFoundError) else None
+        if missing and f"{module}.".startswith(f"{missing}."):
+            raise refusal(f"There is no module {missing!r} here.") from None
+        raise refusal(f"Importing {module} raised {describe(error)}.") from None
+
+
+@contextmanager
+def hushed() -> Iterator[None]:
+    """Drops what the application prints and logs, and gives it no input to wait for."""
+    stdin, sys.stdin = sys.stdin, io.StringIO()
+    # The SDKs' many classes and the histories all live to the end: collecting only rereads them.
+    thresholds = gc.get_threshold()
+    gc.set_threshold(200_000)
+    try:
+        with redirect_stdout(_nowhere()), redirect_stderr(_nowhere()):
+            yield
+    finally:
+        sys.stdin = stdin
+        gc.set_threshold(*thresholds)
+
+
+@functools.cache
+def _nowhere() -> TextIO:
+    """Never closed, since the application's log handlers hold on to it."""
+    descriptor = os.open(os.devnull, os.O_WRONLY)
+    return open(descriptor, "w", encoding="utf-8", errors="replace", closefd=False)

@@ -1,0 +1,90 @@
+"""Finds the `Backoff` that describes a series of waits."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+
+from pytest_llmfault._checks.specs.backoff import Backoff, wait_range
+from pytest_llmfault._explore.audit.limits import digits, tidy
+
+# For each wait in turn, the shortest and the longest that it can be.
+Ranges = Sequence[tuple[float, float]]
+
+_TOLERANCE = 5e-4
+_USUAL_FACTORS = (2, 1, 1.5, 3, 4)
+
+
+def exact_curve(ranges: Ranges) -> Backoff | None:
+    """The simplest that has just these ranges."""
+    fitting = (
+        curve
+        for curve in _candidates(ranges)
+        if all(
+            math.dist(wait_range(curve, n), wanted) < _TOLERANCE for n, wanted in enumerate(ranges)
+        )
+    )
+    return min(fitting, key=_complexity, default=None)
+
+
+def _complexity(curve: Backoff) -> tuple[int, int]:
+    numbers = [curve.initial, curve.min, curve.max or 0, curve.jitter]
+    numbers += [curve.factor] * (curve.factor != 2) + [end for end in curve.scale if end != 1]
+    return bool(curve.min) + bool(curve.max), sum(digits(number) for number in numbers if number)
+
+
+def _candidates(ranges: Ranges) -> Iterator[Backoff]:
+    lows, highs = zip(*ranges, strict=True)
+    for bases, jitter, scale in _spreads(lows, highs):
+        ratios = (tidy(b / a) for a, b in itertools.pairwise(bases) if 0 < a < b)
+        for factor in dict.fromkeys((2, 1, *ratios)):
+            initials = dict.fromkeys(tidy(base / factor**n, 6) for n, base in enumerate(bases[:20]))
+            floors, caps = (0, tidy(lows[0])), (None, tidy(highs[-1] / scale[1]))
+            for initial, floor, cap in itertools.product(initials, floors, caps):
+                with suppress(ValueError):  # a cap below the first wait
+                    yield Backoff(
+                        initial, factor=factor, min=floor, max=cap, jitter=jitter, scale=scale
+                    )
+
+
+def _spreads(
+    lows: Sequence[float], highs: Sequence[float]
+) -> Iterator[tuple[Sequence[float], float, tuple[float, float]]]:
+    """Each way to read the ranges as plain waits, a jitter and a scale."""
+    yield lows, tidy(max(high - low for low, high in zip(lows, highs, strict=True))), (1, 1)
+    yield highs, 0, (0, 1)
+    middles = [(low + high) / 2 for low, high in zip(lows, highs, strict=True)]
+    for bases in (highs, middles, lows):
+        if bases[-1] > _TOLERANCE:
+            yield bases, 0, (tidy(lows[-1] / bases[-1]), tidy(highs[-1] / bases[-1]))
+
+
+def enclosing_curve(ranges: Ranges) -> Backoff:
+    """The narrowest usual one whose ranges hold these."""
+
+    def width(curve: Backoff) -> float:
+        return sum(high - low for low, high in (wait_range(curve, n) for n in range(len(ranges))))
+
+    return min(_enclosures(ranges), key=width)
+
+
+def _enclosures(ranges: Ranges) -> Iterator[Backoff]:
+    for factor, capped_at in itertools.product(_USUAL_FACTORS, reversed(range(len(ranges)))):
+        growth = [factor ** min(n, capped_at) for n in range(len(ranges))]
+        least = min(low / grown for (low, _), grown in zip(ranges, growth, strict=True))
+        most = _up(max(high / grown for (_, high), grown in zip(ranges, growth, strict=True)))
+        is_capped = capped_at < len(ranges) - 1
+        cap = _up(most * growth[-1]) if is_capped else None
+        yield Backoff(most, factor=factor, max=cap, scale=(_down(least / most * 0.99), 1))
+        if not is_capped:
+            initial = _down(least)
+            jitter = max(high - initial * g for (_, high), g in zip(ranges, growth, strict=True))
+            yield Backoff(initial, factor=factor, jitter=_up(jitter))
+
+
+def _up(value: float) -> float:
+    return tidy(math.ceil(value * 100) / 100)
+
+
+def _down(value: float) -> float:
+    return tidy(math.floor(value * 100) / 100)

@@ -1,0 +1,235 @@
+"""`llmfault audit`, as a newcomer meets it."""
+
+import json
+import re
+import signal
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+from pytest_llmfault._cli import main
+
+CLIENT = """
+import openai
+
+client = openai.OpenAI(max_retries=0, timeout=9)
+
+def complete(prompt, model="gpt-4o"):
+    messages = [{"role": "user", "content": prompt}]
+    return client.chat.completions.create(model=model, messages=messages).choices[0]
+"""
+NAIVE = CLIENT + "def make_app():\n    return lambda prompt: complete(prompt).message.content\n"
+CAREFUL = (
+    CLIENT
+    + """
+def ask(prompt):
+    try:
+        choice = complete(prompt)
+    except Exception:
+        return "Sorry."
+    return choice.finish_reason == "stop" and choice.message.content or "Sorry."
+
+def make_app():
+    return ask
+"""
+)
+SHAPE = "def make_app():"
+
+
+@pytest.fixture
+def audit(project, monkeypatch, capsys):
+    """Writes an app.py, audits it, and returns the status, the output and the errors."""
+    monkeypatch.setattr(sys, "path", [*sys.path])
+
+    def run(source, *arguments, factory="app:make_app"):
+        project.makepyfile(app=source)
+        sys.modules.pop("app", None)
+        return main(["audit", factory, *arguments]), *capsys.readouterr()
+
+    return run
+
+
+def code_in(output, section):
+    text = output.partition(f"== {section}")[2].partition("\n==")[0].partition("\nNot found")[0]
+    is_code = r"^ {4}(?! {10}|Expected:|Observed:|At:|Fix:|Note:|Also:).*"
+    return textwrap.dedent("\n".join(re.findall(is_code, text, re.M)))
+
+
+def test_a_careful_application_is_clean_and_its_test_passes(audit, project):
+    status, output, errors = audit(CAREFUL)
+    assert status == 0
+    assert re.search(r"connect_timeout, hang, stream_stall +1 +- +9 s +- +a static answer", output)
+    assert "specs.Degradation('full', 'static')" in output
+    assert output.splitlines()[-1].startswith("No findings in ")
+    assert "Trying every fault" in errors
+    assert "\x1b" not in output + errors
+    assert max(map(len, output.splitlines())) <= 100
+    project.makepyfile(test_pasted=code_in(output, "Inferred policy"))
+    project.runpytest("test_pasted.py").assert_outcomes(passed=1)
+
+
+def test_findings_come_with_a_fix_and_a_test_that_fails(audit, project):
+    status, output, _ = audit(NAIVE)
+    assert status == 1
+    assert re.findall(r"^ERROR ([\w-]+)", output, re.M) == [
+        "bad-reply-accepted",
+        "unexpected-error",
+    ]
+    assert output.count("    Fix: ") == 2
+    assert re.search(r"^! max_tokens .* a cut-off reply$", output, re.M)
+    assert "It fails until the findings are mended." in output
+    project.makepyfile(test_pasted=code_in(output, "Findings"))
+    project.runpytest("test_pasted.py").assert_outcomes(failed=2)
+
+
+def test_ignored_rules_are_left_out_of_the_report_and_the_test(audit):
+    rules = ["bad-reply-accepted", "unexpected-error"]
+    status, output, _ = audit(NAIVE, "--ignore", rules[0], "--ignore", rules[1])
+    assert status == 0
+    assert f"ignore={rules!r}" in output
+
+
+def test_writes_json_and_html(audit, project):
+    assert audit(NAIVE, "--json", "out/audit.json", "--html", "out/audit.html")[0] == 1
+    document = json.loads((project.path / "out/audit.json").read_text())
+    assert (document["source"], document["summary"]["errors"]) == ("audit", 2)
+    policy, table = document["sections"]
+    assert "def test_policy(llmfault):" in policy["blocks"][1]["text"]
+    assert ["hang", "1", "-", "9 s", "-", "APITimeoutError"] in table["blocks"][0]["rows"]
+    assert "Audit of app:make_app" in (project.path / "out/audit.html").read_text()
+
+
+@pytest.mark.parametrize(("no_color", "coloured"), [("", True), ("1", False)])
+def test_a_terminal_gets_colour_and_one_line_of_progress(audit, monkeypatch, no_color, coloured):
+    for stream in sys.stdout, sys.stderr:
+        monkeypatch.setattr(type(stream), "isatty", lambda _: True)
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("NO_COLOR", no_color)
+    _, output, errors = audit(NAIVE)
+    assert ("\x1b[31mERROR" in output) == coloured
+    assert "\n" not in errors
+    assert re.search(r"\rTrying every fault\.\.\. \d+ scenarios.*\r +\r$", errors)
+
+
+def test_the_import_needs_no_key_and_reaches_no_provider(audit, monkeypatch):
+    monkeypatch.delenv("OPENAI_API_KEY")
+    assert audit(CAREFUL + "assert complete('Warm up').message.content")[0] == 0
+    status, _, errors = audit("import socket\nsocket.getaddrinfo('api.openai.com', 443)")
+    assert status == 2
+    assert "Refused a connection to api.openai.com" in errors
+
+
+def test_the_applications_own_output_is_dropped(audit):
+    noisy = """
+import logging, sys
+print("NOISE")
+log = logging.Logger("noisy")
+log.addHandler(logging.StreamHandler())
+
+def make_app():
+    return lambda prompt: print("NOISE") or log.error("NOISE") or ask(prompt)
+"""
+    status, output, errors = audit(CAREFUL + noisy)
+    assert status == 0
+    assert "NOISE" not in output + errors
+
+
+def test_prompts_replies_and_hosts_reach_the_application_and_the_test(audit):
+    picky = """
+import json
+client.base_url = "https://llm.example.com/v1"
+
+def make_app():
+    return lambda prompt: json.loads(ask(prompt).replace("Sorry.", "{}")) if "#" in prompt else None
+"""
+    source = CAREFUL + picky
+    assert "--prompt" in audit(source)[2]
+    assert "--reply" in audit(source, "--prompt", "#1")[2]
+    options = "--prompt", "#1", "--reply", '{"a": 1}', "--map-host", "llm.example.com=gateway"
+    _, output, _ = audit(source, *options)
+    for part in ("gateway/gpt-4o", "prompts=['#1']", "reply('{\"a\": 1}')", "llmfault_hosts"):
+        assert part in output
+
+
+def test_text_stays_text_and_keys_never_appear(audit, project, monkeypatch):
+    key = "a-secret-that-looks-like-no-key"
+    monkeypatch.setenv("OPENAI_API_KEY", key)
+    hostile = """
+def make_app():
+    def ask(prompt):
+        choice = complete(prompt, "gpt\\x1b[2J</script>")
+        return choice.message.content or {}[client.api_key + "\\x1b[2J"]
+    return ask
+"""
+    prompt = f"\x1b[2J '''\n {key}"
+    _, *shown = audit(CLIENT + hostile, "--prompt", prompt, "--json", "a.json", "--html", "a.html")
+    assert "unexpected-error" in shown[0]
+    compile(code_in(shown[0], "Inferred policy"), "pasted", "exec")
+    for text in (*shown, *(path.read_text() for path in project.path.glob("a.*"))):
+        assert key not in text
+        assert "\x1b" not in text
+    assert "2J</script>" not in (project.path / "a.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("source", "factory", "message"),
+    [
+        (NAIVE, "app", "Cannot read 'app'"),
+        (NAIVE, "ap:make_app", "There is no module 'ap'"),
+        (NAIVE, "app.py:makeapp", "Did you mean 'make_app'?"),
+        (NAIVE, "app:client", "cannot be called"),
+        (NAIVE, "app:complete", "The factory takes arguments"),
+        ("import missing", "app:make_app", "No module named 'missing'\") at app.py:1"),
+        ("def broken(:", "app:make_app", "SyntaxError"),
+        ("raise SystemExit(0)", "app:make_app", "SystemExit"),
+        ("input()", "app:make_app", "EOFError"),
+        ("def make_app(): 1 / 0", "app:make_app", "ZeroDivisionError"),
+        ("def make_app(): pass", "app:make_app", "The factory returned None."),
+        ("def make_app(): return lambda: 1", "app:make_app", "TypeError"),
+        ("def make_app(): return str.upper", "app:make_app", "sent no request"),
+    ],
+)
+def test_a_wrong_application_gets_a_short_message(audit, source, factory, message):
+    status, output, errors = audit(source, factory=factory)
+    assert (status, output) == (2, "")
+    assert message in " ".join(errors.split())
+    assert SHAPE in errors
+    assert "Traceback" not in errors
+    assert len(errors.splitlines()) < 15
+
+
+def test_state_that_outlives_the_factory_is_named(audit):
+    status, _, errors = audit(CAREFUL + "import functools\nask = functools.cache(ask)")
+    assert status == 2
+    assert "State leaks between scenarios" in errors
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--ignore", "no-timeouts"], "Did you mean 'no-timeout'?"),
+        (["--json", "app.py"], "would overwrite app.py"),
+        (["--json", "a", "--html", "a"], "the same file"),
+        (["--html", "."], "Cannot write"),
+    ],
+)
+def test_bad_options_are_refused_before_the_import(audit, arguments, message):
+    status, _, errors = audit("1 / 0", *arguments)
+    assert status == 2
+    assert message in errors
+
+
+@pytest.mark.slow
+def test_ctrl_c_ends_it_quietly(project):
+    project.makepyfile(app="import conftest\nfrom fixtures.hardened_agent import make_app")
+    command = [sys.executable, "-m", "pytest_llmfault", "audit", "app:make_app"]
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+    ) as run:
+        assert any("Trying every fault" in line for line in run.stderr)
+        run.send_signal(signal.SIGINT)
+        output, errors = run.communicate(timeout=60)
+    assert (run.returncode, output) == (130, "")
+    assert "Traceback" not in errors
