@@ -42,7 +42,9 @@ async def simulated_connection(
         connect=min(filter(None, (timeout.connect, timeout.sock_connect)), default=None),
         read=timeout.sock_read or None,
     )
-    answer: Exchange | Response | None = routing.open_exchange(provider, upstream.request, timeouts)
+    answer: Exchange | Response | None = routing.open_exchange(
+        provider, upstream.request.outline, request.headers, timeouts
+    )
     if answer is None:
         mocked = await upstream.afetch(live=False)
         error_for = partial(aiohttp_error, request=request, mid_body=False)
@@ -99,7 +101,7 @@ class _Peer(ResponseHandler):
         answer = self._answer
         if isinstance(answer, Exchange):
             error_for = partial(self._error_for, mid_body=False)
-            await routing.await_head(self._provider, answer, self._upstream, error_for)
+            await routing.await_head(self._provider, answer, self._upstream.afetch, error_for)
             response, self._steps = answer.response, answer.body()
         else:
             response, self._steps = answer, (chunk.data for chunk in answer.chunks)

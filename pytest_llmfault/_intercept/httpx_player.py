@@ -8,7 +8,7 @@ from typing import Any
 
 from pytest_llmfault._intercept import routing
 from pytest_llmfault._intercept.breaks import httpx_error
-from pytest_llmfault._intercept.httpx_upstream import HttpxUpstream
+from pytest_llmfault._intercept.httpx_upstream import HttpxUpstream, is_mocked
 from pytest_llmfault._intercept.upstream import Miss, Upstream, host_of
 from pytest_llmfault._model.events import RequestTimeouts
 from pytest_llmfault._provider import Break, Exchange, Fetched, Provider
@@ -35,11 +35,13 @@ class _Player:
             self._httpx, self._transport, self._send, request, provider.clock, opaque=self._opaque
         )
 
-    def _open(self, provider: Provider, upstream: Upstream) -> Exchange | None:
-        given = upstream.request.extensions.get("timeout", {})
+    def _open(self, provider: Provider, request: Any) -> Exchange | None:
+        url = request.url
+        outline = request.method, host_of(url.host, url.port), url.path, request.content
+        given = request.extensions.get("timeout", {})
         timeouts = RequestTimeouts(*map(given.get, RequestTimeouts._fields))
         bypassed = type(self._transport).__name__ if self._opaque else None
-        return routing.open_exchange(provider, upstream.request, timeouts, bypassed)
+        return routing.open_exchange(provider, outline, request.headers, timeouts, bypassed)
 
     def _connect_retries(self) -> list[float]:
         """The waits that httpcore makes for `HTTPTransport(retries=...)`, beneath where we are."""
@@ -73,9 +75,9 @@ class Player(_Player):
         return self._play(provider, request)
 
     def _play(self, provider: Provider, request: Any) -> Any:
-        upstream = self._upstream(provider, request)
-        exchange = self._open(provider, upstream)
+        exchange = self._open(provider, request)
         if exchange is None:
+            upstream = self._upstream(provider, request)
             mocked = upstream.fetch(live=False)
             return self._side_response(provider, upstream, mocked) or self._send(request)
         try:
@@ -83,7 +85,8 @@ class Player(_Player):
                 if isinstance(step, Break):
                     raise self._error_for(step)
                 if isinstance(step, str):
-                    routing.supply(exchange, upstream.fetch(live=exchange.may_go_live))
+                    fetched = self._fetch(provider, request, live=exchange.may_go_live)
+                    routing.supply(exchange, fetched)
                 else:
                     provider.clock.wait(step)
         except BaseException:
@@ -91,6 +94,11 @@ class Player(_Player):
             raise
         body = _stream_class(_SyncBody, self._httpx.SyncByteStream)
         return self._respond(exchange, body(self._httpx, provider, exchange))
+
+    def _fetch(self, provider: Provider, request: Any, *, live: bool) -> Fetched | Miss | None:
+        if live or is_mocked(self._httpx, self._transport):
+            return self._upstream(provider, request).fetch(live=live)
+        return None
 
 
 class AsyncPlayer(_Player):
@@ -106,14 +114,22 @@ class AsyncPlayer(_Player):
         return await self._play(provider, request)
 
     async def _play(self, provider: Provider, request: Any) -> Any:
-        upstream = self._upstream(provider, request)
-        exchange = self._open(provider, upstream)
+        exchange = self._open(provider, request)
         if exchange is None:
+            upstream = self._upstream(provider, request)
             mocked = await upstream.afetch(live=False)
             return self._side_response(provider, upstream, mocked) or await self._send(request)
-        await routing.await_head(provider, exchange, upstream, self._error_for)
+        fetch = partial(self._fetch, provider, request)
+        await routing.await_head(provider, exchange, fetch, self._error_for)
         body = _stream_class(_AsyncBody, self._httpx.AsyncByteStream)
         return self._respond(exchange, body(self._httpx, provider, exchange))
+
+    async def _fetch(
+        self, provider: Provider, request: Any, *, live: bool
+    ) -> Fetched | Miss | None:
+        if live or is_mocked(self._httpx, self._transport):
+            return await self._upstream(provider, request).afetch(live=live)
+        return None
 
 
 class _Body:

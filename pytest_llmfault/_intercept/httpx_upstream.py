@@ -5,10 +5,25 @@ from types import ModuleType
 from typing import Any
 
 from pytest_llmfault._clock import Clock
-from pytest_llmfault._intercept.upstream import Miss, Outgoing, Upstream, vcr_cassette
+from pytest_llmfault._intercept.upstream import (
+    Miss,
+    Outgoing,
+    Upstream,
+    respx_routers,
+    vcr_cassette,
+)
 from pytest_llmfault._provider import Fetched
 
 __tracebackhide__ = True
+
+
+def is_mocked(httpx: ModuleType, transport: Any) -> bool:
+    """Whether the test has a mock of its own that a fetch could ask."""
+    return (
+        isinstance(transport, httpx.MockTransport)
+        or vcr_cassette(httpx.HTTPTransport.handle_request) is not None
+        or bool(respx_routers())
+    )
 
 
 class HttpxUpstream(Upstream):

@@ -1,14 +1,14 @@
 """What becomes of a request, whichever library sent it: simulated, answered, refused or passed."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Mapping
 from types import FrameType
 
 from pytest_llmfault import _wire
 from pytest_llmfault._clock import refuse_leftover
 from pytest_llmfault._intercept import backstop
 from pytest_llmfault._intercept.patches import active_provider
-from pytest_llmfault._intercept.upstream import Miss, Outgoing, Upstream
+from pytest_llmfault._intercept.upstream import Miss, Outgoing, Outline
 from pytest_llmfault._model.events import RequestTimeouts
 from pytest_llmfault._model.responses import Chunk, Response
 from pytest_llmfault._provider import Break, Exchange, Fetched, Provider
@@ -34,18 +34,19 @@ def provider_for(method: str, host: str, path: str) -> Provider | None:
 
 def open_exchange(
     provider: Provider,
-    request: Outgoing,
+    request: Outline,
+    headers: Mapping[str, str],
     timeouts: RequestTimeouts,
     bypassed_transport: str | None = None,
 ) -> Exchange | None:
-    """None for anything but a model request."""
-    asked = _wire.recognize(*_outline(request), provider.hosts)
+    """None for anything but a model request. `headers` must ignore case."""
+    asked = _wire.recognize(*request, provider.hosts)
     if asked is None:
         return None
     return provider.open(
         asked,
         timeouts=timeouts,
-        sdk_retry=_sdk_retry(request),
+        sdk_retry=_sdk_retry(headers),
         bypassed_transport=bypassed_transport,
     )
 
@@ -59,7 +60,10 @@ def supply(exchange: Exchange, fetched: Fetched | Miss | None) -> None:
 
 
 async def await_head(
-    provider: Provider, exchange: Exchange, upstream: Upstream, error_for: ErrorFor
+    provider: Provider,
+    exchange: Exchange,
+    afetch: Callable[..., Awaitable[Fetched | Miss | None]],
+    error_for: ErrorFor,
 ) -> None:
     """Plays an exchange up to its headers."""
     try:
@@ -69,7 +73,7 @@ async def await_head(
             if isinstance(step, Break):
                 raise error_for(step)
             if isinstance(step, str):
-                supply(exchange, await upstream.afetch(live=exchange.may_go_live))
+                supply(exchange, await afetch(live=exchange.may_go_live))
             else:
                 await provider.clock.await_(step)
     except BaseException:
@@ -87,7 +91,7 @@ def side_response(
         headers = tuple(pair for pair in mocked.headers if pair[0].lower() not in _STALE)
         return Response(status=mocked.status, headers=headers, chunks=(Chunk(mocked.body),))
     if provider.upstream != "live":
-        if side := _wire.side_response(*_outline(request), provider.hosts):
+        if side := _wire.side_response(*request.outline, provider.hosts):
             return side
         if provider.hosts.is_guarded(request.host):
             provider.refuse(
@@ -100,14 +104,9 @@ def side_response(
     return None
 
 
-def _outline(request: Outgoing) -> tuple[str, str, str, bytes]:
-    return request.method, request.host, request.path, request.body
-
-
-def _sdk_retry(request: Outgoing) -> int:
-    for name, value in request.headers:
-        if name.lower() == "x-stainless-retry-count" and value.isdecimal():
-            return int(value)
+def _sdk_retry(headers: Mapping[str, str]) -> int:
+    if (count := headers.get("x-stainless-retry-count", "")).isdecimal():
+        return int(count)
     # Older SDKs send no count, but they retry by recursion.
     depth = 0
     frame: FrameType | None = sys._getframe()

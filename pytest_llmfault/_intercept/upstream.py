@@ -15,6 +15,9 @@ from pytest_llmfault._provider import Break, Fetched
 
 __tracebackhide__ = True
 
+# All that it takes to recognise a request: its method, host, path and body.
+Outline = tuple[str, str, str, bytes]
+
 
 @dataclass(frozen=True, kw_only=True)
 class Outgoing:
@@ -32,6 +35,10 @@ class Outgoing:
     @property
     def host(self) -> str:
         return host_of(self.hostname, self.port)
+
+    @property
+    def outline(self) -> Outline:
+        return self.method, self.host, self.path, self.body
 
 
 @dataclass(frozen=True)
@@ -76,7 +83,7 @@ class Upstream(ABC):
 
     async def afetch(self, *, live: bool) -> Fetched | Miss | None:
         with self._noting_failure():
-            for router in _respx_routers():
+            for router in respx_routers():
                 with _unless_unrouted():
                     if routed := _routed(await router.aresolve(self._respx_request())):
                         await self._aread(routed)
@@ -87,7 +94,7 @@ class Upstream(ABC):
         return self._result()
 
     def _fetch_routed(self) -> bool:
-        for router in _respx_routers():
+        for router in respx_routers():
             with _unless_unrouted():
                 if routed := _routed(router.resolve(self._respx_request())):
                     self._read(routed)
@@ -165,7 +172,7 @@ class Upstream(ABC):
         )
 
 
-def _respx_routers() -> list[Any]:
+def respx_routers() -> list[Any]:
     mocks = sys.modules.get("respx.mocks")
     mockers = mocks.Mocker.registry.values() if mocks else ()
     return [router for mocker in mockers for router in mocker.routers]

@@ -55,6 +55,9 @@ class Admission(NamedTuple):
     headers: tuple[tuple[str, str], ...] = ()
 
 
+UNLIMITED = Admission()
+
+
 class Capacity:
     def __init__(self) -> None:
         self._limits: dict[Target, _Limits] = {}
@@ -74,7 +77,7 @@ class Capacity:
     def admit(self, request: Request, now: float, *, is_scripted: bool) -> Admission:
         """Spends what a request costs, or refuses it. A script's entry beats every limit."""
         if not self._limits:
-            return Admission()
+            return UNLIMITED
         targets = [target for target in self._limits if target.matches(request)]
         targets.sort(key=lambda target: target.specificity, reverse=True)
         closest_first = [self._limits[target] for target in targets]

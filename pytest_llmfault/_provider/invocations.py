@@ -4,10 +4,7 @@ An application that resends at once and a test that asks twice put the same traf
 Only the stack differs: a retry has the same frame beneath the test's own.
 """
 
-import sys
 from types import CodeType, FrameType
-
-from pytest_llmfault._provider.sites import is_application
 
 
 class Invocations:
@@ -17,14 +14,15 @@ class Invocations:
         # Held, because the address of a frame that has been freed goes to the next one.
         self._frame: FrameType | None = None
 
-    def current(self) -> int:
-        """0 if the test is not on the stack, or calls the SDK itself and so is the application."""
-        beneath, passed_application = None, False
-        frame: FrameType | None = sys._getframe(1)
+    def behind(self, frame: FrameType | None) -> int:
+        """The number of the call that led to `frame`, the application's innermost.
+
+        0 if the test is not on the stack, or calls the SDK itself and so is the application.
+        """
+        beneath = None
         while frame is not None and frame.f_code is not self.test_code:
-            passed_application = passed_application or is_application(frame.f_code.co_filename)
             beneath, frame = frame, frame.f_back
-        if frame is None or not passed_application:
+        if frame is None or beneath is None:
             return 0
         if beneath is not self._frame:
             self._frame, self._count = beneath, self._count + 1

@@ -13,7 +13,7 @@ from pytest_llmfault._model.events import Attempt, Record, RequestTimeouts, Sour
 from pytest_llmfault._model.markers import stamp_for
 from pytest_llmfault._model.messages import Request
 from pytest_llmfault._model.responses import Response
-from pytest_llmfault._provider.capacity import Admission, Capacity
+from pytest_llmfault._provider.capacity import UNLIMITED, Capacity
 from pytest_llmfault._provider.detours import Detours
 from pytest_llmfault._provider.exchange import Exchange
 from pytest_llmfault._provider.invocations import Invocations
@@ -21,7 +21,7 @@ from pytest_llmfault._provider.journal import Journal
 from pytest_llmfault._provider.replies import Replies
 from pytest_llmfault._provider.runaway import RunawayWatch
 from pytest_llmfault._provider.schedule import Entry, Occasion, Schedule
-from pytest_llmfault._provider.sites import application_site
+from pytest_llmfault._provider.sites import application_frame, site_of
 
 if TYPE_CHECKING:
     from pytest_llmfault._cassette import Cassette
@@ -115,14 +115,14 @@ class Provider:
         occasion = Occasion(
             lambda target: target.matches(request), partial(_wire.why_inapplicable, request)
         )
-        journal = self.journal
+        journal, frame = self.journal, application_frame()
         with self.lock:
             now = self.clock.now
             if self.on_request:
                 self.on_request(request)
             entry = self.take_fault(occasion)
             fault = entry.fault if entry and entry.fault.kind != "ok" else None
-            admission = Admission()
+            admission = UNLIMITED
             if not self._runaway:
                 admission = self.capacity.admit(request, now, is_scripted=entry is not None)
             call = journal.call_behind(request)
@@ -136,8 +136,8 @@ class Provider:
                 sdk_retry=sdk_retry,
                 call=call.number if call else None,
                 actor=journal.actor(sender),
-                invocation=0 if call else self.invocations.current(),
-                site=application_site(),
+                invocation=0 if call else self.invocations.behind(frame),
+                site=site_of(frame),
                 start_order=journal.next_order(),
                 stamp=stamp_for(number, request, fault.kind if fault else None),
                 bypassed_transport=bypassed_transport,

@@ -22,11 +22,19 @@ def is_application(file: str) -> bool:
     return not installed and not file.startswith(_NOT_THE_APPLICATION)
 
 
-def application_site() -> Site | None:
+def application_frame() -> FrameType | None:
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        code = frame.f_code
-        if is_application(code.co_filename):
-            return Site(code.co_filename, frame.f_lineno, code.co_name)
+    while frame is not None and not is_application(frame.f_code.co_filename):
         frame = frame.f_back
-    return None
+    return frame
+
+
+def site_of(frame: FrameType | None) -> Site | None:
+    if frame is None:
+        return None
+    code = frame.f_code
+    return Site(code.co_filename, frame.f_lineno, code.co_name)
+
+
+def application_site() -> Site | None:
+    return site_of(application_frame())

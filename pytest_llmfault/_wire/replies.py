@@ -13,7 +13,8 @@ from pytest_llmfault._wire.documents import JSON_TYPE, dump
 from pytest_llmfault._wire.schemas import example
 from pytest_llmfault._wire.sse import STREAM_TYPE
 
-_PROSE = ("Simulated reply {}", " goes on {}", " and on {}", " and ends {}.")
+_WORDS = ("Simulated reply {}", " goes on {}", " and on {}", " and ends {}.")
+_PROSE = [words.format(Marker("{stamp}", part)) for part, words in enumerate(_WORDS)]
 _ANY_OBJECT = {"properties": {"answer": {"type": "string"}}, "required": ["answer"]}
 
 
@@ -27,7 +28,7 @@ def synthesize(request: Request, stamp: str, *, call_tool: bool = False) -> Repl
     if request.schema is not None:
         value = example(request.schema or _ANY_OBJECT, "the reply", stamp)
         return Reply(parts=pieces(api.write_value(request, value)))
-    return Reply(parts=tuple(part.format(Marker(stamp, n)) for n, part in enumerate(_PROSE)))
+    return Reply(parts=tuple(part.format(stamp=stamp) for part in _PROSE))
 
 
 def _call(request: Request, stamp: str) -> ToolCall:
