@@ -1,29 +1,24 @@
-"""Replay speed against vcrpy, and how it grows: `python -m benchmarks.cassettes`.
+"""Replay speed against vcrpy, and how it grows.
 
 Both replay the same simulated file, side by side, in CPU time: load it, then make each recorded
 call once through the openai SDK. vcrpy runs with its defaults, which do not compare bodies, and so
-with its fastest matching. Exits 1 if a target is missed.
+with its fastest matching.
 """
 
-import gc
 import itertools
 import json
 import shutil
-import sys
 import tempfile
-import time
-import tracemalloc
+from functools import partial
 from pathlib import Path
 
 import openai
 import vcr
 import yaml
 
+from benchmarks.measuring import cpu_seconds, judge, peak_bytes, side_by_side
 from pytest_llmfault import LLMFault
-from tests.offline import block_network
 
-SPEEDUP_TARGET = 10
-GROWTH_LIMIT = 1.5  # of the cost per interaction, from 1,000 to 10,000
 _copies = itertools.count()
 
 
@@ -79,40 +74,31 @@ def theirs(path):
 def replay(player, path, client):
     """The CPU seconds taken, on a copy that no cache has seen."""
     copy = shutil.copy(path, path.with_name(f"copy-{next(_copies)}.yaml"))
-    gc.collect()
-    start = time.process_time()
-    with player(copy):
-        for number in range(int(path.stem)):
-            answer = client.chat.completions.create(**question(number))
-            assert answer.choices[0].message.content == f"Answer {number}"
-    return time.process_time() - start
 
+    def play_all():
+        with player(copy):
+            for number in range(int(path.stem)):
+                answer = client.chat.completions.create(**question(number))
+                assert answer.choices[0].message.content == f"Answer {number}"
 
-def peak_bytes(path, client):
-    tracemalloc.start()
-    replay(ours, path, client)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    return peak
+    return cpu_seconds(play_all)
 
 
 def main():
-    block_network()
     client = openai.OpenAI(api_key="dummy", max_retries=0)
-    with tempfile.TemporaryDirectory() as name:
-        warm, small, large = (write(Path(name), size) for size in (10, 1_000, 10_000))
+    with tempfile.TemporaryDirectory() as folder:
+        warm, small, large = (write(Path(folder), size) for size in (10, 1_000, 10_000))
         for player in (ours, theirs):
             replay(player, warm, client)
-        rounds = [[replay(player, small, client) for player in (ours, theirs)] for _ in range(2)]
-        our_time, their_time = map(min, zip(*rounds, strict=True))
-        time_growth = replay(ours, large, client) / our_time / 10
-        memory_growth = peak_bytes(large, client) / peak_bytes(small, client) / 10
-    speedup = their_time / our_time
-    print(f"1,000 interactions: {our_time:.2f} s, vcrpy {their_time:.2f} s: {speedup:.1f}x as fast")
-    print(f"Per interaction, 10,000 against 1,000: time {time_growth:.2f}x, ", end="")
-    print(f"peak memory {memory_growth:.2f}x")
-    return speedup < SPEEDUP_TARGET or max(time_growth, memory_growth) > GROWTH_LIMIT
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+        runs = [
+            partial(replay, player, path, client)
+            for player, path in [(theirs, small), (ours, small), (ours, large)]
+        ]
+        vcrpy, few, many = side_by_side(*runs, rounds=2, warm_up=False)
+        detail = f"{few:.2f} s against {vcrpy:.2f} s"
+        judge("1,000 interactions, vcrpy over ours", vcrpy / few, detail, at_least=10)
+        detail = f"{many:.2f} s against {few:.2f} s"
+        judge("time on 10,000 interactions over 1,000", many / few, detail, at_most=12)
+        few, many = map(peak_bytes, runs[1:])
+        detail = f"{many / 2**20:.0f} MiB against {few / 2**20:.0f} MiB"
+        judge("memory on 10,000 interactions over 1,000", many / few, detail, at_most=12)

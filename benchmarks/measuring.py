@@ -3,6 +3,7 @@
 import gc
 import statistics
 import time
+import tracemalloc
 
 from pytest_llmfault._clock import real_monotonic
 
@@ -24,9 +25,17 @@ def wall_seconds(work, repeats=1):
     return (real_monotonic() - start) / repeats
 
 
-def side_by_side(*measurements, rounds):
+def peak_bytes(work):
+    tracemalloc.start()
+    work()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return peak
+
+
+def side_by_side(*measurements, rounds, warm_up=True):
     """The median of each, taken in turns so that a busy spell slows them alike."""
-    for measure in measurements:
+    for measure in measurements if warm_up else ():
         measure()
     samples = [[measure() for measure in measurements] for _ in range(rounds)]
     return [statistics.median(column) for column in zip(*samples, strict=True)]

@@ -24,19 +24,24 @@ def test_it(n{fixture}):
 """
 
 
-def pytest_seconds(folder, count, fixture="", plugin=("-p", "llmfault")):
-    """The CPU time of a pytest process in which no other plugin is loaded."""
+def pytest_seconds(folder, count, fixture="", plugin="pytest_llmfault._plugin"):
+    """The CPU time of a pytest process in which no other plugin is loaded.
+
+    Not by `-p`, which reads every package's entry points: the run without would be spared that.
+    """
     (folder / "test_it.py").write_text(SUITE.format(count=count, fixture=fixture))
-    env = {**os.environ, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    env = {**os.environ, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_PLUGINS": plugin}
+    # With cached bytecode, as in any run but the first.
+    env |= {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(folder / ".bytecode")}
     before = resource.getrusage(resource.RUSAGE_CHILDREN)
-    command = [sys.executable, "-m", "pytest", "-q", *plugin]
+    command = [sys.executable, "-m", "pytest", "-q"]
     subprocess.run(command, cwd=folder, env=env, check=True, capture_output=True)
     after = resource.getrusage(resource.RUSAGE_CHILDREN)
     return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
 
 
 def start_up(run):
-    absent, unused = side_by_side(partial(run, 1, plugin=()), partial(run, 1), rounds=41)
+    absent, unused = side_by_side(partial(run, 1, plugin=""), partial(run, 1), rounds=41)
     detail = f"{unused * 1e3:.0f} ms against {absent * 1e3:.0f} ms"
     judge(
         "pytest's start-up with the plugin unused, over without",

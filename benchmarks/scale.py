@@ -4,14 +4,13 @@ import asyncio
 import multiprocessing
 import random
 import resource
-import tracemalloc
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from functools import partial
 
 import openai
 
-from benchmarks.measuring import cpu_seconds, judge, side_by_side
+from benchmarks.measuring import cpu_seconds, judge, peak_bytes, side_by_side
 from fixtures import hardened_agent
 from pytest_llmfault import LLMFault, _checks, faults
 from tests.offline import block_network
@@ -83,21 +82,12 @@ def check():
         found = _checks.judge(record, specs)
         assert not found.failures, found.failures[0]
 
-    def peak_bytes(record):
-        tracemalloc.start()
-        verdict(record)
-        peak = tracemalloc.get_traced_memory()[1]
-        tracemalloc.stop()
-        return peak
-
     long = long_history()
-    records = beginning(long, 10_000), long
-    small, large = side_by_side(
-        *(partial(cpu_seconds, partial(verdict, record)) for record in records), rounds=3
-    )
+    verdicts = [partial(verdict, record) for record in (beginning(long, 10_000), long)]
+    small, large = side_by_side(*(partial(cpu_seconds, each) for each in verdicts), rounds=3)
     detail = f"{large:.2f} s against {small:.2f} s"
     judge("check: time on 100,000 attempts over 10,000", large / small, detail, at_most=12)
-    small, large = map(peak_bytes, records)
+    small, large = map(peak_bytes, verdicts)
     detail = f"{large / 2**20:.0f} MiB against {small / 2**20:.0f} MiB"
     judge("check: memory on 100,000 attempts over 10,000", large / small, detail, at_most=12)
 
