@@ -1,5 +1,6 @@
 """Finds and imports the user's application."""
 
+import atexit
 import functools
 import gc
 import importlib
@@ -80,14 +81,22 @@ def _import(module: str) -> object:
 def hushed() -> Iterator[None]:
     """Drops what the application prints and logs, and gives it no input to wait for."""
     stdin, sys.stdin = sys.stdin, io.StringIO()
-    # The SDKs' many classes and the histories all live to the end: collecting only rereads them.
-    thresholds = gc.get_threshold()
-    gc.set_threshold(200_000)
     try:
         with redirect_stdout(_nowhere()), redirect_stderr(_nowhere()):
             yield
     finally:
         sys.stdin = stdin
+
+
+@contextmanager
+def seldom_collecting() -> Iterator[None]:
+    """The SDKs' classes and the histories live to the end, and rereading them takes seconds."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)  # spares the last collections too
+    try:
+        yield
+    finally:
         gc.set_threshold(*thresholds)
 
 

@@ -52,6 +52,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--html", type=Path, metavar="FILE", help="and as a page, with timelines")
 
 
+@application.seldom_collecting()
 def run(arguments: argparse.Namespace) -> Exit:
     from pytest_llmfault import _checks
     from pytest_llmfault._cli.audit_text import audit_lines

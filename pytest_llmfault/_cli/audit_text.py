@@ -113,7 +113,7 @@ def _policy(audit: Audit) -> Iterator[str]:
     yield indent(audit.test, _INDENT)
     if audit.notes:
         yield ""
-        yield "Not found, not certain or not consistent:"
+        yield "Notes:"
     for note in audit.notes:
         yield from _wrapped(f"  - {note}", _WIDTH, _INDENT)
 

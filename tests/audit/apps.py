@@ -165,3 +165,48 @@ def quickstart():
         return reply.choices[0].message.content
 
     return ask
+
+
+class Voting(App):
+    sdk_retries = 2
+
+    def ask(self, prompt):
+        votes = []
+        for _ in range(3):
+            with contextlib.suppress(*FAILURES):
+                votes.append(self.complete(GPT, prompt))
+        return max(votes, default=APOLOGY)
+
+
+class Balancing(App):
+    sdk_retries = 1
+
+    def ask(self, prompt):
+        for model in random.sample([GPT, CLAUDE], 2):
+            with contextlib.suppress(*FAILURES):
+                return self.complete(model, prompt)
+        return APOLOGY
+
+
+class TakingTurns(App):
+    def ask(self, prompt):
+        for model in (GPT, CLAUDE) * 2:
+            try:
+                return self.complete(model, prompt)
+            except FAILURES as error:
+                if not is_transient(error) or retry_after(error):
+                    break
+            time.sleep(1)
+        return APOLOGY
+
+
+class LargerOnOverflow(App):
+    sdk_retries = 2
+
+    def ask(self, prompt):
+        try:
+            return self.complete(MINI, prompt)
+        except openai.BadRequestError as error:
+            if error.code != "context_length_exceeded":
+                raise
+        return self.complete(GPT, prompt)

@@ -52,7 +52,7 @@ def audit(project, monkeypatch, capsys):
 
 
 def code_in(output, section):
-    text = output.partition(f"== {section}")[2].partition("\n==")[0].partition("\nNot found")[0]
+    text = output.partition(f"== {section}")[2].partition("\n==")[0].partition("\nNotes:")[0]
     is_code = r"^ {4}(?! {10}|Expected:|Observed:|At:|Fix:|Note:|Also:).*"
     return textwrap.dedent("\n".join(re.findall(is_code, text, re.M)))
 

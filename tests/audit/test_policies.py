@@ -47,6 +47,10 @@ OTHERS = {
     "OneDeadline": ([Timeouts(connect=8, read=8, total=40), Fallback(CLAUDE, GPT)], ""),
     "AsyncStream": ([Retry(5, backoff=SDK), Timeouts(connect=15, read=15)], "no total="),
     "InAThread": ([Retry(1), Timeouts(connect=7, read=7, total=7)], ""),
+    "Voting": ([Retry(3, backoff=SDK)], ""),
+    "Balancing": ([Degradation("full", "static")], "healthy calls pass it by"),
+    "TakingTurns": ([Degradation("full", "static")], "is left out, since it would fail"),
+    "LargerOnOverflow": ([Fallback("openai/gpt-4o-mini", GPT, on="context_overflow")], ""),
     "Retrieving": ([Retry(3, backoff=SDK), Fallback(GPT, CLAUDE)], ""),
 }
 

@@ -124,6 +124,8 @@ def _with_reproduction(session: Session, case: Case) -> Case:
     if case.reproduction:
         return case
     rule = case.finding.rule
-    run, strict = session.smallest[rule].run, replace(session.policy, strict=True)
+    run, verdict = session.smallest[rule].run, session.smallest[rule].verdict
+    others = sorted({finding.rule for finding in verdict.findings} - {rule})
+    strict = replace(session.policy, strict=True, ignore=(*session.policy.ignore, *others))
     test = checking_test(rule, run.played, run.scenario.seed, session.player, strict)
     return replace(case, reproduction=test)

@@ -9,7 +9,7 @@ from pytest_llmfault._checks.analysis.attempts import is_cut_off, is_empty
 from pytest_llmfault._checks.analysis.provenance import Served
 from pytest_llmfault._checks.analysis.results import http_status
 from pytest_llmfault._checks.tiers import inferred_tier
-from pytest_llmfault._explore.audit.bench import Bench, attempts_on, longest_leg
+from pytest_llmfault._explore.audit.bench import Bench, attempts_on, last_attempts, longest_leg
 from pytest_llmfault._explore.session import Trial
 from pytest_llmfault._model.events import Attempt, Record
 from pytest_llmfault._model.faults import Fault
@@ -57,25 +57,24 @@ def observe(bench: Bench, stop: Stop, terrain: Terrain) -> Conduct:
     """One seed for all, so that faults which are treated alike get the very same waits."""
     reactions = []
     for fault in (*stop.faults, *_TOLD_TO_WAIT):
-        scenario = Scenario((*stop.way, Outage(fault, stop.target), terrain.ask))
-        trial = bench.trial(scenario)
-        if trial and (reaction := _read(trial, bench, fault, stop, terrain, scenario)):
+        trial = bench.trial(Scenario((*stop.way, Outage(fault, stop.target), terrain.ask)))
+        if trial and (reaction := _read(trial, bench, fault, stop, terrain)):
             reactions.append(reaction)
     return Conduct(stop, terrain, reactions)
 
 
 def _read(
-    trial: Trial, bench: Bench, fault: Fault, stop: Stop, terrain: Terrain, asked: Scenario
+    trial: Trial, bench: Bench, fault: Fault, stop: Stop, terrain: Terrain
 ) -> Reaction | None:
     run, analysis = trial.run, bench.analysis_of(trial.run)
     leg = longest_leg(stop.target, analysis)
-    if leg is None:
+    own = attempts_on(stop.target, last_attempts(run.record))
+    if leg is None or not own:
         return None  # the application picks its models by chance
-    own = attempts_on(stop.target, run.record.attempts)
     # Once a session has met an endless loop it ends each outage, and such a loop outlasts that.
-    outlasted = run.scenario != asked and own[-1].fault is None
+    outlasted = own[-1].fault is None and Outage(fault, stop.target) not in run.played
     is_endless = run.runaway is not None or outlasted
-    served = None if is_endless else next(iter(analysis.provenance))
+    served = None if is_endless else [*analysis.provenance][-1]
     later = run.record.attempts[own[0].number :]
     others = [each.target for each in terrain.stops if each is not stop]
     then = (name for attempt in later for name in others if attempts_on(name, [attempt]))
@@ -118,4 +117,4 @@ def _kind_of_reply(sources: Sequence[Attempt]) -> str:
         return "a whole reply"
     if any(map(is_cut_off, sources)):
         return "a cut-off reply"
-    return "an empty answer" if all(map(is_empty, sources)) else "the flawed reply"
+    return "an empty answer" if all(map(is_empty, sources)) else "the reply as sent"

@@ -8,7 +8,7 @@ from pytest_llmfault._checks.analysis.steps import Leg
 from pytest_llmfault._explore.audit import dice
 from pytest_llmfault._explore.player import Run, finish
 from pytest_llmfault._explore.session import Session, Trial
-from pytest_llmfault._model.events import Attempt
+from pytest_llmfault._model.events import Attempt, Record
 from pytest_llmfault._model.scenarios import Action, Scenario
 from pytest_llmfault._model.targets import Target
 
@@ -47,7 +47,7 @@ class Bench:
 
         player.make_app = make_loaded
         try:
-            self._loaded.append(finish(player.play(Scenario(actions))))
+            self._loaded.append(finish(player.play(Scenario(self.session.opening + actions))))
         finally:
             player.make_app = make_app
         return self.analysis_of(self._loaded[-1])
@@ -68,6 +68,11 @@ class Bench:
 def attempts_on(target: str, attempts: Iterable[Attempt]) -> list[Attempt]:
     aim = Target.parse(target)
     return [attempt for attempt in attempts if aim.matches(attempt.request)]
+
+
+def last_attempts(record: Record) -> list[Attempt]:
+    """Those of the last call, finished or not. A session may put a healthy call before it."""
+    return [attempt for attempt in record.attempts if attempt.call == record.attempts[-1].call]
 
 
 def longest_leg(target: str, analysis: Analysis) -> Leg | None:

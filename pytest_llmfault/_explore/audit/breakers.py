@@ -45,8 +45,8 @@ class _Probe:
         self.target = target
         self._bench, self._conduct = bench, conduct
         self._down, self._heal = Outage(DOWN, target), Heal(target)
-        calls = min(_MOST_FAILURES + 1, len(conduct.terrain.prompts))
-        traffic = self._traffic(self._down, *[None] * calls)
+        self._calls = min(_MOST_FAILURES + 1, len(conduct.terrain.prompts))
+        traffic = self._traffic(self._down, *[None] * self._calls)
         # For each call until the breaker opened, its attempts on the target.
         self._failures = list(itertools.takewhile(bool, traffic))
         self.opens = 0 < len(self._failures) < len(traffic)
@@ -57,12 +57,18 @@ class _Probe:
         asks: Iterator[Ask] = self._conduct.terrain.asks()
         actions = [move or next(asks) for move in moves]
         record = self._bench.play(*self._conduct.stop.way, *actions).record
-        return [attempts_on(self.target, call.attempts) for call in record.calls]
+        calls = record.calls[len(self._bench.session.opening) :]
+        return [attempts_on(self.target, call.attempts) for call in calls]
 
     def _once_open(self, *moves: Action | None) -> list[list[Attempt]]:
         return self._traffic(*self._opening, *moves)[len(self._failures) :]
 
     def draft(self) -> Draft | None:
+        if not all(self._traffic(*[None] * self._calls)):
+            self._bench.notes.append(
+                f"No breaker could be seen on {self.target}, since healthy calls pass it by too."
+            )
+            return None
         reset = find_limit(self._first_let_through)
         if reset is None:
             self._bench.notes.append(

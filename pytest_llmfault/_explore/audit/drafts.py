@@ -9,6 +9,7 @@ from pytest_llmfault._checks.analysis.attempts import fault_met
 from pytest_llmfault._checks.rules import Breach
 from pytest_llmfault._explore.audit.bench import Bench
 from pytest_llmfault._model.catalogue import is_selected, plain_faults
+from pytest_llmfault._model.faults import Fault
 from pytest_llmfault._model.scenarios import Terrain
 
 # A weaker spec that the breaches may not break, and what that says of the application.
@@ -40,26 +41,29 @@ def confirm(
     Specs that excuse others must come first.
     """
     kept, index, is_doomed = list(drafts), 0, False
+    loosenings: list[str] = []  # of the draft at `index`, which matter only if it is kept
     for draft in kept:
         _challenge(bench, draft.spec, terrains)
     while index < len(kept):
         draft = kept[index]
         seen = [
-            (analysis, item)
+            item
             for analysis in bench.evidence()
             for item in _judge(draft.spec, [each.spec for each in kept], analysis)
         ]
-        errors = [(a, b) for a, b in seen if isinstance(b, Breach) and b.level == "error"]
-        breaches = [b for _, b in errors if not bench.has_found(_RESTATED.get(b.rule, ""))]
+        errors = [b for b in seen if isinstance(b, Breach) and b.level == "error"]
+        breaches = [b for b in errors if not bench.has_found(_RESTATED.get(b.rule, ""))]
         if seen and not breaches:
             is_doomed |= bool(errors)
-            index += 1
+            bench.notes += loosenings
+            index, loosenings = index + 1, []
         elif looser := breaches and draft.loosen(draft.spec, breaches):
             kept[index] = replace(draft, spec=looser[0])
-            bench.notes += filter(None, [looser[1]])
+            loosenings.append(looser[1])
             _challenge(bench, looser[0], terrains)
         else:
             bench.notes.append(_why_left_out(kept.pop(index).spec, breaches))
+            loosenings = []
     return kept, is_doomed or bool(bench.session.failures())
 
 
@@ -79,15 +83,25 @@ def _why_left_out(spec: Spec, breaches: Sequence[Breach]) -> str:
     if not breaches:
         return f"{spec!r} is left out: no scenario put it to the test."
     rule = all_rules()[breaches[0].rule]
-    kinds = culprits([breach for breach in breaches if breach.rule == rule.id])
-    after = f", after {listed(kinds)}" if kinds else ""
+    causes = blame([breach for breach in breaches if breach.rule == rule.id])
+    after = f", after {causes}" if causes else ""
     return f"{spec!r} is left out, since it would fail with {rule.id}{after}. {rule.message}"
 
 
-def culprits(breaches: Iterable[Breach]) -> list[str]:
-    """The kind of the last fault in each breach."""
+def _last_faults(breaches: Iterable[Breach]) -> list[Fault]:
     met = ([*filter(None, map(fault_met, breach.attempts))] for breach in breaches)
-    return list(dict.fromkeys(faults[-1].kind for faults in met if faults))
+    return [faults[-1] for faults in met if faults]
+
+
+def culprits(breaches: Iterable[Breach]) -> list[str]:
+    """The kinds of fault that led to the breaches."""
+    return list(dict.fromkeys(fault.kind for fault in _last_faults(breaches)))
+
+
+def blame(breaches: Sequence[Breach]) -> str:
+    """`culprits` in words."""
+    plain = {fault.kind for fault in _last_faults(breaches) if fault.retry_after is None}
+    return listed([kind + " with Retry-After" * (kind not in plain) for kind in culprits(breaches)])
 
 
 def without(on: str | Iterable[str] | None, kinds: Sequence[str]) -> tuple[str, ...] | None:
@@ -104,4 +118,4 @@ def listed(names: Sequence[str]) -> str:
     shown = ["http(408 or 520)" if name == "http" else name for name in names]
     if len(shown) > _MOST_NAMED:
         shown[_MOST_NAMED - 1 :] = [f"{len(shown) - _MOST_NAMED + 1} more"]
-    return " and ".join(filter(None, [", ".join(shown[:-1]), shown[-1]]))
+    return " and ".join(filter(None, [", ".join(shown[:-1]), *shown[-1:]]))

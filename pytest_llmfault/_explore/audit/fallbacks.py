@@ -8,8 +8,8 @@ from pytest_llmfault._checks.rules import Breach
 from pytest_llmfault._checks.specs import fallback as rules
 from pytest_llmfault._checks.specs.fallback import Fallback, Permanent
 from pytest_llmfault._explore.audit.behaviour import Conduct
-from pytest_llmfault._explore.audit.bench import Bench, attempts_on
-from pytest_llmfault._explore.audit.drafts import Draft, Looser, culprits, listed, without
+from pytest_llmfault._explore.audit.bench import Bench, attempts_on, last_attempts
+from pytest_llmfault._explore.audit.drafts import Draft, Looser, blame, culprits, without
 from pytest_llmfault._model.catalogue import plain_faults
 from pytest_llmfault._model.events import Attempt
 from pytest_llmfault._model.scenarios import Outage, Terrain
@@ -31,10 +31,16 @@ def _chains(bench: Bench, terrain: Terrain, conducts: Sequence[Conduct]) -> Iter
         chain = [first]
         while following := _following(bench, terrain, chain, firsts):
             chain.append(following)
-        if len(chain) == 1:  # it may fall back on other faults than a 503
-            chain += [s.target for s in terrain.stops if [o.target for o in s.way] == chain][:1]
         if len(chain) > 1:
             yield Fallback(*chain, permanent=_after_permanent(chain, conducts))
+            continue
+        # A 503 leads nowhere, but another fault may, as an overflow leads to a larger model.
+        reactions = [r for each in conducts if each.target == first for r in each.reactions]
+        for second in (s.target for s in terrain.stops if [o.target for o in s.way] == chain):
+            if on := list(dict.fromkeys(r.fault.kind for r in reactions if second in r.then)):
+                yield Fallback(
+                    first, second, on=on, permanent=_after_permanent([first, second], conducts)
+                )
 
 
 def _names(terrain: Terrain, attempts: Sequence[Attempt]) -> list[str]:
@@ -45,9 +51,9 @@ def _names(terrain: Terrain, attempts: Sequence[Attempt]) -> list[str]:
 def _rivals(bench: Bench, terrain: Terrain) -> list[str]:
     """The models that race: a call asks them all at once, and uses only one reply."""
     analysis = bench.play(Outage(faults.latency(0.01)), terrain.ask)
-    attempts = analysis.record.attempts
+    attempts = last_attempts(analysis.record)
     names = _names(terrain, [each for each in attempts if each.started == attempts[0].started])
-    used = next(iter(analysis.provenance)).fresh
+    used = [*analysis.provenance][-1].fresh
     return names if len(names) > 1 and len(used) == 1 else []
 
 
@@ -68,14 +74,15 @@ def _after_permanent(chain: list[str], conducts: Sequence[Conduct]) -> Permanent
 
 def _loosen(spec: Fallback, breaches: Sequence[Breach]) -> Looser:
     broken = {breach.rule for breach in breaches}
-    kinds = culprits(breach for breach in breaches if breach.rule == rules.MISSING.id)
+    missing = [breach for breach in breaches if breach.rule == rules.MISSING.id]
+    kinds = culprits(missing)
     on, permanent, ordered = spec.on, spec.permanent, spec.ordered
     if ordered and broken & {rules.OUT_OF_ORDER.id, rules.AFTER_SUCCESS.id, rules.SKIPPED.id}:
         ordered, note = False, "Fallback has ordered=False: calls do not keep to one order."
     elif permanent != "either" and (rules.AFTER_PERMANENT.id in broken or _PERMANENT & {*kinds}):
         permanent, note = "either", "After a permanent fault, some calls fall back and some stop."
     elif kinds and (on := without(spec.on, kinds) or _only_expected(spec)):
-        note = f"Fallback's on= leaves out {listed(kinds)}, after which a model is left untried."
+        note = f"Fallback's on= is narrowed: a model was left untried after {blame(missing)}."
     else:
         return None
     return Fallback(*spec.targets, on=on, permanent=permanent, ordered=ordered), note

@@ -51,7 +51,7 @@ def watch_for_leaks(player: Player, prompts: Sequence[str]) -> LeakWatch:
 
 def survey(session: Session, prompts: Sequence[str], *, each_prompt: bool) -> list[Terrain]:
     for prompt in prompts if each_prompt else prompts[:1]:
-        (call,) = finish(session.play(Scenario((Ask(prompt),)))).record.calls
+        *_, call = finish(session.play(Scenario((Ask(prompt),)))).record.calls
         if call.error is None:
             continue
         what = f"With no fault, ask({prompt[:60]!r}) raised {describe(call.error)}."

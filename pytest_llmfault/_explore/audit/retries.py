@@ -14,7 +14,7 @@ from pytest_llmfault._checks.specs.retry import Retry
 from pytest_llmfault._explore.audit import curves, dice
 from pytest_llmfault._explore.audit.behaviour import Conduct
 from pytest_llmfault._explore.audit.bench import Bench, longest_leg
-from pytest_llmfault._explore.audit.drafts import Draft, Looser, culprits, listed, without
+from pytest_llmfault._explore.audit.drafts import Draft, Looser, blame, culprits, listed, without
 from pytest_llmfault._explore.audit.limits import LONGEST, bisecting, digits, find_limit, tidy
 from pytest_llmfault._model.faults import Fault
 from pytest_llmfault._model.scenarios import Action, Inject
@@ -63,12 +63,12 @@ class _Probe:
         # The fault that is retried most, and among those one that takes no time.
         plain = (r for r in conduct.reactions if r.fault.resend == "expected")
         best = max(plain, key=lambda r: (r.attempts, r.fault == DOWN, -r.seconds))
-        self._fault = best.fault
+        self._fault, self._seen = best.fault, best.attempts
         self._lasting = replace(best.fault, times=_MOST_ATTEMPTS)
 
     def habit(self) -> Habit | None:
         quickest = self._loaded("lowest", self._lasting)
-        attempts = self._attempts(quickest)
+        attempts = max(self._attempts(quickest), self._seen)
         if attempts >= _MOST_ATTEMPTS:
             return None
         if attempts <= 1:
@@ -194,12 +194,12 @@ def _loosen(spec: Retry, breaches: Sequence[Breach]) -> Looser:
         return replace(spec, deadline=None), note
     misfits = [b for b in breaches if b.rule in (rules.WAIT_TOO_LONG.id, rules.WAIT_TOO_SHORT.id)]
     if misfits:
-        note = f"Retry has no backoff=: the waits{where} differ after {listed(culprits(misfits))}."
+        note = f"Retry has no backoff=: the waits{where} differ after {blame(misfits)}."
         return replace(spec, backoff=None), note
-    kinds = culprits(b for b in breaches if b.rule in (rules.MISSING.id, rules.TOO_FEW.id))
-    if on := without(spec.on, kinds):
+    lacking = [b for b in breaches if b.rule in (rules.MISSING.id, rules.TOO_FEW.id)]
+    if on := without(spec.on, culprits(lacking)):
         return replace(spec, on=on), (
-            f"Retry's on= leaves out {listed(kinds)}, which deserve retries too and get fewer "
-            f"than {spec.max_attempts} attempts{where}."
+            f"Retry's on= leaves out faults that deserve retries too: fewer than "
+            f"{spec.max_attempts} attempts{where} followed {blame(lacking)}."
         )
     return None

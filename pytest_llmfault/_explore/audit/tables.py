@@ -1,6 +1,6 @@
 """The application's reactions as the cells of a table."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple, get_args
 
 from pytest_llmfault._explore.audit.behaviour import Conduct, Reaction
@@ -28,7 +28,7 @@ def cells(reaction: Reaction) -> tuple[str, ...]:
 
 def grouped_rows(conduct: Conduct) -> list[Row]:
     """One row for each way to react. A severity's commonest way does not name its faults."""
-    alike: dict[Hashable, list[Reaction]] = {}
+    alike: dict[object, list[Reaction]] = {}
     for each in conduct.reactions:
         # Which of an SDK's exceptions it is matters less than that it is a slip of the code's.
         slip = each.error if each.error and each.error.__module__ == "builtins" else None

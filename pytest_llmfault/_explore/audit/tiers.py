@@ -45,8 +45,8 @@ def drafts(bench: Bench, conducts: Sequence[Conduct]) -> list[Draft]:
         return []
     asks = conducts[0].terrain.asks()
     ask, other = next(asks), next(asks)
-    healthy, repeated = bench.play(ask, Outage(DOWN), ask).provenance
-    (new,) = bench.play(Outage(DOWN), other).provenance
+    *_, healthy, repeated = bench.play(ask, Outage(DOWN), ask).provenance
+    *_, new = bench.play(Outage(DOWN), other).provenance
     seen = {"full"}
     if not new.failed:
         seen.add("static")
@@ -60,7 +60,7 @@ def drafts(bench: Bench, conducts: Sequence[Conduct]) -> list[Draft]:
     if field:
         seen |= {label_of(field(result), _TIERS) for result in results}
         for conduct in conducts:
-            (call,) = bench.play(*conduct.stop.way, conduct.terrain.ask).record.calls
+            *_, call = bench.play(*conduct.stop.way, conduct.terrain.ask).record.calls
             if conduct.stop.way and label_of(field(call.value), _TIERS) == "reduced":
                 reduced.append(conduct.target)
     if seen == {"full"}:

@@ -12,7 +12,7 @@ from pytest_llmfault._checks.specs import timeouts as rules
 from pytest_llmfault._checks.specs.timeouts import Timeouts
 from pytest_llmfault._explore.audit.behaviour import Conduct
 from pytest_llmfault._explore.audit.bench import Bench, attempts_on
-from pytest_llmfault._explore.audit.drafts import Draft, Looser, culprits, listed
+from pytest_llmfault._explore.audit.drafts import Draft, Looser, blame, listed
 from pytest_llmfault._explore.audit.limits import LONGEST, tidy
 from pytest_llmfault._explore.audit.retries import Habit
 from pytest_llmfault._model.events import Attempt
@@ -37,9 +37,10 @@ def drafts(
     if waiting := [target for target, (_, read) in limits.items() if read is None]:
         bench.notes.append(f"No timeout was found on {listed(waiting)}.")
     shared = set(limits.values())
-    stated = {None: shared.pop()} if len(shared) == 1 else {**limits, None: (None, None)}
+    stated: list[tuple[str | None, tuple[float | None, float | None]]]
+    stated = [(None, shared.pop())] if len(shared) == 1 else [*limits.items(), (None, (None, None))]
     found = []
-    for target, (connect, read) in stated.items():
+    for target, (connect, read) in stated:
         whole = None if target else total
         if connect or read or whole:
             spec = Timeouts(connect=connect, read=read, total=whole, target=target)
@@ -102,7 +103,7 @@ def _loosen(spec: Timeouts, breaches: Sequence[Breach]) -> Looser:
     limit = limits.pop(name)
     if not any(limits.values()):
         return None
-    kinds = culprits(breach for breach in breaches if breach.rule == breaches[0].rule)
-    cause = f" under {listed(kinds)}" if kinds else " at times"
+    causes = blame([breach for breach in breaches if breach.rule == breaches[0].rule])
+    cause = f" under {causes}" if causes else " at times"
     note = f"Timeouts has no {name}=: the limit seems to be {seconds(limit)}, and is passed{cause}."
     return Timeouts(**limits, target=spec.target), note
