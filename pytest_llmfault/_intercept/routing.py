@@ -10,6 +10,7 @@ from pytest_llmfault._intercept import backstop
 from pytest_llmfault._intercept.patches import active_provider
 from pytest_llmfault._intercept.upstream import Miss, Outgoing, Outline
 from pytest_llmfault._model.events import RequestTimeouts
+from pytest_llmfault._model.keys import key_digest
 from pytest_llmfault._model.responses import Chunk, Response
 from pytest_llmfault._provider import Break, Exchange, Fetched, Provider
 
@@ -47,6 +48,7 @@ def open_exchange(
         asked,
         timeouts=timeouts,
         sdk_retry=_sdk_retry(headers),
+        key_digest=key_digest(headers),
         bypassed_transport=bypassed_transport,
     )
 

@@ -39,32 +39,33 @@ class Attempt:
     """One HTTP request to a provider."""
 
     number: int  # from 1
-    request: Request = field(repr=False)
+    request: Request
     fault: Fault | None = None  # injected, or found in a recorded or mocked response
     status: int | None = None
     started: float
     ended: float | None = None
     outcome: Outcome = "pending"
-    timeouts: RequestTimeouts = field(default=RequestTimeouts(), repr=False)
+    timeouts: RequestTimeouts = field(default=RequestTimeouts())
     sdk_retry: int = 0  # 0 for the request that the application made, then 1, 2, ...
     call: int | None = None  # the number of the call that caused it
 
-    actor: int = field(default=0, repr=False)  # one number for each task or thread
+    actor: int = 0  # one number for each task or thread
     # Without `run`: one number for each call that the test made, or 0 if that cannot be told.
-    invocation: int = field(default=0, repr=False)
-    site: Site | None = field(default=None, repr=False)
-    start_order: int = field(default=0, repr=False)
-    end_order: int | None = field(default=None, repr=False)
-    stamp: str = field(default="", repr=False)  # what its markers begin with
-    source: Source | None = field(default=None, repr=False)  # of the healthy reply, if one was used
-    reply: Reply | None = field(default=None, repr=False)  # as the provider sent it
-    intact: Reply | None = field(default=None, repr=False)  # before a fault cut or edited it
-    timed_out: bool = field(default=False, repr=False)  # by the request's own timeout
-    endless: bool = field(default=False, repr=False)  # nothing ended its wait, so we did
-    closed: bool = field(default=True, repr=False)  # False while its response is held open
-    served: bool = field(default=False, repr=False)  # it came through the server's socket
+    invocation: int = 0
+    key_digest: int = field(default=0, compare=False)
+    site: Site | None = None
+    start_order: int = 0
+    end_order: int | None = None
+    stamp: str = ""  # what its markers begin with
+    source: Source | None = None  # of the healthy reply, if one was used
+    reply: Reply | None = None  # as the provider sent it
+    intact: Reply | None = None  # before a fault cut or edited it
+    timed_out: bool = False  # by the request's own timeout
+    endless: bool = False  # nothing ended its wait, so we did
+    closed: bool = True  # False while its response is held open
+    served: bool = False  # it came through the server's socket
     # A transport of the user's that the fault was answered above: its retries cannot be seen.
-    bypassed_transport: str | None = field(default=None, repr=False)
+    bypassed_transport: str | None = None
 
     @property
     def provider(self) -> str:
@@ -85,6 +86,12 @@ class Attempt:
     @property
     def stream(self) -> bool:
         return self.request.stream
+
+    def __repr__(self) -> str:
+        met = ", ".join(str(part) for part in (self.status, self.fault, self.outcome) if part)
+        return (
+            f"<Attempt #{self.number} at {self.started:g} s, {self.provider}/{self.model}: {met}>"
+        )
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -1,7 +1,7 @@
 """Dummy API keys, so that an application can build its clients on a machine that has none."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 DUMMY_KEY = "llmfault-dummy-key"
@@ -19,6 +19,12 @@ KEY_VARIABLES = (
     ("TOGETHER_API_KEY",),
     ("XAI_API_KEY",),
 )
+KEY_HEADERS = ("authorization", "x-api-key", "api-key", "x-goog-api-key")
+
+
+def key_digest(headers: Mapping[str, str]) -> int:
+    """Tells one API key from another without keeping either."""
+    return hash(tuple(map(headers.get, KEY_HEADERS)))
 
 
 @contextmanager

@@ -107,6 +107,7 @@ class Provider:
         *,
         timeouts: RequestTimeouts = RequestTimeouts(),  # noqa: B008
         sdk_retry: int = 0,
+        key_digest: int = 0,
         bypassed_transport: str | None = None,
         sender: object | None = None,
     ) -> Exchange:
@@ -134,6 +135,7 @@ class Provider:
                 started=now,
                 timeouts=timeouts,
                 sdk_retry=sdk_retry,
+                key_digest=key_digest,
                 call=call.number if call else None,
                 actor=journal.actor(sender),
                 invocation=0 if call else self.invocations.behind(frame),

@@ -3,7 +3,7 @@
 import os
 import re
 
-from pytest_llmfault._model.keys import DUMMY_KEY, KEY_VARIABLES
+from pytest_llmfault._model.keys import DUMMY_KEY, KEY_HEADERS, KEY_VARIABLES
 
 # Each variable's path on the server. Frameworks have names of their own, which they prefer.
 _BASE_URLS = {
@@ -17,7 +17,6 @@ _BASE_URLS = {
     "AZURE_OPENAI_ENDPOINT": "/azure",
 }
 _NUMBERED_KEY = re.compile(re.escape(DUMMY_KEY) + r"-\d+")
-_KEY_HEADERS = ("authorization", "x-api-key", "api-key", "x-goog-api-key")
 
 
 class _Environment(dict[str, str]):
@@ -49,7 +48,7 @@ def environment(url: str, caller: int) -> dict[str, str]:
 
 def caller_behind(headers: dict[str, str]) -> str:
     """The numbered key that a request carries, if any. No other key is looked at."""
-    match = _NUMBERED_KEY.search(" ".join(headers.get(name, "") for name in _KEY_HEADERS))
+    match = _NUMBERED_KEY.search(" ".join(headers.get(name, "") for name in KEY_HEADERS))
     return match[0] if match else ""
 
 

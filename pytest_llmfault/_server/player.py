@@ -8,6 +8,7 @@ from contextlib import suppress
 
 from pytest_llmfault._clock import Aborted, real_monotonic
 from pytest_llmfault._model.errors import Crashed, HarnessError
+from pytest_llmfault._model.keys import key_digest
 from pytest_llmfault._model.messages import Request
 from pytest_llmfault._model.responses import Chunk, Response
 from pytest_llmfault._provider import Break, Exchange, Provider
@@ -75,6 +76,7 @@ class Player:
                         request,
                         timeouts=reading.timeouts(incoming),
                         sdk_retry=reading.sdk_retry(incoming),
+                        key_digest=key_digest(incoming.headers),
                         sender=self._callers[caller_behind(incoming.headers)],
                     )
                 except Aborted as aborted:

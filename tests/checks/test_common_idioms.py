@@ -1,5 +1,7 @@
 """Correct code, as it is commonly written, that the rules must let pass."""
 
+import contextlib
+
 import openai
 import pytest
 import tenacity
@@ -37,3 +39,33 @@ def test_a_backoff_with_a_floor(llmfault):
     for floor in (0, 5):
         with pytest.raises(SpecViolation, match="retry-wait"):
             llmfault.check(specs.Retry(6, backoff=specs.Backoff(1, min=floor, max=10)))
+
+
+def with_each_key(*keys):
+    for key in keys:
+        with contextlib.suppress(openai.APIError):
+            return chat(api_key=key, max_retries=0)
+    return None
+
+
+@pytest.mark.parametrize(
+    "fault", [faults.rate_limit(retry_after=30), "auth_error", "quota_exhausted"]
+)
+def test_another_key_may_be_tried_at_once(llmfault, fault):
+    llmfault.inject(fault)
+    llmfault.run(with_each_key, "first", "second")
+    assert llmfault.check() == []
+
+
+def test_going_back_to_a_limited_key_is_a_retry(llmfault):
+    llmfault.inject(faults.rate_limit(retry_after=30, times=2))
+    llmfault.run(with_each_key, "first", "second", "first")
+    with pytest.raises(SpecViolation, match="retry-after-ignored"):
+        llmfault.check()
+
+
+def test_another_key_does_not_mend_a_bad_request(llmfault):
+    llmfault.inject("bad_request")
+    llmfault.run(with_each_key, "first", "second")
+    with pytest.raises(SpecViolation, match="permanent-retried"):
+        llmfault.check()

@@ -11,6 +11,7 @@ from pytest_llmfault._checks.analysis.attempts import (
     stalls,
 )
 from pytest_llmfault._model.events import Attempt
+from pytest_llmfault._model.faults import ErrorStatus
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,6 +72,12 @@ def _left_behind(earlier: Attempt, later: Attempt) -> bool:
     return stalls(earlier) and later.started > earlier.started
 
 
+def _blames_the_key(failed: Attempt) -> bool:
+    """Whether another API key, with rights and limits of its own, might have fared better."""
+    effect = failed.fault.effect if failed.fault else None
+    return isinstance(effect, ErrorStatus) and effect.status in (401, 402, 403, 404, 429)
+
+
 def _in_one_call(earlier: Attempt, later: Attempt) -> bool:
     """Whether two attempts on one topic are known to belong together."""
     return later.call is not None or 0 != earlier.invocation == later.invocation
@@ -117,7 +124,7 @@ class _LegFinder:
     def _place(self, attempt: Attempt, topic: int) -> None:
         destination = destination_of(attempt)
         system = tuple(turn.content for turn in attempt.request.messages if turn.role == "system")
-        line = topic, destination, system
+        line = topic, destination, system, attempt.key_digest
         own = self._latest_leg.get((line, attempt.actor))
         if own and own.last.actor == attempt.actor and self._is_open(own, attempt, attempt.actor):
             earlier: Leg | None = own
@@ -158,6 +165,8 @@ class _LegFinder:
             return False
         if attempt.sdk_retry:
             return attempt.sdk_retry == failed.sdk_retry + 1
+        if failed.key_digest != attempt.key_digest and _blames_the_key(failed):
+            return False
         if attempt.actor == failed.actor:
             before = self._latest[leg.topic, attempt.actor]
             in_doubt = not _in_one_call(failed, attempt) or self._looks_like_batch(leg, attempt)
