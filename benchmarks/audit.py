@@ -1,7 +1,6 @@
 """How long `llmfault audit` takes, from the start of its process to the end.
 
-`python -m benchmarks.audit` prints the seconds that the whole command takes on the tutorial agent,
-the median of three runs after a first that fills the caches of bytecode. Exits 1 on a miss.
+The median of three runs, after a first that fills the caches of bytecode.
 """
 
 import os
@@ -11,7 +10,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.measuring import judge, missed, side_by_side
+from benchmarks.measuring import judge, side_by_side
 
 ROOT = Path(__file__).parents[1]
 # As the `llmfault` script starts, and offline like the tests.
@@ -41,8 +40,3 @@ def main():
         )
     detail = f"a process that only imports the agent takes {importing:.2f}"
     judge("the whole command on the tutorial agent, s", whole, detail, at_most=5)
-
-
-if __name__ == "__main__":
-    main()
-    sys.exit(bool(missed))

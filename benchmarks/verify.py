@@ -1,18 +1,14 @@
 """How long `verify` takes to pass, and to fail with every finding shrunk.
 
-`python -m benchmarks.verify` prints CPU seconds, each the median of three runs after a first that
-warms the SDKs up. Hypothesis has its default of 100 examples. Exits 1 if a target is missed.
+CPU seconds, each the median of three runs after a first that warms the SDKs up. Hypothesis has
+its default of 100 examples.
 """
-
-import logging
-import sys
 
 import hypothesis
 
-from benchmarks.measuring import cpu_seconds, judge, missed, side_by_side
+from benchmarks.measuring import cpu_seconds, judge, side_by_side
 from fixtures import hardened_agent, tutorial_agent
 from pytest_llmfault import LLMFault, SpecViolation, specs
-from tests.offline import block_network
 
 SETTINGS = hypothesis.settings(hypothesis.settings.get_profile("default"), database=None)
 FOUR_SPECS = (
@@ -50,10 +46,3 @@ def main():
         "broken",
         10,
     )
-
-
-if __name__ == "__main__":
-    block_network()
-    logging.getLogger().addHandler(logging.NullHandler())
-    main()
-    sys.exit(bool(missed))

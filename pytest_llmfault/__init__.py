@@ -8,18 +8,22 @@ if TYPE_CHECKING:
     from pytest_llmfault._harness.harness import LLMFault
     from pytest_llmfault._model.errors import (
         HarnessError,
+        Inapplicable,
         NotExercised,
         ResilienceWarning,
+        Runaway,
         SpecViolation,
     )
     from pytest_llmfault._model.messages import Request, ToolCall
 
 __all__ = [
     "HarnessError",
+    "Inapplicable",
     "LLMFault",
     "NotExercised",
     "Request",
     "ResilienceWarning",
+    "Runaway",
     "SpecViolation",
     "ToolCall",
     "faults",
@@ -30,10 +34,12 @@ __all__ = [
 # pytest imports this package on every run, so nothing else is loaded until it is asked for.
 _HOMES = {
     "HarnessError": "_model.errors",
+    "Inapplicable": "_model.errors",
     "LLMFault": "_harness.harness",
     "NotExercised": "_model.errors",
     "Request": "_model.messages",
     "ResilienceWarning": "_model.errors",
+    "Runaway": "_model.errors",
     "SpecViolation": "_model.errors",
     "ToolCall": "_model.messages",
 }

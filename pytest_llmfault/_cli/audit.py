@@ -15,7 +15,7 @@ from pytest_llmfault._cli.files import check_writable
 from pytest_llmfault._cli.outcome import Exit, UsageError
 from pytest_llmfault._cli.progress import ProgressLine
 from pytest_llmfault._model.errors import HarnessError
-from pytest_llmfault._model.project import Project, projects
+from pytest_llmfault._model.project import Project, host_mapping, projects
 
 if TYPE_CHECKING:
     from pytest_llmfault._explore.audit import Audit
@@ -76,12 +76,11 @@ def run(arguments: argparse.Namespace) -> Exit:
 
 
 def _host(text: str) -> tuple[str, str]:
-    host, _, provider = (part.strip() for part in text.partition("="))
-    if len(host.split()) != 1 or "/" in host or not provider.replace("-", "_").isidentifier():
+    if (mapping := host_mapping(text)) is None:
         raise argparse.ArgumentTypeError(
             f"{text!r} must read HOST=PROVIDER, as in llm.example.com=openai."
         )
-    return host.lower(), provider
+    return mapping
 
 
 def _files(arguments: argparse.Namespace) -> dict[str, Path]:

@@ -114,7 +114,8 @@ class _Writer:
         return [*scenery, "async def scenario():", _indented(lines), "asyncio.run(scenario())"]
 
     def _scenery(self) -> Iterator[str]:
-        for method, args, keywords in self.player.harness._scenery_calls:
+        for _, (method, args, given) in self.player.harness._arrangements.scenery:
+            keywords = {name: value for name, value in given.items() if value}
             arguments = [self.source.write(each, f"{method}_{n}") for n, each in enumerate(args, 1)]
             arguments += (f"{k}={self.source.write(v, k)}" for k, v in keywords.items() if v)
             yield _call(f"llmfault.{method}", arguments)

@@ -3,14 +3,18 @@
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 
 from pytest_llmfault import _wire, faults
+from pytest_llmfault._checks.analysis import Analysis, samples_repeatedly
+from pytest_llmfault._checks.defaults.replies import BAD_REPLY_ACCEPTED
 from pytest_llmfault._explore import prompts as prompting
 from pytest_llmfault._explore.player import Player, Run
+from pytest_llmfault._explore.session import Session
+from pytest_llmfault._harness.evidence import requests_seen
 from pytest_llmfault._model.catalogue import KINDS, plain_faults
-from pytest_llmfault._model.errors import HarnessError
+from pytest_llmfault._model.errors import HarnessError, NotExercised
 from pytest_llmfault._model.events import Attempt
 from pytest_llmfault._model.faults import Fault, StreamBreak
 from pytest_llmfault._model.messages import Request
-from pytest_llmfault._model.scenarios import Ask, Outage, Scenario, Stop, probe
+from pytest_llmfault._model.scenarios import Ask, Outage, Scenario, Stop, Terrain, probe
 
 __tracebackhide__ = True
 
@@ -23,7 +27,41 @@ _DETOURS = (faults.context_overflow(), faults.unavailable(), faults.rate_limit()
 _MOST_STOPS = 16
 
 
-async def find_stops(play: Play, prompt: str) -> tuple[Stop, ...]:
+async def find_terrains(
+    session: Session, given: Sequence[str], *, each_prompt: bool
+) -> list[Terrain]:
+    """One terrain for each route that the prompts take. None if a healthy call already fails."""
+    routes: dict[tuple[str, ...], list[str]] = {}
+    for prompt in given if each_prompt else given[:1]:
+        record = (await session.play(probe("no fault", Ask(prompt)))).record
+        if record.calls[-1].error is not None and session.failures():
+            return []
+        if any(s.result.is_empty for s in Analysis(record, session.policy.answer).provenance):
+            # It hands on no reply at all, which a scenario without a healthy call cannot show.
+            session.ignored += (BAD_REPLY_ACCEPTED.id,)
+        if samples_repeatedly(record.calls[-1]) and not session.opening:
+            # Only a healthy call shows that its repeated requests are no retries.
+            session.opening = (Ask(prompt),)
+        if record.attempts:
+            route = {f"{attempt.host}/{attempt.model}" for attempt in record.attempts}
+            routes.setdefault(tuple(sorted(route)), []).append(prompt)
+    if not routes:
+        raise NotExercised(
+            f"verify() had nothing to judge: ask({given[0]!r}) asked no model.\n"
+            f"{requests_seen(record)}\n"
+            "  If it needs a prompt of its own, pass prompts=[...]. If it answered from a cache "
+            "that an earlier test filled, that state leaks: build the cache inside make_app()."
+        )
+    terrains = []
+    for alike in routes.values():
+        stops = await _find_stops(session.play, alike[0])
+        prompts, twins = await _find_prompts(session.player, alike if each_prompt else given)
+        is_async = session.player.is_async
+        terrains.append(Terrain(stops=stops, prompts=prompts, twins=twins, is_async=is_async))
+    return terrains
+
+
+async def _find_stops(play: Play, prompt: str) -> tuple[Stop, ...]:
     """Every model that `prompt` reaches, when all is well or when those before it are down."""
     ask = Ask(prompt)
     stops, seen = await _walk(play, ask, _by_provider)
@@ -86,7 +124,7 @@ def _applicable(request: Request) -> Iterator[Fault]:
                 yield KINDS[fault.kind](after=0)
 
 
-async def find_prompts(
+async def _find_prompts(
     player: Player, given: Sequence[str]
 ) -> tuple[tuple[str, ...], tuple[tuple[str, str], ...]]:
     """The given prompts with the variations of them that the application accepts, and twins.

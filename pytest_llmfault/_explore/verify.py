@@ -1,7 +1,7 @@
 """`verify`: survey the application, probe each spec, try drawn scenarios, shrink and report."""
 
 import zlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import replace
 from typing import Any
@@ -9,8 +9,6 @@ from typing import Any
 import hypothesis
 
 from pytest_llmfault import _checks
-from pytest_llmfault._checks.analysis import Analysis, samples_repeatedly
-from pytest_llmfault._checks.defaults.replies import BAD_REPLY_ACCEPTED
 from pytest_llmfault._checks.directed import defaults
 from pytest_llmfault._explore import drawing, jitter, report, survey
 from pytest_llmfault._explore import prompts as prompting
@@ -19,39 +17,42 @@ from pytest_llmfault._explore.leaks import LeakWatch
 from pytest_llmfault._explore.player import Player, finish
 from pytest_llmfault._explore.saving import Saved
 from pytest_llmfault._explore.session import Policy, Session
-from pytest_llmfault._harness.evidence import requests_seen
 from pytest_llmfault._harness.harness import LLMFault
-from pytest_llmfault._model.errors import HarnessError, NotExercised
-from pytest_llmfault._model.scenarios import Ask, Scenario, Terrain, probe
+from pytest_llmfault._model.errors import HarnessError
+from pytest_llmfault._model.scenarios import Ask, Scenario, Terrain
 
 __tracebackhide__ = True
 
 
 def verify(
-    harness: LLMFault, make_app: Callable[[], Any], specs: Iterable[_checks.Spec], **options: Any
+    harness: LLMFault,
+    make_app: Callable[[], Any],
+    policy: Policy,
+    prompts: Sequence[str] | None,
+    settings: hypothesis.settings | None,
 ) -> Coverage:
     with closing(Player(harness, make_app)) as player:
-        return finish(_verify(player, specs, **options))
+        return finish(_verify(player, policy, prompts, settings))
 
 
 async def averify(
-    harness: LLMFault, make_app: Callable[[], Any], specs: Iterable[_checks.Spec], **options: Any
+    harness: LLMFault,
+    make_app: Callable[[], Any],
+    policy: Policy,
+    prompts: Sequence[str] | None,
+    settings: hypothesis.settings | None,
 ) -> Coverage:
     with closing(Player(harness, make_app, on_running_loop=True)) as player:
-        return await _verify(player, specs, **options)
+        return await _verify(player, policy, prompts, settings)
 
 
 async def _verify(
     player: Player,
-    specs: Iterable[_checks.Spec],
-    *,
+    policy: Policy,
     prompts: Sequence[str] | None,
     settings: hypothesis.settings | None,
-    answer: Callable[[Any], str] | None,
-    strict: bool,
-    ignore: Iterable[str],
 ) -> Coverage:
-    policy = Policy(tuple(_checks.check_specs(specs)), answer, strict, tuple(ignore))
+    policy = replace(policy, specs=tuple(_checks.check_specs(policy.specs)))
     settings = hypothesis.settings() if settings is None else settings
     if not isinstance(settings, hypothesis.settings):
         raise TypeError(f"settings={settings!r} must be a hypothesis.settings(...).")
@@ -68,7 +69,7 @@ async def _verify(
     session = Session(player, policy, leaks)
     saved = Saved(settings, player.make_app)
     cases: list[report.Case] = []
-    terrains = await _survey(session, given, each_prompt=prompts is not None)
+    terrains = await survey.find_terrains(session, given, each_prompt=prompts is not None)
     if terrains:
         await leaks.provoke(terrains[0])
         await explore(session, terrains, settings, saved.fetch())
@@ -104,38 +105,6 @@ async def explore(
             await session.attempt(replace(scenario, seed=own))
         for scenario in drawing.draw(terrain, directed, settings):
             await session.attempt(scenario)
-
-
-async def _survey(session: Session, given: Sequence[str], *, each_prompt: bool) -> list[Terrain]:
-    """One terrain for each route that the prompts take. None if a healthy call already fails."""
-    routes: dict[tuple[str, ...], list[str]] = {}
-    for prompt in given if each_prompt else given[:1]:
-        record = (await session.play(probe("no fault", Ask(prompt)))).record
-        if record.calls[-1].error is not None and session.failures():
-            return []
-        if any(s.result.is_empty for s in Analysis(record, session.policy.answer).provenance):
-            # It hands on no reply at all, which a scenario without a healthy call cannot show.
-            session.ignored += (BAD_REPLY_ACCEPTED.id,)
-        if samples_repeatedly(record.calls[-1]) and not session.opening:
-            # Only a healthy call shows that its repeated requests are no retries.
-            session.opening = (Ask(prompt),)
-        if record.attempts:
-            route = {f"{attempt.host}/{attempt.model}" for attempt in record.attempts}
-            routes.setdefault(tuple(sorted(route)), []).append(prompt)
-    if not routes:
-        raise NotExercised(
-            f"verify() had nothing to judge: ask({given[0]!r}) asked no model.\n"
-            f"{requests_seen(record)}\n"
-            "  If it needs a prompt of its own, pass prompts=[...]. If it answered from a cache "
-            "that an earlier test filled, that state leaks: build the cache inside make_app()."
-        )
-    terrains = []
-    for alike in routes.values():
-        stops = await survey.find_stops(session.play, alike[0])
-        prompts, twins = await survey.find_prompts(session.player, alike if each_prompt else given)
-        is_async = session.player.is_async
-        terrains.append(Terrain(stops=stops, prompts=prompts, twins=twins, is_async=is_async))
-    return terrains
 
 
 def _check_usage(harness: LLMFault, policy: Policy) -> None:

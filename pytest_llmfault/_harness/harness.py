@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import glob
-import math
 import os
 import re
 import sys
@@ -16,7 +15,8 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar, final, overload
 from pytest_llmfault._checks import Spec
 from pytest_llmfault._checks.metrics import Metrics, measure
 from pytest_llmfault._clock import Clock
-from pytest_llmfault._harness import tools
+from pytest_llmfault._harness import arrangements, tools
+from pytest_llmfault._harness.arrangements import Arrange, Arrangements, MethodCall
 from pytest_llmfault._harness.history import History
 from pytest_llmfault._harness.load import check_load, drive
 from pytest_llmfault._harness.options import Options
@@ -31,7 +31,7 @@ from pytest_llmfault._model.faults import Crash, Fault
 from pytest_llmfault._model.plans import Plan
 from pytest_llmfault._model.project import RECORD_MODES, projects
 from pytest_llmfault._model.targets import TOOL, Target
-from pytest_llmfault._model.validation import check_choice, check_count, check_seconds
+from pytest_llmfault._model.validation import check_choice, check_count
 from pytest_llmfault._provider.replies import GivenReply, as_reply
 
 if TYPE_CHECKING:
@@ -43,8 +43,6 @@ if TYPE_CHECKING:
 __tracebackhide__ = True
 
 T = TypeVar("T")
-_Arrangement = Callable[[Simulation], None]
-_MethodCall = tuple[str, tuple[Any, ...], dict[str, Any]]
 
 
 @final
@@ -86,11 +84,7 @@ class LLMFault:
         self._current: Simulation | None = None
         self._is_active = False
         self._has_forked = False
-        # What the test has set up, to set up again on entry. Forks repeat only the scenery.
-        self._arrangements: list[_Arrangement] = []
-        self._scenery: list[_Arrangement] = []
-        # The calls that set the scenery, for a printed reproduction to repeat.
-        self._scenery_calls: list[_MethodCall] = []
+        self._arrangements = Arrangements()
 
     def __repr__(self) -> str:
         return f"<LLMFault, {'active' if self._is_active else 'not active'}>"
@@ -102,7 +96,7 @@ class LLMFault:
         simulation.provider.invocations.test_code = sys._getframe(1).f_code
         simulation.start()
         try:
-            for arrange in self._arrangements:
+            for arrange in self._arrangements.on_entry:
                 arrange(simulation)
         except BaseException:
             simulation.stop()
@@ -112,7 +106,7 @@ class LLMFault:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._is_active = False
-        self._arrangements.clear()
+        self._arrangements = replace(self._arrangements, on_entry=())
         try:
             self._simulation.conclude(error)
         finally:
@@ -141,21 +135,8 @@ class LLMFault:
         rate: float = 1,
     ) -> None:
         """Fails the matching requests, or a seeded share of them, from `start` seconds from now."""
-        chosen, aim = as_fault(fault), self._target(target)
-        check_seconds("start", start)
-        if duration is not None:
-            check_seconds("duration", duration)
-        if not 0 < rate <= 1:
-            raise ValueError(f"rate={rate!r} must be above 0 and at most 1.")
-        if chosen.times not in (1, None):
-            raise ValueError(f"An outage lasts for duration=, not times=: got {chosen!r}.")
-
-        def arrange(simulation: Simulation) -> None:
-            begin = round(simulation.provider.clock.now + start, 9)
-            end = math.inf if duration is None else round(begin + duration, 9)
-            simulation.provider.schedule.add_outage(chosen, aim, begin, end, rate)
-
-        self._arrange(arrange)
+        aim = self._target(target)
+        self._arrange(arrangements.outage(as_fault(fault), aim, start, duration, rate))
 
     def simulate(
         self,
@@ -171,15 +152,10 @@ class LLMFault:
         `rpm` and `tpm` count the requests and input tokens of the last minute, over all of
         `target` together.
         """
-        aim = self._target(target)
-        check_seconds("latency", latency)
         limits = {"rpm": rpm, "tpm": tpm, "context_window": context_window}
-        for name, limit in limits.items():
-            if limit is not None:
-                check_count(name, limit)
         self._arrange(
-            lambda simulation: simulation.provider.capacity.set(aim, latency, **limits),
-            ("simulate", (), {"target": target, "latency": latency, **limits}),
+            arrangements.capacity(self._target(target), latency, **limits),
+            MethodCall("simulate", (), {"target": target, "latency": latency, **limits}),
         )
 
     def heal(self, target: str | None = None) -> None:
@@ -201,7 +177,7 @@ class LLMFault:
                 as_reply(given)
         self._arrange(
             lambda simulation: simulation.provider.replies.set(replies, aim),
-            ("reply", replies, {"target": target}),
+            MethodCall("reply", replies, {"target": target}),
         )
 
     @overload
@@ -219,7 +195,7 @@ class LLMFault:
         if patch := found.patch:
             # Inside `make_app` a scenario is running, whose reproduction calls `make_app` again.
             in_scenario = self._is_active and active_provider() is not self._simulation.provider
-            call = None if in_scenario else ("tool", (tool,), {"name": name})
+            call = None if in_scenario else MethodCall("tool", (tool,), {"name": name})
             self._arrange(lambda simulation: simulation.on_stop(patch()), call)
         self._add_script(script, Target(TOOL, glob.escape(found.name)))
         return found.handle
@@ -310,19 +286,11 @@ class LLMFault:
         `make_app()` builds fresh state and returns `ask(prompt)`, sync or async. Each scenario is
         judged as by `check`.
         """
+        from pytest_llmfault._explore.session import Policy
         from pytest_llmfault._explore.verify import verify
 
-        ignore = _as_tuple(ignore)
-        return verify(
-            self,
-            make_app,
-            specs,
-            prompts=prompts,
-            settings=settings,
-            answer=answer,
-            strict=strict,
-            ignore=ignore,
-        )
+        policy = Policy(specs, answer, strict, _as_tuple(ignore))
+        return verify(self, make_app, policy, prompts, settings)
 
     @must_be_awaited
     async def averify(
@@ -336,19 +304,11 @@ class LLMFault:
         ignore: Iterable[str] = (),
     ) -> Coverage:
         """`verify`, on the running event loop."""
+        from pytest_llmfault._explore.session import Policy
         from pytest_llmfault._explore.verify import averify
 
-        ignore = _as_tuple(ignore)
-        return await averify(
-            self,
-            make_app,
-            specs,
-            prompts=prompts,
-            settings=settings,
-            answer=answer,
-            strict=strict,
-            ignore=ignore,
-        )
+        policy = Policy(specs, answer, strict, _as_tuple(ignore))
+        return await averify(self, make_app, policy, prompts, settings)
 
     def exception(
         self, fault: Fault | str, *, provider: str = "openai", stream: bool = False
@@ -394,7 +354,7 @@ class LLMFault:
         fork._options = replace(
             self._options, seed=seed, allow_unfired=True, parent_cassette=cassette
         )
-        fork._arrangements, fork._scenery = list(self._scenery), list(self._scenery)
+        fork._arrangements = self._arrangements.for_a_scenario()
         return fork
 
     @property
@@ -418,15 +378,11 @@ class LLMFault:
         target.check_provider({*self._providers, TOOL})
         return target
 
-    def _arrange(self, arrange: _Arrangement, scenery: _MethodCall | None = None) -> None:
+    def _arrange(self, arrange: Arrange, scenery: MethodCall | None = None) -> None:
         if self._is_active:
             with self._simulation.provider.lock:
                 arrange(self._simulation)
-        self._arrangements.append(arrange)
-        if scenery:
-            method, args, keywords = scenery
-            self._scenery.append(arrange)
-            self._scenery_calls.append((method, args, {k: v for k, v in keywords.items() if v}))
+        self._arrangements = self._arrangements.plus(arrange, scenery)
 
     def _add_script(self, script: list[Fault], target: Target) -> None:
         if script:

@@ -50,4 +50,4 @@ class History:
 
     def __repr__(self) -> str:
         record = self._record()
-        return f"<History: {len(record.attempts)} attempts, {len(record.calls)} calls>"
+        return f"<History: attempts={len(record.attempts)}, calls={len(record.calls)}>"

@@ -38,3 +38,11 @@ class Project:
 
 # A stack, because pytest can run inside pytest.
 projects = [Project()]
+
+
+def host_mapping(text: str) -> tuple[str, str] | None:
+    """Reads `host = provider` or `host:port = provider`."""
+    host, _, provider = (part.strip() for part in text.partition("="))
+    if len(host.split()) != 1 or "/" in host or not provider.replace("-", "_").isidentifier():
+        return None
+    return host.lower(), provider

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import pytest
 
-from pytest_llmfault._model.project import RECORD_MODES, Project, projects
+from pytest_llmfault._model.project import RECORD_MODES, Project, host_mapping, projects
 from pytest_llmfault._plugin import report_options, sweep_options
 
 if TYPE_CHECKING:
@@ -73,16 +73,15 @@ def is_under_given(item: pytest.Item) -> bool:
 
 
 def _hosts(config: pytest.Config) -> dict[str, str]:
-    hosts = {}
+    hosts = []
     for line in config.getini("llmfault_hosts"):
-        host, _, provider = (part.strip() for part in line.partition("="))
-        if len(host.split()) != 1 or "/" in host or not provider.replace("-", "_").isidentifier():
+        if (mapping := host_mapping(line)) is None:
             raise pytest.UsageError(
                 f"llmfault_hosts: {line!r} must read 'host = provider' or 'host:port = provider', "
                 "as in 'llm.example.com = openai'."
             )
-        hosts[host.lower()] = provider
-    return hosts
+        hosts.append(mapping)
+    return dict(hosts)
 
 
 def _ignored_rules(config: pytest.Config) -> tuple[str, ...]:

@@ -9,6 +9,7 @@ from typing import Any
 import hypothesis
 import pytest
 
+from pytest_llmfault._harness.arrangements import Arrangements
 from pytest_llmfault._harness.harness import LLMFault
 from pytest_llmfault._plugin import pytest_private
 from pytest_llmfault._plugin.configuration import HARNESS
@@ -42,7 +43,7 @@ def resetting_per_example(item: Any) -> Iterator[None]:
         return
     handle = item.obj.hypothesis
     inner = handle.inner_test
-    example = functools.partial(_example, item, harness, list(harness._arrangements))
+    example = functools.partial(_example, item, harness, harness._arrangements)
 
     def sync_example(*args: Any, **kwargs: Any) -> Any:
         with example():
@@ -61,13 +62,11 @@ def resetting_per_example(item: Any) -> Iterator[None]:
 
 
 @contextmanager
-def _example(item: pytest.Item, harness: LLMFault, arrangements: list[Any]) -> Iterator[None]:
+def _example(item: pytest.Item, harness: LLMFault, arrangements: Arrangements) -> Iterator[None]:
     """Restarts the harness, with what the markers and the other fixtures had set up."""
     harness._simulation.abandon()
     harness.__exit__(None, None, None)
-    harness._arrangements[:] = arrangements
-    kept = sum(arrange in arrangements for arrange in harness._scenery)
-    del harness._scenery[kept:], harness._scenery_calls[kept:]
+    harness._arrangements = arrangements
     harness.__enter__()
     with judging(item, harness):
         yield

@@ -49,7 +49,10 @@ def _attempt_rows(record: Record, flagged: Collection[int]) -> Iterator[_Row]:
     for step in analyse(record).steps:
         roles |= {leg.first.number: ("fallback", None) for leg in step.legs[1:]}
         for resend in (resend for leg in step.legs for resend in leg.resends):
-            roles[resend.attempt.number] = "SDK retry" if resend.by_sdk else "retry", resend.wait
+            role = "SDK retry" if resend.by_sdk else "retry"
+            if resend.wait is None:
+                role = f"resent while #{resend.failed.number} waits"
+            roles[resend.attempt.number] = role, resend.wait
     several_calls = _calls_overlap(record)
     for attempt in record.attempts:
         role, wait = roles.get(attempt.number, ("", None))

@@ -8,7 +8,7 @@ from pytest_llmfault._checks.rules import describe_error
 from pytest_llmfault._explore.leaks import LeakWatch
 from pytest_llmfault._explore.player import Player, finish
 from pytest_llmfault._explore.session import Session
-from pytest_llmfault._explore.verify import _survey
+from pytest_llmfault._explore.survey import find_terrains
 from pytest_llmfault._model.errors import HarnessError, NotExercised
 from pytest_llmfault._model.scenarios import Ask, Scenario, Terrain
 
@@ -59,7 +59,7 @@ def survey(session: Session, prompts: Sequence[str], *, each_prompt: bool) -> li
             raise Unauditable(what, "If it needs a reply of some form, give one with --reply.")
         raise Unauditable(what, _NEEDS_A_PROMPT, misshapen=True)
     try:
-        return finish(_survey(session, prompts, each_prompt=each_prompt))
+        return finish(find_terrains(session, prompts, each_prompt=each_prompt))
     except NotExercised:
         raise Unauditable(
             f"ask({prompts[0][:60]!r}) sent no request to a model.",
