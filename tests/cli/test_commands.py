@@ -106,7 +106,7 @@ def test_arguments_are_read(fault):
         ("rate_limit(retry=2)", "Did you mean 'retry_after'?"),
         ("rate_limit(times=0)", "times=0 must be 1 or more"),
         ("latency", "needs an argument"),
-        ("latency()", "missing 1 required"),
+        ("latency()", "it is faults.latency(seconds, *, times=1)"),
         ("latency('1')", "must be a number of seconds"),
         ("latency(1", "Cannot read"),
         ("latency(1 + 1)", "literal arguments"),

@@ -32,7 +32,7 @@ def make_app():
 }
 # The README's example, as a user of the other SDK would write it.
 FOR_ANTHROPIC = {
-    "import openai": "import anthropic",
+    "time, openai": "time, anthropic",
     "openai.OpenAI(": "anthropic.Anthropic(",
     "chat.completions.create(": "messages.create(max_tokens=99, ",
     "choices[0].message.content": "content[0].text",
