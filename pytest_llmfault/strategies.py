@@ -8,6 +8,7 @@ from typing import Any
 from hypothesis import strategies as st
 
 from pytest_llmfault import faults
+from pytest_llmfault._checks.analysis.attempts import REQUEST_TIMEOUT
 from pytest_llmfault._model.catalogue import KINDS, is_selected, selectors
 from pytest_llmfault._model.faults import Fault
 from pytest_llmfault._model.plans import Plan, Script
@@ -22,7 +23,6 @@ __tracebackhide__ = True
 _TIMES = [1, 1, 1, 1, 2, 2, 3, 3, 4, 5, 6, 9, 15, None, None, None]
 _ARGUMENTS: dict[str, list[Any]] = {
     "latency": [1, 10, 45, 700],
-    "http": [408, 409, 422, 520, 524],
     "tool_result": [None, ""],
 }
 # Either side of the limits at which SDKs stop honouring the header.
@@ -83,7 +83,9 @@ def _variants(chosen: tuple[str, ...] | None) -> list[list[Fault]]:
     """For each kind to draw, the faults that its arguments can make."""
     groups = []
     for kind, make in KINDS.items():
-        if kind in _ARGUMENTS:
+        if kind == "http":
+            group = [REQUEST_TIMEOUT, *map(make, (409, 422, 520, 524))]
+        elif kind in _ARGUMENTS:
             group = [make(argument) for argument in _ARGUMENTS[kind]]
         elif kind in _SENDS_RETRY_AFTER:
             group = [make(retry_after=seconds) for seconds in _RETRY_AFTER]

@@ -3,6 +3,7 @@
 import itertools
 import os
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from textwrap import indent
 
 from pytest_llmfault import _reports
@@ -30,7 +31,6 @@ def checking_test(
     """A test that plays the actions and then calls `check`."""
     writer = _Writer(player)
     source = writer.source
-    source.imports.add("import pytest")
     specs = policy.specs_for(actions)
     arguments = [source.write(spec, "spec") for spec in specs]
     if policy.answer:
@@ -48,14 +48,17 @@ def checking_test(
         )
         check = _indented([check])
     body.append(check)
-    marker = _call("@pytest.mark.llm_faults", writer.options(str(seed)))
-    return writer.module(f"{marker}\ndef test_{name.replace('-', '_')}(llmfault):", body)
+    header = f"def test_{name.replace('-', '_')}(llmfault):"
+    if options := writer.options(str(seed), actions):
+        source.imports.add("import pytest")
+        header = f"{_call('@pytest.mark.llm_faults', options)}\n{header}"
+    return writer.module(header, body)
 
 
 def jitter_test(actions: Sequence[Action], seeds: int, waits: list[int], player: Player) -> str:
     """A test that plays the actions under several seeds, and compares some of the waits."""
     writer = _Writer(player)
-    harness = _call(f"with {writer.source.use('LLMFault')}", writer.options("seed"))
+    harness = _call(f"with {writer.source.use('LLMFault')}", writer.options("seed", actions))
     run = [
         f"{harness} as llmfault:",
         _indented(writer.playing(actions)),
@@ -85,13 +88,16 @@ class _Writer:
         text = "\n".join([*lines, "", header, _indented([*self.source.definitions, *body])])
         return "\n".join(map(_reports.plain, text.split("\n")))
 
-    def options(self, seed: str) -> list[str]:
+    def options(self, seed: str, actions: Sequence[Action]) -> list[str]:
         options = self.player.harness._options
-        written = ["allow_unfired=True"] if seed == "0" else [f"seed={seed}", "allow_unfired=True"]
+        written = [] if seed == "0" else [f"seed={seed}"]
+        if _may_go_unfired(actions):
+            written.append("allow_unfired=True")
         if options.cassette:
             written.append(f"cassette={os.fspath(options.cassette)!r}")
         if options.ignore_fields:
-            written.append(f"ignore_fields={list(options.ignore_fields)!r}")
+            fields = self.source.write(list(options.ignore_fields), "ignore_fields")
+            written.append(f"ignore_fields={fields}")
         return written
 
     def playing(self, actions: Sequence[Action]) -> list[str]:
@@ -140,6 +146,25 @@ class _Writer:
                 method, faults = "outage", (fault,)
         arguments = [self.source.write(fault, "fault") for fault in faults]
         return _call(f"llmfault.{method}", arguments + ([f"target={target!r}"] if target else []))
+
+
+def _may_go_unfired(actions: Sequence[Action]) -> bool:
+    """Whether a fault may be left over, now or once the application is mended.
+
+    Only the first request is sure to be sent, and a mend may change its target.
+    """
+    for index, action in enumerate(actions):
+        if not isinstance(action, Inject | Outage):
+            continue
+        later = actions[index + 1 :]
+        if Heal() in later or Heal(action.target) in later:
+            continue
+        script = action.faults if isinstance(action, Inject) else (replace(action.fault, times=1),)
+        needs_one_request = len(script) == 1 and script[0].times in (1, None)
+        is_called = bool(later) and isinstance(later[0], Ask | AskTogether)
+        if index or action.target or not (needs_one_request and is_called):
+            return True
+    return False
 
 
 def _prompt(prompt: str) -> str:

@@ -7,6 +7,7 @@ import copy
 import dataclasses
 import functools
 import inspect
+import re
 import symtable
 import sys
 import textwrap
@@ -58,6 +59,11 @@ class Source:
             return repr(value)
         if type(value) in (list, tuple, set, dict):
             return repr(self._container(value))
+        if isinstance(value, re.Pattern):
+            self.imports.add("import re")
+            flags = re.RegexFlag(value.flags) & ~re.UNICODE
+            # Its own repr cuts a long pattern short.
+            return f"re.compile({value.pattern!r}{f', {flags!r}' if flags else ''})"
         if isinstance(value, Spec):
             return self._spec(value)
         if isinstance(value, Fault | ToolCall):

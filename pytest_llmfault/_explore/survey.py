@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 
 from pytest_llmfault import _wire, faults
 from pytest_llmfault._checks.analysis import Analysis, samples_repeatedly
+from pytest_llmfault._checks.analysis.attempts import REQUEST_TIMEOUT
 from pytest_llmfault._checks.defaults.replies import BAD_REPLY_ACCEPTED
 from pytest_llmfault._explore import prompts as prompting
 from pytest_llmfault._explore.player import Player, Run
@@ -117,7 +118,7 @@ def _by_host(request: Request) -> str:
 
 def _applicable(request: Request) -> Iterator[Fault]:
     # A proxy's 520 finds the applications that list the statuses they know.
-    for fault in (*plain_faults(), faults.http(408), faults.http(520)):
+    for fault in (*plain_faults(), REQUEST_TIMEOUT, faults.http(520)):
         if fault.severity and _wire.why_inapplicable(request, fault) is None:
             yield fault
             if request.stream and isinstance(fault.effect, StreamBreak):

@@ -35,6 +35,7 @@ def waiting(wait, attempts, stop=tenacity.stop_never):
 
 fixed = waiting(tenacity.wait_fixed(2.5), 4)
 fixed_with_jitter = waiting(tenacity.wait_fixed(3) + tenacity.wait_random(0, 2), 3)
+late_jitter = waiting(tenacity.wait_exponential(max=4) + tenacity.wait_random(0, 1), 6)
 floor = waiting(tenacity.wait_exponential(multiplier=1, min=4, max=10), 7)
 cookbook = waiting(tenacity.wait_random_exponential(min=1, max=20), 7)
 linear = waiting(tenacity.wait_incrementing(1, 1), 6)

@@ -24,6 +24,10 @@ NOT_429 = (
 OTHERS = {
     "fixed": ([Retry(4, backoff=Backoff(2.5, factor=1))], ""),
     "fixed_with_jitter": ([Retry(3, backoff=Backoff(3, factor=1, jitter=2))], ""),
+    "late_jitter": (
+        [Retry(6, backoff=Backoff(1, max=4, jitter=1, scale=(1, 1.25)))],
+        "added after the cap",
+    ),
     "floor": ([Retry(7, backoff=Backoff(1, min=4, max=10))], ""),
     "cookbook": ([Retry(7, backoff=Backoff(1, min=1, max=20, scale=(0, 1)))], ""),
     "linear": ([Retry(6)], "no exponential curve gives 1 s, 2 s, 3 s, 4 s and 5 s"),

@@ -1,8 +1,12 @@
+import asyncio
+import contextlib
+
+import openai
 import pytest
 
-from pytest_llmfault import NotExercised, faults
+from pytest_llmfault import NotExercised, SpecViolation, faults
 from pytest_llmfault.specs import Backoff, Retry
-from tests.checks.apps import claude, found, gpt, retrying, sdk_retrying
+from tests.checks.apps import async_gpt, claude, found, gpt, retrying, sdk_retrying
 
 DOWN = faults.unavailable(times=None)
 LIMIT = faults.rate_limit(retry_after=30)
@@ -55,3 +59,44 @@ def test_another_targets_faults_are_no_evidence(llmfault):
     llmfault.run(gpt, "hi")
     with pytest.raises(NotExercised, match="target='anthropic'"):
         llmfault.check(Retry(3, target="anthropic"))
+
+
+def test_jitter_after_the_cap_is_told_how_to_declare_itself(llmfault):
+    llmfault.inject(DOWN)
+    llmfault.run(retrying(gpt, [1.5, 3]), "hi")
+    with pytest.raises(SpecViolation) as raised:
+        llmfault.check(Retry(3, backoff=Backoff(1, max=2, jitter=1)))
+    declared = Backoff(1, max=2, jitter=1, scale=(1, 1.5))
+    assert repr(declared) in raised.value.findings[0].fix
+    llmfault.check(Retry(3, backoff=declared))
+    with pytest.raises(SpecViolation) as raised:
+        llmfault.check(Retry(3, backoff=Backoff(1, max=2, jitter=0.5)))
+    assert "scale" not in raised.value.findings[0].fix
+
+
+@pytest.mark.parametrize(("wait", "rules"), [(1, []), (7, ["retry-wait-too-long"])])
+def test_a_retry_may_queue_behind_another_request(llmfault, wait, rules):
+    async def ask(prompt, gate):
+        with contextlib.suppress(openai.APIError):
+            async with gate:
+                return await async_gpt(prompt)
+        await asyncio.sleep(wait)
+        async with gate:
+            return await async_gpt(prompt)
+
+    async def both():
+        gate = asyncio.Semaphore(1)
+        return await asyncio.gather(ask("one", gate), ask("two", gate))
+
+    llmfault.inject(faults.unavailable(), faults.latency(5))
+    llmfault.run(both)
+    assert llmfault.history.waits == [max(wait, 5)]
+    assert found(llmfault, DOUBLING) == rules
+
+
+@pytest.mark.parametrize(("wait", "rules"), [(30, []), (31, ["retry-wait-too-long"])])
+def test_a_retry_may_wait_out_another_requests_retry_after(llmfault, wait, rules):
+    llmfault.inject(LIMIT, faults.unavailable())
+    llmfault.run(gpt, "one")
+    llmfault.run(retrying(gpt, [wait]), "two")
+    assert [rule for rule in found(llmfault, DOUBLING) if rule != "retry-missing"] == rules

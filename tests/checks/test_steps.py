@@ -1,8 +1,11 @@
 """What counts as a retry, and what only looks like one."""
 
 import asyncio
+import random
 import time
+import uuid
 from concurrent.futures import ThreadPoolExecutor
+from datetime import datetime
 
 import openai
 import pytest
@@ -111,3 +114,26 @@ def test_a_request_left_in_a_thread_was_given_up(llmfault):
     pool.shutdown()
     assert llmfault.history.attempts[0].endless
     assert found(llmfault, *policy) == []
+
+
+REBUILT = {
+    "the time": (lambda: {"instructions": f"It is {datetime.now():%H:%M:%S}."}, True),
+    "a trace id": (lambda: {"user": str(uuid.uuid4())}, True),
+    "metadata": (lambda: {"metadata": {"at": str(random.random())}}, True),
+    "an option": (lambda: {"max_output_tokens": 100 + int(time.monotonic()) % 100}, False),
+}
+
+
+@pytest.mark.parametrize("wait", [0, 2])
+@pytest.mark.parametrize(("extras", "is_retry"), REBUILT.values(), ids=REBUILT)
+def test_a_body_that_is_built_anew_for_each_try(llmfault, extras, is_retry, wait):
+    client = openai.OpenAI(max_retries=0)
+
+    def ask(prompt):
+        own = {"metadata": {"id": uuid.uuid4().hex}} | extras()
+        return client.responses.create(model="gpt-4o", input=prompt, **own).output_text
+
+    llmfault.inject(faults.rate_limit(retry_after=30))
+    llmfault.run(retrying(ask, [wait], obey=False), "hi")
+    # Sent at once, it may as well be the next item of a batch.
+    assert found(llmfault) == ["retry-after-ignored"] * bool(is_retry and wait)

@@ -22,8 +22,9 @@ def run_pasted(source, **replacements):
     exec(source, namespace)
     namespace.update(replacements)
     (test,) = (value for name, value in namespace.items() if name.startswith("test_"))
-    if not hasattr(test, "pytestmark"):
+    if not test.__code__.co_argcount:
         test()
         return
-    with LLMFault(**test.pytestmark[0].kwargs) as llmfault:
+    options = test.pytestmark[0].kwargs if hasattr(test, "pytestmark") else {}
+    with LLMFault(**options) as llmfault:
         test(llmfault)

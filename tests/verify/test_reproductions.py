@@ -2,12 +2,18 @@
 
 import functools
 import json
+import re
+from contextlib import closing
 
 import pytest
 
 from fixtures.corpus.base import GPT, App
-from pytest_llmfault import SpecViolation, specs
+from pytest_llmfault import LLMFault, SpecViolation, faults, specs
+from pytest_llmfault._explore.player import Player
+from pytest_llmfault._explore.reproduction import checking_test
+from pytest_llmfault._explore.session import Policy
 from pytest_llmfault._explore.source import Source
+from pytest_llmfault._model.scenarios import Ask, Heal, Inject, Outage
 from tests.verify.pasting import QUICK, reproductions, run_pasted
 
 AGENT = """
@@ -110,3 +116,39 @@ def test_an_object_that_cannot_be_written_gets_a_stand_in():
     source = Source()
     assert source.write(lambda: str(database), "make_app") == "lambda: str(database)"
     assert source.definitions == ["database = ...  # put your own database (object) here"]
+
+
+@pytest.mark.parametrize(
+    "pattern", [re.compile("id-" + "[0-9]" * 60), re.compile("a.b", re.I | re.S)]
+)
+def test_a_regex_among_the_ignored_fields_is_written_whole(pattern, tmp_path):
+    harness = LLMFault(cassette=tmp_path / "any.yaml", ignore_fields=["user", pattern])
+    with closing(Player(harness, App)) as player:
+        source = checking_test("any", [Ask("hi")], 0, player, Policy())
+    namespace = {}
+    exec(source, namespace)
+    assert namespace["test_any"].pytestmark[0].kwargs["ignore_fields"] == ["user", pattern]
+
+
+ONE, TWO = faults.unavailable(), faults.unavailable(times=2)
+HI = Ask("hi")
+
+
+@pytest.mark.parametrize(
+    ("actions", "is_needed"),
+    [
+        ([], False),
+        ([Inject((ONE,)), HI], False),
+        ([Outage(ONE), HI], False),
+        ([Inject((TWO,), "openai"), HI, Heal("openai"), HI], False),
+        ([Inject((TWO,)), HI], True),  # the mend may be to stop retrying
+        ([Inject((ONE, ONE)), HI], True),
+        ([Outage(ONE, "anthropic"), HI], True),
+        ([HI, Outage(ONE), HI], True),  # a cache may answer
+        ([Inject((TWO,)), HI, Heal("openai")], True),
+    ],
+)
+def test_unfired_faults_are_allowed_only_where_there_may_be_some(actions, is_needed):
+    with closing(Player(LLMFault(), App)) as player:
+        source = checking_test("any", actions, 0, player, Policy())
+    assert ("allow_unfired" in source) == ("import pytest\n" in source) == is_needed

@@ -1,5 +1,6 @@
 """The one reading of a history that every rule and report shares."""
 
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Hashable
 from functools import cached_property
@@ -11,6 +12,7 @@ from pytest_llmfault._checks.analysis.attempts import (
     conversation_of,
     destination_of,
     end_of,
+    retry_after_of,
     scope_of,
     start_of,
     text_of,
@@ -122,6 +124,19 @@ class Analysis:
         if later and later.started > attempt.started:
             moments.append(start_of(later))
         return min(moments)
+
+    def may_have_queued(self, attempt: Attempt) -> bool:
+        """Whether it began just as a shared limit could let it: a semaphore, or a common pause."""
+        index = bisect_left(self._releases, attempt.started - self.tolerance)
+        return any(at <= attempt.started for at in self._releases[index : index + 1])
+
+    @cached_property
+    def _releases(self) -> list[float]:
+        """When a request that took time ended, or a Retry-After ran out."""
+        attempts = self.record.attempts
+        ends = [a.ended for a in attempts if a.ended is not None and a.ended > a.started]
+        pauses = [end_of(a).time + told for a in attempts if (told := retry_after_of(a))]
+        return sorted(time - self.instant for time in (*ends, *pauses))
 
     @cached_property
     def first_trouble(self) -> float:

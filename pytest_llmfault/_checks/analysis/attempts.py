@@ -1,5 +1,6 @@
 """What can be told from one attempt alone."""
 
+import re
 from collections.abc import Hashable
 from dataclasses import replace
 from typing import NamedTuple
@@ -16,6 +17,13 @@ from pytest_llmfault._model.faults import (
 )
 
 _HANG = faults.hang()
+_STAMP = re.compile(
+    r"(\d{4}-\d\d-\d\d[T ])?\d\d?:\d\d(:\d\d(\.\d+)?)?"  # a time
+    r"|[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12}"  # a UUID
+)
+# For scenarios that the user did not write. The SDKs resend a 408, but neither OpenAI nor Anthropic
+# is known to send one, and "retry 429 and 5xx" is a sound policy.
+REQUEST_TIMEOUT = faults.http(408, resend="allowed")
 
 
 class Moment(NamedTuple):
@@ -62,6 +70,16 @@ def conversation_of(attempt: Attempt) -> Hashable:
         (turn.role, turn.content, turn.attachments, *(call.name for call in turn.tool_calls))
         for turn in turns
     )
+
+
+def is_restamped(earlier: Attempt, later: Attempt) -> bool:
+    """Whether two bodies differ only in what is made anew for each try, such as the time."""
+
+    def unstamped(attempt: Attempt) -> str:
+        body = {key: value for key, value in attempt.request.body.items() if key != "metadata"}
+        return _STAMP.sub("", repr(body))
+
+    return unstamped(earlier) == unstamped(later)
 
 
 def stalls(attempt: Attempt) -> bool:

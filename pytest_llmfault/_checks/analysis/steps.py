@@ -8,6 +8,7 @@ from pytest_llmfault._checks.analysis.attempts import (
     destination_of,
     end_of,
     fault_met,
+    is_restamped,
     stalls,
 )
 from pytest_llmfault._model.events import Attempt
@@ -161,7 +162,8 @@ class _LegFinder:
 
     def _is_resend(self, leg: Leg, attempt: Attempt) -> bool:
         failed = leg.last
-        if failed.request.body != attempt.request.body:
+        differs = failed.request.body != attempt.request.body
+        if differs and not (_in_one_call(failed, attempt) and is_restamped(failed, attempt)):
             return False
         if attempt.sdk_retry:
             return attempt.sdk_retry == failed.sdk_retry + 1
@@ -177,7 +179,7 @@ class _LegFinder:
             before = failed
             in_doubt = failed.outcome == "failed" and end_of(failed).order < attempt.start_order
         # The next call or item follows at once, and a retry after a pause.
-        return not in_doubt or attempt.started - end_of(before).time > self._instant
+        return not (in_doubt or differs) or attempt.started - end_of(before).time > self._instant
 
     def _extend(self, leg: Leg, attempt: Attempt) -> None:
         failed, end = leg.last, end_of(leg.last)

@@ -61,6 +61,11 @@ def check(analysis: Analysis) -> Iterator[Breach]:
         )
 
 
+def blocked_loop(analysis: Analysis) -> tuple[str, ...]:
+    """For the `unless` of a missed time limit: no timer fires while the loop is blocked."""
+    return (LOOP_BLOCKED.id,) if analysis.record.blocked_loops else ()
+
+
 def _open_requests(analysis: Analysis) -> Iterator[Breach]:
     for attempt in analysis.record.attempts:
         if attempt.endless and analysis.let_go(attempt) == end_of(attempt):

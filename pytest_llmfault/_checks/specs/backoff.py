@@ -1,7 +1,7 @@
 """The waits that a retry policy makes."""
 
 import math
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import final
 
 from pytest_llmfault._checks.spec import as_source, set_field
@@ -62,3 +62,13 @@ def wait_range(backoff: Backoff, n: int) -> tuple[float, float]:
     longest = base * high + backoff.jitter
     longest = longest if backoff.max is None else min(longest, cap * high)
     return max(base * low, backoff.min), max(longest, backoff.min)
+
+
+def with_jitter_past_the_cap(backoff: Backoff) -> Backoff:
+    """One that has room for `min(wait, max) + jitter`."""
+    if not backoff.max or not backoff.jitter:
+        return backoff
+    low, high = backoff.scale
+    return replace(
+        backoff, scale=(low, math.ceil((high + backoff.jitter / backoff.max) * 1e3) / 1e3)
+    )

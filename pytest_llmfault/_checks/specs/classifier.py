@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, final, get_args
 
 from pytest_llmfault._checks.analysis import Analysis
-from pytest_llmfault._checks.analysis.attempts import as_told_by
+from pytest_llmfault._checks.analysis.attempts import REQUEST_TIMEOUT, as_told_by
 from pytest_llmfault._checks.defaults.conduct import raised_at
 from pytest_llmfault._checks.rules import Breach, Rule, describe_error, excerpt
 from pytest_llmfault._checks.spec import (
@@ -72,7 +72,7 @@ class Classifier(Spec):
         for error in analysis.record.sdk_errors:
             alike[error.sdk, type(error.exception), str(error.exception)].append(error)
         for errors in alike.values():
-            faults = [as_told_by(error.sdk, error.fault) for error in errors]
+            faults = [_as_judged(error) for error in errors]
             breaches = (self._misjudged(error, faults) for error in errors)
             yield next(filter(None, breaches), None) or errors[0].fault.kind
 
@@ -97,3 +97,9 @@ class Classifier(Spec):
         if verdict in right or any(fault.resend in ("allowed", None) for fault in faults):
             return None
         return rule.broken((), expected=f"{right[0]!r} for {case}", observed=repr(verdict))
+
+
+def _as_judged(error: SdkError) -> Fault:
+    if error.fault.effect == REQUEST_TIMEOUT.effect:
+        return REQUEST_TIMEOUT
+    return as_told_by(error.sdk, error.fault)

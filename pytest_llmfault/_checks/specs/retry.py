@@ -1,7 +1,7 @@
 """The `Retry` spec."""
 
 from collections.abc import Collection, Iterable
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Literal, final
 
 from pytest_llmfault._checks.analysis import Analysis
@@ -27,7 +27,7 @@ from pytest_llmfault._checks.spec import (
     set_triggers,
     triggers,
 )
-from pytest_llmfault._checks.specs.backoff import Backoff, wait_range
+from pytest_llmfault._checks.specs.backoff import Backoff, wait_range, with_jitter_past_the_cap
 from pytest_llmfault._model.events import Attempt
 from pytest_llmfault._model.scenarios import Scenario, Terrain
 from pytest_llmfault._model.targets import Target
@@ -230,6 +230,7 @@ class _Judge:
             if spent > self.analysis.at_most(self.spec.deadline):
                 yield PAST_DEADLINE.broken(
                     (resend.failed, resend.attempt),
+                    unless=conduct.blocked_loop(self.analysis),
                     expected=f"no retry after the deadline of {seconds(self.spec.deadline)}",
                     observed=f"{describe_failure(resend.failed)} ended {seconds(spent)} after"
                     " the first attempt began, and was retried",
@@ -255,9 +256,13 @@ class _Judge:
             # A breaker that opens too soon ends retries too soon, but only after other failures.
             record = self.analysis.record
             failed_before = any(a.outcome == "failed" for a in record.attempts[: last.number - 1])
-            yield (TOO_FEW if fault and fault.kind in kinds else MISSING).broken(
+            rule = TOO_FEW if fault and fault.kind in kinds else MISSING
+            unless = ["breaker-opened-early"] if failed_before else []
+            if rule is MISSING and leg.resends:
+                unless.append(TOO_FEW.id)  # a new kind of fault may have met the last attempt
+            yield rule.broken(
                 leg.attempts,
-                unless=("breaker-opened-early",) if failed_before else (),
+                unless=tuple(unless),
                 expected=f"up to {self.spec.max_attempts} attempts on {leg.destination}",
                 observed=f"{count(sent, 'attempt')}, and none after {describe_failure(last)}",
             )
@@ -329,14 +334,21 @@ class _Judge:
             rule = WAIT_TOO_SHORT
         elif resend.wait > self.analysis.at_most(high):
             rule, start = WAIT_TOO_LONG, start_of(resend.attempt)
+            if self.analysis.may_have_queued(resend.attempt):
+                return None
             if self._is_excused("wait", resend.failed, start, start.time):
                 return None
         else:
             return None
         span = seconds(low) if low == high else f"{seconds(low)} to {seconds(high)}"
-        return rule.broken(
+        breach = rule.broken(
             (resend.failed, resend.attempt),
             expected=f"a wait of {span} after {describe_failure(resend.failed)}",
             observed=f"{'the SDK' if resend.by_sdk else 'the application'} waited"
             f" {seconds(resend.wait)}",
         )
+        wider = with_jitter_past_the_cap(backoff)
+        if rule is WAIT_TOO_LONG and resend.wait <= wait_range(wider, most)[1]:
+            fix = "max= bounds the jitter too. Apply the cap after the jitter, or if waits may"
+            return replace(breach, fix=f"{fix} pass it, declare {wider!r}.")
+        return breach

@@ -6,7 +6,7 @@ from typing import Literal, final
 
 from pytest_llmfault._checks.analysis import Analysis
 from pytest_llmfault._checks.analysis.attempts import destination_of, end_of, stalls, was_abandoned
-from pytest_llmfault._checks.defaults.conduct import NO_TIMEOUT
+from pytest_llmfault._checks.defaults.conduct import NO_TIMEOUT, blocked_loop
 from pytest_llmfault._checks.directed import timeouts as directed
 from pytest_llmfault._checks.rules import Breach, Rule, describe_failure, seconds
 from pytest_llmfault._checks.spec import Evidence, Excused, Lapse, Spec
@@ -107,6 +107,7 @@ class Timeouts(Spec):
                     expected=f"every call ends within {seconds(self.total)}",
                     observed=f"call {call.number} took {seconds(call.duration)}",
                     call=call,
+                    unless=blocked_loop(analysis),
                 )
             elif any(attempt.outcome != "ok" and _kept_waiting(attempt) for attempt in attempts):
                 yield "total"

@@ -4,8 +4,9 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 
-from pytest_llmfault._checks.specs.backoff import Backoff, wait_range
+from pytest_llmfault._checks.specs.backoff import Backoff, wait_range, with_jitter_past_the_cap
 from pytest_llmfault._explore.audit.limits import digits, tidy
 
 # For each wait in turn, the shortest and the longest that it can be.
@@ -25,6 +26,17 @@ def exact_curve(ranges: Ranges) -> Backoff | None:
         )
     )
     return min(fitting, key=_complexity, default=None)
+
+
+def curve_with_late_jitter(ranges: Ranges) -> Backoff | None:
+    """For waits to which the same jitter is added after the cap, which none describes exactly."""
+    jitter = tidy(ranges[0][1] - ranges[0][0])
+    if any(abs(high - low - jitter) > _TOLERANCE for low, high in ranges):
+        return None
+    plain = exact_curve([(low, low) for low, _ in ranges])
+    if plain is None or plain.min:
+        return None
+    return with_jitter_past_the_cap(replace(plain, jitter=jitter))
 
 
 def _complexity(curve: Backoff) -> tuple[int, int]:

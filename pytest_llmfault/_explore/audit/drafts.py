@@ -115,7 +115,7 @@ def without(on: str | Iterable[str] | None, kinds: Sequence[str]) -> tuple[str, 
 
 
 def listed(names: Sequence[str]) -> str:
-    shown = ["http(408 or 520)" if name == "http" else name for name in names]
+    shown = ["http(520)" if name == "http" else name for name in names]
     if len(shown) > _MOST_NAMED:
         shown[_MOST_NAMED - 1 :] = [f"{len(shown) - _MOST_NAMED + 1} more"]
     return " and ".join(filter(None, [", ".join(shown[:-1]), *shown[-1:]]))

@@ -123,6 +123,11 @@ class _Probe:
         )
         if obeys_the_dice and ranges and (curve := curves.exact_curve(ranges)):
             return curve
+        if obeys_the_dice and ranges and (curve := curves.curve_with_late_jitter(ranges)):
+            self._notes.append(
+                "Backoff's scale= makes room for jitter that is added after the cap."
+            )
+            return curve
         if all(series == lowest for series in (highest, *samples)):
             waits = listed([seconds(wait) for wait in lowest])
             self._notes.append(f"Retry has no backoff=: no exponential curve gives {waits}.")
