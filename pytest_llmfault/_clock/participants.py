@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from .real import real_monotonic
 
@@ -32,11 +32,21 @@ class Kind(enum.Enum):
     TURN = enum.auto()  # for the others to have run
 
 
+class Alarm(NamedTuple):
+    """The process's interval timer, as the test's thread has set it."""
+
+    deadline: int
+    interval: float
+
+
 class EventLoop(Protocol):
     """What the scheduler asks of a participant's event loop."""
 
-    def holds(self, waiter: Waiter) -> bool:
-        """Whether real I/O should be given more time before `waiter` falls due."""
+    def holds(self, *, is_sleep: bool) -> bool:
+        """Whether real I/O should be given more time before a sleep, or a timeout, falls due."""
+
+    def real_expiry(self, deadline: int) -> float:
+        """When the loop's timeouts with this deadline would all have expired in real time."""
 
     def expects_io(self) -> bool:
         """Whether a socket or a subprocess has yet to answer."""
@@ -58,6 +68,8 @@ class Participant:
         self.waiter: Waiter | None = None
         self.in_real_wait = False  # for a thread outside the clock, so it keeps its turn
         self.polled_process = False
+        self.blocked_at: object = None  # where it last stood in a wait that the clock does not know
+        self.blocked_for = 0.0
         self.on_park: Callable[[], None] | None = None  # set for work items alone
 
     @property
@@ -81,6 +93,7 @@ class Waiter:
         "released",
         "resumed",
         "since",
+        "started",
         "woken",
     )
 
@@ -89,6 +102,7 @@ class Waiter:
         self.kind = kind
         self.deadline = deadline
         self.is_sleep = kind is Kind.SLEEP or kind is Kind.PROVIDER
+        self.started = participant.scheduler.now
         self.since = real_monotonic()
         self.gate = threading.Lock()
         self.gate.acquire()
@@ -98,3 +112,11 @@ class Waiter:
         self.resumed = False
         self.released = False  # the clock closed: the rest of the wait is not its business
         self.error: str | None = None  # the reason to raise Aborted
+
+    def real_expiry(self) -> float:
+        """When, by the real clock, the timeouts that it stands for would expire. 0 for a sleep."""
+        if self.deadline is None:
+            return 0.0
+        if self.loop is not None:
+            return self.loop.real_expiry(self.deadline)
+        return 0.0 if self.is_sleep else self.since + (self.deadline - self.started) / NS

@@ -3,6 +3,7 @@
 import ctypes
 import dis
 import functools
+import os
 import signal
 import threading
 import traceback
@@ -77,8 +78,12 @@ def activity(thread: threading.Thread | None) -> object:
     if thread is None:
         return None
     try:
-        with open(f"/proc/self/task/{thread.native_id}/status", "rb", buffering=0) as file:
-            status = file.read()
+        # Not `open`: each of its further system calls hands the interpreter lock around.
+        file = os.open(f"/proc/self/task/{thread.native_id}/status", os.O_RDONLY)
+        try:
+            status = os.read(file, 65536)
+        finally:
+            os.close(file)
     except OSError:
         return None
     if b"State:\tS" not in status:

@@ -16,7 +16,7 @@ from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
 from .base import ENDED
-from .participants import NS, EventLoop, Kind, Participant, Waiter
+from .participants import NS, Alarm, EventLoop, Kind, Participant, Waiter
 from .real import real_monotonic
 from .unwinding import silence_thread
 
@@ -29,6 +29,9 @@ GRID = 2**26
 
 # Real work holds a deadline back for as long as it is away, and for at least these real seconds.
 _MIN_HOLD = 1.0
+
+# Nanoseconds. The least that `time.time` and `datetime.now` can show.
+_NUDGE = 1000
 
 # Jumps without a request that make a runaway: the first number if they span a day, else the second.
 _RUNAWAY_JUMPS, _MAX_JUMPS, _DAY = 100_000, 1_000_000, 86_400 * NS
@@ -67,11 +70,15 @@ class Scheduler:
         self.steps = 0  # changes whenever a participant resumes
         self.idle_reads = 0  # clock readings since anything happened
         self.idle_reads_cpu = 0.0
+        self.idle_yields = 0  # the zero sleeps that followed one of those
+        self.reads_at_yield = 0
+        self.alarm: Alarm | None = None
         self.aborted: str | None = None
         self.suspended = self.closing = self.closed = False
         self._timers: list[tuple[int, int, Waiter]] = []
         self._arrivals = itertools.count()
         self._jumped_at = 0.0
+        self._nudged_to: int | None = None
         self._idle_jumps = self._idle_since = 0
         self._reported: set[str] = set()
 
@@ -105,7 +112,7 @@ class Scheduler:
 
     def note_request(self) -> None:
         """The application is getting somewhere: it is neither spinning nor running away."""
-        self.idle_reads = self._idle_jumps = 0
+        self.idle_reads = self.idle_yields = self._idle_jumps = 0
         self._idle_since = self.now
 
     def suspend(self, waiter: Waiter) -> None:
@@ -180,13 +187,26 @@ class Scheduler:
             heapq.heappop(timers)
         return timers[0][2] if timers else None
 
+    def due_with(self, waiter: Waiter) -> list[Waiter]:
+        """The waits that a jump to this one's deadline would end."""
+        return [w for at, _, w in self._timers if at == waiter.deadline and not w.woken]
+
     def is_held(self, waiter: Waiter) -> bool:
         """Whether real work keeps time from jumping to the waiter's deadline."""
         if self.closing:
             return True
-        if not (self.real_work or self.io_waiters) or self.is_overdue(waiter):
+        if self.real_work and not self.is_overdue(waiter):
+            return True
+        loops = [w.loop for w in self.io_waiters if w.loop]
+        if not any(loop.holds(is_sleep=False) for loop in loops):
             return False
-        return self.real_work > 0 or any(w.loop and w.loop.holds(waiter) for w in self.io_waiters)
+        # Sleeps may have used up most of a timeout in no real time, so it counts from its start.
+        now = real_monotonic()
+        if any(w.real_expiry() > now for w in self.due_with(waiter)):
+            return True
+        return not self.is_overdue(waiter) and any(
+            loop.holds(is_sleep=waiter.is_sleep) for loop in loops
+        )
 
     def is_overdue(self, waiter: Waiter) -> bool:
         """Whether the wait would have ended by now in real time too."""
@@ -204,13 +224,29 @@ class Scheduler:
                 "Something polls for a condition that never comes, or that real work must bring."
             )
             return
-        step = waiter.deadline - self.now
+        self._move_to(waiter.deadline)
+        self.resume(waiter)
+
+    def _move_to(self, instant: int) -> None:
+        step = instant - self.now
         self.elapsed += -(-step * GRID // NS) / GRID
-        self.now = waiter.deadline
-        self.idle_reads = 0
+        self.now = instant
+        self.idle_reads = self.idle_yields = 0
         self._jumped_at = real_monotonic()
         self._on_jump(self.now)
-        self.resume(waiter)
+
+    def nudge(self) -> None:
+        """Step past an instant at which code waits for the clock to be strictly later.
+
+        A limiter that sleeps to the very end of its window relies on a real sleep running over.
+        Only once in a row, so that a true busy wait is still found.
+        """
+        with LOCK:
+            instant, timer = self.now + _NUDGE, self.next_timer()
+            is_free = timer is None or (timer.deadline or 0) > instant
+            if is_free and self.now != self._nudged_to and not (self.closing or self.suspended):
+                self._nudged_to = instant
+                self._move_to(instant)
 
     def _runs_away(self, waiter: Waiter) -> bool:
         test = self.test.waiter

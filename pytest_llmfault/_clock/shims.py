@@ -62,7 +62,7 @@ class _Sleep(_Shim):
 
 def _simulate_sleep(me: Participant, seconds: float) -> None:
     if seconds == 0:
-        waits.note_idle_read(me.scheduler)
+        waits.note_yield(me.scheduler)
     elif asyncio._get_running_loop() is not None:
         me.scheduler.on_blocked_loop(seconds)
     if me.polled_process:

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable, Iterator
 from threading import get_ident
 
-from . import executors, loops, probes, shims, threads, waits, watchdog
+from . import alarms, executors, loops, probes, shims, threads, waits, watchdog
 from .base import ENDED, Aborted, Clock
 from .nesting import current, pop, process, push
 from .participants import NS, Kind, Participant
@@ -21,7 +21,7 @@ from .wall import WallTime
 
 @functools.cache
 def _install() -> None:
-    for module in (shims, threads, executors, loops, probes):
+    for module in (shims, threads, executors, loops, alarms, probes):
         module.install()
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=_return_to_real_time)

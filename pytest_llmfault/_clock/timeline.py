@@ -11,7 +11,7 @@ from asyncio.futures import _set_result_unless_cancelled  # type: ignore[attr-de
 from typing import Any
 from weakref import WeakSet
 
-from . import waits
+from . import alarms, waits
 from .base import ENDED, Aborted
 from .loop_io import RealIO
 from .participants import NS, Kind, Participant, Waiter, to_ns
@@ -55,7 +55,8 @@ class Timeline:
         self.io = RealIO(loop)
         self.tasks: WeakSet[asyncio.Task[Any]] = WeakSet()  # created under this clock
         self._loop = loop
-        self._timers: list[tuple[float, int, Any]] = []
+        # Each has its deadline, its arrival with its deadline in real time, and its handle.
+        self._timers: list[tuple[float, tuple[int, float], Any]] = []
         self._arrivals = itertools.count()
         self._compact_at = 256
         self._busy_iterations = 0
@@ -75,7 +76,8 @@ class Timeline:
             self._compact_at = 2 * len(self._timers) + 256
         length = to_ns(delay)
         deadline = math.inf if length is None else scheduler.now + length
-        heapq.heappush(self._timers, (deadline, next(self._arrivals), handle))
+        arrival = next(self._arrivals), real_monotonic() + delay
+        heapq.heappush(self._timers, (deadline, arrival, handle))
 
     def take_over(self) -> None:
         """Simulate the timers that were set in real time."""
@@ -111,7 +113,8 @@ class Timeline:
             self._note_busy(deadline)
             return
         self._busy_iterations = 0
-        self._wait(me, deadline)
+        self._wait(me, alarms.sooner(me, deadline))
+        alarms.ring_if_due(me)
         if not scheduler.closing:
             self._run_due()
         if not loop._ready:
@@ -135,14 +138,14 @@ class Timeline:
         if self._busy_iterations > _TURN_ITERATIONS:
             if self._busy_iterations % _TURN_ITERATIONS == 0 and len(scheduler.running) == 1:
                 waits.sleep(0, Kind.TURN)
-            if deadline is not None:
-                waits.note_idle_read(scheduler)
+            waits.note_yield(scheduler, may_spin=deadline is not None)
 
     def _wait(self, me: Participant, deadline: int | None) -> None:
         loop, scheduler = self._loop, self.scheduler
         waiter = Waiter(me, Kind.WORK, deadline)
         waiter.loop = self
-        waiter.is_sleep = deadline is not None and _is_sleep(self._timers[0][2])
+        first = self._timers[0] if self._timers else None
+        waiter.is_sleep = first is not None and first[0] == deadline and _is_sleep(first[2])
         if self.io.survey():
             if loop._selector.select(0):
                 return
@@ -180,10 +183,19 @@ class Timeline:
             else:  # out of turn: whoever has the turn may be blocked on our answer
                 self.scheduler.resume(waiter)
 
-    def holds(self, waiter: Waiter) -> bool:
-        return self.io.holds(
-            is_sleep=waiter.is_sleep, provider_waits=self.scheduler.provider_waits > 0
-        )
+    def holds(self, *, is_sleep: bool) -> bool:
+        return self.io.holds(is_sleep=is_sleep, provider_waits=self.scheduler.provider_waits > 0)
+
+    def real_expiry(self, deadline: int) -> float:
+        timers, latest, nodes = self._timers, 0.0, [0]
+        while nodes:  # only the top of the heap, which may hold a fleet's timers
+            index = nodes.pop()
+            if index < len(timers) and timers[index][0] <= deadline:
+                _, (_, expiry), handle = timers[index]
+                if not handle._cancelled and not _is_sleep(handle):
+                    latest = max(latest, expiry)
+                nodes += 2 * index + 1, 2 * index + 2
+        return latest
 
     def expects_io(self) -> bool:
         return self.io.expects_answer()

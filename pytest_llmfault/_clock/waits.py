@@ -5,6 +5,7 @@ import threading
 from threading import get_ident
 from typing import NoReturn
 
+from . import alarms
 from .base import ENDED, Aborted
 from .nesting import current, process
 from .participants import NS, Kind, Participant, Waiter, to_ns
@@ -20,6 +21,9 @@ _MAX_ABORTS = 1000
 
 # A busy wait is this many readings of a clock that stands still, and then this much CPU time.
 _SPIN_READS, _SPIN_SECONDS = 50_000, 3.0
+
+# So many zero sleeps at one instant, each after a reading of it, wait for the instant to pass.
+_NUDGE_YIELDS = 2000
 
 
 class Signal:
@@ -56,10 +60,11 @@ class Signal:
         while (waiter := self._simulate(left, kind)) is not None:
             if waiter.error is not None:
                 unwind(waiter.error)
-            if not waiter.released:
+            me = waiter.participant
+            if left is not None:
+                left -= me.scheduler.now - waiter.started
+            if not waiter.released and not (alarms.ring_if_due(me) and left != 0):
                 return self.fired
-            if waiter.deadline is not None:
-                left = waiter.deadline - waiter.participant.scheduler.now
         if self._real is not None:
             self._real.acquire(timeout=-1 if left is None else left / NS)
         return self.fired
@@ -77,7 +82,7 @@ class Signal:
                     return None
                 scheduler = me.scheduler
                 deadline = None if length is None else scheduler.now + length
-                waiter = self.waiter = Waiter(me, kind, deadline)
+                waiter = self.waiter = Waiter(me, kind, alarms.sooner(me, deadline))
                 scheduler.suspend(waiter)
             scheduler.block(waiter)
             return waiter
@@ -159,6 +164,17 @@ def take_turn(me: Participant, turn: Waiter) -> None:
             return
         scheduler.bind(me, get_ident(), threading.current_thread())
     scheduler.block(turn)
+
+
+def note_yield(scheduler: Scheduler, *, may_spin: bool = True) -> None:
+    """Count a zero sleep, or a turn of an event loop that did not wait."""
+    if scheduler.idle_reads > scheduler.reads_at_yield:
+        scheduler.idle_yields += 1
+        if scheduler.idle_yields == _NUDGE_YIELDS:
+            scheduler.nudge()
+    if may_spin:
+        note_idle_read(scheduler)
+    scheduler.reads_at_yield = scheduler.idle_reads
 
 
 def note_idle_read(scheduler: Scheduler) -> None:

@@ -14,7 +14,8 @@ from .participants import Participant, Waiter
 from .real import real_sleep, real_time
 from .scheduler import LOCK, Scheduler
 
-_SHORTEST_NAP, _LONGEST_NAP = 0.001, 0.02
+# Where the kernel does not tell which threads are blocked, only time can.
+_SHORTEST_NAP, _LONGEST_NAP = 0.0002 if sys.platform == "linux" else 0.001, 0.02
 _LINGER = 0.2  # it ends when no clock has been open for this long
 
 # Seconds after which others run beside a participant that is blocked, or computes.
@@ -87,6 +88,7 @@ class _Observation:
         self._moving: set[Participant] = set()
         self._still = 0.0  # for how long no running participant has moved
         self._quiet = 0.0  # the same, while no other thread computed either
+        self._resting = 0.0  # for how long the process has hardly computed, though it may poll
 
     def is_about(self, scheduler: Scheduler) -> bool:
         return scheduler is self._scheduler and scheduler.steps == self._steps
@@ -118,6 +120,7 @@ class _Observation:
         cpu = _cpu_of_others()
         self._still = 0.0 if moved else self._still + nap
         self._quiet = 0.0 if moved or cpu - self._cpu > _BUSY * nap else self._quiet + nap
+        self._resting = 0.0 if cpu - self._cpu > _BUSY * nap else self._resting + nap
         self._cpu = cpu
 
     def _act(self, stacks: _Stacks) -> None:
@@ -157,10 +160,29 @@ class _Observation:
         if scheduler.real_work or all(f and probes.does_real_work(f) for f in busy.values()):
             if self._still > _TURN_BLOCKED and scheduler.is_overdue(timer):
                 scheduler.jump_to(timer)
+        elif self._may_outlast(busy, timer):
+            scheduler.jump_to(timer)
         elif self._quiet > STALL_BLOCKED:
             self._fail(busy, "is blocked in {}, a wait that the simulated clock does not know")
         elif computed > STALL_COMPUTING and not any(f and probes.imports(f) for f in busy.values()):
             self._fail(busy, "keeps the CPU busy in {}, which may be a busy wait")
+
+    def _may_outlast(self, busy: _Stacks, timer: Waiter) -> bool:
+        """Whether a sleep would have ended by now in real time, while others are blocked.
+
+        They may be waiting for the sleeper, as for a database's lock that it holds. Those that
+        stay blocked for all that are a stall.
+        """
+        if not timer.is_sleep or self._resting < _RETIRE or not self._scheduler.is_overdue(timer):
+            return False
+        if any(waiter.real_expiry() for waiter in self._scheduler.due_with(timer)):
+            return False
+        for participant, frame in busy.items():
+            place = frame and (frame.f_code, frame.f_lasti)
+            if participant.blocked_at != place:
+                participant.blocked_at, participant.blocked_for = place, 0.0
+            participant.blocked_for += self._resting
+        return all(participant.blocked_for < STALL_BLOCKED for participant in busy)
 
     def _fail(self, culprits: _Stacks, problem: str) -> None:
         problems = [

@@ -5,6 +5,7 @@ import asyncio
 import multiprocessing
 import socket
 import socketserver
+import sqlite3
 import subprocess
 import sys
 import threading
@@ -13,7 +14,7 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import pytest
 
-from pytest_llmfault._clock import real_sleep
+from pytest_llmfault._clock import Aborted, loop_io, real_sleep, watchdog
 
 SHORT_PROCESS = [sys.executable, "-S", "-c", "import time; time.sleep(0.2)"]
 
@@ -146,3 +147,65 @@ def test_real_work_that_really_is_too_slow_times_out(clock):
     with clock.real_work():
         assert not threading.Event().wait(0.5)
     assert clock.now == 0.5
+
+
+@pytest.mark.parametrize("period", [0.7, 1], ids=["before it", "together with it"])
+def test_sleeps_do_not_use_up_the_timeout_of_a_query(clock, monkeypatch, period):
+    monkeypatch.setattr(loop_io, "_BEFORE_SLEEP", (0, 0))  # as after the query's first second
+    left, right = socket.socketpair()
+
+    async def heartbeat():
+        while True:
+            await asyncio.sleep(period)
+
+    async def main():
+        reader, writer = await asyncio.open_connection(sock=left)
+        task = asyncio.create_task(heartbeat())
+        writer.write(b"select")
+        _thread.start_new_thread(lambda: (real_sleep(1.5), right.sendall(b"row")), ())
+        try:
+            return await asyncio.wait_for(reader.read(3), 30)
+        finally:
+            task.cancel()
+            writer.close()
+
+    with right:
+        assert asyncio.run(main()) == b"row"
+
+
+def test_a_query_that_is_never_answered_times_out(clock):
+    left, right = socket.socketpair()
+
+    async def main():
+        reader, writer = await asyncio.open_connection(sock=left)
+        writer.write(b"select")
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(reader.read(3), 0.25)
+        writer.close()
+
+    with right:
+        asyncio.run(main())
+    assert clock.now == 0.25
+
+
+def test_a_sleep_ends_while_another_thread_waits_for_its_transaction(clock, tmp_path):
+    def write(_):
+        database = sqlite3.connect(tmp_path / "db", timeout=30, isolation_level=None)
+        database.execute("begin immediate")
+        time.sleep(0.5)
+        database.close()
+
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(write, range(2)))
+    assert clock.now == 1
+
+
+def test_short_sleeps_do_not_hide_a_stall(clock, errors, monkeypatch):
+    monkeypatch.setattr(watchdog, "STALL_BLOCKED", 1.5)
+    left, right = socket.socketpair()
+    with left, right:
+        threading.Thread(target=left.recv, args=[1]).start()
+        with pytest.raises(Aborted):
+            [time.sleep(0.1) for _ in range(20)]
+        right.sendall(b"x")
+    assert "stalled" in errors.pop()
