@@ -15,11 +15,10 @@ from pytest_llmfault._cassette.tapes import open_tape
 from pytest_llmfault._cassette.volatile import Volatile
 from pytest_llmfault._cassette.writing import write
 from pytest_llmfault._model.messages import Request
+from pytest_llmfault._model.project import RECORD_MODES
 from pytest_llmfault._model.responses import Response
 from pytest_llmfault._model.validation import check_choice
 from pytest_llmfault._wire import Hosts
-
-RECORD_MODES = ("none", "once", "new_episodes", "all")
 
 
 class Cassette:
@@ -101,7 +100,7 @@ class Cassette:
             for path in self._matcher.volatile.idle(request.body)
         )
         lines.append(
-            "Record it with --llmfault-record=new_episodes, "
+            "Record it with pytest --llmfault-record=new_episodes, "
             "or name what changes between runs in ignore_fields=."
         )
         return "\n".join(lines)

@@ -14,8 +14,12 @@ class Unusable(Exception):
     """Why a cassette cannot be used, worded to follow its name."""
 
 
-def too_large(when: str = "") -> Unusable:
-    return Unusable(f"is over the limit of {MAX_BYTES // 2**20} MiB{when}. Split it up")
+class TooLarge(Unusable):
+    """It is over a limit on size."""
+
+
+def too_large(when: str = "") -> TooLarge:
+    return TooLarge(f"is over the limit of {MAX_BYTES // 2**20} MiB{when}. Split it up")
 
 
 def too_deep() -> Unusable:

@@ -2,9 +2,7 @@
 
 import gzip
 import os
-import shutil
 import sys
-import uuid
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -12,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from pytest_llmfault._cassette import limits
+from pytest_llmfault._cassette.atomic import replace_file
 from pytest_llmfault._cassette.documents import read_document
 from pytest_llmfault._cassette.layouts import Exchange, Headers, read_exchanges
 from pytest_llmfault._cassette.recordings import Matcher, Recording, Subject
@@ -22,7 +21,7 @@ def write(
     path: Path, new: Sequence[Recording], superseded: Collection[Subject], matcher: Matcher
 ) -> None:
     """Keeps what the file holds now, other than the recordings of `superseded`."""
-    target = path.resolve()  # through a symbolic link, not over it
+    target = path.resolve()  # so that writers through different links take the same lock
     target.parent.mkdir(parents=True, exist_ok=True)
     with _locked(target.parent):
         document = read_document(target) if target.exists() else {"interactions": []}
@@ -33,7 +32,7 @@ def write(
         data = _serialize(_scrubbed(entries), document.get("metadata"), ".json" in path.suffixes)
         if len(data) > limits.MAX_BYTES:
             raise limits.too_large(" with the new recordings, and was not written")
-        _replace(target, gzip.compress(data, mtime=0) if path.suffix == ".gz" else data)
+        replace_file(target, gzip.compress(data, mtime=0) if path.suffix == ".gz" else data)
 
 
 def _kept(
@@ -107,20 +106,6 @@ def _grouped(headers: Headers) -> dict[str, list[str]]:
     for name, value in headers:
         grouped.setdefault(name, []).append(value)
     return grouped
-
-
-def _replace(path: Path, data: bytes) -> None:
-    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
-        with draft.open("xb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        if path.exists():
-            shutil.copymode(path, draft)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 @contextmanager

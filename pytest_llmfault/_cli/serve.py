@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 
 from pytest_llmfault._cli.colour import paint
 from pytest_llmfault._cli.fault_syntax import parse_fault
+from pytest_llmfault._cli.files import check_writable
 from pytest_llmfault._cli.outcome import Exit, UsageError
 from pytest_llmfault._model.errors import HarnessError
 from pytest_llmfault._model.faults import Crash, ToolEffect
@@ -86,13 +87,7 @@ def _check_files(arguments: argparse.Namespace) -> None:
         return
     if cassette and report.exists() and report.samefile(cassette):
         raise UsageError(f"--json {report} would overwrite the cassette.")
-    try:
-        is_new = not report.exists()
-        report.open("a").close()
-        if is_new:
-            report.unlink()
-    except OSError as error:
-        raise UsageError(f"Cannot write {report}: {error.strerror}.") from None
+    check_writable(report)
 
 
 def _inject(llmfault: LLMFault, arguments: argparse.Namespace) -> None:

@@ -1,13 +1,12 @@
 """The file of known findings. docs/sweep.md describes its format."""
 
 import json
-import shutil
-import uuid
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from pytest_llmfault._cassette.atomic import replace_file
 from pytest_llmfault._explore.sweep_results import Problem, Swept, code_of
 from pytest_llmfault._model.validation import check_choice
 from pytest_llmfault._reports import plain
@@ -96,17 +95,8 @@ class Baseline:
             for bug, known in sorted(self.entries.items())
         ]
         text = json.dumps({_MARK: VERSION, "findings": findings}, indent=2, ensure_ascii=False)
-        target = path.resolve()
-        draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
         try:
-            target.parent.mkdir(parents=True, exist_ok=True)
-            try:
-                draft.write_bytes(f"{text}\n".encode())
-                if target.exists():
-                    shutil.copymode(target, draft)
-                draft.replace(target)
-            finally:
-                draft.unlink(missing_ok=True)
+            replace_file(path, f"{text}\n".encode())
         except OSError as error:
             raise BadBaseline(f"The baseline {path} was not written: {error.strerror}.") from None
 

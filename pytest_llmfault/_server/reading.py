@@ -60,7 +60,7 @@ def _decoded(incoming: Incoming) -> bytes:
         raise Refusal(415, unknown("content encoding", encoding, compression.DECODERS))
     try:
         return compression.decompress(incoming.body, encoding, MAX_BODY)
+    except limits.TooLarge:
+        raise too_large() from None
     except limits.Unusable as cause:
-        if "over the limit" in str(cause):
-            raise too_large() from None
         raise Refusal(400, f"The request {cause}.") from None

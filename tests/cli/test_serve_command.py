@@ -140,7 +140,7 @@ def test_the_target_chooses_the_dialect(serve):
         (["--cassette", "missing.yaml"], "missing.yaml is not a file"),
         (["--cassette", "broken.yaml"], "broken.yaml"),
         (["--cassette", "simulated.yaml", "--json", "simulated.yaml"], "would overwrite"),
-        (["--json", "missing/history.json"], "Cannot write missing/history.json"),
+        (["--json", "broken.yaml/history.json"], "Cannot write broken.yaml/history.json"),
     ],
     ids=lambda value: " ".join(value) if isinstance(value, list) else "",
 )
