@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from pytest_llmfault._cassette.recordings import Recording, Subject
+from pytest_llmfault._cassette.scrubbing import masked
 
 _MAX_LINES = 12
 _WIDTH = 100
@@ -64,8 +65,10 @@ def _changes(recorded: list[str], sent: list[str]) -> Iterator[str]:
     for verb, i1, i2, j1, j2 in difflib.SequenceMatcher(None, old, new).get_opcodes():
         if verb == "equal":
             continue
-        column = _shared(old[i1], new[j1]) if verb == "replace" else 0
-        for sign, lines in (("-", old[i1:i2]), ("+", new[j1:j2])):
+        # Before the excerpt, which could cut off the start by which a key is known.
+        gone, added = [*map(masked, old[i1:i2])], [*map(masked, new[j1:j2])]
+        column = _shared(gone[0], added[0]) if verb == "replace" else 0
+        for sign, lines in (("-", gone), ("+", added)):
             shown = lines[: _MAX_LINES // 2 - 1]
             yield from (
                 f"{sign} {_excerpt(line, 0 if n else column)}" for n, line in enumerate(shown)

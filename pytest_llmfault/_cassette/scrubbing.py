@@ -37,7 +37,7 @@ class Scrubber:
     """Learns the secrets of some exchanges, removes them, and finds the keys that remain."""
 
     def __init__(self, exchanges: Iterable[Exchange]) -> None:
-        keys = {value: name for name, value in os.environ.items() if name.endswith("_API_KEY")}
+        keys = _environment_keys()
         ids: set[str] = set()
         for exchange in exchanges:
             url = urlsplit(exchange.url)
@@ -121,6 +121,17 @@ class Scrubber:
         present = sorted((id_ for id_ in self._ids if id_.lower() in lowered), key=len)
         pattern = "|".join([_ID_SHAPE, *map(re.escape, reversed(present))])
         return re.sub(pattern, _REDACTED, text, flags=re.IGNORECASE)
+
+
+def masked(text: str) -> str:
+    """For a message that quotes a request."""
+    for key in filter(_is_distinctive, _environment_keys()):
+        text = text.replace(key, "***")
+    return _KEY_SHAPE.sub("***", text)
+
+
+def _environment_keys() -> dict[str, str]:
+    return {value: name for name, value in os.environ.items() if name.endswith("_API_KEY")}
 
 
 def _is_private(name: str) -> bool:

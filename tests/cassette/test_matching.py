@@ -37,6 +37,14 @@ def miss(path, prompt="a", options=(), **parameters):
     return str(caught.value)
 
 
+@pytest.mark.parametrize("key", ["sk-proj-" + "a1" * 40, "Zq7f" * 8])
+def test_a_miss_shows_no_key(cassette, monkeypatch, key):
+    monkeypatch.setenv("MISTRAL_API_KEY", "Zq7f" * 8)
+    message = miss(cassette(said(f"Use {key} today", "A")), f"Use {key} for task-1")
+    assert "+ user: 'Use *** for task-1'" in message
+    assert key[-8:] not in message
+
+
 def test_requests_find_their_recording_in_any_order(cassette):
     assert replay(cassette(said("a", "A"), said("b", "B")), "b", "a") == ["B", "A"]
 
