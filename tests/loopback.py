@@ -1,21 +1,28 @@
-"""A real HTTP server on loopback that answers everything alike, and notes what reached it."""
+"""A real HTTP server on loopback, which notes the paths that reached it."""
 
 import json
 import threading
 from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, HTTPServer
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from tests.sdks import completion
 
 
-class _Handler(BaseHTTPRequestHandler):
+class Handler(BaseHTTPRequestHandler):
+    """Answers everything alike, unless a subclass overrides `answer`."""
+
+    def answer(self, body):
+        """The status, headers and body for a request with this body."""
+        reply = json.dumps(completion("from the server"))
+        return 200, {"content-type": "application/json"}, reply.encode()
+
     def do_POST(self):
-        self.rfile.read(int(self.headers.get("content-length", 0)))
+        asked = self.rfile.read(int(self.headers.get("content-length", 0)))
         self.server.seen.append(self.path)
-        body = json.dumps(completion("from the server")).encode()
-        self.send_response(200)
-        self.send_header("content-type", "application/json")
-        self.send_header("content-length", str(len(body)))
+        status, headers, body = self.answer(asked)
+        self.send_response(status)
+        for name, value in {**headers, "content-length": len(body)}.items():
+            self.send_header(name, str(value))
         self.end_headers()
         self.wfile.write(body)
 
@@ -26,12 +33,14 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 @contextmanager
-def loopback_server():
-    with HTTPServer(("127.0.0.1", 0), _Handler) as server:
+def loopback_server(handler=Handler, *, tls=None):
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        if tls:
+            server.socket = tls.wrap_socket(server.socket, server_side=True)
         server.seen = []
         server.host = f"127.0.0.1:{server.server_port}"
-        server.url = f"http://{server.host}"
-        thread = threading.Thread(target=server.serve_forever, args=(0.01,))
+        server.url = f"{'https' if tls else 'http'}://{server.host}"
+        thread = threading.Thread(target=server.serve_forever, args=(0.005,))
         thread.start()
         try:
             yield server

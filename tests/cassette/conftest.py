@@ -1,12 +1,11 @@
 import gzip
 import json
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import openai
 import pytest
 
 from tests.cassette.support import as_yaml, completion, events
+from tests.loopback import Handler, loopback_server
 
 
 @pytest.fixture
@@ -21,37 +20,24 @@ def cassette(tmp_path):
     return save
 
 
-class Handler(BaseHTTPRequestHandler):
-    def do_POST(self):
-        server = self.server
-        request = json.loads(self.rfile.read(int(self.headers["content-length"])))
-        server.seen.append(request)
+class Numbering(Handler):
+    def answer(self, body):
+        server, request = self.server, json.loads(body)
+        server.requests.append(request)
         parts = server.parts or ("réponse ", "number ", str(len(server.seen)))
         text = events(*parts) if request.get("stream") else completion("".join(parts))
         status, text = server.script.pop(0) if server.script else (200, text)
-        body = gzip.compress(text.encode())
-        self.send_response(status)
         kind = "text/event-stream" if text.startswith("data:") else "application/json"
-        framing = {"Content-Type": kind, "Content-Encoding": "gzip", "Content-Length": len(body)}
-        for name, value in (framing | server.extra_headers).items():
-            self.send_header(name, str(value))
-        self.end_headers()
-        self.wfile.write(body)
-
-    def log_message(self, *args):
-        pass
+        headers = {"Content-Type": kind, "Content-Encoding": "gzip", **server.extra_headers}
+        return status, headers, gzip.compress(text.encode())
 
 
 @pytest.fixture
 def provider():
     """A loopback provider that numbers its replies. `.client` calls it."""
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.seen, server.script, server.parts, server.extra_headers = [], [], (), {}
-        server.url = f"http://127.0.0.1:{server.server_port}/v1"
+    with loopback_server(Numbering) as server:
+        server.requests, server.script, server.parts, server.extra_headers = [], [], (), {}
+        server.url += "/v1"
         server.key = "loopback-key-0123456789"
-        thread = threading.Thread(target=server.serve_forever, args=(0.005,))
-        thread.start()
         with openai.OpenAI(api_key=server.key, base_url=server.url, max_retries=0) as server.client:
             yield server
-        server.shutdown()
-        thread.join()

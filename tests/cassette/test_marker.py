@@ -64,7 +64,7 @@ def test_fails_in_a_later_example():
     run(source, "--llmfault-record=all").assert_outcomes(passed=3, failed=2)
     written = ["drawn.yaml", "failed-later.yaml", "given.yaml", "plain.yaml"]
     folder = pytester.path / "tapes"
-    assert sorted(request["messages"][0]["content"] for request in provider.seen) == [*"abcde"]
+    assert sorted(sent["messages"][0]["content"] for sent in provider.requests) == [*"abcde"]
     assert sorted(path.name for path in folder.iterdir()) == written
     assert len(prompts(folder / "drawn.yaml")) == 1
     run(source, "-k", "not fails").assert_outcomes(passed=3)
