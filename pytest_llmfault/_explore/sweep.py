@@ -6,12 +6,13 @@ from dataclasses import replace
 from typing import NamedTuple, Protocol
 
 from pytest_llmfault import _wire, faults
-from pytest_llmfault._explore.sweep_results import Run, Swept
+from pytest_llmfault._checks.rules import Breach
+from pytest_llmfault._explore.sweep_results import Problem, Run, Swept
 from pytest_llmfault._explore.sweep_stacks import Stacks
-from pytest_llmfault._explore.sweep_verdicts import Judge, Rerun, summary_of
+from pytest_llmfault._explore.sweep_verdicts import Judge, Rerun, Verdict, summary_of
 from pytest_llmfault._model import faults as effects
 from pytest_llmfault._model.catalogue import is_selected, plain_faults, selectors
-from pytest_llmfault._model.events import Site
+from pytest_llmfault._model.events import Record, Site
 from pytest_llmfault._model.faults import Fault
 from pytest_llmfault._model.messages import Request
 from pytest_llmfault._model.targets import Target
@@ -56,6 +57,14 @@ class Cell(NamedTuple):
         return f"{self.fault.kind}{lasting} at request {self.request}"
 
 
+class Observed(NamedTuple):
+    """A faulted run in full, of which a `Run` keeps only the gist."""
+
+    cell: Cell
+    record: Record
+    found: dict[Problem, Breach]
+
+
 def arm(provider: Provider, stacks: Stacks, cell: Cell | None) -> None:
     def on_request(_: Request) -> None:
         stacks.note_request()
@@ -90,7 +99,13 @@ class Sweeper:
         # When the latest faulted run ended: what it left behind may be stamped with that time.
         self._horizon: float = 0
 
-    def sweep(self, name: str, test: Subject, progress: Callable[[int, int], None]) -> Swept:
+    def sweep(
+        self,
+        name: str,
+        test: Subject,
+        progress: Callable[[int, int], None],
+        observer: Callable[[Observed], None] | None,
+    ) -> Swept:
         self._delay = 0
         control = self._control(test)
         if isinstance(control, str):
@@ -102,7 +117,10 @@ class Sweeper:
             progress(index, len(cells))
             rerun = test.rerun(cell, delay=self._delay)
             self._horizon = rerun.record.now
-            runs.append(_run_of(cell, rerun, control, judge))
+            run, observed = _run_of(cell, rerun, control, judge)
+            runs.append(run)
+            if observer:
+                observer(observed)
             recovered = self._recover(test, lambda other: _is_like(other, control))
             if not recovered and index + 1 < len(cells):
                 shortfall = (
@@ -157,7 +175,7 @@ class Sweeper:
                 if seen[attempt.site] <= MAX_REQUESTS_PER_SITE:
                     cells += self._cells_at(attempt.number, attempt.request)
         if not seen:
-            return [], "every request of its own fails already"
+            return [], "all of its requests fail already, so there is no healthy one to break"
         if not cells:
             return [], "none of the chosen faults applies to its requests"
         if max(seen.values()) > MAX_REQUESTS_PER_SITE:
@@ -175,17 +193,16 @@ def _is_like(rerun: Rerun, control: Rerun) -> bool:
     return rerun.passed and rerun.traffic == control.traffic
 
 
-def _run_of(cell: Cell, rerun: Rerun, control: Rerun, judge: Judge) -> Run:
+def _run_of(cell: Cell, rerun: Rerun, control: Rerun, judge: Judge) -> tuple[Run, Observed]:
     hit = [a for a in rerun.record.attempts[cell.request - 1 :] if a.fault == cell.fault]
-    outcome, problems, reason = (
-        judge(rerun) if hit else ("not judged", (), "the request was not sent again")
-    )
-    return Run(
+    verdict = judge(rerun) if hit else Verdict("not judged", {}, "the request was not sent again")
+    run = Run(
         site=rerun.place((hit or control.record.attempts[cell.request - 1 :])[0].site),
         request=cell.request,
         fault=cell.fault.kind,
         for_good=cell.fault.times is None,
-        outcome=outcome,
-        problems=problems,
-        reason=reason,
+        outcome=verdict.outcome,
+        problems=tuple(verdict.found),
+        reason=verdict.reason,
     )
+    return run, Observed(cell, rerun.record, verdict.found)

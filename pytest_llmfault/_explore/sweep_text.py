@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from textwrap import fill, indent
+from textwrap import fill
 from typing import NamedTuple
 
 from pytest_llmfault._checks import all_rules
@@ -54,8 +54,10 @@ class Text:
         for sightings in bugs:
             run, text = texts[sightings[0].problem.bug]
             lasting = "for good, from" if run.for_good else "once, at"
-            details = indent("\n".join(self._details(sightings)), "  ")
-            sections.append(f"With {run.fault} {lasting} request {run.request}:\n{text}\n{details}")
+            details = "\n".join(self._details(sightings, ""))
+            sections.append(
+                f"With {run.fault} {lasting} request {run.request}:\n{text}\n\n{details}"
+            )
         return "\n\n".join(sections)
 
     def summary(self, results: Iterable[Swept]) -> Iterator[str]:
@@ -66,10 +68,9 @@ class Text:
             tests = count(len({sighting.test for sighting in sightings}), "test")
             yield f"{problem.place}: {problem.name}, in {tests}"
             yield f"  {all_rules()[problem.rule].message}"
-            yield from self._details(sightings)
+            yield from self._details(sightings, "  ")
             yield ""
-        for sightings in self._bugs(results, lambda problem, _: problem.is_warning):
-            yield f"Warning: {sightings[0].problem.place}: {sightings[0].problem.name}"
+        yield from self._warnings(results)
         yield from self._gaps(results)
         if swept := sum(bool(swept.runs) for swept in results):
             tally = self.tally(results)
@@ -91,10 +92,20 @@ class Text:
                         bugs[problem.bug].append(Sighting(swept.test, run, problem))
         return [bugs[bug] for bug in sorted(bugs)]
 
-    def _details(self, sightings: Sequence[Sighting]) -> Iterator[str]:
+    def _warnings(self, results: Iterable[Swept]) -> Iterator[str]:
+        places = defaultdict(list)
+        for sightings in self._bugs(results, lambda problem, _: problem.is_warning):
+            places[sightings[0].problem.rule].append(sightings[0].problem.place)
+        for name in sorted(places):
+            yield from (f"Warning: {place}: {name}" for place in places[name])
+            yield self._wrapped("  ", [all_rules()[name].message])
+            yield self._wrapped("  Fix:    ", [all_rules()[name].fix])
+            yield ""
+
+    def _details(self, sightings: Sequence[Sighting], margin: str) -> Iterator[str]:
         shown = {sighting.run.fault for sighting in sightings}
-        yield self._wrapped("  Faults: ", (kind for kind in self.kinds if kind in shown))
-        yield f"  Rerun:  {plain(self.command(sightings[0].test, sightings[0].run.fault))}"
+        yield self._wrapped(f"{margin}Faults: ", (kind for kind in self.kinds if kind in shown))
+        yield f"{margin}Rerun:  {plain(self.command(sightings[0].test, sightings[0].run.fault))}"
 
     def _wrapped(self, head: str, names: Iterable[str]) -> str:
         hanging = " " * len(head)

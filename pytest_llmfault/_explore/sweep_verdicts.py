@@ -5,7 +5,7 @@ import sys
 from collections import Counter
 from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from pytest_llmfault import _checks, _reports
 from pytest_llmfault._checks.analysis.attempts import conversation_of, destination_of
@@ -56,6 +56,12 @@ class Rerun:
         return Place.of(site or Site(str(own.module), 0, "a library's thread or task"), own.root)
 
 
+class Verdict(NamedTuple):
+    outcome: Outcome
+    found: dict[Problem, Breach]
+    reason: str = ""  # why it was not judged
+
+
 class Judge:
     """Judges the reruns of one test, beside its rerun without a fault."""
 
@@ -66,21 +72,20 @@ class Judge:
         # What a passing test does without our fault, it may well do on purpose.
         self._usual = {(b.rule, b.site) for b in self._breaches(control)}
 
-    def __call__(self, rerun: Rerun) -> tuple[Outcome, tuple[Problem, ...], str]:
-        """The outcome, the findings, and the reason if there is no verdict."""
+    def __call__(self, rerun: Rerun) -> Verdict:
         errors = rerun.harness_errors
         if errors and not isinstance(errors[0], Runaway):
             # The application met an error that no provider raises, so what it did next is void.
             if _ran_out_of_replies(rerun.record):
-                return "failed cleanly", (), ""
-            return "not judged", (), summary_of(errors[0])
+                return Verdict("failed cleanly", {})
+            return Verdict("not judged", {}, summary_of(errors[0]))
         breaches = [b for b in self._breaches(rerun) if (b.rule, b.site) not in self._usual]
-        problems = tuple(self._problems(breaches, rerun))
+        problems = dict(self._problems(breaches, rerun))
         if any(not problem.is_warning for problem in problems):
-            return "finding", problems, ""
+            return Verdict("finding", problems)
         if stopped := next((e for e in rerun.raised if isinstance(e, TimedOut)), None):
-            return "not judged", problems, str(stopped)
-        return "survived" if rerun.passed else "failed cleanly", problems, ""
+            return Verdict("not judged", problems, str(stopped))
+        return Verdict("survived" if rerun.passed else "failed cleanly", problems)
 
     def _breaches(self, rerun: Rerun) -> list[Breach]:
         findings = _checks.judge(rerun.record, (), ignore=self._ignore).findings
@@ -103,7 +108,7 @@ class Judge:
             return _question(breach.attempts[0]) not in self._sampled
         return breach.rule != UNEXPECTED_ERROR.id  # `_slips` first asks whose error it is
 
-    def _problems(self, found: list[Breach], rerun: Rerun) -> Iterator[Problem]:
+    def _problems(self, found: list[Breach], rerun: Rerun) -> Iterator[tuple[Problem, Breach]]:
         seen = set()
         for breach in found:
             site = breach.site
@@ -121,7 +126,7 @@ class Judge:
                 self._explained.add(problem.bug)
                 text = _reports.violation_text([breach], rerun.record, "")
                 problem = replace(problem, text=text.partition("\n\n")[2])
-            yield problem
+            yield problem, breach
 
 
 class TimedOut(Exception):

@@ -20,7 +20,7 @@ ENTRY = "llmfault_entry"
 class Gatherer:
     def __init__(self, config: pytest.Config) -> None:
         self._root = config.rootpath
-        self._mask = Mask()
+        self.mask = Mask()
         self._begin()
         projects[-1].observers.append(self._add_run)
         projects[-1].on_case = self._add_case
@@ -32,7 +32,7 @@ class Gatherer:
         self._reproduction = ""
 
     def _add_run(self, record: Record, findings: list[Finding]) -> None:
-        self._mask.learn()
+        self.mask.learn()
         self._selection.add_run(record, findings)
 
     def _add_case(
@@ -52,7 +52,7 @@ class Gatherer:
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
         # A key that the test set is gone again by the time that its harness stops.
-        self._mask.learn()
+        self.mask.learn()
         if not report.passed and self._outcome != "failed":
             self._outcome = "xfailed" if hasattr(report, "wasxfail") else report.outcome
             error = call.excinfo.value if call.excinfo else None
@@ -73,19 +73,19 @@ class Gatherer:
         )
         if exhibits or (self._outcome == "failed" and item.stash.get(IN_USE, False)):
             entry = entry_data(
-                _name(item),
+                name_of(item),
                 self._outcome,
                 exhibits,
                 self._selection.tally,
-                self._mask,
+                self.mask,
                 root=self._root,
                 failure=self._failure,
             )
             setattr(report, ENTRY, json.dumps(entry))
 
 
-def _name(item: pytest.Item) -> str:
-    """Without the suffix that xdist's `--dist loadgroup` adds."""
+def name_of(item: pytest.Item) -> str:
+    """The test's id, without the suffix that xdist's `--dist loadgroup` adds."""
     if item.get_closest_marker("xdist_group") and not item.nodeid.endswith(item.name):
         return item.nodeid.rpartition("@")[0] or item.nodeid
     return item.nodeid

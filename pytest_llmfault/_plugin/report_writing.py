@@ -9,11 +9,8 @@ import pytest
 
 from pytest_llmfault._plugin.report_gathering import ENTRY
 from pytest_llmfault._reports.document import Report
-from pytest_llmfault._reports.entries import entry_data
-from pytest_llmfault._reports.fault_table import Tally
 from pytest_llmfault._reports.figures import Data
 from pytest_llmfault._reports.json_text import to_json
-from pytest_llmfault._reports.masking import Mask
 from pytest_llmfault._reports.page import to_html
 from pytest_llmfault._reports.safe_text import plain
 from pytest_llmfault._reports.terminal import Line, to_lines
@@ -38,10 +35,6 @@ class Writer:
         # Taken off, because pytest keeps every test report until the end.
         if entry := vars(report).pop(ENTRY, None):
             self._report.add(json.loads(entry))
-        elif report.failed and hasattr(report, "llmfault_swept"):
-            # The sweep's reruns are not observed, but a page without its failures would mislead.
-            name, text = report.nodeid, report.longreprtext
-            self._report.add(entry_data(name, "failed", [], Tally(), Mask(), failure=text))
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         config = session.config

@@ -4,6 +4,7 @@ Each process sweeps the tests that it ran, and sends one more report for each. T
 owns the terminal gathers those.
 """
 
+import json
 import os
 import shlex
 import sys
@@ -24,8 +25,11 @@ from pytest_llmfault._explore.sweep_text import Text
 from pytest_llmfault._model.faults import Fault
 from pytest_llmfault._model.project import projects
 from pytest_llmfault._plugin import pytest_private
+from pytest_llmfault._plugin.report_gathering import ENTRY, name_of
+from pytest_llmfault._plugin.report_sweeps import SweepShare
 from pytest_llmfault._plugin.sweep_reruns import Reruns, offline
 from pytest_llmfault._plugin.sweep_watch import Watch
+from pytest_llmfault._reports import plain
 
 _FLAG = "--llmfault-sweep"
 _NOTHING = (
@@ -72,6 +76,8 @@ def _faults(config: pytest.Config) -> list[Fault]:
 
 def _command(config: pytest.Config, test: str, kind: str) -> str:
     file, _, name = test.partition("::")
+    if plain(name) != name:  # masked, it would select nothing
+        name = name.partition("[")[0]
     path = Path(os.path.relpath(config.rootpath / file, config.invocation_params.dir)).as_posix()
     return shlex.join(["pytest", f"{path}::{name}", f"{_FLAG}={kind}"])
 
@@ -99,24 +105,33 @@ class _Sweeping:
         for item, exemption in self._watch.found.items():
             if 0 < (self._config.getoption("maxfail") or 0) <= failures:
                 break
-            file, _, name = item.nodeid.partition("::")
-            nodeid = f"{file}::llmfault-sweep::{name}"
-            location = (*item.location[:2], f"llmfault-sweep.{item.location[2]}")
-            item.ihook.pytest_runtest_logstart(nodeid=nodeid, location=location)
-            started = real_monotonic()
-            swept = Swept(test=item.nodeid, shortfall=exemption) if exemption else self._sweep(item)
-            reports = self._reports(nodeid, location, swept, real_monotonic() - started)
-            for report in reports:
-                failures += report.failed
-                pytest_private.log_late_report(item, report)
-            item.ihook.pytest_runtest_logfinish(nodeid=nodeid, location=location)
+            failures += self._sweep_and_log(item, exemption)
 
-    def _sweep(self, item: pytest.Item) -> Swept:
+    def _sweep_and_log(self, item: pytest.Item, exemption: str) -> bool:
+        """Returns whether the sweep of this test fails."""
+        test = name_of(item)
+        nodeid = test.replace("::", "::llmfault-sweep::", 1)
+        location = (*item.location[:2], f"llmfault-sweep.{item.location[2]}")
+        gatherer = self._config.pluginmanager.get_plugin("llmfault-gatherer")
+        root = self._config.rootpath
+        share = SweepShare(test, self._text, gatherer.mask, root) if gatherer else None
+        item.ihook.pytest_runtest_logstart(nodeid=nodeid, location=location)
+        started = real_monotonic()
+        swept = Swept(test=test, shortfall=exemption) if exemption else self._sweep(item, share)
+        setup, call, teardown = self._reports(nodeid, location, swept, real_monotonic() - started)
+        if share and swept.runs:
+            setattr(call, ENTRY, json.dumps(share.entry(nodeid, call.outcome)))
+        for report in setup, call, teardown:
+            pytest_private.log_late_report(item, report)
+        item.ihook.pytest_runtest_logfinish(nodeid=nodeid, location=location)
+        return call.failed
+
+    def _sweep(self, item: pytest.Item, share: SweepShare | None) -> Swept:
         assert isinstance(item, pytest.Function)
-        reruns = Reruns(item)
+        reruns, observer = Reruns(item), share.add if share else None
         try:
             with reruns.active():
-                return self._sweeper.sweep(item.nodeid, reruns, self._show_progress)
+                return self._sweeper.sweep(name_of(item), reruns, self._show_progress, observer)
         finally:
             self._show(" " * 20)
 
@@ -173,7 +188,7 @@ class _Gathering:
         if hasattr(report, "llmfault_swept"):
             self._results.append(Swept.from_json(report.llmfault_swept))
         elif hasattr(report, "llmfault_awaits_sweep") and self._session:
-            self._awaited.add(report.nodeid)
+            self._awaited.add(report.llmfault_awaits_sweep)
             self._session.testscollected += 1  # so that pytest's percentage includes the sweep
 
     @pytest.hookimpl(tryfirst=True)

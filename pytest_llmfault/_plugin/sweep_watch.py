@@ -1,24 +1,21 @@
 """Notices which tests make LLM requests, and changes nothing about their ordinary run."""
 
-import json
-from collections.abc import Callable, Generator
-from contextlib import ExitStack, suppress
+from collections.abc import Generator
 from dataclasses import dataclass
-from functools import partial, wraps
-from types import ModuleType
 from typing import Any
 from urllib.parse import urlsplit
 
 import pytest
-import wrapt
 
 from pytest_llmfault import _wire
 from pytest_llmfault._clock import RealClock
 from pytest_llmfault._harness.simulation import hosts_for
 from pytest_llmfault._intercept.patches import active_provider
+from pytest_llmfault._intercept.watching import Tap
 from pytest_llmfault._model.project import projects
 from pytest_llmfault._plugin.configuration import HARNESS, IN_USE, is_under_given
 from pytest_llmfault._plugin.markers import markers_of
+from pytest_llmfault._plugin.report_gathering import name_of
 
 __tracebackhide__ = True
 
@@ -40,15 +37,7 @@ class Watch:
         self._hosts = hosts_for(tuple(projects[-1].hosts.items()))
         self._outer_provider = active_provider()
         self._test: _Watched | None = None
-        self._undo = ExitStack()
-        self._closed = False
-        wrapt.register_post_import_hook(self._patch_httpx, "httpx2")
-        wrapt.register_post_import_hook(self._patch_httpx, "httpx")
-        wrapt.register_post_import_hook(self._patch_aiohttp, "aiohttp")
-
-    def close(self) -> None:
-        self._closed = True
-        self._undo.close()
+        self.close = Tap(self._note).close
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None, None, None]:
@@ -75,47 +64,8 @@ class Watch:
                 self._test = None
                 if test.passed and test.made_request:
                     self.found[item] = _exemption(item) or test.exemption
-                    report.llmfault_awaits_sweep = True
+                    report.llmfault_awaits_sweep = name_of(item)
         return report
-
-    def _patch_httpx(self, httpx: ModuleType) -> None:
-        def see(request: Any) -> None:
-            if _wire.may_be_llm(request.method, request.url.path):
-                with suppress(httpx.RequestNotRead):
-                    self._note(request.method, str(request.url), request.content)
-
-        self._patch(httpx.Client, "_send_single_request", see)
-        self._patch(httpx.AsyncClient, "_send_single_request", see)
-
-    def _patch_aiohttp(self, aiohttp: ModuleType) -> None:
-        def see(method: str, url: object, **options: Any) -> None:
-            if _wire.may_be_llm(method, urlsplit(str(url)).path):
-                body = options.get("data") or json.dumps(options.get("json"), default=str)
-                if isinstance(body, str | bytes):
-                    self._note(method, str(url), body.encode() if isinstance(body, str) else body)
-
-        # Above `_request`, which vcrpy replaces.
-        self._patch(aiohttp.ClientSession, "request", see)
-        self._patch(aiohttp.ClientSession, "post", partial(see, "POST"))
-
-    def _patch(self, cls: type, name: str, see: Callable[..., None]) -> None:
-        if self._closed:
-            return
-        original = getattr(cls, name)
-
-        @wraps(original)
-        def watching(client: object, *args: Any, **kwargs: Any) -> Any:
-            if self._test:
-                with suppress(TypeError, ValueError):  # bad arguments are the library's to refuse
-                    see(*args, **kwargs)
-            return original(client, *args, **kwargs)
-
-        def restore() -> None:
-            if getattr(cls, name) is watching:
-                setattr(cls, name, original)
-
-        setattr(cls, name, watching)
-        self._undo.callback(restore)
 
     def _note(self, method: str, url: str, body: bytes) -> None:
         test, provider, parts = self._test, active_provider(), urlsplit(url)

@@ -43,14 +43,13 @@ def entry_data(
     base = root or Path.cwd()
     findings: list[Data] = []
     scenarios: list[Data] = []
-    blamed: list[Finding] = []
     for index, exhibit in enumerate(exhibits):
         own = []
         for cases in _by_rule(exhibit.findings):
             # An error that did not fail its test was expected, by `pytest.raises` or `xfail`.
             caught = cases[0].level == "error" and outcome != "failed"
             own.append({"scenario": index, **_finding(cases, mask, base), "caught": caught})
-            blamed += (case for case in cases if case.level == "error" and not caught)
+            tally.blame(case for case in cases if case.level == "error" and not caught)
         findings += own
         scenarios.append(_scenario(exhibit, own, mask))
     loads = [load for each in scenarios if each["history"] for load in each["history"]["loads"]]
@@ -60,7 +59,7 @@ def entry_data(
         "failure": None if failure is None else mask.text(failure, _LONGEST_CODE),
         "runs": tally.runs,
         "flags": [flag for load in loads for flag in load["metrics"]["flags"]],
-        "targets": tally.data(mask, blamed),
+        "targets": tally.data(mask),
         "findings": findings,
         "scenarios": scenarios,
     }

@@ -22,6 +22,7 @@ class Tally:
     def __init__(self) -> None:
         self.runs = 0
         self._kinds: dict[str, Counter[str]] = defaultdict(Counter)
+        self._broken: dict[str, set[str]] = defaultdict(set)
 
     def count(self, record: Record) -> None:
         self.runs += 1
@@ -30,20 +31,21 @@ class Tally:
         for run in record.tool_runs:
             self._kinds[f"{TOOL}/{run.name}"][_kind(run.fault)] += 1
 
-    def data(self, mask: Mask, errors: Iterable[Finding]) -> list[Data]:
-        broken: dict[str, set[str]] = defaultdict(set)
+    def blame(self, errors: Iterable[Finding]) -> None:
         for error in errors:
             met = {(_target(each), _kind(each.fault)) for each in error.attempts if each.fault}
             # Of several faults in the evidence, any may be innocent.
             if len(met) == 1:
                 target, kind = met.pop()
-                broken[target].add(kind)
+                self._broken[target].add(kind)
+
+    def data(self, mask: Mask) -> list[Data]:
         return [
             {
                 "target": mask.text(target),
                 "requests": kinds.total(),
                 "tested": {kind: kinds[kind] for kind in sorted(kinds) if kind != "ok"},
-                "broken": sorted(broken[target] - {"ok"}),
+                "broken": sorted(self._broken[target] - {"ok"}),
             }
             for target, kinds in sorted(self._kinds.items())
         ]

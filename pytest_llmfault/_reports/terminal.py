@@ -1,5 +1,6 @@
 """A report document as lines for a terminal."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from itertools import groupby
 from textwrap import wrap
@@ -39,12 +40,28 @@ def _findings(document: Data) -> Iterator[Line]:
         yield Line(heading, "red" if level == "error" else "yellow")
         yield from _field("Expected", first["expected"])
         yield from _field("Observed", first["observed"])
-        if site := first["site"]:
-            yield from _field("At", f"{site['file']}:{site['line']} in {site['function']}")
+        by_place = defaultdict(list)
+        for case in cases:
+            by_place[_place(case)].append(document["tests"][case["test"]]["id"])
+        place, *others = by_place
+        yield from _field("At", place)
         yield from _field("Fix", first["fix"])
-        names = list(dict.fromkeys(document["tests"][case["test"]]["id"] for case in cases))
-        for index, name in enumerate(_some(names)):
-            yield from _field("" if index else "In", name)
+        yield from _tests(by_place[place])
+        for other in others[: _MOST_LISTED - 1]:
+            yield from _field("Also at", other or "no line of the application")
+            yield from _tests(by_place[other])
+        if more := others[_MOST_LISTED - 1 :]:
+            yield from _field("Also at", count(len(more), "more place"))
+
+
+def _place(finding: Data) -> str:
+    site = finding["site"]
+    return f"{site['file']}:{site['line']} in {site['function']}" if site else ""
+
+
+def _tests(names: list[str]) -> Iterator[Line]:
+    for index, name in enumerate(_some(list(dict.fromkeys(names)))):
+        yield from _field("" if index else "In", name)
 
 
 def _flags(document: Data) -> Iterator[Line]:

@@ -59,6 +59,22 @@ def test_unrelated():
     assert [(each["attempts"], each["cases"]) for each in document["findings"]] == [([1, 2], 1)]
 
 
+def test_each_place_that_breaks_a_rule_is_listed_with_its_own_tests(project):
+    code = """
+def here(): return {}[0]
+def there(): return {}[1]
+
+@pytest.mark.parametrize("app", [here, there])
+def test_it(llmfault, app):
+    llmfault.run(app)
+    llmfault.check()
+"""
+    result, _ = run(project, code, "--llmfault-report")
+    result.stdout.fnmatch_lines(["*= llmfault report =*", "    At:       test_app.py:* in here"])
+    listing = ["    In: *here?", "    Also at:  test_app.py:* in there", "    In: *there?"]
+    result.stdout.fnmatch_lines(listing, consecutive=True)
+
+
 def test_an_expected_error_is_no_finding_and_any_failure_shows(project):
     _, document = run(
         project,
@@ -123,12 +139,41 @@ def test_policy(llmfault):
         assert {*finding["attempts"]} <= {a["number"] for a in scenario["history"]["attempts"]}
 
 
-def test_a_failed_sweep_shows(project):
-    code = "def test_chat(llmfault):\n    assert chat(timeout=None)"
-    result, document = run(project, code, "--llmfault-sweep=hang")
-    assert result.ret == 1
-    (failed,) = [test for test in document["tests"] if test["outcome"] == "failed"]
-    assert "no-timeout" in failed["failure"]
+SWEPT = """
+from tests.sdks import completion, httpx
+
+def ask(**options):
+    transport = httpx.MockTransport(lambda _: httpx.Response(200, json=completion("Hello")))
+    return chat(http_client=httpx.Client(transport=transport), max_retries=0, **options)
+
+def test_bug(): ask(timeout=None)
+def test_fine(): ask(timeout=5)
+"""
+
+
+def test_a_sweep_brings_its_findings_and_its_faults(project):
+    flag = "--llmfault-sweep=hang,connect_timeout,auth_error"
+    result, document = run(project, SWEPT, flag, "--llmfault-report")
+    result.stdout.fnmatch_lines(["2 tests (1 failed), 12 runs: 1 error, 0 warnings"])
+    (target,) = document["faults"]["targets"]
+    assert target["tested"] == {"connect_timeout": 4, "hang": 4, "auth_error": 4}
+    assert target["broken"] == ["connect_timeout", "hang"]
+    (finding,) = document["findings"]
+    test = document["tests"][finding["test"]]
+    assert (finding["rule"], test["id"]) == ("no-timeout", "test_app.py::llmfault-sweep::test_bug")
+    scenario = test["scenarios"][finding["scenario"]]
+    assert scenario["history"]["attempts"][0]["endless"]
+    assert scenario["reproduction"].endswith("::test_bug --llmfault-sweep=connect_timeout")
+
+
+def test_a_finding_that_the_baseline_accepts_is_not_reported(project):
+    baseline = "--llmfault-baseline=b.json", "--llmfault-update-baseline"
+    run(project, SWEPT, "--llmfault-sweep=hang", *baseline)
+    _, document = run(project, SWEPT, "--llmfault-sweep=hang,connect_timeout", baseline[0])
+    (target,) = document["faults"]["targets"]
+    assert (target["tested"]["hang"], target["broken"]) == (4, ["connect_timeout"])
+    _, document = run(project, SWEPT, "--llmfault-sweep=hang", baseline[0])
+    assert (document["findings"], document["summary"]["failed"]) == ([], 0)
 
 
 def test_text_stays_text_and_keys_stay_out(project):

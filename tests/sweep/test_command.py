@@ -1,5 +1,6 @@
 """The flags, the reports, and the sample suite."""
 
+import json
 import shlex
 import shutil
 from pathlib import Path
@@ -18,6 +19,12 @@ def test_left_out(): app.ask()
 
 def summary(result):
     return result.stdout.str().partition("= llmfault sweep =")[2].partition("short test summ")[0]
+
+
+def swept_in_report(project):
+    """Without the test that runs in real time, which never repeats."""
+    report = json.loads((project.path / "report.json").read_text())
+    return report | {"tests": [test for test in report["tests"] if "sweep" in test["id"]]}
 
 
 def cases(path):
@@ -78,6 +85,12 @@ def test_progress_junit_and_the_command_to_rerun(sweep, project):
     again.stdout.fnmatch_lines(["1 test swept in 2 runs: 2 with a finding."])
 
 
+def test_the_command_to_rerun_works_without_a_key_in_a_parameter(sweep):
+    tests = "@pytest.mark.parametrize('p', ['sk-' + 'a1' * 12])\ndef test_it(p): app.shout(p)"
+    result = sweep(tests, "refusal")
+    assert "Rerun:  pytest test_it.py::test_it --llmfault-sweep=refusal" in summary(result)
+
+
 def test_exitfirst_stops_the_sweep(sweep):
     result = sweep(MIXED, "refusal", "-x")
     result.stdout.fnmatch_lines(["The sweep was cut short, with 2 tests to go."])
@@ -87,13 +100,23 @@ def test_exitfirst_stops_the_sweep(sweep):
 @pytest.mark.slow
 def test_xdist_gives_the_same(project, write):
     write(MIXED)
-    flag = "--llmfault-sweep=refusal,permanent"
-    alone = project.runpytest(flag, "--junitxml=alone.xml")
-    shared = project.runpytest_subprocess(flag, "--junitxml=shared.xml", "-n2")
+    flags = "--llmfault-sweep=refusal,permanent", "--llmfault-json=report.json"
+    alone = project.runpytest(*flags, "--junitxml=alone.xml")
+    report = swept_in_report(project)
+    shared = project.runpytest_subprocess(*flags, "--junitxml=shared.xml", "-n2")
+    assert swept_in_report(project) == report
     assert "unexpected-error" in summary(alone)
     assert summary(shared).replace("shared.xml", "alone.xml") == summary(alone)
     assert cases(project.path / "shared.xml") == cases(project.path / "alone.xml")
     assert shared.ret == alone.ret == 1
+
+
+@pytest.mark.slow
+def test_the_command_to_rerun_leaves_out_xdists_group(project, write):
+    write("@pytest.mark.xdist_group('db')\ndef test_bug(): app.shout()")
+    result = project.runpytest_subprocess("--llmfault-sweep=refusal", "-n1", "--dist=loadgroup")
+    assert "Rerun:  pytest test_it.py::test_bug --llmfault-sweep=refusal" in summary(result)
+    assert "cut short" not in summary(result)
 
 
 @pytest.mark.slow

@@ -100,7 +100,7 @@ def test_warnings_and_ignored_rules_fail_nothing(sweep):
     result = sweep(
         "def test_it(): app.stubborn(3)", "server_error,auth_error", *ignore, app=RETRYING
     )
-    result.stdout.fnmatch_lines(["Warning: app.py:* in ask: no-backoff"])
+    result.stdout.fnmatch_lines(["Warning: app.py:* in ask: no-backoff", "  Fix:    *"])
     assert_clean(result, "4 survived")
 
 

@@ -37,7 +37,11 @@ function ruleCard(findings, index) {
       findingFacts(finding, finding.fix !== fix && finding.fix),
       scenarioView(test.scenarios[finding.scenario], [finding]),
     ];
-    return lazy("row", el("code", test.id), build, place === 0 && index < 2 && level === "error");
+    // One test may break a rule in several ways.
+    const { title } = test.scenarios[finding.scenario];
+    const isShared = findingsOf.get(test).some((other) => other !== finding && other.rule === rule);
+    const summary = [el("code", test.id), isShared && el("span.quiet", title)];
+    return lazy("row", summary, build, place === 0 && index < 2 && level === "error");
   };
   return el(
     `article.card.${level}`,
