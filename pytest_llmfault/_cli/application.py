@@ -9,6 +9,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from importlib.machinery import PathFinder
 from pathlib import PurePath
 from textwrap import fill
 from typing import Any, TextIO
@@ -38,7 +39,13 @@ def checked_name(text: str) -> str:
     """`module:name`. A shell completes paths, so `pkg/app.py:name` is taken too."""
     module, _, name = text.rpartition(":")
     if module.endswith(".py"):
-        module = ".".join(PurePath(os.path.relpath(module)).with_suffix("").parts)
+        path = PurePath(os.path.relpath(module))
+        if path.stem.isidentifier() and not all(map(str.isidentifier, path.parent.parts)):
+            raise refusal(
+                f"{module} cannot be imported from here. Run this in {path.parent}, as"
+                f" {path.stem}:{name}."
+            )
+        module = ".".join(path.with_suffix("").parts)
     if not all(part.isidentifier() for part in f"{module}.{name}".split(".")):
         raise refusal(f"Cannot read {text!r} as a module and a name in it.")
     return f"{module}:{name}"
@@ -74,7 +81,18 @@ def _import(module: str) -> object:
         missing = error.name if isinstance(error, ModuleNotFoundError) else None
         if missing and f"{module}.".startswith(f"{missing}."):
             raise refusal(f"There is no module {missing!r} here.") from None
-        raise refusal(f"Importing {module} raised {describe(error)}.") from None
+        advice = _where_to_run(module, missing) if missing else []
+        raise refusal(f"Importing {module} raised {describe(error)}.", *advice) from None
+
+
+def _where_to_run(module: str, missing: str) -> list[str]:
+    """For a script that imports its neighbours, or a package under src/."""
+    parts = module.split(".")
+    for depth in range(1, len(parts)):
+        folder = os.path.join(*parts[:depth])
+        if PathFinder.find_spec(missing.partition(".")[0], [folder]):
+            return [f"It is in {folder}: run this there, on {'.'.join(parts[depth:])}."]
+    return []
 
 
 @contextmanager

@@ -69,7 +69,7 @@ def _row(cells: Sequence[str], widths: Sequence[int], mark: str) -> Iterator[str
 
 
 def _wrapped(text: str, width: int, hanging: str = "") -> list[str]:
-    return wrap(plain(text), width, subsequent_indent=hanging)
+    return wrap(plain(text), width, subsequent_indent=hanging, break_on_hyphens=False)
 
 
 def _findings(cases: Sequence[Case]) -> Iterator[str]:

@@ -37,7 +37,8 @@ def numbered(prompts: Sequence[str]) -> tuple[str, ...]:
 
 
 def twins(first: str, second: str) -> tuple[tuple[str, str], ...]:
-    """Pairs of long prompts that differ only at the end, at the start, and in the middle."""
+    """Pairs of long prompts that differ only at the end, start or middle, or in their order."""
     filler = FILLER * FILLER_TIMES
     frames = ((filler, ""), ("", f" {filler}"), (filler, f" {filler}"))
-    return tuple((before + first + after, before + second + after) for before, after in frames)
+    pairs = [(before + first + after, before + second + after) for before, after in frames]
+    return (*pairs, (f"{first} {filler}{second}", f"{second} {filler}{first}"))

@@ -50,6 +50,24 @@ def default_stamina():
     return retry(lambda prompt: app.complete(GPT, prompt))
 
 
+def own_deadline():
+    app = App()
+
+    def ask(prompt):
+        end = time.monotonic() + 25
+        for wait in (1, 2, 4, None):
+            try:
+                return app.complete(GPT, prompt)
+            except openai.APIError as error:
+                pause = wait and is_transient(error) and (retry_after(error) or wait)
+                if not pause or time.monotonic() + pause >= end:
+                    raise
+                time.sleep(pause)
+        return None
+
+    return ask
+
+
 def no_retries():
     app = App()
     return lambda prompt: app.complete(CLAUDE, prompt)

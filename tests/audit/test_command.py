@@ -179,6 +179,7 @@ def make_app():
         (NAIVE, "app", "Cannot read 'app'"),
         (NAIVE, "ap:make_app", "There is no module 'ap'"),
         (NAIVE, "app.py:makeapp", "Did you mean 'make_app'?"),
+        (NAIVE, "../other/app.py:make_app", "Run this in ../other, as app:make_app."),
         (NAIVE, "app:client", "cannot be called"),
         (NAIVE, "app:complete", "The factory takes arguments"),
         ("import missing", "app:make_app", "No module named 'missing'\") at app.py:1"),
@@ -198,6 +199,14 @@ def test_a_wrong_application_gets_a_short_message(audit, source, factory, messag
     assert SHAPE in errors
     assert "Traceback" not in errors
     assert len(errors.splitlines()) < 15
+
+
+@pytest.mark.parametrize("wanted", ["neighbour", "stranger"])
+def test_a_script_that_imports_its_neighbour_is_told_where_to_run(audit, project, wanted):
+    project.makepyfile(**{"scripts/bot": f"import {wanted}", "scripts/neighbour": ""})
+    status, _, errors = audit("", factory="scripts/bot.py:make_app")
+    assert status == 2
+    assert ("It is in scripts: run this there, on bot." in errors) == (wanted == "neighbour")
 
 
 def test_state_that_outlives_the_factory_is_named(audit):

@@ -32,6 +32,7 @@ OTHERS = {
     "cookbook": ([Retry(7, backoff=Backoff(1, min=1, max=20, scale=(0, 1)))], ""),
     "linear": ([Retry(6)], "no exponential curve gives 1 s, 2 s, 3 s, 4 s and 5 s"),
     "before_delay": ([Retry(5, backoff=Backoff(0.5), deadline=70)], "no max="),
+    "own_deadline": ([Retry(4, backoff=Backoff(1), deadline=25)], ""),
     "own_generator": ([Retry(4)], "a loose fit"),
     "whole_seconds": ([Retry(3)], "a loose fit"),
     "default_stamina": ([Retry(10, backoff=Backoff(0.1, max=5, jitter=1), deadline=45)], ""),

@@ -1,12 +1,13 @@
 import asyncio
 import contextlib
+import time
 
 import openai
 import pytest
 
 from pytest_llmfault import NotExercised, SpecViolation, faults
 from pytest_llmfault.specs import Backoff, Retry
-from tests.checks.apps import async_gpt, claude, found, gpt, retrying, sdk_retrying
+from tests.checks.apps import async_gpt, chain, claude, found, gpt, retrying, sdk_retrying
 
 DOWN = faults.unavailable(times=None)
 LIMIT = faults.rate_limit(retry_after=30)
@@ -100,3 +101,17 @@ def test_a_retry_may_wait_out_another_requests_retry_after(llmfault, wait, rules
     llmfault.run(gpt, "one")
     llmfault.run(retrying(gpt, [wait]), "two")
     assert [rule for rule in found(llmfault, DOUBLING) if rule != "retry-missing"] == rules
+
+
+@pytest.mark.parametrize(("failures", "rules"), [(1, []), (2, ["retry-missing"])])
+def test_a_chain_that_is_retried_whole_may_end_at_an_earlier_target(llmfault, failures, rules):
+    def ask(prompt):
+        with contextlib.suppress(Exception):
+            return chain(gpt, claude)(prompt)
+        time.sleep(1)
+        return gpt(prompt)
+
+    llmfault.inject(faults.unavailable(times=failures), target="openai")
+    llmfault.inject(DOWN, target="anthropic")
+    llmfault.run(ask, "hi")
+    assert found(llmfault, Retry(2)) == rules

@@ -60,3 +60,22 @@ def test_a_blocked_loop_explains_only_the_limits_that_it_breaks(llmfault, limit,
                     raise
 
     assert set(broken(llmfault, Blocking.make_app, specs.Timeouts(total=5))) == rules
+
+
+@pytest.mark.parametrize(
+    ("key", "rules"),
+    [(str, []), (len, ["wrong-answer"]), (lambda p: frozenset(p.split()), ["wrong-answer"])],
+    ids=["whole", "length", "words"],
+)
+def test_a_cache_key_must_keep_the_order_of_words(llmfault, key, rules):
+    def make_app():
+        client, cache = App(), {}
+
+        def ask(prompt):
+            if key(prompt) not in cache:
+                cache[key(prompt)] = client.complete(GPT, prompt)
+            return cache[key(prompt)]
+
+        return ask
+
+    assert broken(llmfault, make_app) == rules

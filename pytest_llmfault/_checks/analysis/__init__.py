@@ -177,6 +177,15 @@ class Analysis:
             and abs(winner.first.started - leg.first.started) <= self.instant
         )
 
+    def was_overtaken(self, leg: Leg) -> bool:
+        """Whether the chain was retried as a whole, and an earlier target then answered."""
+        winner = self._winners.get(leg.topic)
+        return winner is not None and (
+            winner.first.number < leg.last.number < winner.last.number
+            and winner.last.actor == leg.last.actor
+            and winner.destination != leg.destination
+        )
+
     @cached_property
     def _winners(self) -> dict[int, Leg]:
         return {leg.topic: leg for leg in self.legs if leg.last.outcome == "ok"}

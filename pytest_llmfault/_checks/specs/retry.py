@@ -249,7 +249,9 @@ class _Judge:
             yield "stops at max_attempts"
         elif reason := self._reason_to_stop(leg):
             yield reason
-        elif not leg.maybe_longer and not self.analysis.lost_race(leg):
+        elif not (
+            leg.maybe_longer or self.analysis.lost_race(leg) or self.analysis.was_overtaken(leg)
+        ):
             retried = {fault_met(resend.failed) for resend in leg.resends}
             kinds = {fault.kind for fault in retried if fault}
             fault = fault_met(last)

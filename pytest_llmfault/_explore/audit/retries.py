@@ -178,7 +178,12 @@ class _Probe:
             if gives_up(LONGEST) and not gives_up(_BRIEF):
                 limit = find_limit(bisecting(gives_up)) or LONGEST
                 # Some libraries count the coming wait against the deadline.
-                return min(limit, tidy(limit + sum(waits[needed - 2 :][:1]), 1), key=_oddness)
+                with_wait = tidy(limit + sum(waits[needed - 2 :][:1]), 1)
+                best = min(limit, with_wait, key=_oddness)
+                # Retry-After is sent in whole seconds, so a limit that excludes its end reads low.
+                if needed == 3 and best > 10 and best % 5 and (with_wait + 1) % 5 == 0:
+                    return with_wait + 1
+                return best
         return None
 
 
