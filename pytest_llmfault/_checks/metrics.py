@@ -16,9 +16,10 @@ from pytest_llmfault._checks.breaker_changes import (
     breaker_changes,
     traffic_by_target,
 )
-from pytest_llmfault._checks.rules import seconds
+from pytest_llmfault._checks.rules import count, seconds
 from pytest_llmfault._checks.spec import label_of
 from pytest_llmfault._checks.specs.breaker_events import Refused
+from pytest_llmfault._checks.specs.tools_stops import calls_with_tool_faults, early_stop
 from pytest_llmfault._checks.tiers import inferred_tier
 from pytest_llmfault._model.events import Attempt, Record
 
@@ -40,7 +41,7 @@ class Metrics:
     p50: float | None
     p95: float | None
     p99: float | None
-    healthy_p95: float | None  # of the calls whose every request succeeded
+    healthy_p95: float | None  # of the calls that met no fault, in a request or a tool
     tiers: dict[str, float]
     tokens: int
     wasted_tokens: int  # spent on replies that were broken, abandoned or beaten in a race
@@ -76,7 +77,7 @@ class Metrics:
             "fallback rate": f"{self.fallback_rate:.0%}",
             "breaker changes": f"{len(self.breaker_changes)}",
             "tokens": f"{self.tokens} ({self.wasted_tokens} wasted)",
-            "peak": f"{self.peak_rps} requests a second, {self.peak_concurrency} at once",
+            "peak": f"{count(self.peak_rps, 'request')} a second, {self.peak_concurrency} at once",
         }
         lines = [f"{name:<16} {value}" for name, value in rows.items()]
         return "\n".join([*lines, *(f"! {flag}" for flag in self.flags)])
@@ -90,6 +91,8 @@ def measure(
     analysis: Analysis | None = None,
 ) -> Metrics:
     """Of all that began between the two orders of `during`."""
+    if tier is not None and not callable(tier):
+        raise TypeError(f"tier={tier!r} must be a function from a call's result to its tier.")
     analysis = analysis or Analysis(record)
     began, ended = during
     attempts = [a for a in record.attempts if began < a.start_order < ended]
@@ -98,6 +101,7 @@ def measure(
     calls = [one.call for one in served]
     durations = sorted(call.duration for call in calls)
     healthy = [call for call in calls if call.attempts and all(map(_is_clean, call.attempts))]
+    healthy = [call for call in healthy if call.number not in calls_with_tool_faults(analysis)]
     tiers = Counter(_tier(one, analysis, tier) for one in served)
     since = attempts[0].started if attempts else math.inf
     return Metrics(
@@ -111,7 +115,7 @@ def measure(
         p95=_percentile(durations, 95),
         p99=_percentile(durations, 99),
         healthy_p95=_percentile(sorted(call.duration for call in healthy), 95),
-        tiers={name: count / len(calls) for name, count in tiers.most_common()},
+        tiers={name: number / len(calls) for name, number in tiers.most_common()},
         tokens=sum(map(_tokens, attempts)),
         wasted_tokens=sum(_tokens(a) for a in attempts if _was_wasted(a, analysis)),
         peak_rps=_peak_rps(attempts),
@@ -125,7 +129,9 @@ def _is_clean(attempt: Attempt) -> bool:
 
 def _tier(served: Served, analysis: Analysis, tier: Callable[[Any], object] | None) -> str:
     if tier is None or served.failed:
-        return inferred_tier(served, analysis)
+        inferred = inferred_tier(served, analysis)
+        is_partial = inferred in ("full", "static") and early_stop(served, analysis)
+        return "partial" if is_partial else inferred
     return label_of(tier(served.call.value), _TIERS)
 
 

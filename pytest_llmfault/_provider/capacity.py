@@ -9,7 +9,7 @@ from typing import NamedTuple
 from pytest_llmfault import _wire
 from pytest_llmfault._model.messages import Request
 from pytest_llmfault._model.responses import Response
-from pytest_llmfault._model.targets import Target
+from pytest_llmfault._model.targets import TOOL, Target
 
 _MINUTE = 60
 
@@ -70,6 +70,11 @@ class Capacity:
         tpm: int | None,
         context_window: int | None,
     ) -> None:
+        if target.provider == TOOL:
+            raise ValueError(
+                "simulate() is for providers, not tools. To slow tools down, write"
+                " outage(faults.latency(seconds), target='tool')."
+            )
         rates = {"rate_limit": rpm, "token_rate_limit": tpm}
         windows = {kind: _Window(limit) for kind, limit in rates.items() if limit}
         self._limits[target] = _Limits(latency, context_window, windows)

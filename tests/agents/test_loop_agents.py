@@ -4,6 +4,7 @@ from hypothesis import settings
 from fixtures.tool_agents import buggy_loop, hardened_loop
 from fixtures.tool_agents.shop import SPECS, Shop, clerk
 from pytest_llmfault import NotExercised, SpecViolation, specs, strategies
+from tests.agents.loops import gets, loop, watch
 from tests.agents.points import (
     BUDGET,
     DEGRADATION,
@@ -89,6 +90,26 @@ def test_verify_finds_every_bug_of_the_buggy_loop(llmfault):
 def test_verify_makes_a_synthetic_model_call_a_tool(llmfault):
     with pytest.raises(SpecViolation, match="tools-too-few-attempts"):
         verify(llmfault, buggy_loop.Agent, specs.Tools(max_attempts=3), examples=1)
+
+
+@pytest.mark.slow
+def test_verify_tries_an_error_that_is_not_the_networks(llmfault):
+    def catching_too_little(run):
+        def call(tool_call):
+            try:
+                return run(tool_call)
+            except (OSError, LookupError, TypeError, ValueError) as error:
+                return f"Error: {error!r}"
+
+        return call
+
+    llmfault.reply(lambda request: "Done." if len(request.messages) > 1 else gets("a"))
+    with pytest.raises(SpecViolation, match="tools-failure-not-fed-back"):
+        llmfault.verify(
+            lambda: loop(watch(llmfault), guard=catching_too_little, turns=2),
+            specs.Tools(),
+            settings=settings(max_examples=1, database=None, phases=["generate"]),
+        )
 
 
 @pytest.mark.slow

@@ -263,6 +263,17 @@ def test_a_promise_about_runs_needs_a_run(llmfault):
         llmfault.check(Tools(max_attempts=3))
 
 
+@pytest.mark.parametrize("kind", ["unknown_tool", "bad_tool_arguments"])
+def test_tools_that_nobody_watches_exercise_nothing(llmfault, kind):
+    llmfault.inject(kind)
+    llmfault.reply(gets("a"), gets("a"), "Done.", gets("a"), "Done.")
+    llmfault.run(loop({"get": get}), "hi")
+    with pytest.raises(NotExercised, match=r"llmfault\.tool"):
+        llmfault.check(Tools())
+    llmfault.run(loop(watch(llmfault)), "hi again")
+    assert found(llmfault, Tools()) == []
+
+
 def test_a_tool_in_once_must_be_watched(llmfault):
     llmfault.reply(gets("a"), PAY, "Done.")
     llmfault.run(loop({"get": llmfault.tool(get, tool_error()), "pay": pay}), "hi")
@@ -273,7 +284,8 @@ def test_a_tool_in_once_must_be_watched(llmfault):
 
 
 @pytest.mark.parametrize(
-    "arguments", [{"max_attempts": 0}, {"timeout": -1}, {"feed_back": "yes"}, {"once": [pay]}]
+    "arguments",
+    [{"max_attempts": 0}, {"timeout": -1}, {"timeout": 0}, {"feed_back": "yes"}, {"once": [pay]}],
 )
 def test_bad_arguments_are_named(arguments):
     with pytest.raises((TypeError, ValueError), match=f"{next(iter(arguments))}="):

@@ -40,6 +40,7 @@ def scenarios(spec: "Tools", terrain: Terrain) -> Iterator[Scenario]:
 def _troubles(spec: "Tools", target: str) -> Iterator[tuple[str, Action]]:
     yield "a tool that fails once", Inject((faults.tool_error(),), target)
     yield "a tool that is down", Outage(faults.tool_error(), target)
+    yield "a tool with a bug", Inject((faults.tool_error(RuntimeError),), target)
     yield "a tool that fails after its work", Inject((faults.tool_error(after=True),), target)
     if spec.max_attempts and spec.max_attempts > 2:
         script = (faults.tool_error(times=spec.max_attempts - 1),)

@@ -11,6 +11,7 @@ from pytest_llmfault._checks.analysis.provenance import Served
 from pytest_llmfault._checks.defaults import conduct
 from pytest_llmfault._checks.rules import Breach, Rule, describe_failure
 from pytest_llmfault._checks.spec import Evidence, Excused, Spec
+from pytest_llmfault._checks.specs.tools_stops import calls_with_tool_faults, early_stop
 from pytest_llmfault._checks.tiers import inferred_tier
 from pytest_llmfault._model.events import Attempt
 from pytest_llmfault._model.validation import check_choice
@@ -49,7 +50,7 @@ class Logged(Spec):
     rules = (SILENT_FALLBACK, SILENT_DEGRADATION, SILENT_FAILURE)
 
     def __post_init__(self) -> None:
-        if not isinstance(self.level, int):
+        if not isinstance(self.level, int) or isinstance(self.level, bool) or self.level < 0:
             check_choice("log level", str(self.level).upper(), logging.getLevelNamesMapping())
 
     @property
@@ -105,10 +106,13 @@ def _outcome(served: Served, analysis: Analysis) -> _Event | None:
     failures = tuple(attempt for attempt in call.attempts if fault_met(attempt))[-1:]
     # With no request of its own, only a breaker that earlier failures opened can be the cause.
     is_shut_out = not call.attempts and analysis.first_trouble < call.start_order
-    if not failures and not is_shut_out:
-        return None
-    if served.failed:
+    is_troubled = bool(failures) or is_shut_out
+    if served.failed and (is_troubled or call.number in calls_with_tool_faults(analysis)):
         return SILENT_FAILURE, "failed", failures
+    if cause := early_stop(served, analysis):
+        return SILENT_DEGRADATION, f"stopped {cause}", tuple(call.attempts[-1:])
+    if not is_troubled:
+        return None
     tier = inferred_tier(served, analysis)
     if tier == "full" or (is_shut_out and tier != "static"):
         return None

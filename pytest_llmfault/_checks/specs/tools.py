@@ -24,10 +24,10 @@ from pytest_llmfault._checks.specs.tools_jobs import (
     end_of_run,
     episodes,
     has_results,
+    run_has_failed,
     was_slow,
 )
 from pytest_llmfault._model.events import Attempt, ToolRun
-from pytest_llmfault._model.faults import ToolHang
 from pytest_llmfault._model.scenarios import Scenario, Terrain
 from pytest_llmfault._model.targets import TOOL, Target
 from pytest_llmfault._model.validation import check_count, check_seconds, unknown
@@ -58,6 +58,8 @@ class Tools(Spec):
             check_count("max_attempts", self.max_attempts)
         if self.timeout is not None:
             check_seconds("timeout", self.timeout)
+        if self.timeout == 0:
+            raise ValueError("timeout=0 leaves no time for any tool. For no limit, leave it out.")
         check_flag("feed_back", self.feed_back)
         is_many = isinstance(self.once, Iterable) and not isinstance(self.once, str)
         names = tuple(self.once) if is_many else (self.once,)
@@ -67,8 +69,9 @@ class Tools(Spec):
 
     def how_to_exercise(self) -> str:
         advice = (
-            "No tool failed. Give the application llmfault.tool(your_tool, faults.tool_error()),"
-            " and have the model ask for it with llmfault.reply(ToolCall(...), 'Done.')."
+            "No watched tool ran, or nothing went wrong with one. Give the application"
+            " llmfault.tool(your_tool, faults.tool_error()), and have the model ask for it with"
+            " llmfault.reply(ToolCall(...), 'Done.')."
         )
         if self.once:
             advice += f" The tools in once= need llmfault.tool too: {', '.join(self.once)}."
@@ -85,10 +88,12 @@ class Tools(Spec):
         return breach.rule == conduct.UNEXPECTED_ERROR.id and breach.call in unhandled
 
     def judge(self, analysis: Analysis, excused: Excused) -> Evidence:
-        # Handling a bad tool call takes no run, and shows nothing of a promise about runs.
-        is_about_runs = self.max_attempts or self.timeout is not None or self.once
         is_vacuous = self._once_is_unseen(analysis)
-        is_vacuous |= bool(is_about_runs) and not analysis.record.tool_runs
+        if not analysis.record.tool_runs:
+            # Handling a bad tool call takes no run, and shows nothing of a promise about runs.
+            is_about_runs = self.max_attempts or self.timeout is not None or self.once
+            # If sound calls were answered unseen, broken ones may have run unseen too.
+            is_vacuous |= bool(is_about_runs or _answered(analysis))
         unhandled = analysis.memo((self, "unhandled"), set[int | None])
         for episode in episodes(analysis):
             for item in _Judge(self, analysis, excused, episode).evidence():
@@ -107,14 +112,18 @@ class Tools(Spec):
         for name in set(self.once) - known:
             if difflib.get_close_matches(name, known, cutoff=0.8):
                 raise ValueError(f"once=: {unknown('tool', name, known)}")
-        answered = {
-            ask.name
-            for episode in episodes(analysis)
-            for turn, later in pairwise(episode.attempts)
-            for ask in asks_of(turn)
-            if turn.outcome == "ok" and not flaw_in(ask, turn) and has_results(later.request, turn)
-        }
-        return known.isdisjoint(self.once) or not (answered - ran).isdisjoint(self.once)
+        return known.isdisjoint(self.once) or not (_answered(analysis) - ran).isdisjoint(self.once)
+
+
+def _answered(analysis: Analysis) -> set[str]:
+    """The tools for whose sound calls the model was given a result."""
+    return {
+        ask.name
+        for episode in episodes(analysis)
+        for turn, later in pairwise(episode.attempts)
+        for ask in asks_of(turn)
+        if turn.outcome == "ok" and not flaw_in(ask, turn) and has_results(later.request, turn)
+    }
 
 
 @dataclass
@@ -136,7 +145,7 @@ class _Judge:
 
     def _attempts(self, job: Job, series: list[ToolRun]) -> Evidence:
         limit, last = self.spec.max_attempts, series[-1]
-        if limit is None or not any(map(_has_failed, series)):
+        if limit is None or not any(map(run_has_failed, series)):
             return
         # The same call made twice in one reply has twice the attempts.
         if len(series) > limit * max(len(job.asks), 1):
@@ -248,7 +257,7 @@ class _Judge:
         for job in self.episode.jobs:
             *_, series = job.series()
             last = series[-1]
-            if job.turn is None or not _has_failed(last):
+            if job.turn is None or not run_has_failed(last):
                 continue
             later = self.episode.requests_after(last)
             if any(has_results(attempt.request, job.turn) for attempt in later):
@@ -292,10 +301,3 @@ def _holds_result(attempt: Attempt, run: ToolRun) -> bool:
         return False
     newest = takewhile(lambda message: message.role == "tool", reversed(attempt.request.messages))
     return any(message.content == run.value for message in newest)
-
-
-def _has_failed(run: ToolRun) -> bool:
-    """Whether the application got an error, or no answer, from it."""
-    if run.fault and isinstance(run.fault.effect, ToolHang):
-        return True
-    return run.outcome == "failed" or (run.outcome != "ok" and was_slow(run))

@@ -212,6 +212,13 @@ def was_slow(run: ToolRun) -> bool:
     return run.fault is not None and isinstance(run.fault.effect, ToolHang | Delay)
 
 
+def run_has_failed(run: ToolRun) -> bool:
+    """Whether the application got an error, or no answer, from it."""
+    if run.fault and isinstance(run.fault.effect, ToolHang):
+        return True
+    return run.outcome == "failed" or (run.outcome != "ok" and was_slow(run))
+
+
 def end_of_run(run: ToolRun) -> Moment:
     if run.end_order is None or run.ended is None:
         return _NEVER
