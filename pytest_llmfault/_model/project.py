@@ -25,6 +25,8 @@ class Project:
         self.hosts = dict(hosts or {})
         self.ignore = ignore
         self.record = record
+        # pytest's rootdir, where the source of an installed application is.
+        self.root: str | None = None
         # While Hypothesis runs a test: what must be exercised by one example at least, each
         # with the complaint to make if none does, or None once one has.
         self.evidence: dict[Hashable, str | None] | None = None

@@ -58,6 +58,7 @@ def configure(config: pytest.Config) -> None:
         "run the test against a simulated LLM provider that fails in these ways.",
     )
     project = Project(_hosts(config), _ignored_rules(config), config.getoption("llmfault_record"))
+    project.root = str(config.rootpath)
     projects.append(project)
     config.add_cleanup(lambda: projects.remove(project))
     sweep_options.configure(config)

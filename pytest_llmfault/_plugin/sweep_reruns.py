@@ -28,6 +28,7 @@ def offline(session: pytest.Session) -> Iterator[None]:
     with ExitStack() as exits:
         projects.append(Project(projects[-1].hosts, projects[-1].ignore, record="none"))
         exits.callback(projects.pop)
+        projects[-1].root = str(session.config.rootpath)
         _protect_cassettes(exits)
         # In real time, or the threads of a wider fixture would end with its first rerun.
         guard = exits.enter_context(LLMFault(virtual_time=False))

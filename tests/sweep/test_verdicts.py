@@ -58,6 +58,20 @@ def test_an_application_in_the_tests_file_is_an_application(sweep):
     assert_finds(sweep(tests, "refusal"), "test_it.py:* in loud: unexpected-error*")
 
 
+@pytest.mark.parametrize("is_a_copy", [True, False])
+def test_an_installed_copy_of_the_project_is_the_application(sweep, project, is_a_copy):
+    code = "import app\ndef loud(): return app.ask().upper()"
+    project.makepyfile(
+        **{"env/site-packages/shop": code, "src/shop": code if is_a_copy else "other = 1"}
+    )
+    project.syspathinsert(project.path / "env/site-packages")
+    result = sweep("import shop\ndef test_it(): shop.loud()", "refusal")
+    if is_a_copy:
+        assert_finds(result, "src/shop.py:2 in loud: unexpected-error*")
+    else:
+        assert_clean(result, "2 failed cleanly")
+
+
 def test_each_request_is_faulted(sweep):
     app = "def two(): ask('a'); return ask('b').upper()"
     result = sweep("def test_it(): app.two()", "refusal", app=app)

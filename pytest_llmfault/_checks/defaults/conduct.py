@@ -1,7 +1,6 @@
 """Default rules on how the application behaves around its requests."""
 
 from collections.abc import Iterator
-from pathlib import Path
 from traceback import walk_tb
 from typing import Any
 
@@ -10,9 +9,8 @@ from pytest_llmfault._checks.analysis.attempts import end_of, stalls
 from pytest_llmfault._checks.analysis.results import has_failed, http_status
 from pytest_llmfault._checks.rules import Breach, Rule, describe_error, describe_failure, seconds
 from pytest_llmfault._model.events import Call, Site
+from pytest_llmfault._model.sources import source_of
 from pytest_llmfault._wire import orphaned_tool_calls
-
-_PACKAGE = str(Path(__file__).parents[2])
 
 NO_TIMEOUT = Rule(
     "no-timeout",
@@ -156,7 +154,7 @@ def raised_at(error: BaseException) -> Site | None:
     """The innermost line of the traceback that is not in a library."""
     site = None
     for frame, line in walk_tb(error.__traceback__):
-        file = frame.f_code.co_filename
-        if not file.startswith((_PACKAGE, "<")) and "/lib/python" not in file:
-            site = site if "site-packages" in file else Site(file, line, frame.f_code.co_name)
+        file = source_of(frame.f_code.co_filename)
+        if file and not file.startswith("<"):
+            site = Site(file, line, frame.f_code.co_name)
     return site
