@@ -3,15 +3,12 @@
 import asyncio
 import json
 import ssl
-import threading
-from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 import trustme
 
 from pytest_llmfault._model.project import projects
-from tests.sdks import completion
+from tests import loopback
 
 
 def event(delta, finish_reason=None):
@@ -23,27 +20,19 @@ EVENTS = "".join(event({"content": text}) for text in ("from ", "the ", "server"
 EVENTS += event({}, "stop") + "data: [DONE]\n\n"
 
 
-class Handler(BaseHTTPRequestHandler):
+class Handler(loopback.Handler):
     protocol_version = "HTTP/1.1"
     wbufsize = -1
 
-    def do_POST(self):
-        asked = self.rfile.read(int(self.headers.get("content-length", 0)))
-        self.server.seen.append(self.path)
+    def answer(self, body):
         self.server.headers = self.headers
-        streams = b'"stream":true' in asked.replace(b" ", b"")
-        body = (EVENTS if streams else json.dumps(completion("from the server"))).encode()
-        _, redirects, location = self.path.partition("/redirect?to=")
-        self.send_response(307 if redirects else 200)
-        self.send_header("location", location)
-        self.send_header("content-type", "text/event-stream" if streams else "application/json")
-        self.send_header("content-length", str(len(body)))
+        status, headers, reply = super().answer(body)
+        if b'"stream":true' in body.replace(b" ", b""):
+            headers, reply = {"content-type": "text/event-stream"}, EVENTS.encode()
         if self.path != "/keep-alive":
-            self.send_header("connection", "close")
-        self.end_headers()
-        self.wfile.write(body)
-
-    do_GET = do_POST
+            headers["connection"] = "close"
+        _, redirects, headers["location"] = self.path.partition("/redirect?to=")
+        return 307 if redirects else status, headers, reply
 
     def do_CONNECT(self):
         """Opens a tunnel that leads nowhere, and notes whether anything is sent into it."""
@@ -54,25 +43,9 @@ class Handler(BaseHTTPRequestHandler):
         if self.rfile.read(1):
             self.server.seen.append(f"tunnel to {self.path}")
 
-    def log_message(self, *args):
-        pass
 
-
-@contextmanager
 def serving(context=None):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        if context:
-            server.socket = context.wrap_socket(server.socket, server_side=True)
-        server.seen = []
-        server.host = f"127.0.0.1:{server.server_port}"
-        server.url = f"{'https' if context else 'http'}://{server.host}"
-        thread = threading.Thread(target=server.serve_forever, args=(0.01,))
-        thread.start()
-        try:
-            yield server
-        finally:
-            server.shutdown()
-            thread.join()
+    return loopback.loopback_server(Handler, tls=context)
 
 
 @pytest.fixture(scope="module")
