@@ -72,3 +72,12 @@ def test_answer_must_be_a_function(llmfault):
     llmfault.run(gpt, "hi")
     with pytest.raises(TypeError, match="answer='text' must be a function"):
         llmfault.check(answer="text")
+
+
+def test_a_spec_that_is_given_by_name(llmfault):
+    with pytest.raises(TypeError, match=r"Did you mean 'specs\.Retry'"):
+        llmfault.check("Retry")
+
+
+def test_a_lambda_has_no_name_to_paste():
+    assert repr(specs.Classifier(lambda error: True)) == "specs.Classifier(...)"

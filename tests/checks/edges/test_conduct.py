@@ -121,3 +121,8 @@ def test_an_error_is_placed_at_the_applications_line_not_a_librarys(llmfault, sl
 
 def test_a_timeout_on_tools_does_not_hide_an_endless_request(llmfault):
     assert judged(llmfault, no_timeout, ["hang"], Tools(timeout=5)) == ["no-timeout"]
+
+
+def test_errors_come_before_warnings(llmfault):
+    app = in_turn(lambda prompt: create(prompt, stream=True), raising(KeyError("x")))
+    assert judged(llmfault, app, []) == [*UNEXPECTED, "stream-leaked"]

@@ -45,6 +45,12 @@ def test_percentiles_are_by_nearest_rank(llmfault):
     assert (metrics.p50, metrics.p95, metrics.p99) == (50, 95, 99)
 
 
+def test_the_healthy_p95_is_too(llmfault):
+    for seconds in range(1, 21):
+        llmfault.run(in_turn(seconds, gpt), f"question {seconds}")
+    assert llmfault.history.metrics().healthy_p95 == 19
+
+
 @pytest.mark.parametrize(("gap", "peak"), [(0.999, 2), (1, 1)])
 def test_a_second_holds_its_start_and_not_its_end(llmfault, gap, peak):
     llmfault.run(in_turn(gpt, gap, asking("more")), "hi")

@@ -14,6 +14,7 @@ from tests.checks.apps import chain, chunks, gpt, sorry, user
 from tests.checks.edges.support import asking, cases, in_turn, judged, only_finding, verdict
 
 BAD, DOUBLED, WRONG = ["bad-reply-accepted"], ["duplicated-output"], ["wrong-answer"]
+JSON = {"content-type": "application/json"}
 PLAIN = "The refund was sent on Monday and takes three days to arrive."
 
 
@@ -105,6 +106,11 @@ def nested(text, depth):
     return {"inner": nested(text, depth - 1)} if depth else text
 
 
+def circular(text):
+    result = {"text": text}
+    return result.setdefault("self", result)
+
+
 def as_json(status=200):
     return lambda text: httpx.Response(status, json={"text": text})
 
@@ -120,7 +126,14 @@ def as_json(status=200):
         "slots without a dataclass": (BareSlots, "warning"),
         "a plain object": (lambda text: SimpleNamespace(text=text), "warning"),
         "six levels down": (lambda text: nested(text, 6), "warning"),
+        "after a nested sibling": (lambda text: [{"id": 1}, text], "warning"),
+        "in an object that holds itself": (circular, "warning"),
+        "after many plain rows": (lambda text: [*([n] for n in range(2001)), [text]], "warning"),
         "a JSON response": (as_json(), "warning"),
+        "one whose json is a property, as Flask's": (
+            lambda text: SimpleNamespace(status_code=200, headers=JSON, json={"text": text}),
+            "warning",
+        ),
         "a redirect": (as_json(399), "warning"),
         "a response that is not the JSON it claims": (
             lambda text: httpx.Response(200, text=text, headers={"content-type": "text/json"}),
@@ -155,6 +168,7 @@ def test_a_fragment_is_found_inside(llmfault, wrap, level):
         "an exception": lambda text: [text, ValueError()],
         "a named tuple": lambda text: Pair(text, True),
         "a JSON response": lambda text: httpx.Response(200, json={"text": text, "partial": True}),
+        "an exception with no name of a flaw": lambda text: [text, OSError("No.")],
         "a status of 400": as_json(400),
     },
 )
@@ -173,6 +187,17 @@ def test_a_result_may_own_up(llmfault, wrap):
 )
 def test_what_an_empty_result_is(llmfault, wrap, rules):
     assert judged(llmfault, lambda prompt: wrap(gpt(prompt)), ["empty_reply"]) == rules
+
+
+def test_a_result_is_read_no_deeper_than_a_reply_lies(llmfault):
+    assert judged(llmfault, lambda prompt: nested(gpt(prompt), 7), ["max_tokens"]) == []
+
+
+def test_answer_chooses_the_text_that_is_judged(llmfault):
+    llmfault.inject("max_tokens")
+    llmfault.run(lambda: {"shown": "Sorry.", "debug": gpt("hi")})
+    assert verdict(llmfault) == BAD
+    assert verdict(llmfault, answer=lambda result: result["shown"]) == []
 
 
 def test_answer_is_not_asked_about_a_call_that_failed(llmfault):
@@ -320,3 +345,9 @@ def test_nor_is_the_prompt_of_a_call_that_did_not_overlap(llmfault, prompts):
     for prompt in prompts:
         llmfault.run(asking("cats"), prompt)
     assert verdict(llmfault) == []
+
+
+def test_an_error_page_may_quote_another_calls_reply(llmfault):
+    reply = llmfault.run(gpt, "one").result()
+    app = chain(gpt, lambda prompt: httpx.Response(503, text=reply))
+    assert judged(llmfault, app, ["unavailable"]) == []

@@ -246,3 +246,21 @@ def test_a_finding_gives_the_range_of_the_wait(llmfault, backoff, expected):
     llmfault.inject("unavailable")
     llmfault.run(waiting(1), "hi")
     assert only_finding(llmfault, Retry(2, backoff=backoff)).expected.startswith(expected)
+
+
+def test_an_application_may_find_its_deadline_passed_after_the_wait(llmfault):
+    spec = Retry(5, backoff=Backoff(1), deadline=10)
+    assert judged(llmfault, in_turn(gpt, 10), ["unavailable"], spec) == []
+
+
+@cases(
+    ("fault", "on", "rules"),
+    {
+        "no connection is itself": ("connect_timeout", "connect_timeout", MISSING),
+        "and no hang": ("connect_timeout", "hang", UNSEEN),
+        "a reply too slow to wait for is a hang": (faults.latency(99), "hang", MISSING),
+        "a stall after the headers is not": ("stream_stall", "hang", UNSEEN),
+    },
+)
+def test_which_timeouts_are_a_hang(llmfault, fault, on, rules):
+    assert judged(llmfault, gpt, [fault], Retry(3, on=on)) == rules

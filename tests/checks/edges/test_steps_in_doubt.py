@@ -7,8 +7,8 @@ import openai
 import pytest
 
 from pytest_llmfault import faults
-from pytest_llmfault.specs import Retry
-from tests.checks.apps import chain, claude, gpt, retrying, sdk_retrying, sorry, user
+from pytest_llmfault.specs import Backoff, Retry
+from tests.checks.apps import chain, claude, create, gpt, retrying, sdk_retrying, sorry, user
 from tests.checks.edges.support import (
     DOWN,
     UNSEEN,
@@ -149,10 +149,10 @@ def test_without_run_one_call_is_one_step(llmfault):
 @pytest.mark.parametrize(("pause", "rules"), [(0, []), (1, RETRIED)])
 def test_where_the_test_calls_the_sdk_only_a_pause_makes_a_retry(llmfault, pause, rules):
     llmfault.inject(BAD)
-    create = openai.OpenAI(max_retries=0).chat.completions.create
+    send = openai.OpenAI(max_retries=0).chat.completions.create
     for _ in range(2):
         with suppress(openai.APIError):
-            create(model="gpt-4o", messages=user("hi"))
+            send(model="gpt-4o", messages=user("hi"))
         time.sleep(pause)
     assert verdict(llmfault) == rules
 
@@ -182,3 +182,53 @@ def test_a_call_that_is_still_running_may_yet_retry(llmfault):
     llmfault.inject("unavailable")
     call = llmfault.run(lambda: ONCE("hi") and verdict(llmfault, Retry(3)))
     assert call.result() == UNSEEN
+
+
+def test_a_healthy_reply_that_was_too_slow_may_be_retried(llmfault):
+    llmfault.simulate(latency=9)
+    llmfault.run(in_turn(cancelled_after(5), 1, cancelled_after(20)), "hi")
+    assert llmfault.history.waits == [1]
+
+
+@pytest.mark.parametrize("script", [[], [faults.latency(2)], ["max_tokens"]])
+def test_a_stream_that_its_reader_closed_has_not_failed(llmfault, script):
+    def peek(prompt):
+        with create(prompt, stream=True) as stream:
+            next(stream)
+            time.sleep(1)
+
+    llmfault.inject(*script)
+    llmfault.run(in_turn(peek, 1, peek), "hi")
+    assert llmfault.history.waits == []
+
+
+def test_a_request_after_a_slow_answer_is_no_vote(llmfault):
+    app = in_turn(gpt, gpt)
+    llmfault.inject(faults.latency(1))
+    llmfault.run(app, "slow")
+    assert judged(llmfault, app, [BAD]) == RETRIED
+
+
+def test_a_task_that_is_seen_to_ask_twice_does_not_make_a_batch_of_another(llmfault):
+    llmfault.inject("ok", "ok", BAD)
+    llmfault.run(together(in_turn(gpt, gpt), in_turn(5, gpt, gpt)), "hi")
+    assert verdict(llmfault) == RETRIED
+
+
+def test_another_tasks_request_does_not_come_between_a_failure_and_its_retry(llmfault):
+    llmfault.outage(target="anthropic")
+    llmfault.inject("unavailable")
+    llmfault.run(together(in_turn(gpt, 9, gpt), in_turn(1, claude)), "hi")
+    spec = Retry(2, backoff=Backoff(1), target="openai")
+    assert verdict(llmfault, spec) == ["retry-wait-too-long"]
+
+
+def test_a_changed_request_may_be_a_retry_so_none_is_missing(llmfault):
+    app = in_turn(with_system("a"), 1, with_system("b"))
+    assert judged(llmfault, app, [DOWN], Retry(2)) == UNSEEN
+
+
+def test_a_target_that_is_asked_after_a_retry_worked_is_no_fallback(llmfault):
+    llmfault.inject("unavailable")
+    llmfault.run(in_turn(retrying(gpt), claude), "hi")
+    assert llmfault.history.metrics().fallback_rate == 0

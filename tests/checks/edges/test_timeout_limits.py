@@ -124,3 +124,19 @@ def test_the_time_before_a_stream_falls_silent_is_no_part_of_the_silence(llmfaul
     llmfault.simulate(latency=20)
     assert judged(llmfault, chunks, ["stream_stall"], Timeouts(read=30)) == []
     assert llmfault.history.calls[0].duration == 50
+
+
+@cases(
+    ("limit", "app", "fault"),
+    {
+        "connect": ("connect", gpt, "connect_timeout"),
+        "read": ("read", lambda prompt: list(chunks(prompt)), "stream_stall"),
+    },
+)
+def test_a_wait_that_goes_on_in_a_thread_is_measured(llmfault, limit, app, fault):
+    found = judged(llmfault, in_turn(on_a_thread(app, 6)), [fault], Timeouts(**{limit: 5}))
+    assert found == [f"timeouts-{limit}-exceeded"]
+
+
+def test_a_fallback_ends_the_wait_however_long_the_call_goes_on(llmfault):
+    assert judged(llmfault, in_turn(IMPATIENT, claude, 20), ["hang"], Timeouts(read=5)) == []
