@@ -19,7 +19,7 @@ from pytest_llmfault._checks.breaker_changes import (
 from pytest_llmfault._checks.rules import count, seconds
 from pytest_llmfault._checks.spec import label_of
 from pytest_llmfault._checks.specs.breaker_events import Refused
-from pytest_llmfault._checks.specs.tools_stops import calls_with_tool_faults, early_stop
+from pytest_llmfault._checks.specs.tools_stops import calls_with_tool_faults
 from pytest_llmfault._checks.tiers import inferred_tier
 from pytest_llmfault._model.events import Attempt, Record
 
@@ -129,9 +129,7 @@ def _is_clean(attempt: Attempt) -> bool:
 
 def _tier(served: Served, analysis: Analysis, tier: Callable[[Any], object] | None) -> str:
     if tier is None or served.failed:
-        inferred = inferred_tier(served, analysis)
-        is_partial = inferred in ("full", "static") and early_stop(served, analysis)
-        return "partial" if is_partial else inferred
+        return inferred_tier(served, analysis)
     return label_of(tier(served.call.value), _TIERS)
 
 

@@ -10,7 +10,7 @@ from pytest_llmfault._checks.analysis import Analysis
 from pytest_llmfault._checks.analysis.attempts import Moment, fault_met
 from pytest_llmfault._checks.rules import Breach, Rule
 from pytest_llmfault._model.catalogue import is_selected, selectors
-from pytest_llmfault._model.events import Attempt, Call
+from pytest_llmfault._model.events import Attempt, Call, Record
 from pytest_llmfault._model.scenarios import Scenario, Terrain
 from pytest_llmfault._model.targets import Target
 
@@ -51,6 +51,10 @@ class Spec(ABC):
     def scenarios(self, terrain: Terrain) -> Iterable[Scenario]:
         """What `verify` plays for this spec, besides the scenarios of the default rules."""
         return ()
+
+    def is_blind_to(self, records: Collection[Record]) -> bool:
+        """Whether, in all of `verify`'s runs, something that it must judge went on unseen."""
+        return False
 
     def named_targets(self) -> Collection[Target]:
         return ()

@@ -3,10 +3,16 @@
 from pytest_llmfault._checks.analysis import Analysis
 from pytest_llmfault._checks.analysis.attempts import may_be_whole
 from pytest_llmfault._checks.analysis.provenance import Served
+from pytest_llmfault._checks.specs.tools_stops import early_stop
 
 
 def inferred_tier(served: Served, analysis: Analysis) -> str:
     """Never "reduced": only the application's owner knows which models count as such."""
+    tier = _by_replies(served, analysis)
+    return "partial" if tier in ("full", "static") and early_stop(served, analysis) else tier
+
+
+def _by_replies(served: Served, analysis: Analysis) -> str:
     if served.failed:
         return "failed"
     if served.fresh:

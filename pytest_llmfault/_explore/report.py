@@ -70,14 +70,16 @@ def conclude(session: Session, cases: Sequence[Case], terrains: Sequence[Terrain
         spec: frozenset().union(*(trial.verdict.clauses.get(spec, ()) for trial in trials))
         for spec in session.policy.specs
     }
+    records = [trial.run.record for trial in trials]
     for spec in clauses:
-        if all(spec in t.verdict.unexercised for t in trials if spec in t.verdict.clauses):
+        verdicts = (trial.verdict for trial in trials if spec in trial.verdict.clauses)
+        if all(spec in verdict.unexercised for verdict in verdicts) or spec.is_blind_to(records):
             raise NotExercised(
                 f"None of {count(len(trials), 'scenario')} exercised {spec!r}. "
                 f"{spec.how_to_exercise()}\n"
                 f"  The application reached: {_reports.plain(', '.join(targets))}"
             )
-    attempts = [attempt for trial in trials for attempt in trial.run.record.attempts]
+    attempts = [attempt for record in records for attempt in record.attempts]
     return Coverage(
         scenarios=len(trials),
         attempts=len(attempts),

@@ -113,12 +113,13 @@ def test_verify_tries_an_error_that_is_not_the_networks(llmfault):
 
 
 @pytest.mark.slow
-def test_verify_does_not_pass_tools_that_it_cannot_see(llmfault):
+@pytest.mark.parametrize("spec", [specs.Tools(), specs.Tools(max_attempts=3)], ids=repr)
+def test_verify_does_not_pass_tools_that_it_cannot_see(llmfault, spec):
     llmfault.reply(clerk)
     with pytest.raises(NotExercised, match=r"llmfault\.tool"):
         llmfault.verify(
             lambda: hardened_loop.Agent(Shop().tools).ask,
-            specs.Tools(max_attempts=3),
+            spec,
             settings=settings(max_examples=1, database=None),
         )
 

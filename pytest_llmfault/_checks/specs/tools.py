@@ -3,7 +3,7 @@
 import difflib
 import re
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Collection, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import pairwise, takewhile
 from typing import final
@@ -27,7 +27,7 @@ from pytest_llmfault._checks.specs.tools_jobs import (
     run_has_failed,
     was_slow,
 )
-from pytest_llmfault._model.events import Attempt, ToolRun
+from pytest_llmfault._model.events import Attempt, Record, ToolRun
 from pytest_llmfault._model.scenarios import Scenario, Terrain
 from pytest_llmfault._model.targets import TOOL, Target
 from pytest_llmfault._model.validation import check_count, check_seconds, unknown
@@ -79,6 +79,11 @@ class Tools(Spec):
 
     def scenarios(self, terrain: Terrain) -> Iterator[Scenario]:
         return directed.scenarios(self, terrain)
+
+    def is_blind_to(self, records: Collection[Record]) -> bool:
+        if any(record.tool_runs for record in records):
+            return False
+        return any(_answered(Analysis(record, None)) for record in records)
 
     def overrides(self, breach: Breach, analysis: Analysis) -> bool:
         """A finding on a tool names the cause of the error, or the wait, that the call ended in."""
