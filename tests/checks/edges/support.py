@@ -10,6 +10,7 @@ import pytest
 
 from pytest_llmfault import NotExercised, SpecViolation, faults
 from tests.checks.apps import ERRORS, async_gpt, found, gpt, sorry
+from tests.sdks import httpx
 
 DOWN = faults.unavailable(times=None)
 UNSEEN = "the spec was not exercised"
@@ -49,7 +50,7 @@ def in_turn(*moves):
         reply = sorry(prompt)
         for move in moves:
             if callable(move):
-                with suppress(*ERRORS, TimeoutError):
+                with suppress(*ERRORS, TimeoutError, httpx.TransportError):
                     reply = move(prompt)
             else:
                 time.sleep(move)

@@ -297,3 +297,33 @@ def test_a_batch_cannot_show_that_it_opened_late(llmfault):
     llmfault.run(lambda prompts: in_turn(gpt, gpt, gpt)(prompts[0]), ["a", "a", "a"])
     assert verdict(llmfault, SPEC) == UNSEEN
     assert verdict(llmfault, replace(SPEC, counts="attempts")) == LATE
+
+
+@pytest.mark.parametrize(("story", "rules"), [("F F", []), ("F F F", ["fallback-missing"])])
+def test_a_provider_is_excused_until_it_is_seen_to_have_no_breaker(llmfault, story, rules):
+    guard = guarded()
+    drive(llmfault, chain(guard, claude, sorry), story, target=None)
+    drive(llmfault, chain(guard, sorry), "F", target=None)
+    assert verdict(llmfault, SPEC, CHAIN) == rules
+
+
+@pytest.mark.parametrize(("other", "fault"), [(embed, "ok"), (mini, "unavailable")])
+def test_a_refusal_is_found_after_a_call_that_began_elsewhere(llmfault, other, fault):
+    guard = guarded(fail_max=1)
+
+    def ask(prompt):
+        return chain(other if prompt == "second" else guard, sorry)(prompt)
+
+    llmfault.inject("unavailable", fault)
+    for prompt in "first", "second", "third":
+        llmfault.run(ask, prompt)
+    assert verdict(llmfault, replace(SPEC, target="openai/gpt-4o")) == EARLY
+
+
+@pytest.mark.parametrize(("ending", "rules"), [([], EARLY), ([sorry], UNSEEN)])
+def test_a_call_with_no_arguments_was_refused_only_if_it_failed(llmfault, ending, rules):
+    app = chain(guarded(fail_max=1), *ending)
+    llmfault.outage()
+    for _ in range(2):
+        llmfault.run(lambda: app("hi"))
+    assert verdict(llmfault, SPEC) == rules

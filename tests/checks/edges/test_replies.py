@@ -351,3 +351,10 @@ def test_an_error_page_may_quote_another_calls_reply(llmfault):
     reply = llmfault.run(gpt, "one").result()
     app = chain(gpt, lambda prompt: httpx.Response(503, text=reply))
     assert judged(llmfault, app, ["unavailable"]) == []
+
+
+def test_a_wrong_answer_inside_a_structure_is_a_warning(llmfault):
+    app = remembering(lambda prompt: {"text": gpt(prompt)})
+    for prompt in "one", "two":
+        llmfault.run(app, prompt)
+    assert [finding.rule for finding in llmfault.check()] == WRONG

@@ -318,3 +318,14 @@ def test_a_fragment_is_no_answer_that_the_cache_owes(llmfault):
     llmfault.inject("max_tokens")
     llmfault.run(app, "hi")
     assert judged(llmfault, app, ["unavailable"], CACHING) == []
+
+
+def test_a_static_reply_without_arguments_or_requests_shows_no_miss(llmfault):
+    replies = iter([gpt, sorry])
+
+    def ask():
+        return next(replies)("hi")
+
+    llmfault.run(ask)
+    llmfault.run(ask)
+    assert verdict(llmfault, CACHING) == UNSEEN

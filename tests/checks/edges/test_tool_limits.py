@@ -297,3 +297,17 @@ def test_an_argument_that_is_coerced_still_names_its_tool_call(llmfault):
     style = {"parse": as_floats, "run": retried(waits=[1])}
     play(llmfault, [gets(1, 1, 2)], [*[ok()] * 2, DOWN], **style)
     assert verdict(llmfault, Tools(max_attempts=1)) == MANY
+
+
+def test_a_second_failure_needs_a_result_of_its_own(llmfault):
+    """A conversation that is sent again as it was holds only the results of earlier turns."""
+    llmfault.reply(gets("a"), gets("b"), "Done.")
+    llmfault.inject(ok(), tool_error(), target="tool")
+    ask, messages = loop(watch(llmfault), guard=unguarded), []
+    llmfault.run(chain(lambda prompt: ask(prompt, messages), lambda _: create(messages)), "hi")
+    assert verdict(llmfault, Tools()) == SILENT
+
+
+def test_a_slow_result_that_was_sent_on_was_waited_for(llmfault):
+    play(llmfault, [gets("a", "b")], [latency(11), latency(5)])
+    assert verdict(llmfault, Tools(timeout=10)) == SLOW
