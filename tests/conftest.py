@@ -1,4 +1,5 @@
 import os
+import signal
 import sys
 from pathlib import Path
 
@@ -8,6 +9,8 @@ from _pytest.pytester import SysModulesSnapshot
 from tests.offline import block_network
 
 block_network()
+# A shell ignores SIGINT for what it runs in the background, and subprocesses inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 os.environ.update(
     ANTHROPIC_API_KEY="dummy",

@@ -57,7 +57,9 @@ def vcr_cassette(patched: object) -> Any:
     if not getattr(patched, "__globals__", {}).get("__name__", "").startswith("vcr.stubs."):
         return None
     assert callable(patched)
-    return inspect.getclosurevars(patched).nonlocals["cassette"]
+    held = inspect.getclosurevars(patched).nonlocals
+    # vcrpy 9 holds the cassette itself. Later ones look it up, since each thread may have its own.
+    return held["cassette"] if "cassette" in held else held["get_cassette"]()
 
 
 class Upstream(ABC):

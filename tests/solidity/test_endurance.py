@@ -171,8 +171,6 @@ def test_ctrl_c(project, test):
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
-        # A shell ignores SIGINT for what it runs in the background, and children inherit that.
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
     ) as process:
         try:
             assert any("under way" in line for line in process.stdout)
