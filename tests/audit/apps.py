@@ -159,7 +159,9 @@ class Retrieving(App):
     sdk_retries = 2
 
     def ask(self, prompt):
-        match self.openai.embeddings.create(model="text-embedding-3-small", input=prompt):
+        embed = self.openai.embeddings.create
+        # Left to choose the format, the SDK decodes the reply, and crashes on an HTML page.
+        match embed(model="text-embedding-3-small", input=prompt, encoding_format="float"):
             case object(data=[_]):
                 with contextlib.suppress(*FAILURES):
                     return self.complete(GPT, prompt)
