@@ -129,6 +129,7 @@ def test_another_image_is_another_conversation(cassette):
     assert "attachment" in miss(path, image("dog"))
 
 
+@pytest.mark.current_sdks
 @pytest.mark.parametrize(
     ("name", "recorded", "other"),
     [("previous_response_id", "resp_1", "resp_2"), ("prompt", {"id": "one"}, {"id": "two"})],

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import anthropic
 import brotli
+import httpx
 import httpx2
 import openai
 import pytest
@@ -25,13 +26,18 @@ from pytest_llmfault._cassette.layouts import read_exchanges
 
 FOLDER = Path(__file__).parents[3] / "shared" / "cassettes"
 pytestmark = pytest.mark.usefixtures("real_cassettes")
+sdk_httpx = httpx2 if issubclass(openai.DefaultHttpxClient, httpx2.Client) else httpx
 
 
 def names():
     if not FOLDER.is_dir():
         return ["absent"]
     rows = csv.DictReader((FOLDER / "MANIFEST.tsv").read_text().splitlines(), delimiter="\t")
-    return [row["file"] for row in rows if "bedrock" not in row["api"]]
+    return [
+        pytest.param(row["file"], marks=[pytest.mark.current_sdks] * ("responses" in row["api"]))
+        for row in rows
+        if "bedrock" not in row["api"]
+    ]
 
 
 class Recorded(NamedTuple):
@@ -75,7 +81,7 @@ def recorded(name):
 
 @cache
 def real_client():
-    return httpx2.Client()
+    return sdk_httpx.Client()
 
 
 def send(call, http=None, **changes):
@@ -107,8 +113,8 @@ def send(call, http=None, **changes):
 def expected(name):
     def direct(call):
         kind = {"content-type": "application/json"}
-        answer = httpx2.Response(call.status, content=call.body, headers=kind)
-        return send(call, httpx2.Client(transport=httpx2.MockTransport(lambda _: answer)))
+        answer = sdk_httpx.Response(call.status, content=call.body, headers=kind)
+        return send(call, sdk_httpx.Client(transport=sdk_httpx.MockTransport(lambda _: answer)))
 
     return [direct(call) for call in recorded(name)]
 
@@ -142,7 +148,7 @@ def test_a_damaged_reply_differs_and_its_retry_is_whole(name, fault):
         for call, answer in zip(calls, answers, strict=True):
             if answer[0] == 200 and "embeddings" not in call.url:
                 llm.inject(fault)
-                with contextlib.suppress(httpx2.TransportError, json.JSONDecodeError):
+                with contextlib.suppress(sdk_httpx.TransportError, json.JSONDecodeError):
                     assert send(call) != answer
                 assert llm.history.attempts[-1].fault == fault
                 if fault.kind == "model_drift":  # a whole reply, which uses up its recording

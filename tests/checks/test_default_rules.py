@@ -76,7 +76,9 @@ CASES = {
         ["retry-after-ignored"],
     ),
     "patient retry": (retrying(gpt), [LIMIT], []),
-    "SDK gives up on a long wait": (sdk_retrying, [faults.rate_limit(retry_after=300)], []),
+    "SDK gives up on a long wait": pytest.param(
+        sdk_retrying, [faults.rate_limit(retry_after=300)], [], marks=pytest.mark.current_sdks
+    ),
     "bad key retried": (retrying(gpt, when=always), ["auth_error"], ["permanent-retried"]),
     "bad key raised": (retrying(gpt), ["auth_error"], []),
     "SDK retries a quota": (sdk_retrying, ["quota_exhausted"], ["sdk-retried-permanent"]),

@@ -35,7 +35,9 @@ CASES = {
         [DOWN],
         ["retry-wait-too-long"],
     ),
-    "the SDK's backoff": (Retry(3, backoff=SDK), sdk_retrying, [DOWN], []),
+    "the SDK's backoff": pytest.param(
+        Retry(3, backoff=SDK), sdk_retrying, [DOWN], [], marks=pytest.mark.current_sdks
+    ),
     "not the SDK's backoff": (DOUBLING, sdk_retrying, [DOWN], ["retry-wait-too-short"]),
     "Retry-After replaces a wait": (DOUBLING, retrying(gpt), [LIMIT, DOWN], []),
     "Retry-After ignored": (DOUBLING, retrying(gpt, obey=False), [LIMIT], ["retry-after-ignored"]),

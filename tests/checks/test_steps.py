@@ -124,6 +124,7 @@ REBUILT = {
 }
 
 
+@pytest.mark.current_sdks
 @pytest.mark.parametrize("wait", [0, 2])
 @pytest.mark.parametrize(("extras", "is_retry"), REBUILT.values(), ids=REBUILT)
 def test_a_body_that_is_built_anew_for_each_try(llmfault, extras, is_retry, wait):

@@ -60,6 +60,7 @@ def cassette(tmp_path):
     return path
 
 
+@pytest.mark.current_sdks  # older ones put neither their timeout nor their retries in a header
 def test_a_clean_session(serve, cassette, tmp_path):
     report = tmp_path / "history.json"
     script = "--fault", "faults.rate_limit(retry_after=0.1)", "--fault", "ok"

@@ -250,6 +250,7 @@ def test_the_history_is_whole_as_soon_as_the_client_has_its_answer(llmfault, ser
             assert [(each.outcome, each.closed) for each in call.attempts] == [("ok", True)]
 
 
+@pytest.mark.current_sdks  # older ones put neither their timeout nor their retries in a header
 def test_a_clients_timeout_is_judged(llmfault, server):
     llmfault.inject("hang")
     llmfault.run(chat, base_url=server.url, timeout=0.2, max_retries=0)

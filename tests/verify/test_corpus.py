@@ -76,14 +76,25 @@ def test_a_planted_bug_is_found_and_reproduced(seeded, name):
     assert_found(seeded, name, DEFAULT)
 
 
-@pytest.mark.parametrize("name", ["breaker_inside", "racing", "streaming"])
+# The older SDKs ignore a Retry-After above 60 s, which is a true finding.
+LEANS_ON_THE_SDK = pytest.mark.current_sdks
+
+
+@pytest.mark.parametrize(
+    "name", ["breaker_inside", "racing", pytest.param("streaming", marks=LEANS_ON_THE_SDK)]
+)
 def test_some_correct_applications_pass(llmfault, name):
     assert_passes(llmfault, name, QUICK)
 
 
 @pytest.mark.parametrize(
     "name",
-    ["OpensOneLate", "AnswerKeptOnTheInstance", "ClassifierNeedsAStatus", "CacheKeyIsASuffix"],
+    [
+        "OpensOneLate",
+        "AnswerKeptOnTheInstance",
+        "ClassifierNeedsAStatus",
+        pytest.param("CacheKeyIsASuffix", marks=LEANS_ON_THE_SDK),
+    ],
 )
 def test_some_planted_bugs_are_found(llmfault, name):
     assert_found(llmfault, name, QUICK)

@@ -54,6 +54,7 @@ def test_a_shared_conversation_is_named(llmfault):
         llmfault.verify(lambda: ask)
 
 
+@pytest.mark.current_sdks  # older ones ignore a Retry-After above 60 s, and verify finds it
 def test_a_shared_client_is_no_leak(llmfault):
     assert llmfault.verify(sharing(CacheFirst, "openai"), specs.Retry(2), settings=QUICK)
 

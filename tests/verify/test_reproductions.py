@@ -104,17 +104,21 @@ def test_functions_are_written_with_what_they_refer_to():
     first, second = (lambda x: x + offset), (lambda x: json.dumps(x * LIMITS["cheap"]))
     assert written(first)(1) == 11
     assert written(second)(2) == "2"
-    assert written(lambda: lambda x=3: x)()() == 3
-    assert written(lambda x=offset: x)() == 10
+    # Outside an assert, whose columns pytest 8.2 overwrites. A lambda there gets a stand-in.
+    nested, with_default = written(lambda: lambda x=3: x), written(lambda x=offset: x)
+    spec = written(specs.Classifier(lambda error: offset))
+    assert nested()() == 3
+    assert with_default() == 10
     assert written(functools.partial(int, base=2))("11") == 3
     assert written(App.make_app) == App.make_app
-    assert written(specs.Classifier(lambda error: offset)).fn(None) == 10
+    assert spec.fn(None) == 10
 
 
 def test_an_object_that_cannot_be_written_gets_a_stand_in():
     database = object()
     source = Source()
-    assert source.write(lambda: str(database), "make_app") == "lambda: str(database)"
+    expression = source.write(lambda: str(database), "make_app")
+    assert expression == "lambda: str(database)"
     assert source.definitions == ["database = ...  # put your own database (object) here"]
 
 

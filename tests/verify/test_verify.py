@@ -238,6 +238,7 @@ def test_anthropics_oversized_request_cannot_be_told_from_a_rate_limit(llmfault)
         llmfault.verify(lambda: make_app(GPT), settings=QUICK)
 
 
+@pytest.mark.current_sdks  # older ones ignore a Retry-After above 60 s, and verify finds it
 def test_warnings_fail_only_if_strict(llmfault):
     class Retrying(Plain):
         sdk_retries = 1
