@@ -1,5 +1,6 @@
 """Tells a request that an injected fault led off the recording from a plain miss."""
 
+from collections import Counter
 from collections.abc import Hashable
 from typing import NamedTuple
 
@@ -21,6 +22,9 @@ class Detours:
     def __init__(self) -> None:
         # The faulted requests that have not had their recording since.
         self._interrupted: dict[Hashable, _Interruption] = {}
+        # Tallies of the above, which has an entry for every caller of a fleet in an outage.
+        self._by_call: Counter[int | None] = Counter()
+        self._recorded_by_model: Counter[tuple[str, str]] = Counter()
         self._tool_was_faulted = False
 
     def interrupt(self, request: Request, call: int | None) -> None:
@@ -28,13 +32,19 @@ class Detours:
         if key not in self._interrupted:
             model = request.provider, request.model
             self._interrupted[key] = _Interruption(call, model, self.explains(request, call))
+            self._tally(self._interrupted[key], 1)
 
     def interrupt_tool(self) -> None:
         self._tool_was_faulted = True
 
     def resume(self, request: Request) -> None:
-        if self._interrupted:
-            self._interrupted.pop(identity(request), None)
+        if self._interrupted and (ended := self._interrupted.pop(identity(request), None)):
+            self._tally(ended, -1)
+
+    def _tally(self, interruption: _Interruption, change: int) -> None:
+        self._by_call[interruption.call] += change
+        if not interruption.was_detour:
+            self._recorded_by_model[interruption.model] += change
 
     def explains(self, request: Request, call: int | None) -> bool:
         """Whether the application may have sent this only because of an injected fault."""
@@ -44,12 +54,11 @@ class Detours:
             return True
         if not self._interrupted:
             return False
+        if self._by_call[call]:
+            return True
         # A later call is led astray by an open breaker, or by what an earlier one was told.
         model = request.provider, request.model
         return any(
             message.role == "assistant" or find_markers(message.content)
             for message in request.messages
-        ) or any(
-            other.call == call or (other.model != model and not other.was_detour)
-            for other in reversed(self._interrupted.values())
-        )
+        ) or any(other != model for other in +self._recorded_by_model)
