@@ -1,5 +1,7 @@
 import asyncio
+import contextlib
 
+import openai
 import pytest
 
 from pytest_llmfault import NotExercised
@@ -15,6 +17,19 @@ async def race(prompt):
     return next(reply for reply in replies if isinstance(reply, str))
 
 
+def mending(prompt):
+    return gpt(prompt) or gpt(f"You said nothing. {prompt}")
+
+
+def falls_back_for_one_of_two(prompt):
+    for item in (prompt, "Another item"):
+        with contextlib.suppress(openai.APIError):
+            gpt(item)
+    return claude(prompt)
+
+
+SHORTENING = chain(gpt, lambda _: gpt("h"), lambda _: gpt("."), catch=openai.BadRequestError)
+LONG, DOWN = "context_overflow", "unavailable"
 MISSING = ["fallback-missing"]
 CASES = {
     "in order": ({}, CHAIN, ["unavailable", "overloaded"], []),
@@ -25,6 +40,12 @@ CASES = {
     "asks both": ({}, lambda p: [gpt(p), claude(p)][0], [], ["fallback-after-success"]),
     "overflow dropped": ({}, gpt, ["context_overflow"], MISSING),
     "overflow passed on": ({}, CHAIN, ["context_overflow"], []),
+    "shortened, then whole to the next": ({}, chain(SHORTENING, claude), [LONG, DOWN], []),
+    "shortened twice": ({}, chain(SHORTENING, claude), [LONG, LONG, DOWN], []),
+    "shortened, then dropped": ({}, SHORTENING, [LONG, DOWN], MISSING),
+    "shortened, stops short": ({}, chain(SHORTENING, claude), [LONG, DOWN, DOWN], MISSING),
+    "asked to mend its reply": ({}, chain(mending, claude), ["empty_reply", DOWN], []),
+    "another item falls back": ({}, falls_back_for_one_of_two, [DOWN, DOWN], MISSING),
     "rewrites": ({}, chain(gpt, lambda p: claude(f"Q: {p}")), ["unavailable"], []),
     "must stop": ({"permanent": "stop"}, CHAIN, ["auth_error"], ["fallback-after-permanent"]),
     "stops": ({"permanent": "stop"}, gpt, ["auth_error"], []),

@@ -126,7 +126,8 @@ class _Judge:
         self.targets = list(spec.named_targets())
         ranks: dict[tuple[Destination, str], int | None] = {}
         self.rank: dict[Leg, int] = {}
-        # For each call and rank, the numbers of the first and the last attempt that began a step.
+        # For each call and rank, the numbers of the first attempt, and of the last that began
+        # a step or took one up again.
         self.first_use: dict[object, int] = {}
         self.last_opening: dict[object, int] = {}
         self.on_topic: dict[int, dict[int, Leg]] = defaultdict(dict)
@@ -139,8 +140,24 @@ class _Judge:
                 self.first_use.setdefault((scope_of(leg.first), rank), leg.first.number)
                 self.on_topic[leg.topic].setdefault(rank, leg)
         for step in analysis.steps:
-            if (leg := step.legs[0]) in self.rank:
-                self.last_opening[scope_of(leg.first), self.rank[leg]] = leg.first.number
+            resumed = [b for a, b in pairwise(step.legs) if self._was_reworded_between(a, b)]
+            for leg in (step.legs[0], *resumed):
+                if leg in self.rank:
+                    place = scope_of(leg.first), self.rank[leg]
+                    self.last_opening[place] = max(
+                        self.last_opening.get(place, 0), leg.first.number
+                    )
+
+    def _was_reworded_between(self, earlier: Leg, later: Leg) -> bool:
+        """After an overflow or a bad reply, a changed prompt was tried before falling back."""
+        fault, sent = fault_met(earlier.last), self.analysis.next_in_call(earlier.last)
+        return bool(
+            fault
+            and (fault.severity == "degraded" or earlier.last.status == 200)
+            and sent
+            and sent.actor == earlier.last.actor
+            and earlier.last.number < sent.number < later.first.number
+        )
 
     def _rank_of(self, attempt: Attempt) -> int | None:
         matching = [
