@@ -13,8 +13,6 @@ from typing import NamedTuple
 
 import anthropic
 import brotli
-import httpx
-import httpx2
 import openai
 import pytest
 import yaml
@@ -23,10 +21,10 @@ from hypothesis import given, settings
 from pytest_llmfault import LLMFault, faults, strategies
 from pytest_llmfault._cassette.documents import read_document
 from pytest_llmfault._cassette.layouts import read_exchanges
+from tests.sdks import httpx
 
 FOLDER = Path(__file__).parents[3] / "shared" / "cassettes"
 pytestmark = pytest.mark.usefixtures("real_cassettes")
-sdk_httpx = httpx2 if issubclass(openai.DefaultHttpxClient, httpx2.Client) else httpx
 
 
 def names():
@@ -81,7 +79,7 @@ def recorded(name):
 
 @cache
 def real_client():
-    return sdk_httpx.Client()
+    return httpx.Client()
 
 
 def send(call, http=None, **changes):
@@ -113,8 +111,8 @@ def send(call, http=None, **changes):
 def expected(name):
     def direct(call):
         kind = {"content-type": "application/json"}
-        answer = sdk_httpx.Response(call.status, content=call.body, headers=kind)
-        return send(call, sdk_httpx.Client(transport=sdk_httpx.MockTransport(lambda _: answer)))
+        answer = httpx.Response(call.status, content=call.body, headers=kind)
+        return send(call, httpx.Client(transport=httpx.MockTransport(lambda _: answer)))
 
     return [direct(call) for call in recorded(name)]
 
@@ -148,7 +146,7 @@ def test_a_damaged_reply_differs_and_its_retry_is_whole(name, fault):
         for call, answer in zip(calls, answers, strict=True):
             if answer[0] == 200 and "embeddings" not in call.url:
                 llm.inject(fault)
-                with contextlib.suppress(sdk_httpx.TransportError, json.JSONDecodeError):
+                with contextlib.suppress(httpx.TransportError, json.JSONDecodeError):
                     assert send(call) != answer
                 assert llm.history.attempts[-1].fault == fault
                 if fault.kind == "model_drift":  # a whole reply, which uses up its recording
