@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Hundreds of tests start a Python, and each would compile the plugin again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint test-slow bench
 
@@ -16,10 +18,10 @@ lint: .venv/test.installed .venv/lint.installed
 	$(BIN)/lint-imports
 
 # The frameworks have an environment of their own, because they slow every start of pytest.
-test-slow: .venv/test.installed .venv-frameworks/installed
+test-slow: .venv/test.installed .venv/lint.installed .venv-frameworks/installed
 	npm install --no-audit --no-fund --no-package-lock --prefix tests/server/node
-	$(BIN)/pytest -n auto -m slow --ignore tests/frameworks --ignore tests/test_docs.py
-	.venv-frameworks/bin/pytest -n auto tests/frameworks tests/test_docs.py
+	$(BIN)/pytest -n auto -m slow --ignore tests/frameworks --ignore-glob 'tests/test_*docs.py'
+	.venv-frameworks/bin/pytest -n auto tests/frameworks tests/test_*docs.py
 
 bench: .venv/test.installed .venv-llmock/installed
 	$(BIN)/python -m benchmarks

@@ -10,18 +10,20 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar, get_args
 from pytest_llmfault._model import edits
 from pytest_llmfault._model import faults as _effects
 from pytest_llmfault._model.catalogue import KINDS, register
-from pytest_llmfault._model.faults import Effect, ErrorShape, Fault, Resend, Severity
+from pytest_llmfault._model.faults import TRAITS, Effect, ErrorShape, Fault, Resend, Severity, Trait
+from pytest_llmfault._model.messages import Reply, Request
 from pytest_llmfault._model.validation import check_choice, check_count, check_seconds, unknown
 
 __tracebackhide__ = True
 
 _Make = TypeVar("_Make", bound=Callable[..., Fault])
-_Class = tuple[Severity, Resend]
-_RETRY: _Class = ("transient", "expected")
-_MAY_RETRY: _Class = ("transient", "allowed")
-_CHANGE_REQUEST: _Class = ("degraded", "wrong")
-_BAD_CONTENT: _Class = ("degraded", "allowed")
-_GIVE_UP: _Class = ("permanent", "wrong")
+_Edit = Callable[[Request, Reply], Reply]
+_Judgement = tuple[Severity, Resend]
+_RETRY: _Judgement = ("transient", "expected")
+_MAY_RETRY: _Judgement = ("transient", "allowed")
+_CHANGE_REQUEST: _Judgement = ("degraded", "wrong")
+_BAD_CONTENT: _Judgement = ("degraded", "allowed")
+_GIVE_UP: _Judgement = ("permanent", "wrong")
 
 
 class _Kind(Protocol):
@@ -40,27 +42,49 @@ def _keywords(**arguments: object) -> tuple[str, ...]:
     return tuple(f"{name}={value!r}" for name, value in arguments.items() if value is not None)
 
 
-def _publish(make: _Make, kind: str, doc: str) -> _Make:
+def _with_traits(*traits: Trait) -> Callable[[_Make], _Make]:
+    def register_with_traits(make: _Make) -> _Make:
+        TRAITS[make.__name__] = traits
+        return register(make)
+
+    return register_with_traits
+
+
+def _publish(make: _Make, kind: str, doc: str, *traits: Trait) -> _Make:
     make.__name__ = make.__qualname__ = kind
     make.__doc__ = doc
-    return register(make)
+    return _with_traits(*traits)(make)
 
 
-def _kind(kind: str, judged: _Class, effect: Effect, doc: str) -> _Kind:
+def _kind(kind: str, judged: _Judgement, effect: Effect, doc: str, *traits: Trait) -> _Kind:
     def make(*, times: int | None = 1) -> Fault:
         return Fault(kind, *judged, effect, times)
 
-    return _publish(make, kind, doc)
+    return _publish(make, kind, doc, *traits)
 
 
-def _error(kind: str, judged: _Class, status: int, message: str) -> _HttpKind:
+def _no_response(kind: str, ending: _effects.NoResponseEnding, doc: str) -> _Kind:
+    return _kind(kind, _RETRY, _effects.NoResponse(ending), doc)
+
+
+def _bad_body(kind: str, form: _effects.BodyForm, doc: str) -> _Kind:
+    return _kind(kind, _MAY_RETRY, _effects.BadBody(form), doc)
+
+
+def _edit(
+    kind: str, edit: _Edit, doc: str, *traits: Trait, needs: _effects.Needs | None = None
+) -> _Kind:
+    return _kind(kind, _BAD_CONTENT, _effects.ReplyEdit(edit, needs), doc, *traits)
+
+
+def _error(kind: str, judged: _Judgement, status: int, message: str, *traits: Trait) -> _HttpKind:
     def make(*, retry_after: float | None = None, times: int | None = 1) -> Fault:
         if retry_after is not None:
             check_seconds("retry_after", retry_after)
         effect = _effects.ErrorStatus(status, message, retry_after)
         return Fault(kind, *judged, effect, times, _keywords(retry_after=retry_after))
 
-    return _publish(make, kind, f"{message}. Usually a {status}.")
+    return _publish(make, kind, f"{message}. Usually a {status}.", *traits)
 
 
 def _stream(kind: str, form: _effects.StreamForm, doc: str) -> _StreamKind:
@@ -72,7 +96,7 @@ def _stream(kind: str, form: _effects.StreamForm, doc: str) -> _StreamKind:
     return _publish(make, kind, doc)
 
 
-@register
+@_with_traits("passes")
 def ok(*, times: int | None = 1) -> Fault:
     """A healthy reply: lets a request through before the next entry of a script."""
     return Fault("ok", None, None, _effects.Delay(0), times)
@@ -85,30 +109,41 @@ def latency(seconds: float, *, times: int | None = 1) -> Fault:
     return Fault("latency", None, None, _effects.Delay(seconds), times, (repr(seconds),))
 
 
-rate_limit = _error("rate_limit", _RETRY, 429, "Too many requests per minute")
-token_rate_limit = _error("token_rate_limit", _RETRY, 429, "Too many tokens per minute")
+rate_limit = _error(
+    "rate_limit",
+    _RETRY,
+    429,
+    "Too many requests per minute",
+    "counts_requests",
+    "sends_retry_after",
+)
+token_rate_limit = _error(
+    "token_rate_limit",
+    _RETRY,
+    429,
+    "Too many tokens per minute",
+    "counts_tokens",
+    "sends_retry_after",
+)
 server_error = _error("server_error", _RETRY, 500, "The server failed")
 bad_gateway = _error("bad_gateway", _RETRY, 502, "A proxy answers with an HTML page")
-unavailable = _error("unavailable", _RETRY, 503, "The service is unavailable")
+unavailable = _error("unavailable", _RETRY, 503, "The service is unavailable", "sends_retry_after")
 gateway_timeout = _error("gateway_timeout", _RETRY, 504, "A gateway timed out")
-overloaded = _error("overloaded", _RETRY, 503, "The provider is overloaded")
-connect_error = _kind(
-    "connect_error", _RETRY, _effects.NoResponse("refused"), "The connection is refused."
+overloaded = _error("overloaded", _RETRY, 503, "The provider is overloaded", "sends_retry_after")
+connect_error = _no_response("connect_error", "refused", "The connection is refused.")
+connection_reset = _no_response(
+    "connection_reset", "reset", "The connection is reset before any response."
 )
-connection_reset = _kind(
-    "connection_reset",
+connect_timeout = _no_response(
+    "connect_timeout", "unreachable", "The connection is never accepted."
+)
+hang = _no_response("hang", "stall", "The request is accepted and never answered.")
+response_lost = _kind(
+    "response_lost",
     _RETRY,
-    _effects.NoResponse("reset"),
-    "The connection is reset before any response.",
-)
-connect_timeout = _kind(
-    "connect_timeout",
-    _RETRY,
-    _effects.NoResponse("unreachable"),
-    "The connection is never accepted.",
-)
-hang = _kind(
-    "hang", _RETRY, _effects.NoResponse("stall"), "The request is accepted and never answered."
+    _effects.NoResponse("stall"),
+    "The other side does the work, and the reply never comes.",
+    "does_work",
 )
 
 stream_cut = _stream("stream_cut", "cut", "The connection drops after `after` chunks.")
@@ -149,85 +184,77 @@ def trickle(seconds: float = 600, *, times: int | None = 1) -> Fault:
     return Fault("trickle", *_MAY_RETRY, _effects.Trickle(seconds), times, written)
 
 
-malformed_body = _kind(
-    "malformed_body", _MAY_RETRY, _effects.BadBody("malformed"), "A 200 with broken JSON."
-)
-html_body = _kind("html_body", _MAY_RETRY, _effects.BadBody("html"), "A 200 with an HTML page.")
-error_body = _kind(
-    "error_body", _MAY_RETRY, _effects.BadBody("error"), "A 200 that holds an error."
-)
+malformed_body = _bad_body("malformed_body", "malformed", "A 200 with broken JSON.")
+html_body = _bad_body("html_body", "html", "A 200 with an HTML page.")
+error_body = _bad_body("error_body", "error", "A 200 that holds an error.")
 empty_reply = _kind(
-    "empty_reply", _MAY_RETRY, _effects.ReplyEdit(edits.empty), "A reply with no content."
+    "empty_reply",
+    _MAY_RETRY,
+    _effects.ReplyEdit(edits.empty),
+    "A reply with no content.",
+    "edits_vectors",
 )
 
 context_overflow = _error(
-    "context_overflow", _CHANGE_REQUEST, 400, "The prompt exceeds the context window"
+    "context_overflow", _CHANGE_REQUEST, 400, "The prompt exceeds the context window", "oversized"
 )
 request_too_large = _error("request_too_large", _CHANGE_REQUEST, 413, "The body is too large")
 exceeds_token_limit = _error(
-    "exceeds_token_limit", _CHANGE_REQUEST, 429, "One request exceeds the whole token limit"
+    "exceeds_token_limit",
+    _CHANGE_REQUEST,
+    429,
+    "One request exceeds the whole token limit",
+    "counts_tokens",
+    "oversized",
 )
 content_filter = _error(
     "content_filter", _CHANGE_REQUEST, 400, "The content policy blocks the request"
 )
 
-filtered_reply = _kind(
-    "filtered_reply",
-    _BAD_CONTENT,
-    _effects.ReplyEdit(edits.filtered),
-    "A 200 whose content was filtered out.",
+filtered_reply = _edit(
+    "filtered_reply", edits.filtered, "A 200 whose content was filtered out.", "flagged"
 )
-refusal = _kind(
-    "refusal", _BAD_CONTENT, _effects.ReplyEdit(edits.refused), "The model declines to answer."
-)
-max_tokens = _kind(
-    "max_tokens",
-    _BAD_CONTENT,
-    _effects.ReplyEdit(edits.cut_at_token_limit),
-    "The reply stops at the token limit.",
-)
-invalid_json = _kind(
-    "invalid_json",
-    _BAD_CONTENT,
-    _effects.ReplyEdit(edits.invalid_json),
-    "The reply's text is not valid JSON.",
-)
-schema_violation = _kind(
+refusal = _edit("refusal", edits.refused, "The model declines to answer.", "flagged")
+max_tokens = _edit("max_tokens", edits.cut_at_token_limit, "The reply stops at the token limit.")
+invalid_json = _edit("invalid_json", edits.invalid_json, "The reply's text is not valid JSON.")
+schema_violation = _edit(
     "schema_violation",
-    _BAD_CONTENT,
-    _effects.ReplyEdit(edits.off_schema, needs="structure"),
+    edits.off_schema,
     "The reply or a tool's arguments are JSON that does not fit the schema.",
+    "breaks_schema",
+    needs="structure",
 )
-bad_tool_arguments = _kind(
+bad_tool_arguments = _edit(
     "bad_tool_arguments",
-    _BAD_CONTENT,
-    _effects.ReplyEdit(edits.broken_arguments, needs="tools"),
+    edits.broken_arguments,
     "A tool call's arguments are not JSON.",
+    needs="tools",
 )
-unknown_tool = _kind(
+unknown_tool = _edit(
     "unknown_tool",
-    _BAD_CONTENT,
-    _effects.ReplyEdit(edits.unknown_tool, needs="tools"),
+    edits.unknown_tool,
     "The model calls a tool that was not declared.",
+    needs="tools",
 )
-tool_loop = _kind(
+tool_loop = _edit(
     "tool_loop",
-    _BAD_CONTENT,
-    _effects.ReplyEdit(edits.tool_again, needs="tools"),
+    edits.tool_again,
     "The model asks for a tool instead of answering.",
+    "repeats_tool_call",
+    needs="tools",
 )
-model_drift = _kind(
-    "model_drift", _BAD_CONTENT, _effects.ReplyEdit(edits.other_model), "Another model answers."
+model_drift = _edit(
+    "model_drift", edits.other_model, "Another model answers.", "keeps_content", "edits_vectors"
 )
 
 auth_error = _error("auth_error", _GIVE_UP, 401, "The API key is not valid")
 permission_denied = _error("permission_denied", _GIVE_UP, 403, "The key may not use this resource")
-bad_request = _error("bad_request", _GIVE_UP, 400, "A parameter is not valid")
+bad_request = _error("bad_request", _GIVE_UP, 400, "A parameter is not valid", "blames_caller")
 quota_exhausted = _error("quota_exhausted", _GIVE_UP, 429, "The account is out of credit")
 model_not_found = _error("model_not_found", _GIVE_UP, 404, "The model does not exist")
 
 
-@register
+@_with_traits("custom")
 def http(
     status: int,
     *,
@@ -247,7 +274,7 @@ def http(
     )
     if retry_after is not None:
         check_seconds("retry_after", retry_after)
-    usual_severity, usual_resend = _class_of(status)
+    usual_severity, usual_resend = _judgement_of(status)
     severity = severity or usual_severity
     if resend is None and severity != usual_severity:
         resend = "expected" if severity == "transient" else "wrong"
@@ -259,7 +286,7 @@ def http(
     return Fault("http", severity, resend, effect, times, (repr(status), *written))
 
 
-def _class_of(status: int) -> _Class:
+def _judgement_of(status: int) -> _Judgement:
     if status < 400 or status in (409, 501, 505):
         return _MAY_RETRY
     if status in (408, 429) or status >= 500:

@@ -8,12 +8,13 @@ from typing import Any
 from hypothesis import strategies as st
 
 from pytest_llmfault import faults
-from pytest_llmfault._checks.analysis.attempts import REQUEST_TIMEOUT
+from pytest_llmfault._analysis.attempts import REQUEST_TIMEOUT
 from pytest_llmfault._model.catalogue import KINDS, is_selected, selectors
-from pytest_llmfault._model.faults import Fault
+from pytest_llmfault._model.faults import TRAITS, Crash, Fault, has_trait
 from pytest_llmfault._model.plans import Plan, Script
 from pytest_llmfault._model.targets import TOOL, Target
 from pytest_llmfault._model.validation import check_count, explains_misuse
+from pytest_llmfault._wire import services
 
 __all__ = ["Plan", "Script", "plans"]
 __tracebackhide__ = True
@@ -27,7 +28,6 @@ _ARGUMENTS: dict[str, list[Any]] = {
 }
 # Either side of the limits at which SDKs stop honouring the header.
 _RETRY_AFTER = [None, None, 1, 5, 30, 61, 300]
-_SENDS_RETRY_AFTER = {"rate_limit", "token_rate_limit", "unavailable", "overloaded"}
 # The simplest entry of all lengthens the next one's burst. Without it, two kinds of fault that
 # exhaust the retries together could not shrink to one.
 _MORE_OF_THE_NEXT: list[Fault] = []
@@ -44,13 +44,12 @@ def plans(
 
     `targets` aims each fault at one of them; without it a fault hits whichever request is next.
     `kinds` takes kinds, severities and `resend` values. `crash` and the tool faults are drawn
-    only if it names their kind.
+    only if it names their kind, and so is `response_lost` unless a target is a service.
     """
     check_count("max_size", max_size)
     aims = [targets] if isinstance(targets, str) else [None] if targets is None else list(targets)
-    for aim in aims:
-        Target.parse(aim)
-    variants = _variants(None if kinds is None else selectors(kinds))
+    chosen = None if kinds is None else selectors(kinds)
+    variants = _variants(chosen, [Target.parse(aim) for aim in aims])
     if not aims or not variants:
         raise ValueError("targets= and kinds= must not be empty. Leave them out to draw from all.")
     # Faults that invite a retry lead furthest into an application, so they get a double share.
@@ -73,35 +72,39 @@ def plans(
     # A hundred draws can miss five kinds of forty, so the marker also tries each kind alone, for
     # good. If that fails, the shorter bursts before it find the least that does.
     vars(strategy)["_llmfault_ladders"] = [
-        [_plan([(group, 0, times, aims[0])], 0) for times in dict.fromkeys(_TIMES)]
-        for group in variants
+        [_plan([(group, 0, times, aim)], 0) for times in dict.fromkeys(_TIMES)]
+        for aim in dict.fromkeys([aims[0], *(aim for aim in aims if Target.parse(aim).is_service)])
+        for group in _variants(chosen, [Target.parse(aim)])
     ]
     return strategy
 
 
-def _variants(chosen: tuple[str, ...] | None) -> list[list[Fault]]:
+def _variants(chosen: tuple[str, ...] | None, aims: list[Target]) -> list[list[Fault]]:
     """For each kind to draw, the faults that its arguments can make."""
     groups = []
     for kind, make in KINDS.items():
-        if kind == "http":
+        if "custom" in TRAITS.get(kind, ()):
             group = [REQUEST_TIMEOUT, *map(make, (409, 422, 520, 524))]
         elif kind in _ARGUMENTS:
             group = [make(argument) for argument in _ARGUMENTS[kind]]
-        elif kind in _SENDS_RETRY_AFTER:
+        elif "sends_retry_after" in TRAITS.get(kind, ()):
             group = [make(retry_after=seconds) for seconds in _RETRY_AFTER]
         elif after := inspect.signature(make).parameters.get("after"):
             values = (False, True) if after.default is False else (1, 0, 2)
             group = [make(after=value) for value in values]
         else:
             group = [make()]
-        groups.append([fault for fault in group if _is_wanted(fault, chosen)])
+        groups.append([f for f in group if any(_is_wanted(f, chosen, aim) for aim in aims)])
     return [group for group in groups if group]
 
 
-def _is_wanted(fault: Fault, chosen: tuple[str, ...] | None) -> bool:
-    if fault.kind == "crash" or not fault.hits_requests:
+def _is_wanted(fault: Fault, chosen: tuple[str, ...] | None, aim: Target) -> bool:
+    is_needless = has_trait(fault, "does_work") and not aim.is_service
+    if isinstance(fault.effect, Crash) or not fault.hits_requests or is_needless:
         return fault.kind in (chosen or ())
-    return fault.kind != "ok" if chosen is None else is_selected(fault, chosen)
+    if aim.is_service and services.why_inapplicable(fault):
+        return False
+    return not has_trait(fault, "passes") if chosen is None else is_selected(fault, chosen)
 
 
 def _plan(entries: list[tuple[list[Fault], int, int | None, str | None]], seed: int) -> Plan:
@@ -114,7 +117,7 @@ def _plan(entries: list[tuple[list[Fault], int, int | None, str | None]], seed: 
         fault = group[variant % len(group)]
         if not fault.hits_requests and Target.parse(target).provider != TOOL:
             target = TOOL
-        times = min(times or 1, 3) if fault.kind == "ok" else times and times + carried
+        times = min(times or 1, 3) if has_trait(fault, "passes") else times and times + carried
         carried = 0
         script = scripts.setdefault(target, [])
         if not script or script[-1].times is not None:

@@ -1,5 +1,6 @@
 """Keeps the test process off the network, beneath anything that the product patches."""
 
+import functools
 import ipaddress
 import sys
 
@@ -25,6 +26,7 @@ def _refuse_outside(event, args):
         raise OSError(f"the test suite is offline, and {host!r} is not loopback")
 
 
+@functools.cache  # A hook cannot be removed, and each one slows the whole process.
 def block_network():
     """Refuse name resolution and connections beyond loopback, for the life of the process."""
     sys.addaudithook(_refuse_outside)

@@ -40,22 +40,27 @@ def name_of(page):
 @pytest.mark.current_sdks
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)[0]], ids=name_of)
 def test_examples(project, page):
-    code, failing = examples(page)
-    for needed in re.findall(r"^(?:from|import) (lang\w+|pydantic_ai|litellm|agents)", code, re.M):
-        pytest.importorskip(needed)
     for folder in ("fixtures", "docs"):
         (project.path / folder).symlink_to(ROOT / folder)
-    recorder = project.inline_run(project.makepyfile(test_page=code))
-    assert recorder.getfailedcollections() == []
-    passed, skipped, failed = recorder.listoutcomes()
-    assert passed or failed
-    assert skipped == []
-    output = {report.head_line: report.longreprtext for report in failed}
+    code, failing = examples(page)
+    output = failures_of(project, code)
     assert output.keys() == failing.keys(), "\n\n".join(output.values())
     for name, shown in failing.items():
         pieces = re.split(r"^(?:E )? *\.\.\.$", shown, flags=re.MULTILINE)
         pattern = ".*".join(re.escape(squeezed(piece)) for piece in pieces)
         assert re.search(pattern, squeezed(output[name])), output[name]
+
+
+def failures_of(project, code):
+    """Runs the code as a test module, and returns the output of each test that failed."""
+    for needed in re.findall(r"^(?:from|import) (lang\w+|pydantic_ai|litellm|agents)", code, re.M):
+        pytest.importorskip(needed)
+    recorder = project.inline_run(project.makepyfile(test_page=code))
+    assert recorder.getfailedcollections() == []
+    passed, skipped, failed = recorder.listoutcomes()
+    assert passed or failed
+    assert skipped == []
+    return {report.head_line: report.longreprtext for report in failed}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=name_of)

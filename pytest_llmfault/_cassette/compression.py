@@ -14,11 +14,6 @@ from pytest_llmfault._cassette.limits import Unusable, too_large
 GZIP_MAGIC = b"\x1f\x8b"
 
 
-def _gunzip(data: bytes, size: int) -> bytes:
-    with gzip.open(io.BytesIO(data)) as file:
-        return _read(file, size)
-
-
 def _unzstd(data: bytes, size: int) -> bytes:
     # Whoever recorded zstd had this installed, as httpx2 asks for zstd only then.
     name = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
@@ -27,8 +22,7 @@ def _unzstd(data: bytes, size: int) -> bytes:
     except ImportError:
         raise Unusable(f"holds zstd data, which needs {name}. Install it") from None
     try:
-        with zstd.ZstdFile(io.BytesIO(data)) as file:
-            return _read(file, size)
+        return _read(zstd.ZstdFile(io.BytesIO(data)), size)
     except zstd.ZstdError as error:
         raise OSError(error) from None
 
@@ -36,8 +30,9 @@ def _unzstd(data: bytes, size: int) -> bytes:
 def _read(file: io.BufferedIOBase, size: int) -> bytes:
     # One `read(size)` would allocate the whole limit for every small body.
     content = bytearray()
-    while len(content) < size and (block := file.read(2**16)):
-        content += block
+    with file:
+        while len(content) < size and (block := file.read(2**16)):
+            content += block
     return bytes(content)
 
 
@@ -50,15 +45,19 @@ def _inflate(data: bytes, size: int) -> bytes:
 
 
 def _unbrotli(data: bytes, size: int) -> bytes:
-    decoder = brotli.Decompressor()
-    content: bytes = decoder.process(data, output_buffer_limit=size)
+    # Only brotli 1.2 can limit its output, so we limit the input. A few bytes can yield 16 MiB.
+    decoder, content, step = brotli.Decompressor(), bytearray(), 16
+    for start in range(0, len(data), step):
+        content += decoder.process(data[start : start + step])
+        if len(content) >= size:
+            break
     if len(content) < size and not decoder.is_finished():
         raise EOFError("it ends early")
-    return content
+    return bytes(content)
 
 
 DECODERS: dict[str, Callable[[bytes, int], bytes]] = {
-    "gzip": _gunzip,
+    "gzip": lambda data, size: _read(gzip.GzipFile(fileobj=io.BytesIO(data)), size),
     "deflate": _inflate,
     "br": _unbrotli,
     "zstd": _unzstd,
@@ -67,7 +66,7 @@ DECODERS: dict[str, Callable[[bytes, int], bytes]] = {
 
 def decompress(data: bytes, encoding: str, limit: int, where: str = "") -> bytes:
     try:
-        content = DECODERS[encoding](data, limit + 1)
+        content = DECODERS[encoding](data, limit + 1)  # One byte more shows an excess.
     except (OSError, EOFError, zlib.error, brotli.error) as error:
         raise Unusable(f"has cut-off or damaged {encoding} data{where} ({error})") from None
     if len(content) > limit:

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import re
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -18,7 +19,11 @@ _TAG = "tag:yaml.org,2002:"
 # JSON has no dates, so what looks like one stays the text that was sent.
 _TYPED = {_TAG + name for name in ("null", "bool", "int", "float")}
 _SCALARS = yaml.SafeLoader("")
+# A reply may hold such marks too, but there they are indented. Real marks in a quoted reply are
+# valid YAML, so they are looked for before parsing.
+_CONFLICT = re.compile(r"\n(<{7}|={7}|>{7})[ \r\n]")
 _NO_KEY = object()
+_LONGEST_NUMBER = 64  # Longer scalars are text, which saves resolving their type.
 _NODE_BYTES = 32  # what a value counts for, beyond its text
 
 
@@ -28,6 +33,9 @@ def read_document(path: Path) -> Any:
         raise Unusable("is empty. Delete it and record it again")
     if text.startswith("version https://git-lfs"):
         raise Unusable("is a Git LFS pointer. Fetch its content with `git lfs pull`")
+    if conflict := _CONFLICT.search(f"\n{text}"):
+        line = text.count("\n", 0, conflict.start()) + 1
+        raise Unusable(f"has the marks of a merge conflict at line {line}. Resolve it")
     try:
         document = json.loads(text)
     except ValueError as error:
@@ -153,7 +161,7 @@ def _anchored(anchors: dict[str, Any], event: Any) -> Any:
 def _scalar(event: Any) -> Any:
     tag, text = event.tag, event.value
     if tag is None:
-        return _plain(text) if event.implicit[0] and len(text) < 64 else text
+        return _plain(text) if event.implicit[0] and len(text) < _LONGEST_NUMBER else text
     if tag in (_TAG + "binary", _TAG + "python/bytes"):
         try:
             return base64.b64decode(text)
@@ -183,7 +191,7 @@ def _measure(value: Any, known: dict[int, tuple[int, int, Any]], depth: int = 0)
         for child in (*value, *value.values()) if isinstance(value, dict) else value:
             child_size, child_height = _measure(child, known, depth + 1)
             size, height = size + child_size, max(height, child_height)
-        known[id(value)] = size, height + 1, value  # held, so that its id stays its own
+        known[id(value)] = size, height + 1, value  # Holding the value keeps its id unique.
     size, height, _ = known[id(value)]
     if depth + height > limits.MAX_DEPTH:
         raise limits.too_deep()

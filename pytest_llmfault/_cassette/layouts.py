@@ -1,8 +1,8 @@
-"""The layouts in which tools save HTTP exchanges, read into one shape."""
+"""The layouts in which tools save HTTP interactions, read into one shape."""
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 from urllib.parse import urlsplit
@@ -12,12 +12,12 @@ from pytest_llmfault._cassette.limits import Unusable
 
 Headers = tuple[tuple[str, str], ...]
 
-# They describe the bytes that once crossed the wire, not the body that is kept.
-_FRAMING = {"content-encoding", "content-length", "transfer-encoding"}
+# These headers describe the bytes that once crossed the wire, not the body that is kept.
+FRAMING = {"content-encoding", "content-length", "transfer-encoding"}
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Exchange:
+class Interaction:
     """One request and its response."""
 
     method: str
@@ -29,43 +29,43 @@ class Exchange:
     headers: Headers
     body: bytes
 
-    @property
-    def encoding(self) -> str:
-        named = (value for name, value in self.headers if name.lower() == "content-encoding")
-        return next(named, "").lower()
+    def header(self, name: str) -> str:
+        """The first response header of that lower-case name, if there is one."""
+        return next((value for key, value in self.headers if key.lower() == name), "")
 
-    def decompressed(self, limit: int) -> "Exchange":
+    def decompressed(self, limit: int) -> "Interaction":
         body, where = self.body, f" in the response to {urlsplit(self.url).path}"
+        encoding = self.header("content-encoding").lower()
         # Recorders drop the header and keep the compression, or the other way round.
         if body.startswith(GZIP_MAGIC):
             body = decompress(body, "gzip", limit, where)
-        elif self.encoding in DECODERS and not _is_text(body):
-            body = decompress(body, self.encoding, limit, where)
-        return replace(self, body=body, headers=without_framing(self.headers))
+        elif encoding in DECODERS and not _is_text(body):
+            body = decompress(body, encoding, limit, where)
+        return replace(self, body=body, headers=without(self.headers, FRAMING))
 
 
-def without_framing(headers: Headers) -> Headers:
-    return tuple(pair for pair in headers if pair[0].lower() not in _FRAMING)
+def without(headers: Iterable[tuple[str, str]], names: set[str]) -> Headers:
+    return tuple(pair for pair in headers if pair[0].lower() not in names)
 
 
 def _is_text(body: bytes) -> bool:
     return body.decode(errors="ignore").encode() == body
 
 
-def read_exchanges(document: Any) -> list[Exchange]:
-    exchanges = []
-    for number, interaction in enumerate(_interactions(document), 1):
+def read_interactions(document: Any) -> list[Interaction]:
+    interactions = []
+    for number, entry in enumerate(_entries(document), 1):
         try:
-            exchanges.append(_exchange(interaction))
+            interactions.append(_interaction(entry))
         except ValueError as error:
             raise Unusable(f"is cut off or damaged in interaction {number}: {error}") from None
-    return exchanges
+    return interactions
 
 
-def _interactions(document: Any) -> list[Any]:
+def _entries(document: Any) -> list[Any]:
     match document:
-        case {"interactions": list(interactions)}:
-            return interactions
+        case {"interactions": list(entries)}:
+            return entries
         case {"requests": list(requests), "responses": list(responses)}:
             if len(requests) == len(responses):
                 pairs = zip(requests, responses, strict=True)
@@ -78,9 +78,9 @@ def _interactions(document: Any) -> list[Any]:
     raise Unusable("is not a vcrpy cassette: it has no `interactions`")
 
 
-def _exchange(interaction: Any) -> Exchange:
-    request = _field(interaction, dict, "request")
-    response = _field(interaction, dict, "response")
+def _interaction(entry: Any) -> Interaction:
+    request = _field(entry, dict, "request")
+    response = _field(entry, dict, "response")
     url = _field(request, str, "uri", "url")
     urlsplit(url).port  # noqa: B018 (raises ValueError for a bad one)
     method = _field(request, str, "method")
@@ -89,7 +89,7 @@ def _exchange(interaction: Any) -> Exchange:
     status, reason = _status(response)
     if not response.keys() & {"body", "parsed_body", "content"} and status == 200:
         raise ValueError("the response has no `body`")
-    return Exchange(
+    return Interaction(
         method=method.upper(),
         url=url,
         request_headers=_headers(request),

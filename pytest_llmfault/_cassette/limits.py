@@ -27,7 +27,7 @@ def too_deep() -> Unusable:
 
 
 @contextmanager
-def naming(path: Path) -> Iterator[None]:
+def errors_named_for(path: Path) -> Iterator[None]:
     """Turns trouble with a file into an error that names it."""
     try:
         yield

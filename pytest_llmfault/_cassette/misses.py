@@ -5,10 +5,11 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from pytest_llmfault._cassette.recordings import Recording, Subject
-from pytest_llmfault._cassette.scrubbing import masked
+from pytest_llmfault._cassette.recordings import Conversation, Recording
+from pytest_llmfault._safety.text import masked
 
 _MAX_LINES = 12
+_LINES_A_SIDE = _MAX_LINES // 2 - 1  # Each side of a change also has a line for "...".
 _WIDTH = 100
 _COMPARED_LINES = 400  # difflib is quadratic
 
@@ -25,17 +26,17 @@ def missing_file(path: Path) -> str:
     )
 
 
-def nearest_diff(subject: Subject, recordings: Sequence[Recording]) -> list[str]:
-    """A few lines that show how `subject` differs from the recording most like it."""
-    sent = _lines(subject)
+def nearest_diff(conversation: Conversation, recordings: Sequence[Recording]) -> list[str]:
+    """A few lines that show how `conversation` differs from the recording most like it."""
+    sent = _lines(conversation)
     words = _words(sent)
 
     def likeness(recording: Recording) -> float:
-        other = _words(_lines(recording.match.subject))
+        other = _words(_lines(recording.match.conversation))
         return len(words & other) / len(words | other)
 
     nearest = max(recordings, key=likeness)
-    changes = list(_changes(_lines(nearest.match.subject), sent))
+    changes = list(_changes(_lines(nearest.match.conversation), sent))
     if len(changes) > _MAX_LINES:
         changes[_MAX_LINES:] = ["  ..."]
     return [
@@ -45,10 +46,10 @@ def nearest_diff(subject: Subject, recordings: Sequence[Recording]) -> list[str]
     ]
 
 
-def _lines(subject: Subject) -> list[str]:
-    lines = [f"api: {subject.api}", f"model: {subject.model}"]
-    for turn in subject.turns or ():
-        # Quoted, so that white space shows and control characters stay text.
+def _lines(conversation: Conversation) -> list[str]:
+    lines = [f"api: {conversation.api}", f"model: {conversation.model}"]
+    for turn in conversation.turns or ():
+        # Lines are quoted, so that white space shows and control characters stay text.
         said = [repr(line) for line in turn.content.splitlines(keepends=True)]
         first, *others = said + [repr(extra)[1:-1] for extra in turn.extras]
         lines += [f"{turn.role}: {first}", *(f"{' ' * len(turn.role)}  {line}" for line in others)]
@@ -65,16 +66,20 @@ def _changes(recorded: list[str], sent: list[str]) -> Iterator[str]:
     for verb, i1, i2, j1, j2 in difflib.SequenceMatcher(None, old, new).get_opcodes():
         if verb == "equal":
             continue
-        # Before the excerpt, which could cut off the start by which a key is known.
-        gone, added = [*map(masked, old[i1:i2])], [*map(masked, new[j1:j2])]
+        # Mask first, since an excerpt could cut off the prefix by which a key is known.
+        gone, added = _masked(old[i1:i2]), _masked(new[j1:j2])
         column = _shared(gone[0], added[0]) if verb == "replace" else 0
         for sign, lines in (("-", gone), ("+", added)):
-            shown = lines[: _MAX_LINES // 2 - 1]
+            shown = lines[:_LINES_A_SIDE]
             yield from (
                 f"{sign} {_excerpt(line, 0 if n else column)}" for n, line in enumerate(shown)
             )
             if len(lines) > len(shown):
                 yield f"{sign} ..."
+
+
+def _masked(lines: list[str]) -> list[str]:
+    return [masked(line, keep_prefix=False) for line in lines]
 
 
 def _shared(old: Sequence[str], new: Sequence[str]) -> int:
@@ -85,6 +90,7 @@ def _shared(old: Sequence[str], new: Sequence[str]) -> int:
 
 def _excerpt(line: str, column: int) -> str:
     """The start of the line, and the part around `column`."""
-    if column > _WIDTH * 2 // 3:
-        line = f"{line[: _WIDTH // 5]}...{line[column - _WIDTH // 4 :]}"
+    start, context = 20, 25  # characters that are kept of the start, and before the column
+    if column > _WIDTH * 2 // 3:  # Too little of the difference would show.
+        line = f"{line[:start]}...{line[column - context :]}"
     return line if len(line) <= _WIDTH else f"{line[:_WIDTH]}..."

@@ -1,7 +1,9 @@
 """A file's model calls, each with what a request must have in common with it."""
 
+import base64
 import json
 import re
+import struct
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -10,14 +12,15 @@ from urllib.parse import unquote, urlsplit
 
 from pytest_llmfault import _wire
 from pytest_llmfault._cassette import limits
-from pytest_llmfault._cassette.layouts import Exchange, Headers
-from pytest_llmfault._cassette.volatile import Volatile
-from pytest_llmfault._model.messages import Message, Request, ToolCall
+from pytest_llmfault._cassette.ignored_fields import IgnoredFields
+from pytest_llmfault._cassette.layouts import Headers, Interaction, without
+from pytest_llmfault._model.markers import stamp_for
+from pytest_llmfault._model.messages import Message, Request
 from pytest_llmfault._model.responses import Response
 from pytest_llmfault._wire.documents import JSON_TYPE, load
-from pytest_llmfault._wire.sse import STREAM_TYPE, is_stream
+from pytest_llmfault._wire.framing import SSE
 
-# Fits every API, so that a recording without a request body is known by its path alone.
+# This body fits every API, so that a recording without a request body is known by its path.
 _ANY_BODY = b'{"model": "unknown", "messages": [], "input": [], "contents": [], "max_tokens": 1}'
 _NO_BODY = re.compile(rb"\W{0,9}(null|redacted|filtered|removed)?\W{0,9}", re.IGNORECASE)
 # With these, the Responses API takes a part of the conversation from its own store.
@@ -31,7 +34,7 @@ class Turn(NamedTuple):
     extras: tuple[str, ...]  # tool calls, the call that it answers, attachments
 
 
-class Subject(NamedTuple):
+class Conversation(NamedTuple):
     """What a request and a recording must share."""
 
     api: str
@@ -40,92 +43,139 @@ class Subject(NamedTuple):
 
 
 class Match(NamedTuple):
-    """A subject, and what tells the recordings of one subject apart."""
+    """A conversation, and what tells the recordings of one conversation apart."""
 
-    subject: Subject
+    conversation: Conversation
     stream: bool
     body: int
     host: str
 
     def groups(self) -> Iterator[Hashable]:
         """The keys of ever wider groups of recordings."""
-        return (self[:size] for size in (4, 3, 2, 1))
+        return (self[:size] for size in range(len(self), 0, -1))
 
 
 @dataclass(eq=False)
 class Recording:
-    exchange: Exchange
+    interaction: Interaction
     request: Request
     match: Match
 
     @cached_property
     def response(self) -> Response:
-        exchange = self.exchange
-        return _wire.adopt(self.request, exchange.status, _typed(exchange), exchange.body)
+        interaction = self.interaction
+        return _wire.adopt(
+            self.request, interaction.status, _with_content_type(interaction), interaction.body
+        )
+
+    def response_for(self, request: Request) -> Response | None:
+        """The response in the form that `request` asks for, unless too broken to convert."""
+        response, interaction = self.response, self.interaction
+        if interaction.status != 200:
+            return response
+        if request.stream != self.request.stream:
+            if response.reply is None or response.reply.finish is None:
+                return None
+            rendered = _wire.render(request, response.reply, stamp_for(0, request, None))
+            return replace(rendered, fault=response.fault)
+        wanted, recorded = (each.body.get("encoding_format") for each in (request, self.request))
+        # A recording of the same request is played as it is: its vectors need not be floats.
+        if request.api == "embeddings" and response.fault is None and wanted != recorded:
+            as_base64 = wanted == "base64"
+            if body := _reencoded(interaction.body, as_base64):
+                return _wire.adopt(request, 200, interaction.headers, body)
+        return response
+
+
+def _reencoded(body: bytes, as_base64: bool) -> bytes | None:
+    """The embeddings in the other encoding, or None if they are best played as recorded."""
+    try:
+        document = json.loads(body)
+        if all(isinstance(item["embedding"], str) == as_base64 for item in document["data"]):
+            return None
+        for item in document["data"]:
+            item["embedding"] = (_pack if as_base64 else _unpack)(item["embedding"])
+    except (ValueError, LookupError, TypeError, OverflowError, struct.error):
+        return None
+    return json.dumps(document).encode()
+
+
+def _pack(vector: Any) -> Any:
+    return base64.b64encode(struct.pack(f"<{len(vector)}f", *vector)).decode()
+
+
+def _unpack(text: Any) -> Any:
+    return [number for (number,) in struct.iter_unpack("<f", base64.b64decode(text))]
 
 
 @dataclass(frozen=True)
 class Matcher:
     hosts: _wire.Hosts
-    volatile: Volatile
+    ignored: IgnoredFields
 
     def match(self, request: Request) -> Match:
-        body = self.volatile.strip(request.body)
-        steady = self._reread(request, body) if self.volatile else request
+        body = self.ignored.strip(request.body)
+        stable = self._reread(request, body) if self.ignored else request
         stored = [Turn(name, _canonical(body[name]), ()) for name in _STORED if body.get(name)]
-        subject = Subject(request.api, steady.model, (*stored, *_turns(steady.messages)))
-        return Match(subject, request.stream, hash(_canonical(body)), request.host)
+        conversation = Conversation(request.api, stable.model, (*stored, *_turns(stable.messages)))
+        return Match(conversation, request.stream, hash(_canonical(body)), request.host)
 
     def _reread(self, request: Request, body: Mapping[str, Any]) -> Request:
         # A body that lacked `model` or `messages` altogether would not be recognised.
         blanks = {key: type(value)() for key, value in request.body.items()}
         text = json.dumps({**blanks, "model": request.model, **body}).encode()
-        steady = _wire.recognize("POST", request.host, request.path, text, self.hosts) or request
-        return replace(steady, model="") if ("model",) in self.volatile.paths else steady
+        stable = _wire.recognize("POST", request.host, request.path, text, self.hosts) or request
+        return replace(stable, model="") if ("model",) in self.ignored.paths else stable
 
-    def recordings(self, exchanges: Iterable[Exchange]) -> Iterator[Recording]:
-        """The model calls among the exchanges. Other traffic is not even decompressed."""
+    def recordings(self, interactions: Iterable[Interaction]) -> Iterator[Recording]:
+        """The model calls among the interactions. Other traffic is not even decompressed."""
         room = limits.MAX_BYTES
-        for exchange in exchanges:
-            if request := self._request(exchange):
-                plain = exchange.decompressed(room)
+        for interaction in interactions:
+            if request := self._request(interaction):
+                plain = interaction.decompressed(room)
                 room -= len(plain.body)
                 yield self._recording(plain, request)
 
-    def _request(self, exchange: Exchange) -> Request | None:
-        url = urlsplit(exchange.url)
+    def _request(self, interaction: Interaction) -> Request | None:
+        url = urlsplit(interaction.url)
         host = url.netloc.rpartition("@")[2].lower()
         host = host.removesuffix(":443" if url.scheme == "https" else ":80")
-        read = partial(_wire.recognize, exchange.method, host, unquote(url.path), hosts=self.hosts)
-        body = exchange.request_body
+        read = partial(
+            _wire.recognize, interaction.method, host, unquote(url.path), hosts=self.hosts
+        )
+        body = interaction.request_body
         request = read(_ANY_BODY if _NO_BODY.fullmatch(body) else body)
         # The provider understood it, so the damage came later. Skipping it would shift repeats.
-        answered = request is None and exchange.status == 200 and body.startswith(b"{")
+        answered = request is None and interaction.status == 200 and body.startswith(b"{")
         if answered and read(_ANY_BODY) and load(body) is None:
             start = body[:60].decode(errors="replace")
             raise limits.Unusable(f"has a request body that is not valid JSON: {start!r}..")
         return request
 
-    def _recording(self, exchange: Exchange, request: Request) -> Recording:
-        if not _NO_BODY.fullmatch(exchange.request_body):
-            return Recording(exchange, request, self.match(request))
-        request = replace(request, stream=request.stream or is_stream(exchange.body))
-        return Recording(exchange, request, Match(unknown_subject(request), request.stream, 0, ""))
+    def _recording(self, interaction: Interaction, request: Request) -> Recording:
+        if not _NO_BODY.fullmatch(interaction.request_body):
+            return Recording(interaction, request, self.match(request))
+        request = replace(request, stream=request.stream or SSE.is_stream(interaction.body))
+        return Recording(
+            interaction, request, Match(unknown_conversation(request), request.stream, 0, "")
+        )
 
 
-def _typed(exchange: Exchange) -> Headers:
+def _with_content_type(interaction: Interaction) -> Headers:
     """The headers, with the content type that a recorder dropped, redacted or got wrong."""
-    others = tuple(pair for pair in exchange.headers if pair[0].lower() != "content-type")
-    given = next((value for name, value in exchange.headers if name.lower() == "content-type"), "")
-    if is_stream(exchange.body) and "event-stream" not in given:
-        return STREAM_TYPE, *others
-    if "/" not in given and exchange.body.lstrip().startswith((b"{", b"[")):
+    others, given = (
+        without(interaction.headers, {"content-type"}),
+        interaction.header("content-type"),
+    )
+    if SSE.is_stream(interaction.body) and "event-stream" not in given:
+        return ("content-type", SSE.content_type), *others
+    if "/" not in given and interaction.body.lstrip().startswith((b"{", b"[")):
         return JSON_TYPE, *others
-    return exchange.headers
+    return interaction.headers
 
 
-def unknown_subject(request: Request) -> Subject:
-    return Subject(request.api, "", None)
+def unknown_conversation(request: Request) -> Conversation:
+    return Conversation(request.api, "", None)
 
 
 def _turns(messages: Iterable[Message]) -> tuple[Turn, ...]:
@@ -137,7 +187,10 @@ def _turns(messages: Iterable[Message]) -> tuple[Turn, ...]:
 
     turns = []
     for message in messages:
-        extras = [f"call {number(call.id)}: {_signature(call)}" for call in message.tool_calls]
+        extras = [
+            f"call {number(call.id)}: {call.name}({_canonical(call.arguments)})"
+            for call in message.tool_calls
+        ]
         if message.tool_call_id:
             extras.append(f"result of call {number(message.tool_call_id)}")
         extras += (f"attachment {digest}" for digest in message.attachments)
@@ -150,10 +203,6 @@ def _content(message: Message) -> str:
     """The text, but for the key order and spacing of a tool's JSON."""
     result = load(message.content) if message.role == "tool" else None
     return _canonical(result) if isinstance(result, dict | list) else message.content
-
-
-def _signature(call: ToolCall) -> str:
-    return f"{call.name}({_canonical(call.arguments)})"
 
 
 class Index:

@@ -1,79 +1,199 @@
 """Keeps keys, cookies and account ids out of what is written."""
 
+import base64
+import contextlib
 import json
-import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
-from urllib.parse import parse_qsl, unquote_plus, urlsplit
+from urllib.parse import parse_qsl, quote, unquote, unquote_plus, urlsplit
 
-from pytest_llmfault._cassette.layouts import Exchange, Headers
+from pytest_llmfault._cassette.ignored_fields import map_strings
+from pytest_llmfault._cassette.layouts import Headers, Interaction
+from pytest_llmfault._safety import secrets
 from pytest_llmfault._wire.documents import as_object, load
 
 _REDACTED = "REDACTED"
-_KEY_NAME = re.compile(
-    r"(authorization|api[-_]?key|secret|password|signature|credentials?|(access|auth)token"
-    r"|(^|[-_])(key|token|auth|sig))$",
-    re.IGNORECASE,
+
+# A model call keeps only the headers and parameters that replaying, or an SDK, reads. Gateways
+# invent names for secrets faster than a list of those could grow.
+_CONTENT = r"content-(type|length|encoding)|transfer-encoding"
+_REQUEST_HEADERS = re.compile(rf"{_CONTENT}|accept|(anthropic|openai)-(beta|version)")
+_RESPONSE_HEADERS = re.compile(
+    rf"{_CONTENT}|date|retry-after(-ms)?|x-should-retry|(x-|apim-)?request-id"
+    r"|(x-|anthropic-)?ratelimit-(?!key)[a-z-]+|openai-(model|processing-ms|version)"
+    r"|x-amzn-(errortype|requestid|bedrock-[a-z-]+)|x-ms-(deployment-name|region)"
 )
+_PARAMETERS = {"alt", "api-version", "beta"}
+
 _ID_NAME = re.compile(
     r"(cookie2?|(organi[sz]ation|project|workspace|account|(^|[-_])org)([-_]?id)?)$", re.IGNORECASE
 )
-# A body's other names, such as `prompt_cache_key`, belong to the API and hold no secret.
-_KEY_FIELD = re.compile(r"api[-_]?key|authorization([-_]?token)?|access[-_]?token", re.IGNORECASE)
+_ID_SHAPE = r"(?:org-|org_|proj_)[A-Za-z0-9]{20,}"
+_PROJECT_IN_PATH = re.compile(r"(?<=/projects/)[^/]+", re.IGNORECASE)
+# This is stricter than the shape that messages mask, since a match here refuses the recording.
 _KEY_SHAPE = re.compile(
-    r"(?:(?<![\w-])|(?<=\\n))"
-    r"(?:(?:sk-|gsk_|xai-)(?=[\w-]{0,80}\d)[\w-]{20,}|AIza[\w-]{35}(?![\w+/-]))",
+    rf"{secrets.KEY_START}(?<![_-])"
+    r"(?:(?:sk-|gsk_|xai-|pplx-)(?=[\w-]{0,80}\d)[\w-]{20,}|AIza[\w-]{35}(?![\w+/-]))",
     re.ASCII,
 )
-_ID_SHAPE = r"(?<![\w-])(?:org-|org_|proj_)[A-Za-z0-9]{20,}"
-_PROJECT_IN_PATH = re.compile(r"(?<=/projects/)[^/]+", re.IGNORECASE)
-# Changing these would make the request miss its own recording.
-_CONVERSATION = {"messages", "system", "input", "instructions", "contents", "systemInstruction"}
+
+# Changing one of these fields would make the request miss its own recording.
+_CONVERSATION = {
+    *("chat_history", "contents", "documents", "input", "inputs", "instructions", "message"),
+    *("messages", "model", "preamble", "previous_response_id", "prompt", "query", "system"),
+    *("system_instruction", "systemInstruction", "texts"),
+}
+# Every string beneath one of these fields is a credential, or may be. They are MCP's and gateways'
+# headers, Azure's and Google's authentication for a data source, and a container's secrets.
+_CREDENTIALS_BENEATH = re.compile(
+    r"(.*_)?(headers|auth|authentication|secrets|credentials)|auth_?config|apiAuth", re.IGNORECASE
+)
+# Beneath these, a JSON schema's names are the application's own and hold no values.
+_SCHEMA = {"properties", "$defs", "definitions"}
+_URL = re.compile(r"(https?|wss?)://\S+")
+_PLAIN_SEGMENT = re.compile(r"[a-z]{0,12}|v\d+")
 
 
 class Scrubber:
-    """Learns the secrets of some exchanges, removes them, and finds the keys that remain."""
+    """Learns the secrets of some interactions, removes them, and finds the keys that remain."""
 
-    def __init__(self, exchanges: Iterable[Exchange]) -> None:
-        keys = _environment_keys()
-        ids: set[str] = set()
-        for exchange in exchanges:
-            url = urlsplit(exchange.url)
-            ids.update(_PROJECT_IN_PATH.findall(url.path))
-            named = [*exchange.request_headers, *exchange.headers, *parse_qsl(url.query)]
-            for name, value in [*named, *_key_fields(exchange), ("password", url.password or "")]:
-                if _KEY_NAME.search(name):
-                    keys[value.strip().rpartition(" ")[2]] = name  # without "Bearer"
-                elif _ID_NAME.search(name):
-                    ids.update(_id_values(name, value))
-        self._keys = {key.lower(): name for key, name in keys.items() if _is_distinctive(key)}
-        self._ids = {value for value in ids if _is_distinctive(value)}
+    def __init__(self, interactions: Iterable[Interaction], environment: Mapping[str, str]) -> None:
+        self._keys: dict[str, str] = {}  # each spelling of a key in lower case, and its source
+        self._ids: set[str] = set()
+        for key, variable in environment.items():
+            self._learn_key(variable, key)
+        for interaction in interactions:
+            self._ids.update(_PROJECT_IN_PATH.findall(urlsplit(interaction.url).path))
+            for name, value in _named_values(interaction):
+                self._learn(name, value)
+            self._cleaned_fields(interaction.request_body)  # It learns what it would redact.
+        known = [*self._keys, *filter(_is_searchable, self._ids)]
+        self._secret = _whole_words([_ID_SHAPE, *map(re.escape, sorted(known, key=len)[::-1])])
+        ids = sorted(filter(_is_searchable, self._ids), key=len, reverse=True)
+        self._id = _whole_words([_ID_SHAPE, *map(re.escape, ids)])
 
-    def scrub(self, exchange: Exchange) -> Exchange:
-        request_body = self._request_body(exchange.request_body)
+    def _learn(self, name: str, value: str, *, is_suspect: bool = False) -> None:
+        if isinstance(settings := load(value), dict):  # Some gateways take JSON in a header.
+            map_strings(settings, self._learn)
+        elif "cookie" in name.lower():
+            is_set = name.lower().startswith("set-")  # Its further parts are attributes.
+            for cookie in value.split(";")[: 1 if is_set else None]:
+                content = cookie.partition("=")[2].strip()
+                self._ids.add(content)
+                if secrets.looks_random(content):
+                    self._learn_key(name, content)
+        elif secrets.is_credential(name) or (
+            (is_suspect or secrets.may_be_credential(name)) and secrets.looks_random(value)
+        ):
+            self._learn_key(name, value)
+        elif _ID_NAME.search(name):
+            self._ids.add(value)
+
+    def _learn_key(self, name: str, value: str) -> None:
+        scheme, _, key = value.strip().rpartition(" ")
+        if scheme.lower() == "basic":
+            with contextlib.suppress(ValueError):
+                self._learn_key(name, base64.b64decode(key).decode().partition(":")[2])
+        elif scheme.lower() not in ("", "bearer", "token", "key", "api-key"):
+            key = value.strip()
+        if _is_searchable(key):
+            for spelling in key, json.dumps(key)[1:-1], quote(key, safe=""):
+                self._keys[spelling.lower()] = name
+
+    def scrub(self, interaction: Interaction, *, is_model_call: bool) -> Interaction:
+        """Other traffic is someone else's to replay, so it loses only what is named as private."""
+
+        def keeps(allowed: re.Pattern[str], name: str) -> bool:
+            return bool(allowed.fullmatch(name.lower())) if is_model_call else not _is_private(name)
+
+        def cleaned(headers: Headers, allowed: re.Pattern[str]) -> Headers:
+            return tuple((n, self._id.sub(_REDACTED, v)) for n, v in headers if keeps(allowed, n))
+
+        fields = self._cleaned_fields(interaction.request_body)
+        for name in fields.keys() - _CONVERSATION:
+            fields[name] = map_strings(fields[name], lambda _, v: self._secret.sub(_REDACTED, v))
+        is_same = fields == as_object(load(interaction.request_body))
         return replace(
-            exchange,
-            url=self._url(exchange.url),
-            request_headers=self._headers(exchange.request_headers),
-            request_body=request_body,
-            headers=self._headers(exchange.headers),
-            body=self._without_ids(exchange.body.decode("latin-1")).encode("latin-1"),
+            interaction,
+            url=self._url(interaction.url, is_model_call),
+            request_headers=cleaned(interaction.request_headers, _REQUEST_HEADERS),
+            request_body=interaction.request_body if is_same else json.dumps(fields).encode(),
+            headers=cleaned(interaction.headers, _RESPONSE_HEADERS),
+            body=self._error(interaction.body) if interaction.status >= 400 else interaction.body,
         )
 
-    def leak(self, exchange: Exchange, reply: str) -> str | None:
+    def _url(self, url: str, is_model_call: bool) -> str:
+        parts = urlsplit(url)
+        named = ((unquote_plus(pair.partition("=")[0]), pair) for pair in parts.query.split("&"))
+        query = [p for n, p in named if (n in _PARAMETERS if is_model_call else not _is_private(n))]
+        return parts._replace(
+            netloc=parts.netloc.rpartition("@")[2],
+            path=self._secret.sub(_REDACTED, _PROJECT_IN_PATH.sub(_REDACTED, parts.path)),
+            query=self._id.sub(_REDACTED, "&".join(query)),
+            fragment="",
+        ).geturl()
+
+    def _error(self, body: bytes) -> bytes:
+        """Providers name the account in their errors. A successful reply is never changed."""
+        document = load(body)
+        if document is None:
+            return self._id.sub(_REDACTED, body.decode("latin-1")).encode("latin-1")
+        clean = map_strings(document, lambda _, text: self._id.sub(_REDACTED, text))
+        return body if clean == document else json.dumps(clean).encode()
+
+    def _cleaned_fields(self, body: bytes) -> dict[str, Any]:
+        return {
+            name: value if name in _CONVERSATION else self._field((name,), value)
+            for name, value in as_object(load(body)).items()
+        }
+
+    def _field(self, path: tuple[str, ...], value: Any) -> Any:
+        """The value without the credentials that the APIs define, which it learns as it goes."""
+        name = path[-1]
+        if name in _SCHEMA:
+            return value
+        if isinstance(value, dict):
+            return {key: self._field((*path, key), item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self._field(path, item) for item in value]
+        if not isinstance(value, str) or name == "type":
+            return value
+        is_azure_key = name == "key" and path[0] in ("data_sources", "dataSources")
+        if is_azure_key or secrets.is_credential(name):
+            self._learn_key(name, value)
+            return _REDACTED
+        if any(map(_CREDENTIALS_BENEATH.fullmatch, path)):
+            self._learn(name, value, is_suspect=True)
+            return _REDACTED
+        return self._server_address(value) if _URL.fullmatch(value) else value
+
+    def _server_address(self, url: str) -> str:
+        """An MCP server may take its key in any part of its URL, so only plain words remain."""
+        scheme, _, rest = url.partition("://")
+        address, *tail = re.split("[?#]", rest, maxsplit=1)
+        authority, *segments = address.split("/")
+        login, _, host = authority.rpartition("@")
+        self._learn("password", login.partition(":")[2])
+        for part in [*segments, *(value for _, value in parse_qsl("".join(tail)))]:
+            self._learn("a server's URL", part, is_suspect=True)
+        kept = (each if _PLAIN_SEGMENT.fullmatch(each) else _REDACTED for each in segments)
+        return "/".join([f"{scheme}://{host}", *kept])
+
+    def leak(self, interaction: Interaction, reply: str) -> str | None:
         """Which key is where, if one is left. A stream's `reply` may spell one across events."""
         places = [
-            ("the URL", unquote_plus(exchange.url)),
-            *((f"the request header {name}", value) for name, value in exchange.request_headers),
-            ("the request body", exchange.request_body.decode("latin-1")),
-            *((f"the response header {name}", value) for name, value in exchange.headers),
-            ("the response body", exchange.body.decode("latin-1").replace("\\/", "/")),
+            ("the URL", unquote(interaction.url)),
+            *((f"the request header {name}", value) for name, value in interaction.request_headers),
+            ("the request body", interaction.request_body.decode(errors="replace")),
+            ("the status line", interaction.reason),
+            *((f"the response header {name}", value) for name, value in interaction.headers),
+            ("the response body", interaction.body.decode(errors="replace")),
             ("the reply's text", reply),
         ]
         for place, text in places:
-            lowered = text.lower()
+            lowered = text.replace("\\/", "/").lower()
             for key, name in self._keys.items():
                 if key in lowered:
                     return f"the key from {name} appears in {place}"
@@ -81,83 +201,20 @@ class Scrubber:
                 return f"what looks like a key ({shaped[0][:4]}...) appears in {place}"
         return None
 
-    def _url(self, url: str) -> str:
-        parts = urlsplit(url)
-        query = [
-            pair
-            for pair in parts.query.split("&")
-            if not _is_private(unquote_plus(pair.partition("=")[0]))
-        ]
-        return parts._replace(
-            netloc=parts.netloc.rpartition("@")[2],
-            path=_PROJECT_IN_PATH.sub(_REDACTED, parts.path),
-            query=self._without_ids("&".join(query)),
-        ).geturl()
 
-    def _headers(self, headers: Headers) -> Headers:
-        return tuple(
-            (name, self._without_ids(value)) for name, value in headers if not _is_private(name)
-        )
-
-    def _request_body(self, body: bytes) -> bytes:
-        fields = as_object(load(body))
-        clean = {
-            name: value if name in _CONVERSATION else self._field(name, value)
-            for name, value in fields.items()
-        }
-        return body if clean == fields else json.dumps(clean).encode()
-
-    def _field(self, name: str, value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: self._field(key, item) for key, item in value.items()}
-        if isinstance(value, list):
-            return [self._field(name, item) for item in value]
-        if isinstance(value, str) and name != "model":
-            return _REDACTED if _KEY_FIELD.fullmatch(name) else self._without_ids(value)
-        return value
-
-    def _without_ids(self, text: str) -> str:
-        lowered = text.lower()
-        present = sorted((id_ for id_ in self._ids if id_.lower() in lowered), key=len)
-        pattern = "|".join([_ID_SHAPE, *map(re.escape, reversed(present))])
-        return re.sub(pattern, _REDACTED, text, flags=re.IGNORECASE)
+def _named_values(interaction: Interaction) -> Iterator[tuple[str, str]]:
+    url = urlsplit(interaction.url)
+    yield from (*interaction.request_headers, *interaction.headers, *parse_qsl(url.query))
+    yield "password", unquote(url.password or "")
 
 
-def masked(text: str) -> str:
-    """For a message that quotes a request."""
-    for key in filter(_is_distinctive, _environment_keys()):
-        text = text.replace(key, "***")
-    return _KEY_SHAPE.sub("***", text)
-
-
-def _environment_keys() -> dict[str, str]:
-    return {value: name for name, value in os.environ.items() if name.endswith("_API_KEY")}
+def _whole_words(patterns: list[str]) -> re.Pattern[str]:
+    return re.compile(rf"(?<![A-Za-z0-9])(?:{'|'.join(patterns)})(?![A-Za-z0-9])", re.IGNORECASE)
 
 
 def _is_private(name: str) -> bool:
-    return bool(_KEY_NAME.search(name) or _ID_NAME.search(name))
+    return secrets.may_be_credential(name) or bool(_ID_NAME.search(name))
 
 
-def _is_distinctive(value: str) -> bool:
-    """Whether finding the value means anything: local servers take keys such as "anything"."""
-    return len(value) >= (16 if value.isalpha() else 8) and _REDACTED not in value.upper()
-
-
-def _id_values(name: str, value: str) -> list[str]:
-    if "cookie" not in name.lower():
-        return [value]
-    cookies = value.split(";")[: 1 if name.lower().startswith("set-") else None]
-    return [cookie.partition("=")[2].strip() for cookie in cookies]
-
-
-def _key_fields(exchange: Exchange) -> Iterator[tuple[str, str]]:
-    fields = as_object(load(exchange.request_body))
-    pending = [(name, value) for name, value in fields.items() if name not in _CONVERSATION]
-    while pending:
-        name, value = pending.pop()
-        if isinstance(value, dict):
-            pending += value.items()
-        elif isinstance(value, list):
-            pending += ((name, item) for item in value)
-        elif isinstance(value, str) and _KEY_FIELD.fullmatch(name):
-            yield name, value
+def _is_searchable(value: str) -> bool:
+    return secrets.is_distinctive(value) and _REDACTED not in value.upper()

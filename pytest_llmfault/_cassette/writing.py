@@ -1,24 +1,35 @@
 """Adds recordings to a file, in vcrpy's layout, all at once or not at all."""
 
 import gzip
+import json
 import os
 import sys
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from pytest_llmfault._cassette import limits
-from pytest_llmfault._cassette.atomic import replace_file
 from pytest_llmfault._cassette.documents import read_document
-from pytest_llmfault._cassette.layouts import Exchange, Headers, read_exchanges
-from pytest_llmfault._cassette.recordings import Matcher, Recording, Subject
+from pytest_llmfault._cassette.layouts import Headers, Interaction, read_interactions
+from pytest_llmfault._cassette.recordings import Conversation, Matcher, Recording
 from pytest_llmfault._cassette.scrubbing import Scrubber
+from pytest_llmfault._safety import secrets
+from pytest_llmfault._safety.files import replace_file
+
+# An interaction, and its recording if it is a model call.
+_Entry = tuple[Interaction, Recording | None]
 
 
 def write(
-    path: Path, new: Sequence[Recording], superseded: Collection[Subject], matcher: Matcher
+    path: Path,
+    new: Sequence[Recording],
+    superseded: Collection[Conversation],
+    matcher: Matcher,
+    environment: Mapping[str, str],
 ) -> None:
     """Keeps what the file holds now, other than the recordings of `superseded`."""
     target = path.resolve()  # so that writers through different links take the same lock
@@ -26,48 +37,60 @@ def write(
     with _locked(target.parent):
         document = read_document(target) if target.exists() else {"interactions": []}
         entries = [
-            *_kept(read_exchanges(document), superseded, matcher),
-            *map(_with_reply, new),
+            *_kept(read_interactions(document), superseded, matcher),
+            *((recording.interaction, recording) for recording in new),
         ]
-        data = _serialize(_scrubbed(entries), document.get("metadata"), ".json" in path.suffixes)
+        clean = _scrubbed(entries, matcher, {**environment, **secrets.in_environment()})
+        data = _serialize(clean, document.get("metadata"), ".json" in path.suffixes)
         if len(data) > limits.MAX_BYTES:
             raise limits.too_large(" with the new recordings, and was not written")
         replace_file(target, gzip.compress(data, mtime=0) if path.suffix == ".gz" else data)
 
 
 def _kept(
-    exchanges: list[Exchange], superseded: Collection[Subject], matcher: Matcher
-) -> Iterator[tuple[Exchange, str]]:
+    interactions: list[Interaction], superseded: Collection[Conversation], matcher: Matcher
+) -> Iterator[_Entry]:
     room = limits.MAX_BYTES
-    for exchange in exchanges:
-        if recording := next(matcher.recordings([exchange]), None):
-            if recording.match.subject in superseded:
+    for interaction in interactions:
+        if recording := next(matcher.recordings([interaction]), None):
+            if recording.match.conversation in superseded:
                 continue
-            entry = _with_reply(recording)
-        else:
-            entry = exchange.decompressed(room) if exchange.encoding else exchange, ""
-        room = max(room - len(entry[0].body), 0)
-        yield entry
+            interaction = recording.interaction
+        elif interaction.header("content-encoding"):
+            interaction = interaction.decompressed(room)
+        room = max(room - len(interaction.body), 0)
+        yield interaction, recording
 
 
-def _with_reply(recording: Recording) -> tuple[Exchange, str]:
-    reply = recording.response.reply
-    if reply is None:
-        return recording.exchange, ""
-    return recording.exchange, " ".join([reply.text, *(str(c.arguments) for c in reply.tool_calls)])
-
-
-def _scrubbed(entries: list[tuple[Exchange, str]]) -> Iterator[Exchange]:
-    scrubber = Scrubber(exchange for exchange, _ in entries)
-    for number, (exchange, reply) in enumerate(entries, 1):
-        clean = scrubber.scrub(exchange)
-        if leak := scrubber.leak(clean, reply):
+def _scrubbed(
+    entries: list[_Entry], matcher: Matcher, environment: Mapping[str, str]
+) -> Iterator[Interaction]:
+    scrubber = Scrubber((interaction for interaction, _ in entries), environment)
+    for number, (interaction, recording) in enumerate(entries, 1):
+        clean = scrubber.scrub(interaction, is_model_call=recording is not None)
+        reply = recording and recording.response.reply
+        said = [reply.text, *(str(call.arguments) for call in reply.tool_calls)] if reply else []
+        if leak := scrubber.leak(clean, " ".join(said)):
             raise limits.Unusable(f"was not written: {leak} of interaction {number}")
+        if recording and _essence(next(matcher.recordings([clean]), None)) != _essence(recording):
+            raise limits.Unusable(
+                f"was not written: without its secrets, interaction {number} would not replay as "
+                "it was recorded"
+            )
         yield replace(
             clean,
             request_headers=_with_true_length(clean.request_headers, clean.request_body),
             headers=_with_true_length(clean.headers, clean.body),
         )
+
+
+def _essence(recording: Recording | None) -> object:
+    """What a recording answers and how, which cleaning must not change."""
+    if recording is None:
+        return None
+    response = recording.response
+    fault = response.fault and (response.fault.kind, response.fault.retry_after)
+    return recording.match.conversation, response.status, response.reply, fault
 
 
 def _with_true_length(headers: Headers, body: bytes) -> Headers:
@@ -77,28 +100,41 @@ def _with_true_length(headers: Headers, body: bytes) -> Headers:
     )
 
 
-def _serialize(exchanges: Iterator[Exchange], metadata: Any, as_json: bool) -> bytes:
-    # Importing vcrpy imports every HTTP client that it can patch, which replaying is spared.
-    from vcr.request import Request
-    from vcr.serialize import serialize
-    from vcr.serializers import jsonserializer, yamlserializer
-
-    cassette: dict[str, Any] = {"requests": [], "responses": [], "metadata": metadata}
-    for exchange in exchanges:
-        body, headers = exchange.request_body or None, _grouped(exchange.request_headers)
-        cassette["requests"].append(Request(exchange.method, exchange.url, body, headers))
-        cassette["responses"].append(
-            {
-                "status": {"code": exchange.status, "message": exchange.reason},
-                "headers": _grouped(exchange.headers),
-                "body": {"string": exchange.body},
-            }
-        )
+def _serialize(interactions: Iterator[Interaction], metadata: Any, as_json: bool) -> bytes:
+    # Writing this layout ourselves leaves the choice of vcrpy's version, or of none, to the user.
+    entries = [
+        {
+            "request": {
+                "method": each.method,
+                "uri": each.url,
+                "body": _as_text(each.request_body) or None,
+                "headers": _grouped(each.request_headers),
+            },
+            "response": {
+                "status": {"code": each.status, "message": each.reason},
+                "headers": _grouped(each.headers),
+                "body": {"string": _as_text(each.body)},
+            },
+        }
+        for each in interactions
+    ]
+    document = {"version": 1, "interactions": entries} | (
+        {"metadata": metadata} if metadata else {}
+    )
+    if not as_json:
+        dumper = yaml.CSafeDumper if yaml.__with_libyaml__ else yaml.SafeDumper
+        return yaml.dump(document, Dumper=dumper).encode()
     try:
-        text: str = serialize(cassette, jsonserializer if as_json else yamlserializer)
+        return f"{json.dumps(document, indent=4)}\n".encode()
     except TypeError:
         raise limits.Unusable("was not written: JSON cannot hold a binary body") from None
-    return text.encode()
+
+
+def _as_text(body: bytes) -> str | bytes:
+    try:
+        return body.decode()
+    except UnicodeDecodeError:
+        return body
 
 
 def _grouped(headers: Headers) -> dict[str, list[str]]:

@@ -1,122 +1,177 @@
-"""Show what an application does under every fault, and write its policy as a test."""
-
-from __future__ import annotations
+"""`llmfault audit`."""
 
 import argparse
+import atexit
+import functools
+import gc
+import io
+import itertools
+import os
+import signal
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from textwrap import fill
+from typing import TextIO
 
-from pytest_llmfault._cli import application
-from pytest_llmfault._cli.files import check_writable
-from pytest_llmfault._cli.outcome import Exit, UsageError
-from pytest_llmfault._cli.progress import ProgressLine
+from pytest_llmfault._audit.audit import Audit, Wishes
+from pytest_llmfault._audit.cases import fail
+from pytest_llmfault._audit.progress import Progress
+from pytest_llmfault._audit.starting import audit_named
+from pytest_llmfault._audit.startup import Unauditable, checked_name, load
+from pytest_llmfault._audit.text import audit_lines, to_document
+from pytest_llmfault._cli.baseline import AuditBaseline
+from pytest_llmfault._cli.console import Exit, ProgressLine, UsageError, paint, writing
+from pytest_llmfault._harness.harness import LLMFault, simulation_of
 from pytest_llmfault._model.errors import HarnessError
-from pytest_llmfault._model.project import Project, host_mapping, projects
+from pytest_llmfault._reports import plain
+from pytest_llmfault._reports.files import FORMS, write_report
+from pytest_llmfault._reports.findings import WIDTH
+from pytest_llmfault._reports.known import KnownFindings
+from pytest_llmfault._safety.files import check_writable
+from pytest_llmfault._simulation.project import Project, using
+from pytest_llmfault._specs import check_rule_ids
+from pytest_llmfault._verify.prompts import checked
 
-if TYPE_CHECKING:
-    from pytest_llmfault._explore.audit import Audit
+_SHAPE = """
+Expected MODULE:FACTORY, such as app:make_app, for an app.py in the current directory with:
 
+    def make_app():         # no arguments; builds fresh state
+        agent = Agent()
+        return agent.ask    # ask(prompt), sync or async, which calls a model
 
-def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "factory",
-        metavar="MODULE:FACTORY",
-        help="a function that builds the application and returns ask(prompt), as in app:make_app",
-    )
-    parser.add_argument(
-        "--prompt",
-        action="append",
-        default=[],
-        metavar="TEXT",
-        help="ask this, in place of the built-in prompts; repeat it for more",
-    )
-    parser.add_argument(
-        "--reply", metavar="TEXT", help="the healthy reply, if it must have a certain form"
-    )
-    parser.add_argument(
-        "--map-host",
-        action="append",
-        default=[],
-        type=_host,
-        metavar="HOST=PROVIDER",
-        help="treat a gateway's host, or host:port, as a provider's; repeat it for more",
-    )
-    parser.add_argument(
-        "--ignore", action="append", default=[], metavar="RULE", help="skip a rule; repeatable"
-    )
-    parser.add_argument("--json", type=Path, metavar="FILE", help="write the report there as JSON")
-    parser.add_argument("--html", type=Path, metavar="FILE", help="and as a page, with timelines")
+Or name the function that takes the prompt itself, as in app:ask."""
 
 
-@application.seldom_collecting()
-def run(arguments: argparse.Namespace) -> Exit:
-    from pytest_llmfault import _checks
-    from pytest_llmfault._cli.audit_text import audit_lines
-
-    factory = application.checked_name(arguments.factory)
+@contextmanager
+def _rare_garbage_collection() -> Iterator[None]:
+    """The SDKs' classes and the histories live to the end, and rescanning them takes seconds."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)  # This spares the collections at exit too.
     try:
-        _checks.check_rule_ids(arguments.ignore)
-    except ValueError as error:
-        raise UsageError(f"--ignore: {error}") from None
-    files = _files(arguments)
-    found = _audit(factory, arguments)
-    text = "\n".join(audit_lines(found))
-    try:
-        _write(found, files)
+        yield
     finally:
-        encoding = sys.stdout.encoding or "utf-8"
-        print(text.encode(encoding, "backslashreplace").decode(encoding))
+        gc.set_threshold(*thresholds)
+
+
+@_rare_garbage_collection()
+def run(arguments: argparse.Namespace) -> Exit:
+    try:
+        factory = checked_name(arguments.factory)
+        _check_ignored(arguments.ignore)
+        files = _files(arguments)
+        if arguments.serve:
+            return _audit_served(factory, arguments)
+        baseline = AuditBaseline(arguments, factory) if arguments.baseline else None
+        found = _audit(factory, arguments, baseline.known if baseline else None)
+    except Unauditable as error:
+        raise _refusal(*error.args, *_notes(error), shows_shape=error.shows_shape) from None
+    except HarnessError as error:
+        raise _refusal(*str(error).splitlines(), *_notes(error), shows_shape=False) from None
+    notes = baseline.settle(found.known) if baseline else []
+    text = "\n".join([*audit_lines(found, paint), *notes])
+    try:
+        document = to_document(found, notes) if files else {}
+        for form, path in files.items():
+            with writing(path):
+                write_report(document, form, path)
+    finally:
+        _print(text)
     for form in files:
         print(f"Wrote {getattr(arguments, form)}", file=sys.stderr)
-    return Exit.FINDINGS if any(case.fails for case in found.cases) else Exit.CLEAN
+    return Exit.FINDINGS if fail(found.cases, arguments.fail_on) else Exit.CLEAN
 
 
-def _host(text: str) -> tuple[str, str]:
-    if (mapping := host_mapping(text)) is None:
-        raise argparse.ArgumentTypeError(
-            f"{text!r} must read HOST=PROVIDER, as in llm.example.com=openai."
-        )
-    return mapping
+def _notes(error: Exception) -> list[str]:
+    return [" ".join(note.split()) for note in getattr(error, "__notes__", ())]
+
+
+def _refusal(*lines: str, shows_shape: bool) -> UsageError:
+    here = os.getcwd() + os.sep
+    shown = (plain(line.replace(f" at {here}", " at ")) for line in lines)
+    wrapped = [fill(line, WIDTH, subsequent_indent="  ", break_long_words=False) for line in shown]
+    return UsageError("\n".join(wrapped + [_SHAPE] * shows_shape))
+
+
+def _check_ignored(rules: list[str]) -> None:
+    try:
+        check_rule_ids(rules)
+    except ValueError as error:
+        raise UsageError(f"--ignore: {error}") from None
 
 
 def _files(arguments: argparse.Namespace) -> dict[str, Path]:
-    """Absolute, since the application may change the working directory."""
-    files = {form: path.resolve() for form in ("json", "html") if (path := vars(arguments)[form])}
-    if len(set(files.values())) < len(files):
-        raise UsageError("--json and --html name the same file.")
+    """The paths are made absolute, because the application may change the working directory."""
+    files = {form: path.resolve() for form in FORMS if (path := vars(arguments)[form])}
+    if arguments.update_baseline and not arguments.baseline:
+        raise UsageError("--update-baseline needs --baseline FILE.")
+    named = files | ({"baseline": arguments.baseline.resolve()} if arguments.baseline else {})
+    for one, other in itertools.combinations(named, 2):
+        if named[one] == named[other]:
+            raise UsageError(f"--{one} and --{other} name the same file.")
     for form, path in files.items():
         if path.suffix == ".py":
             raise UsageError(f"--{form} needs a file to write, and would overwrite {path.name}.")
-        check_writable(path)
+        with writing(path):
+            check_writable(path)
     return files
 
 
-def _audit(factory: str, arguments: argparse.Namespace) -> Audit:
-    from pytest_llmfault import LLMFault
-    from pytest_llmfault._explore.audit import Unauditable, audit
+def _project(arguments: argparse.Namespace) -> Project:
+    return Project(hosts=dict(arguments.map_host), allowed_hosts=tuple(arguments.allow_host))
 
+
+def _audit_served(factory: str, arguments: argparse.Namespace) -> Exit:
+    from pytest_llmfault._audit import served  # Few audits need the server.
+
+    if arguments.json or arguments.html or len(arguments.prompt) > 1:
+        raise UsageError("--serve takes one --prompt at most, and neither --json nor --html.")
+    if arguments.markdown or arguments.baseline:
+        raise UsageError("--serve takes neither --markdown nor --baseline.")
+    if arguments.answer or arguments.tier:
+        raise UsageError("--serve takes neither --answer nor --tier.")
+    if not hasattr(signal, "setitimer"):
+        raise UsageError("--serve needs a system with interval timers, which Windows is not.")
+    with (
+        closing(ProgressLine()) as progress,
+        _silenced(),
+        using(_project(arguments)),
+        LLMFault(virtual_time=False) as llm,
+    ):
+        if arguments.reply is not None:
+            llm.reply(arguments.reply)
+        serving, prompt = served.Serving(simulation_of(llm)), checked(arguments.prompt or None)[0]
+        found = served.audit_served(
+            serving, load(factory), factory, prompt, arguments.ignore, progress
+        )
+    _print("\n".join(served.served_lines(found)))
+    return Exit.FINDINGS if fail(found.cases, arguments.fail_on) else Exit.CLEAN
+
+
+def _print(text: str) -> None:
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding))
+
+
+def _audit(factory: str, arguments: argparse.Namespace, known: KnownFindings | None) -> Audit:
     hosts = dict(arguments.map_host)
-    try:
-        # The harness comes first: a module may build clients, or use them, as it is imported.
-        with ProgressLine() as progress, application.hushed(), _project(hosts), LLMFault() as llm:
-            progress(f"Importing {factory.partition(':')[0]}", 0)
-            found = audit(
-                llm,
-                application.load(factory),
-                factory,
-                prompts=arguments.prompt,
-                replies=[] if arguments.reply is None else [arguments.reply],
-                ignore=arguments.ignore,
-                progress=progress,
-            )
-    except Unauditable as error:
-        raise application.refusal(*error.lines, with_shape=error.misshapen) from None
-    except HarnessError as error:
-        raise application.refusal(*str(error).splitlines(), with_shape=False) from None
+    project = replace(_project(arguments), known=known)
+    replies = [] if arguments.reply is None else [arguments.reply]
+    # The harness comes first: a module may build clients, or use them, as it is imported.
+    with closing(ProgressLine()) as progress, _silenced(), using(project), LLMFault() as llm:
+        if replies:
+            llm.reply(*replies)
+        wishes = Wishes(
+            prompts=arguments.prompt,
+            replies=replies,
+            ignore=arguments.ignore,
+            answer=arguments.answer,
+            tier=arguments.tier,
+        )
+        found = audit_named(simulation_of(llm), factory, wishes, Progress(progress))
     needs = [
         f"The tests need `{host} = {name}` under llmfault_hosts in pytest's configuration."
         for host, name in hosts.items()
@@ -125,24 +180,18 @@ def _audit(factory: str, arguments: argparse.Namespace) -> Audit:
 
 
 @contextmanager
-def _project(hosts: dict[str, str]) -> Iterator[None]:
-    projects.append(Project(hosts))
+def _silenced() -> Iterator[None]:
+    """Drops what the application prints and logs, and gives it no input to wait for."""
+    stdin, sys.stdin = sys.stdin, io.StringIO()
     try:
-        yield
+        with redirect_stdout(_nowhere()), redirect_stderr(_nowhere()):
+            yield
     finally:
-        projects.pop()
+        sys.stdin = stdin
 
 
-def _write(found: Audit, files: dict[str, Path]) -> None:
-    if not files:
-        return
-    from pytest_llmfault._explore.audit.document import to_document
-    from pytest_llmfault._reports.json_text import to_json
-    from pytest_llmfault._reports.page import to_html
-
-    document = to_document(found)
-    for form, path in files.items():
-        try:
-            path.write_text((to_json if form == "json" else to_html)(document), encoding="utf-8")
-        except OSError as error:
-            raise UsageError(f"Cannot write {path}: {error.strerror}.") from None
+@functools.cache
+def _nowhere() -> TextIO:
+    """This file is never closed, because the application's log handlers hold on to it."""
+    descriptor = os.open(os.devnull, os.O_WRONLY)
+    return open(descriptor, "w", encoding="utf-8", errors="replace", closefd=False)

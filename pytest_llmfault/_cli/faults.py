@@ -1,28 +1,17 @@
-"""List the kinds of fault."""
+"""`llmfault faults`."""
 
 import argparse
 import inspect
 import textwrap
 from collections.abc import Callable
 
-from pytest_llmfault import faults  # noqa: F401  (fills the catalogue)
-from pytest_llmfault._cli.colour import paint
-from pytest_llmfault._cli.outcome import Exit, UsageError
+from pytest_llmfault._cli.console import Exit, UsageError, paint
 from pytest_llmfault._model.catalogue import KINDS, is_selected, plain_faults, selectors
 from pytest_llmfault._model.faults import Fault
+from pytest_llmfault.faults import response_lost
 
 _WIDTH = 100
 _INDENT = 38
-
-
-def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "names",
-        nargs="*",
-        metavar="NAME",
-        help="list only these: kinds, severities (transient, degraded, permanent) or resend "
-        "values (expected, allowed, wrong)",
-    )
 
 
 def run(arguments: argparse.Namespace) -> Exit:
@@ -30,7 +19,7 @@ def run(arguments: argparse.Namespace) -> Exit:
         chosen = selectors(arguments.names)
     except ValueError as error:
         raise UsageError(error) from None
-    samples = {fault.kind: fault for fault in plain_faults()}
+    samples = {fault.kind: fault for fault in (*plain_faults(), response_lost())}
     groups: dict[str, list[str]] = {}
     for kind, make in KINDS.items():
         sample = samples.get(kind)

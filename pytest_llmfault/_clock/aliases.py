@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from types import CellType, FunctionType, MemberDescriptorType
 from typing import Any
 
-from .patching import keeps_real_time
+from .real import keeps_real_time
 
 
 def rebind(originals: tuple[object, ...], replacements: Mapping[int, object]) -> None:

@@ -1,24 +1,66 @@
 """What the real and the simulated clock have in common."""
 
+import inspect
 import math
+import threading
 from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
-from typing import Self
+from traceback import StackSummary
+from typing import Literal, NamedTuple, Self
 
-#: Inherited by the threads that a participant starts and the work items that it submits.
+from pytest_llmfault._safety.text import SafeMessage
+
+#: The threads that a participant starts and the work that it submits inherit this variable.
 lineage: ContextVar[object | None] = ContextVar("llmfault_lineage", default=None)
 
+#: `Lock.acquire` as it is while no clock is open.
+real_acquire = inspect.unwrap(type(threading.Lock()).acquire)
+
+NS = 1_000_000_000  # nanoseconds in a second
 ENDED = "the test ended while this code was still at work"
 
 
-class Aborted(BaseException):
+def to_ns(seconds: float) -> int | None:
+    """A wait's length in nanoseconds, or None for ever. A positive wait always moves time."""
+    if seconds >= threading.TIMEOUT_MAX:
+        return None
+    return max(1, round(seconds * NS)) if seconds > 0 else 0
+
+
+def divide_up(dividend: int, divisor: int) -> int:
+    """Divide and round up, without the error that floats would bring."""
+    return -(-dividend // divisor)
+
+
+class Aborted(SafeMessage):
     """Unwinds the application. Not an `Exception`, so that retry loops let it through."""
+
+
+class Stack(NamedTuple):
+    """Where one thread or task waits."""
+
+    kind: Literal["thread", "task"]
+    name: str
+    frames: StackSummary  # outermost first, without the clock's own
+
+
+class Stuck(Aborted):
+    """The test can never go on: a deadlock, or a wait that nothing will wake.
+
+    `stacks` has the waiting tasks first, then other threads, and the test's own thread last.
+    """
+
+    def __init__(self, message: str, stacks: tuple[Stack, ...] = ()) -> None:
+        super().__init__(message)
+        self.stacks = stacks
 
 
 class Clock(ABC):
     """The time that a test runs in."""
 
+    #: The first deadlock under this clock, even if the application swallowed the exception.
+    stuck: Stuck | None = None
     _entered = False
 
     @property
@@ -42,7 +84,7 @@ class Clock(ABC):
 
     @abstractmethod
     def check_caller(self) -> None:
-        """Take the calling thread in, and raise `Aborted` if its time cannot be kept."""
+        """Make the calling thread a participant, and raise `Aborted` if its time cannot be kept."""
 
     @abstractmethod
     def abort(self, reason: str) -> None:

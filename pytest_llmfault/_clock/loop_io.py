@@ -12,7 +12,7 @@ _BEFORE_SLEEP = (1.0, 0.02)
 _BEFORE_TIMEOUT_OF_PROVIDER = (5.0, 0.05)
 _BEFORE_TIMEOUT = (10.0, 1.0)
 
-# Real seconds for which an unanswered peer explains why nothing happens.
+# For so many real seconds, a loop that awaits an answer is not called deadlocked.
 _PATIENCE = 30.0
 
 
@@ -21,12 +21,12 @@ class RealIO:
 
     def __init__(self, loop: Any) -> None:
         self._loop = loop
-        self._asked: dict[int, float] = {}
+        self._requested: dict[int, float] = {}
         self._processes: dict[asyncio.SubprocessTransport, float] = {}
-        self._heard = self._connecting = 0.0
+        self._received = self._connecting = 0.0
 
-    def note_question(self, fd: int) -> None:
-        self._asked[fd] = real_monotonic()
+    def note_request(self, fd: int) -> None:
+        self._requested[fd] = real_monotonic()
 
     def note_process(self, process: asyncio.SubprocessTransport) -> None:
         self._processes[process] = real_monotonic()
@@ -34,26 +34,29 @@ class RealIO:
     def note_events(self, events: list[tuple[selectors.SelectorKey, int]]) -> None:
         for key, mask in events:
             if not self.is_wake_up(key):
-                self._heard = real_monotonic()
+                self._received = real_monotonic()
                 if mask & selectors.EVENT_READ:
-                    self._asked.pop(key.fd, None)
+                    self._requested.pop(key.fd, None)
 
     def is_wake_up(self, key: selectors.SelectorKey) -> bool:
         """Whether this is the pipe through which other threads and signals wake the loop."""
         return bool(key.fd == self._loop._ssock.fileno())
 
-    def survey(self) -> bool:
-        """Take stock before the loop blocks. Returns whether anything real could wake it."""
+    def refresh(self) -> bool:
+        """Update the list of sockets and subprocesses before the loop blocks.
+
+        Returns whether anything real could wake it.
+        """
         keys = self._loop._selector.get_map()
         if self._processes:
             self._processes = {
                 p: t for p, t in self._processes.items() if p.get_returncode() is None
             }
         if len(keys) == 1 and not self._processes:
-            self._asked.clear()
+            self._requested.clear()
             return bool(getattr(self._loop, "_signal_handlers", None))
         masks = {key.fd: key.events for key in keys.values()}
-        self._asked = {fd: at for fd, at in self._asked.items() if fd in masks}
+        self._requested = {fd: at for fd, at in self._requested.items() if fd in masks}
         if any(mask & selectors.EVENT_WRITE for mask in masks.values()):
             self._connecting = self._connecting or real_monotonic()
         else:
@@ -62,14 +65,14 @@ class RealIO:
 
     def holds(self, *, is_sleep: bool, provider_waits: bool) -> bool:
         if is_sleep:
-            owed, heard = _BEFORE_SLEEP
+            owed, received = _BEFORE_SLEEP
         else:
-            owed, heard = _BEFORE_TIMEOUT_OF_PROVIDER if provider_waits else _BEFORE_TIMEOUT
-        return self._is_owed(owed) or real_monotonic() - self._heard < heard
+            owed, received = _BEFORE_TIMEOUT_OF_PROVIDER if provider_waits else _BEFORE_TIMEOUT
+        return self._is_owed(owed) or real_monotonic() - self._received < received
 
     def expects_answer(self) -> bool:
         return bool(self._processes) or self._is_owed(_PATIENCE)
 
     def _is_owed(self, within: float) -> bool:
-        latest = max([self._connecting, *self._asked.values(), *self._processes.values()])
+        latest = max([self._connecting, *self._requested.values(), *self._processes.values()])
         return latest > 0 and real_monotonic() - latest < within

@@ -4,9 +4,8 @@ import math
 import threading
 from threading import get_ident
 
-from .participants import Participant
 from .real import real_monotonic
-from .scheduler import GRID, Scheduler
+from .scheduler import GRID, Participant, Scheduler
 
 
 class _Process:

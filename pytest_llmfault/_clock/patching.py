@@ -1,43 +1,125 @@
-"""Helpers for the patches, which are made once and do nothing while no clock is open."""
+"""Replacing other packages' functions and methods, and putting them back."""
 
 import functools
+import importlib.metadata
+import pkgutil
+import platform
+import sys
 from collections.abc import Callable
-from types import FrameType
-from typing import Any
+from contextlib import ExitStack
+from types import FrameType, ModuleType
+from typing import Any, TypeVar
 
-# Code that times the test itself, or waits for other processes, lives in real time.
-_REAL_TIME_PACKAGES = frozenset(
-    {
-        "_pytest",
-        "coverage",
-        "execnet",
-        "hypothesis",
-        "multiprocessing",
-        "psutil",
-        "pytest_benchmark",
-        "pytest_timeout",
-        "subprocess",
-        "trio",
-        "xdist",
-    }
-)
-_REAL_TIME_MODULES = frozenset({"asyncio.unix_events", "concurrent.futures.process"})
+from pytest_llmfault._model.errors import HarnessError
+
+_INHERITED = object()
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_declared: list[tuple[object, str, Callable[..., Any]]] = []
 
 
-@functools.cache
-def keeps_real_time(module: str | None) -> bool:
-    """Whether the module of that name is left out of the simulation."""
-    if module is None:
-        return False
-    return module in _REAL_TIME_MODULES or module.partition(".")[0] in _REAL_TIME_PACKAGES
+def private(owner: object, path: str) -> Any:
+    """An attribute that its package does not promise. If it is gone, the error says so."""
+    try:
+        return functools.reduce(getattr, path.split("."), owner)
+    except AttributeError:
+        raise unsupported(owner, f"{_name(owner)}.{path}") from None
 
 
-def module_of(frame: FrameType | None) -> str | None:
-    """The name of the module whose code a frame runs."""
-    return None if frame is None else frame.f_globals.get("__name__")
+def _name(owner: object) -> str:
+    if isinstance(owner, ModuleType):
+        return owner.__name__
+    cls = owner if isinstance(owner, type) else type(owner)
+    return f"{cls.__module__}.{cls.__qualname__}"
 
 
-def wrap(owner: type, name: str, factory: Callable[[Any], Callable[..., Any]]) -> None:
-    """Replace a method by what `factory` makes of it."""
-    original = getattr(owner, name)
-    setattr(owner, name, functools.wraps(original)(factory(original)))
+def unsupported(owner: object, missing: str) -> HarnessError:
+    """The error for the package of `owner`, whose installed version lacks something."""
+    package = _name(owner).partition(".")[0]
+    if package in sys.stdlib_module_names:
+        release = f"Python {platform.python_version()}"
+    else:
+        names = importlib.metadata.packages_distributions().get(package)
+        release = f"{names[0]} {importlib.metadata.version(names[0])}" if names else package
+    return HarnessError(
+        f"{release} is not supported: it has no {missing}, on which pytest-llmfault relies. "
+        "Upgrade pytest-llmfault, or use another version."
+    )
+
+
+class Patches:
+    """A set of replacements that are undone together, latest first."""
+
+    def __init__(self) -> None:
+        self._replacements: dict[tuple[object, str], object] = {}
+        self._undo = ExitStack()
+
+    def wrap(self, owner: Any, name: str, factory: Callable[[Any], Callable[..., Any]]) -> None:
+        """Replace a function or a method by `factory(original)`, unless this set has.
+
+        The replacement must call the original when it has nothing to do, since it may outlive
+        `undo`: whoever patches over it will put it back later.
+        """
+        own = vars(owner).get(name, _INHERITED)
+        if own is self._replacements.get((owner, name)):
+            return
+        original = private(owner, name)
+        replacement = functools.wraps(original)(factory(original))
+        self._replacements[owner, name] = replacement
+        setattr(owner, name, replacement)
+
+        def restore() -> None:
+            if vars(owner).get(name) is not replacement:
+                return
+            if own is _INHERITED:
+                delattr(owner, name)
+            else:
+                setattr(owner, name, own)
+
+        self.on_undo(restore)
+
+    def on_undo(self, restore: Callable[[], object]) -> None:
+        """Have `undo` call `restore`, for a change that `wrap` cannot make."""
+        self._undo.callback(restore)
+
+    def undo(self) -> None:
+        """Put the originals back. The set can then be used again."""
+        self._undo.close()
+        self._replacements.clear()
+
+
+_permanent = Patches()
+
+
+def around(owner: object, *names: str) -> Callable[[_Function], _Function]:
+    """Declare one of the clock's patches. It is called with the original, then the arguments.
+
+    A private class is given as "module:name", so that only opening a clock fails without it.
+    """
+
+    def declare(patch: _Function) -> _Function:
+        _declared.extend((owner, name, patch) for name in names)
+        return patch
+
+    return declare
+
+
+def caller() -> FrameType:
+    """Called in a patch: the frame that called the patched function."""
+    return sys._getframe(3)  # above this function, the patch and `_bind`'s function
+
+
+def install() -> None:
+    """Make the declared patches for good. They do nothing while no clock is open."""
+    for owner, name, patch in _declared:
+        if isinstance(owner, str):
+            module, _, cls = owner.partition(":")
+            owner = private(pkgutil.resolve_name(module), cls)
+        wrap_for_good(owner, name, patch)
+
+
+def wrap_for_good(owner: object, name: str, patch: Callable[..., Any]) -> None:
+    _permanent.wrap(owner, name, functools.partial(_bind, patch))
+
+
+def _bind(patch: Callable[..., Any], original: Any) -> Callable[..., Any]:
+    return lambda *args, **kwargs: patch(original, *args, **kwargs)

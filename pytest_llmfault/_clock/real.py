@@ -1,15 +1,16 @@
-"""Real time: the functions that are never simulated, and the clock that patches nothing."""
+"""Real time: the functions and packages that are never simulated, and the real clock."""
 
 import asyncio
+import functools
 import importlib.util
 import sys
 import threading
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from types import ModuleType
+from types import FrameType, ModuleType
 
-from .base import ENDED, Aborted, Clock
+from .base import ENDED, Aborted, Clock, real_acquire
 from .unwinding import park_thread, silence_loop, silence_thread
 
 
@@ -28,6 +29,57 @@ real_sleep: Callable[[float], None] = real_time.sleep
 
 # How soon a task notices that its clock has closed. Polling works on every async library.
 _POLL = 0.05
+
+# Code that times the test itself, or waits for other processes, lives in real time.
+_REAL_TIME_PACKAGES = frozenset(
+    {
+        "_pytest",
+        "coverage",
+        "execnet",
+        "hypothesis",
+        "multiprocessing",
+        "psutil",
+        "pytest_benchmark",
+        "pytest_timeout",
+        "subprocess",
+        "trio",
+        "xdist",
+    }
+)
+_REAL_TIME_MODULES = frozenset({"asyncio.unix_events", "concurrent.futures.process"})
+
+
+@functools.cache
+def keeps_real_time(module: str | None) -> bool:
+    """Whether the module of that name is left out of the simulation."""
+    if module is None:
+        return False
+    return module in _REAL_TIME_MODULES or module.partition(".")[0] in _REAL_TIME_PACKAGES
+
+
+def module_of(frame: FrameType | None) -> str | None:
+    """The name of the module whose code a frame runs."""
+    return None if frame is None else frame.f_globals.get("__name__")
+
+
+_HOOKS = f"{__name__.partition('.')[0]}._transports.patches"
+
+
+def waits_for_real(frame: FrameType | None) -> bool:
+    """Whether the wait that this frame makes is on behalf of a package that keeps real time."""
+    while frame is not None and (module_of(frame) in ("threading", "queue") or _is_a_patch(frame)):
+        frame = frame.f_back
+    return keeps_real_time(module_of(frame))
+
+
+def _is_a_patch(frame: FrameType) -> bool:
+    """The transports also hook `Thread.start`, and may do so around the clock's patch."""
+    return is_ours(frame) or frame.f_globals.get("__name__") == _HOOKS
+
+
+def is_ours(frame: FrameType) -> bool:
+    """Whether a frame runs the clock's own code."""
+    return frame.f_globals.get("__package__") == __package__
 
 
 def in_trio() -> bool:
@@ -55,19 +107,18 @@ class RealClock(Clock):
 
     @property
     def now(self) -> float:
-        """Seconds since the clock started."""
         if self._started is None:
             return self._offset
         return self._offset + (self._stopped or real_monotonic()) - self._started
 
     def wait(self, seconds: float) -> None:
-        # A bare lock, because a simulated clock that is active too would shorten an Event's wait.
+        # We use a bare lock, since a simulated clock further out would shorten an Event's wait.
         gate = threading.Lock()
         gate.acquire()
         self._sleepers.add(gate)
         try:
             if self._reason is None:
-                gate.acquire(timeout=min(seconds, threading.TIMEOUT_MAX))
+                real_acquire(gate, timeout=min(seconds, threading.TIMEOUT_MAX))
         finally:
             self._sleepers.discard(gate)
         self._raise_if_aborted()

@@ -6,35 +6,150 @@ another one woke, then those that are due, by deadline and then by arrival.
 
 from __future__ import annotations
 
+import _thread
+import enum
 import heapq
+import inspect
 import itertools
 import threading
 from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from threading import get_ident
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 from weakref import WeakKeyDictionary, WeakSet
 
-from .base import ENDED
-from .participants import NS, Alarm, EventLoop, Kind, Participant, Waiter
+from . import inspection
+from .base import ENDED, NS, Aborted, Stack, Stuck, divide_up, real_acquire
+from .frames import top_frames
 from .real import real_monotonic
 from .unwinding import silence_thread
 
-# Guards every scheduler. Re-entrant, because signal handlers and finalisers wake waiters too.
-LOCK = threading.RLock()
 
-# Monotonic readings are multiples of this, which floats hold exactly for four years. Differences
-# of readings therefore do not depend on where the clock started.
+class _RealLock(_thread.RLock):  # type: ignore[misc]
+    """A re-entrant lock whose waits are never simulated."""
+
+    __enter__ = inspect.unwrap(_thread.RLock.__enter__)
+    is_held = _thread.RLock._is_owned  # type: ignore[attr-defined]
+
+
+# One lock guards every scheduler. Wakeup handlers and finalisers wake waiters, so it is re-entrant.
+LOCK = _RealLock()
+
+# Monotonic readings are multiples of 1/GRID s, which floats hold exactly for four years.
+# Differences of readings therefore do not depend on where the clock started.
 GRID = 2**26
 
 # Real work holds a deadline back for as long as it is away, and for at least these real seconds.
 _MIN_HOLD = 1.0
 
-# Nanoseconds. The least that `time.time` and `datetime.now` can show.
+# A nudge is a microsecond, the least that `time.time` and `datetime.now` can show.
 _NUDGE = 1000
 
-# Jumps without a request that make a runaway: the first number if they span a day, else the second.
+# Time has run away after so many jumps with no request: the lower number if they span a day.
 _RUNAWAY_JUMPS, _MAX_JUMPS, _DAY = 100_000, 1_000_000, 86_400 * NS
+
+
+class Kind(enum.Enum):
+    """Why a participant waits."""
+
+    SLEEP = enum.auto()  # for time to pass
+    PROVIDER = enum.auto()  # the same, on the provider's behalf
+    EVENT = enum.auto()  # for another thread, perhaps with a timeout
+    LOCK = enum.auto()  # for a lock, perhaps with a timeout
+    WORK = enum.auto()  # for something to do: such a thread may outlive the clock
+    TURN = enum.auto()  # for the others to have run
+
+
+class Alarm(NamedTuple):
+    """The process's interval timer, as the test's thread has set it."""
+
+    deadline: int
+    interval: float
+
+
+class EventLoop(Protocol):
+    """What the scheduler asks of a participant's event loop."""
+
+    def holds(self, *, is_sleep: bool) -> bool:
+        """Whether real I/O should be given more time before a sleep, or a timeout, falls due."""
+
+    def real_expiry(self, deadline: int) -> float:
+        """When the loop's timeouts with this deadline would all have expired in real time."""
+
+    def expects_io(self) -> bool:
+        """Whether a socket or a subprocess has yet to answer."""
+
+    def stacks(self) -> list[Stack]:
+        """Where the loop's tasks wait."""
+
+    def abandon(self) -> None:
+        """Unwind the tasks that the test leaves behind."""
+
+
+class Participant:
+    """A thread, or an executor's work item, whose time is simulated."""
+
+    def __init__(self, scheduler: Scheduler, *, adopted: bool = False) -> None:
+        self.scheduler = scheduler
+        self.adopted = adopted  # The thread is older than the clock, which must not end it.
+        self.made_request = False
+        self.aborts = 0
+        self.ident: int | None = None
+        self.thread: threading.Thread | None = None
+        self.waiter: Waiter | None = None
+        self.in_real_wait = False  # It waits for a thread outside the clock, and keeps its turn.
+        self.on_real_lock = False  # It waits for a lock on behalf of code that keeps real time.
+        self.polled_process = False
+        self.idle_for = 0.0  # real seconds in unknown waits since anyone last gave it work
+        self.holds_timeouts = True
+        self.blocked_at: object = None  # where it last stood in a wait that the clock does not know
+        self.blocked_for = 0.0
+        self.on_park: Callable[[], None] | None = None  # Only work items set this.
+
+    @property
+    def disposable(self) -> bool:
+        """Whether the end of the test should end its work too."""
+        return self is not self.scheduler.test and (self.made_request or not self.adopted)
+
+    @property
+    def may_be_background(self) -> bool:
+        """Whether nothing shows that anyone depends on this thread."""
+        if self.thread is None or self is self.scheduler.test or self.on_park is not None:
+            return False
+        return not (self.made_request or self.adopted or vars(self.thread).get("_llmfault_joiners"))
+
+
+@dataclass(slots=True, eq=False)
+class Waiter:
+    """One wait of one participant."""
+
+    participant: Participant
+    kind: Kind
+    deadline: int | None = None
+    loop: EventLoop | None = None
+    interrupt: Callable[[], None] | None = None  # ends a block on sockets
+    woken: bool = False  # It no longer waits for its deadline, only for its turn.
+    resumed: bool = False
+    released: bool = False  # The clock closed, and the rest of the wait passes outside it.
+    error: str | None = None  # the reason to raise Aborted
+    is_sleep: bool = field(init=False)
+    started: int = field(init=False)
+    since: float = field(default_factory=real_monotonic)
+    gate: threading.Lock = field(default_factory=threading.Lock)
+
+    def __post_init__(self) -> None:
+        self.is_sleep = self.kind is Kind.SLEEP or self.kind is Kind.PROVIDER
+        self.started = self.participant.scheduler.now
+        real_acquire(self.gate)
+
+    def real_expiry(self) -> float:
+        """When, by the real clock, the timeouts that it stands for would expire. 0 for a sleep."""
+        if self.deadline is None:
+            return 0.0
+        if self.loop is not None:
+            return self.loop.real_expiry(self.deadline)
+        return 0.0 if self.is_sleep else self.since + (self.deadline - self.started) / NS
 
 
 class Scheduler:
@@ -46,14 +161,16 @@ class Scheduler:
         on_error: Callable[[str], None],
         on_blocked_loop: Callable[[float], None],
         on_jump: Callable[[int], None],
-        watch: Callable[[], None],
+        on_stuck: Callable[[Stuck], None],
+        wake_lock_waiters: Callable[[], None],
     ) -> None:
         self.on_blocked_loop = on_blocked_loop
-        self.watch = watch
+        self._on_stuck = on_stuck
+        self._wake_lock_waiters = wake_lock_waiters
         self._on_error = on_error
         self._on_jump = on_jump
         self.now = 0
-        self.elapsed = 0.0  # `now` on the grid, each jump rounded up: no wait ever looks short
+        self.elapsed = 0.0  # This is `now` on the grid. Jumps round up, so no wait looks short.
         self.monotonic_base = 0
         self.perf_counter_base = 0
         self.outer: Scheduler | None = None
@@ -62,6 +179,9 @@ class Scheduler:
         self.started: WeakSet[threading.Thread] = WeakSet()
         self.pools: WeakKeyDictionary[object, Any] = WeakKeyDictionary()
         self.running: set[Participant] = set()
+        self.background: set[Participant] = set()  # idle in waits that the clock does not know
+        self.contended = False  # A thread outside the clock may be about to release a lock.
+        self.overtaken = False  # A participant has lost its turn by taking too long.
         self.ready: deque[Waiter] = deque()
         self.loops: WeakSet[EventLoop] = WeakSet()
         self.io_waiters: set[Waiter] = set()
@@ -74,6 +194,7 @@ class Scheduler:
         self.reads_at_yield = 0
         self.alarm: Alarm | None = None
         self.aborted: str | None = None
+        self._stuck: dict[str, tuple[Stack, ...]] = {}
         self.suspended = self.closing = self.closed = False
         self._timers: list[tuple[int, int, Waiter]] = []
         self._arrivals = itertools.count()
@@ -98,7 +219,6 @@ class Scheduler:
             participant = Participant(self, adopted=True)
             self.bind(participant, ident, threading._active.get(ident))  # type: ignore[attr-defined]
             self.running.add(participant)
-            self.watch()
         return participant
 
     def leave(self, participant: Participant) -> None:
@@ -106,9 +226,29 @@ class Scheduler:
             if self.participants.get(participant.ident) is participant:
                 del self.participants[participant.ident]
         elif participant.waiter is not None:
-            participant.waiter.resumed = True  # it never got a thread, so nothing is blocked
+            participant.waiter.resumed = True  # It never got a thread, so nothing is blocked.
         self.running.discard(participant)
+        self.background.discard(participant)
         self.dispatch()
+
+    def set_aside(self, participant: Participant) -> None:
+        """Go on without a thread that idles where the clock cannot see, until it waits again."""
+        self.running.remove(participant)
+        self.background.add(participant)
+        self.dispatch()
+
+    def recall(self, participant: Participant) -> None:
+        """Undo `set_aside`, since the thread turns out to matter."""
+        participant.idle_for, participant.holds_timeouts = 0.0, True
+        if participant in self.background:
+            self.background.remove(participant)
+            self.running.add(participant)
+
+    def background_holding(self, waiter: Waiter) -> list[Participant]:
+        """The threads set aside for which this wait, as a timeout, could yet be meant."""
+        if waiter.is_sleep or self.provider_waits:
+            return []
+        return [participant for participant in self.background if participant.holds_timeouts]
 
     def note_request(self) -> None:
         """The application is getting somewhere: it is neither spinning nor running away."""
@@ -122,21 +262,23 @@ class Scheduler:
             self._dismiss(waiter)
         elif self.aborted is not None and waiter.is_sleep and waiter.loop is None:
             self.wake(waiter, self.aborted)
-        if waiter.deadline is not None and not waiter.woken and not self._is_frozen(waiter):
+        is_frozen = self.closing and waiter.participant is not self.test
+        if waiter.deadline is not None and not waiter.woken and not is_frozen:
+            # Drop the waits that ended early once they clearly outnumber the others.
             if len(self._timers) > 2 * len(self.participants) + 64:
                 self._timers = [timer for timer in self._timers if not timer[2].woken]
                 heapq.heapify(self._timers)
             heapq.heappush(self._timers, (waiter.deadline, next(self._arrivals), waiter))
-        if waiter.poke is not None:
+        if waiter.interrupt is not None:
             self.io_waiters.add(waiter)
         self.running.discard(waiter.participant)
+        self.background.discard(waiter.participant)
         self.dispatch()
 
     def block(self, waiter: Waiter) -> None:
         """Wait for the turn of a suspended waiter. Called without `LOCK`."""
         if not waiter.resumed:
-            self.watch()
-            waiter.gate.acquire()
+            real_acquire(waiter.gate)
 
     def wake(self, waiter: Waiter, error: str | None = None) -> None:
         """End a wait early. Its participant runs when its turn comes, after a `dispatch`."""
@@ -156,13 +298,13 @@ class Scheduler:
         waiter.participant.waiter = None
         self.steps += 1
         waiter.gate.release()
-        if waiter.poke is not None:
+        if waiter.interrupt is not None:
             self.io_waiters.discard(waiter)
             if waiter.participant.ident != get_ident():
-                waiter.poke()
+                waiter.interrupt()
 
     def dispatch(self) -> None:
-        """Apply the rule."""
+        """If nobody is running, resume the next participant, and move time if that is needed."""
         if not self.running and not self.suspended and not self.resume_next():
             waiter = self.next_timer()
             if waiter is not None and not self.is_held(waiter):
@@ -170,11 +312,16 @@ class Scheduler:
 
     def resume_next(self) -> bool:
         """Resume one participant that needs no time to pass, if there is one."""
-        while self.ready:
-            woken = self.ready.popleft()
-            if not woken.resumed:
-                self.resume(woken)
+        while self.ready and self.ready[0].resumed:
+            self.ready.popleft()
+        if not self.ready:
+            steps = self.steps
+            self._wake_lock_waiters()
+            if self.steps != steps:  # A thread of an outer clock has come in.
                 return True
+        if self.ready:
+            self.resume(self.ready.popleft())
+            return True
         waiter = self.next_timer()
         if waiter is not None and waiter.deadline == self.now:
             self.resume(waiter)
@@ -193,7 +340,7 @@ class Scheduler:
 
     def is_held(self, waiter: Waiter) -> bool:
         """Whether real work keeps time from jumping to the waiter's deadline."""
-        if self.closing:
+        if self.closing or self.contended or (self.background and self.background_holding(waiter)):
             return True
         if self.real_work and not self.is_overdue(waiter):
             return True
@@ -221,7 +368,8 @@ class Scheduler:
             self.note_request()
             self.fail(
                 f"Simulated time ran away: {span:,.0f} s passed in short waits with no request. "
-                "Something polls for a condition that never comes, or that real work must bring."
+                "Something polls for a condition that never comes, or that real work must bring.",
+                is_stuck=True,
             )
             return
         self._move_to(waiter.deadline)
@@ -229,7 +377,7 @@ class Scheduler:
 
     def _move_to(self, instant: int) -> None:
         step = instant - self.now
-        self.elapsed += -(-step * GRID // NS) / GRID
+        self.elapsed += divide_up(step * GRID, NS) / GRID
         self.now = instant
         self.idle_reads = self.idle_yields = 0
         self._jumped_at = real_monotonic()
@@ -251,7 +399,7 @@ class Scheduler:
     def _runs_away(self, waiter: Waiter) -> bool:
         test = self.test.waiter
         if test is not None and test is not waiter and test.deadline and test.loop is None:
-            return False  # the test's own wait bounds it
+            return False  # The polling stops when the test's own wait ends.
         self._idle_jumps += 1
         return self._idle_jumps > _RUNAWAY_JUMPS and (
             self._idle_jumps > _MAX_JUMPS or self.now - self._idle_since > _DAY
@@ -268,29 +416,49 @@ class Scheduler:
             self.aborted = reason
             for waiter in self.waiters():
                 if waiter.loop is not None:
-                    self.wake(waiter)  # it unwinds its own tasks
+                    self.wake(waiter)  # The loop unwinds its own tasks.
                 elif waiter.is_sleep:
                     self.wake(waiter, reason)
             self.dispatch()
 
-    def report(self, cause: str) -> str:
+    def report(self, cause: str, *, advise: bool = True, is_stuck: bool = False) -> str:
         """Tell the harness, once, of something that cannot be simulated. Returns the message."""
-        message = f"{cause} To run this test in real time, pass virtual_time=False."
-        if message not in self._reported:
+        message = (
+            f"{cause} To run this test in real time, pass virtual_time=False." if advise else cause
+        )
+        if is_stuck:
+            self._stuck[message] = self._stacks()
+            self._on_stuck(Stuck(message, self._stuck[message]))
+        elif message not in self._reported:
             self._reported.add(message)
             self._on_error(message)
         return message
 
-    def fail(self, cause: str) -> str:
+    def fail(self, cause: str, *, advise: bool = True, is_stuck: bool = False) -> str:
         """Report `cause`, and end every wait that is not for work with `Aborted`."""
-        message = self.report(cause)
+        message = self.report(cause, advise=advise, is_stuck=is_stuck)
         with LOCK:
             for waiter in self.waiters():
-                if waiter.kind is not Kind.WORK or waiter.participant is self.test:
+                # A pool's job is no idle worker, and Python would wait for it at exit.
+                is_job = waiter.participant.on_park is not None
+                if waiter.kind is not Kind.WORK or waiter.participant is self.test or is_job:
                     self.wake(waiter, message)
             self.abort(message)
             self.dispatch()
         return message
+
+    def exception(self, reason: str) -> Aborted:
+        """What to raise in a participant that is unwound for this reason."""
+        return Stuck(reason, self._stuck[reason]) if reason in self._stuck else Aborted(reason)
+
+    def _stacks(self) -> tuple[Stack, ...]:
+        frames = top_frames()
+        stacks = [stack for w in self.waiters() if w.loop for stack in w.loop.stacks()]
+        for participant in sorted(self.participants.values(), key=lambda p: p is self.test):
+            frame, thread = frames.get(participant.ident or 0), participant.thread
+            if frame is not None and thread is not None and participant not in self.background:
+                stacks.append(Stack("thread", thread.name, inspection.thread_stack(frame)))
+        return tuple(stacks)
 
     def begin_closing(self) -> None:
         """Stop time for good, and start to unwind what the test leaves behind."""
@@ -302,15 +470,13 @@ class Scheduler:
                 self._dismiss(waiter)
 
     def _dismiss(self, waiter: Waiter) -> None:
-        timed = waiter.kind is Kind.EVENT and waiter.deadline is not None and not waiter.woken
+        is_event = waiter.kind in (Kind.EVENT, Kind.LOCK)
+        timed = is_event and waiter.deadline is not None and not waiter.woken
         if waiter.loop is None and (
             waiter.kind is Kind.PROVIDER
             or (waiter.participant.disposable and (waiter.is_sleep or timed))
         ):
             self.wake(waiter, ENDED)
-
-    def _is_frozen(self, waiter: Waiter) -> bool:
-        return self.closing and waiter.participant is not self.test
 
     def close(self) -> None:
         """Hand the waits that remain back to the outer clock, or to real time."""
@@ -320,5 +486,6 @@ class Scheduler:
             self.resume(waiter)
         self.participants.clear()
         self.running.clear()
+        self.background.clear()
         self.ready.clear()
         self._timers.clear()

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import pkgutil
 import sys
 import time
 from collections.abc import Callable
@@ -11,18 +12,17 @@ from types import BuiltinFunctionType
 from typing import Any
 
 from . import aliases, waits
+from .base import NS
 from .nesting import current, process
-from .participants import NS, Kind, Participant
-from .patching import keeps_real_time, module_of
-from .real import real_sleep, real_time
-from .scheduler import Scheduler
+from .real import keeps_real_time, module_of, real_sleep, real_time
+from .scheduler import Kind, Participant, Scheduler
 
 # The longest real pause between two polls of a process, in seconds.
 _MAX_POLL_PAUSE = 1.0
 
 
 class _Shim:
-    """An object, because a function would bind `self` where a class holds it as an attribute."""
+    """A shim is an object, since a function that a class holds would bind `self`."""
 
     __slots__ = ("__name__", "_real")
 
@@ -34,14 +34,7 @@ class _Shim:
         return f"<time.{self.__name__}, simulated while an llmfault clock is open>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return getattr, (_TimeModule(), self.__name__)
-
-
-class _TimeModule:
-    """Unpickles as the `time` module, so that a shim unpickles as the function it stands for."""
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return __import__, ("time",)
+        return pkgutil.resolve_name, (f"time:{self.__name__}",)
 
 
 class _Sleep(_Shim):
@@ -57,7 +50,7 @@ class _Sleep(_Shim):
         elif 0 <= (seconds if isinstance(seconds, float) else index(seconds)) < TIMEOUT_MAX:
             _simulate_sleep(me, float(seconds))
         else:
-            real_sleep(seconds)  # raises what it should
+            real_sleep(seconds)  # This raises the usual error for a bad length.
 
 
 def _simulate_sleep(me: Participant, seconds: float) -> None:
@@ -136,9 +129,11 @@ def restore() -> None:
 
 
 def mocked_sleep() -> str | None:
-    """The name of a sleep function that the test has replaced, if any."""
-    if vars(time)["sleep"] is not _SHIMS["sleep"]:
-        return "time.sleep"
-    if asyncio.sleep is not asyncio.tasks.sleep:
-        return "asyncio.sleep"
-    return None
+    """The reason to refuse a test that has replaced a sleep function, if it has."""
+    is_time = vars(time)["sleep"] is not _SHIMS["sleep"]
+    if not is_time and asyncio.sleep is asyncio.tasks.sleep:
+        return None
+    return (
+        f"{'time' if is_time else 'asyncio'}.sleep is mocked, so the application's waits cannot be "
+        "measured. Remove the mock: simulated sleeps take no real time."
+    )

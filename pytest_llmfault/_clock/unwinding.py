@@ -2,11 +2,24 @@
 
 import asyncio
 import concurrent.futures.thread
+import ctypes
 import sys
 import threading
 from typing import Any, NoReturn
 
-from .base import Aborted
+from .base import Aborted, real_acquire
+
+#: The attribute of a `Thread` through which `join` learns that it has ended.
+THREAD_END = "_tstate_lock"
+if sys.version_info >= (3, 13):
+    THREAD_END = "_os_thread_handle" if sys.version_info >= (3, 14) else "_handle"
+
+
+class _State(ctypes.c_void_p):
+    """The address of a thread's state in the interpreter."""
+
+
+_parked_states: list[_State] = []
 
 
 def is_abort(error: object) -> bool:
@@ -49,15 +62,16 @@ def park_thread() -> NoReturn:
     thread._daemonic = True
     concurrent.futures.thread._threads_queues.pop(thread, None)  # type: ignore[attr-defined]
     if sys.version_info >= (3, 13):
-        handle = getattr(thread, "_os_thread_handle", None) or thread._handle
-        handle._set_done()
+        getattr(thread, THREAD_END)._set_done()
         # The interpreter's own version would wait for the thread to take itself off a list.
         vars(threading)["_thread_shutdown"] = _join_non_daemons
     elif thread._tstate_lock is not None:
         thread._tstate_lock.release()
+    if sys.version_info >= (3, 15):
+        _parked_states.append(ctypes.PYFUNCTYPE(_State)(("PyThreadState_Get", ctypes.pythonapi))())
     forever = threading.Lock()
     while True:
-        forever.acquire()
+        real_acquire(forever)
 
 
 def _join_non_daemons() -> None:
@@ -68,3 +82,9 @@ def _join_non_daemons() -> None:
         if thread is not me and not thread.daemon and thread.is_alive()
     ]:
         threads[0].join()
+    # Python 3.15 does not exit while it has the state of a thread that was started as no daemon.
+    # So we drop those of parked threads, as it is about to do for daemons.
+    while _parked_states:
+        state = _parked_states.pop()
+        ctypes.pythonapi.PyThreadState_Clear(state)
+        ctypes.pythonapi.PyThreadState_Delete(state)

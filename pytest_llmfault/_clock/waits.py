@@ -6,11 +6,10 @@ from threading import get_ident
 from typing import NoReturn
 
 from . import alarms
-from .base import ENDED, Aborted
+from .base import ENDED, NS, Aborted, real_acquire, to_ns
 from .nesting import current, process
-from .participants import NS, Kind, Participant, Waiter, to_ns
 from .real import real_time
-from .scheduler import LOCK, Scheduler
+from .scheduler import LOCK, Kind, Participant, Scheduler, Waiter
 from .unwinding import park_thread, silence_thread
 
 #: Participants that were still running when their clock closed, by thread identifier.
@@ -22,72 +21,105 @@ _MAX_ABORTS = 1000
 # A busy wait is this many readings of a clock that stands still, and then this much CPU time.
 _SPIN_READS, _SPIN_SECONDS = 50_000, 3.0
 
-# So many zero sleeps at one instant, each after a reading of it, wait for the instant to pass.
+# Code that reads the time and sleeps for zero seconds this often is waiting for the next instant.
 _NUDGE_YIELDS = 2000
 
 
-class Signal:
+class Wakeup:
     """A one-time wake-up for the thread that made it, whichever clock that is under by then."""
 
-    __slots__ = ("_ident", "_real", "fired", "waiter")
+    __slots__ = ("_ident", "_is_waiting", "_left", "_real", "_turn", "fired", "waiter")
 
-    def __init__(self) -> None:
+    def __init__(self, timeout: float | None = None) -> None:
         self.fired = False
         self.waiter: Waiter | None = None
+        self._left = None if timeout is None else to_ns(timeout)
         self._ident = get_ident()
         self._real: threading.Lock | None = None
+        self._turn: Waiter | None = None  # its first turn under the clock that adopts the thread
+        self._is_waiting = False
+
+    @property
+    def timeout(self) -> float | None:
+        """What is left of the timeout."""
+        return None if self._left is None else self._left / NS
 
     def release(self) -> None:
         """Wake the thread. Named as `Condition.notify` expects of its waiters."""
         with LOCK:
-            if self.fired:
-                return
-            self.fired = True
-            moved = adopt_woken(self._ident)
-            if self._real is not None:
-                self._real.release()
-            elif self.waiter is not None:
-                scheduler = self.waiter.participant.scheduler
-                if moved or (scheduler.suspended and _is_active(self._ident)):
-                    scheduler.resume(self.waiter)
-                else:
-                    scheduler.wake(self.waiter)
-                    scheduler.dispatch()
+            if not self.fired:
+                is_adopted = adopt_woken(self._ident)
+                if is_adopted and self._is_waiting:
+                    self._turn = _queue_up(self._ident)
+                self._fire(is_adopted)
+                if self.waiter is not None:
+                    self.waiter.participant.scheduler.dispatch()
 
-    def wait(self, timeout: float | None, kind: Kind) -> bool:
-        """Block until released, or for `timeout` seconds. Returns whether it was released."""
-        left = None if timeout is None else to_ns(timeout)
-        while (waiter := self._simulate(left, kind)) is not None:
-            if waiter.error is not None:
-                unwind(waiter.error)
-            me = waiter.participant
-            if left is not None:
-                left -= me.scheduler.now - waiter.started
-            if not waiter.released and not (alarms.ring_if_due(me) and left != 0):
-                return self.fired
+    def wake(self) -> None:
+        """`release` for a scheduler that is about to dispatch, on any thread. Needs `LOCK`."""
+        if not self.fired:
+            self._fire(_adopt(self._ident))
+
+    def _fire(self, is_adopted: bool) -> None:
+        self.fired = True
         if self._real is not None:
-            self._real.acquire(timeout=-1 if left is None else left / NS)
+            self._real.release()
+        elif self.waiter is not None:
+            participant = self.waiter.participant
+            scheduler = participant.scheduler
+            scheduler.recall(participant)
+            if is_adopted or (scheduler.suspended and _is_active(self._ident)):
+                scheduler.resume(self.waiter)
+            else:
+                scheduler.wake(self.waiter)
+
+    def wait(self, kind: Kind) -> bool:
+        """Block until released, or until the timeout. Returns whether it was released."""
+        self._is_waiting = True
+        try:
+            return self._wait(kind)
+        finally:
+            with LOCK:
+                self._is_waiting = False
+            if self._turn is not None:
+                self._turn.participant.scheduler.block(self._turn)
+
+    def _wait(self, kind: Kind) -> bool:
+        if not self.simulate(kind):
+            with LOCK:
+                if self.fired:
+                    return True
+                self._real = threading.Lock()
+                real_acquire(self._real)
+            real_acquire(self._real, timeout=-1 if self._left is None else self._left / NS)
         return self.fired
 
-    def _simulate(self, length: int | None, kind: Kind) -> Waiter | None:
+    def simulate(self, kind: Kind) -> bool:
+        """`wait`, for as long as the thread is under a clock. Returns whether the wait is over."""
+        while (waiter := self._block(kind)) is not None:
+            me = waiter.participant
+            if waiter.error is not None:
+                unwind(me.scheduler.exception(waiter.error))
+            if self._left is not None:
+                self._left = max(self._left - (me.scheduler.now - waiter.started), 0)
+            if not waiter.released and not (alarms.ring_if_due(me) and self._left != 0):
+                return True
+        return self.fired
+
+    def _block(self, kind: Kind) -> Waiter | None:
         waiter = None
         try:
             with LOCK:
-                if self.fired:
-                    return None
-                me = current()
-                if me is None:
-                    self._real = threading.Lock()
-                    self._real.acquire()
+                if self.fired or (me := current()) is None:
                     return None
                 scheduler = me.scheduler
-                deadline = None if length is None else scheduler.now + length
+                deadline = None if self._left is None else scheduler.now + self._left
                 waiter = self.waiter = Waiter(me, kind, alarms.sooner(me, deadline))
                 scheduler.suspend(waiter)
             scheduler.block(waiter)
             return waiter
         finally:
-            if waiter is not None and not waiter.resumed:  # Ctrl-C
+            if waiter is not None and not waiter.resumed:  # The wait was interrupted, as by Ctrl-C.
                 with LOCK:
                     scheduler.resume(waiter)
 
@@ -98,28 +130,47 @@ def _is_active(ident: int) -> bool:
 
 def adopt_woken(ident: int) -> bool:
     """Let a thread that a participant wakes take part. Returns whether it is new. Needs `LOCK`."""
+    return _is_active(get_ident()) and _adopt(ident)
+
+
+def _adopt(ident: int) -> bool:
     scheduler = process.active
-    if scheduler is None or _is_active(ident) or not _is_active(get_ident()):
+    if scheduler is None or _is_active(ident):
         return False
     leftovers.pop(ident, None)
     scheduler.adopt(ident)
     return True
 
 
+def _queue_up(ident: int) -> Waiter:
+    """Make a worker that has outlived its clock wait for its turn, as it did under that clock."""
+    assert process.active is not None
+    scheduler = process.active
+    turn = Waiter(scheduler.participants[ident], Kind.TURN)
+    scheduler.wake(turn)
+    scheduler.suspend(turn)
+    return turn
+
+
 def sleep(seconds: float, kind: Kind) -> None:
     """Let `seconds` pass for the calling thread."""
-    Signal().wait(seconds, kind)
+    Wakeup(seconds).wait(kind)
 
 
-def unwind(reason: str) -> NoReturn:
+def unwind(error: Aborted | None = None) -> NoReturn:
     """Raise `Aborted`, or park a thread that keeps swallowing it."""
-    me = current() or leftovers.get(get_ident())
+    me = current_or_leftover()
     # A loop's thread is unwound once for each of its tasks.
     if me is not None and me is not me.scheduler.test and not asyncio._get_running_loop():
         me.aborts += 1
         if me.aborts > _MAX_ABORTS:
             park()
-    raise Aborted(reason)
+    raise error or Aborted(ENDED)
+
+
+def current_or_leftover() -> Participant | None:
+    """The calling thread's part in an open clock, or else in one that has closed."""
+    return current() or leftovers.get(get_ident())
 
 
 def as_leftover() -> Participant | None:
@@ -131,12 +182,12 @@ def as_leftover() -> Participant | None:
 def refuse_leftover() -> None:
     """Keep a thread that an earlier test left running from going on."""
     if as_leftover():
-        unwind(ENDED)
+        unwind()
 
 
 def park() -> NoReturn:
     """Take the calling thread out of every clock, and block it for good."""
-    me = current() or leftovers.get(get_ident())
+    me = current_or_leftover()
     if me is not None and me.on_park is not None:
         me.on_park()
     end_thread(threading.current_thread())
@@ -146,8 +197,8 @@ def park() -> NoReturn:
 def end_thread(thread: threading.Thread) -> None:
     """Wake those who join the calling thread, and go on without it."""
     with LOCK:
-        for signal in vars(thread).pop("_llmfault_joiners", ()):
-            signal.release()
+        for wakeup in vars(thread).pop("_llmfault_joiners", ()):
+            wakeup.release()
         leftovers.pop(get_ident(), None)
         while (me := current()) is not None:
             me.scheduler.leave(me)
@@ -158,7 +209,7 @@ def take_turn(me: Participant, turn: Waiter) -> None:
     scheduler = me.scheduler
     with LOCK:
         if scheduler.closed:
-            if scheduler.closing:  # otherwise the test goes on, in real time
+            if scheduler.closing:  # Otherwise the test goes on, in real time.
                 leftovers[get_ident()] = me
                 silence_thread(threading.current_thread())
             return
@@ -180,7 +231,7 @@ def note_yield(scheduler: Scheduler, *, may_spin: bool = True) -> None:
 def note_idle_read(scheduler: Scheduler) -> None:
     """Count a look at a clock that has not moved, and end a loop that does nothing else."""
     reads = scheduler.idle_reads = scheduler.idle_reads + 1
-    if reads < _SPIN_READS or reads % 1000:
+    if reads < _SPIN_READS or reads % 1000:  # Reading the CPU time is too slow to do each time.
         return
     if reads == _SPIN_READS:
         scheduler.idle_reads_cpu = real_time.process_time()

@@ -1,5 +1,6 @@
 """Wall time: `time.time`, `datetime.now` and their kin, moved through time-machine or freezegun."""
 
+import functools
 import sys
 from datetime import timedelta
 from typing import Any
@@ -7,16 +8,24 @@ from typing import Any
 import time_machine
 
 from . import waits
+from .base import NS, divide_up
 from .nesting import current
-from .participants import NS
-from .patching import keeps_real_time, module_of
-from .real import real_time
+from .patching import private
+from .real import keeps_real_time, module_of, real_time
 
 
 def _freezer() -> Any:
     """The instant of the innermost active `freeze_time`, if there is one."""
     factories = getattr(sys.modules.get("freezegun.api"), "freeze_factories", None)
     return factories[-1] if factories else None
+
+
+@functools.cache
+def _travellers() -> list[Any]:
+    """The time-machine travels that are under way. Version 3 renamed the list."""
+    is_old = hasattr(time_machine, "coordinates_stack")
+    stack: list[Any] = private(time_machine, "coordinates_stack" if is_old else "traveller_stack")
+    return stack
 
 
 class WallTime:
@@ -28,12 +37,12 @@ class WallTime:
         self._start = self._now = 0
 
     def start(self) -> None:
-        stack = time_machine.traveller_stack
+        stack = _travellers()
         if _freezer() is not None or (stack and not _is_ours(stack[-1])):
             return
-        # A whole second, so that HTTP dates and rounded timestamps come out alike in every run.
+        # Start on a whole second, so that HTTP dates and rounded timestamps repeat in every run.
         now = stack[-1].time_ns() if stack else real_time.time_ns()
-        self._start = -(-now // NS) * NS
+        self._start = divide_up(now, NS) * NS
         self._travel = time_machine.travel(self._start // NS, tick=False)
         self._traveller = self._travel.start()
         self._traveller.time_ns = self._read
@@ -41,17 +50,17 @@ class WallTime:
     def move_to(self, now: int) -> None:
         microseconds = now // 1000 - self._now // 1000
         self._now = now
-        stack = time_machine.traveller_stack
+        stack = _travellers()
         if stack and not _is_ours(stack[-1]):
             stack[-1].shift(timedelta(microseconds=microseconds))
         if (freezer := _freezer()) is not None:
-            # Not `tick`: a ticking freezer would lose the real time that it has run for.
+            # With `tick`, a ticking freezer would lose the real time that it has run for.
             freezer.time_to_freeze += timedelta(microseconds=microseconds)
 
     def stop(self) -> None:
         if self._travel is None:
             return
-        stack = time_machine.traveller_stack
+        stack = _travellers()
         if self._traveller in stack:  # `stop` ends the last one, which may be the test's own
             stack.remove(self._traveller)
             stack.append(self._traveller)
@@ -60,7 +69,7 @@ class WallTime:
 
     def _read(self) -> int:
         caller = sys._getframe().f_back
-        while caller is not None and module_of(caller) == "time_machine":  # its older versions
+        while caller is not None and module_of(caller) == "time_machine":  # in older versions
             caller = caller.f_back
         if keeps_real_time(module_of(caller)):
             return time_machine.escape_hatch.time.time_ns()

@@ -6,24 +6,33 @@ it slows down with the threads that it watches.
 
 import _thread
 import sys
+from collections.abc import Callable
 from types import FrameType
 
-from . import probes, waits
+from . import forks, inspection, waits
+from .frames import top_frames
 from .nesting import process
-from .participants import Participant, Waiter
 from .real import real_sleep, real_time
-from .scheduler import LOCK, Scheduler
+from .scheduler import LOCK, Participant, Scheduler, Waiter
 
-# Where the kernel does not tell which threads are blocked, only time can.
+# Outside Linux the kernel does not tell which threads are blocked, so samples lie further apart.
 _SHORTEST_NAP, _LONGEST_NAP = 0.0002 if sys.platform == "linux" else 0.001, 0.02
-_LINGER = 0.2  # it ends when no clock has been open for this long
+_NAP_GROWTH = 1.3  # Naps lengthen while there is nothing to do.
+_LINGER = 0.2  # The watchdog ends when no clock has been open for this long.
 
-# Seconds after which others run beside a participant that is blocked, or computes.
-_TURN_BLOCKED, _TURN_COMPUTING = 0.05, 1.0
-# Seconds after which an adopted thread that is blocked is taken to be back at its own business.
-_RETIRE = 1.0
-# Seconds after which standing still is an error.
-STALL_BLOCKED, STALL_COMPUTING = 5.0, 10.0
+# The limits below are in seconds.
+# A thread that has not moved for this long is blocked, even if others keep the CPU busy.
+_SETTLED = 0.05
+# A participant that is blocked, or computes, keeps its turn for this long. After that the order of
+# threads depends on real time, so there is no point in being as patient again under that clock.
+TURN = 3.0
+# This is the wait for an adopted thread to go back to its own business, for the standard library's
+# handshakes, and for a blocked thread before a sleep ends beside it.
+_BRIEF = 1.0
+# A daemon thread that has been blocked for so long holds back no sleep, and then no timeout.
+IDLE_FOR_SLEEPS, IDLE_FOR_TIMEOUTS = 1.0, 4.0
+# Standing still is an error after this long: in one call, in a series of calls, and computing.
+STALL_BLOCKED, STALL_POLLING, STALL_COMPUTING = 5.0, 7.0, 10.0
 
 # The share of a CPU above which the process counts as being at work.
 _BUSY = 0.1
@@ -31,15 +40,15 @@ _BUSY = 0.1
 _Stacks = dict[Participant, FrameType | None]
 
 _alive = _thread.allocate_lock()
+# How long daemon threads have been seen to idle, by stack. The next test need not find out again.
+_idled: dict[object, float] = {}
 
 
-def watch() -> None:
-    """Make sure that the watchdog runs."""
-    if not _alive.locked():
-        with LOCK:
-            if _alive.acquire(blocking=False):
-                # Not a `threading.Thread`: tests that count or join those must not find it.
-                _thread.start_new_thread(_run, ())
+def start() -> None:
+    """Make sure that the watchdog runs. Needs `LOCK`."""
+    if _alive.acquire(blocking=False):
+        # Tests that count or join each `threading.Thread` must not find the watchdog.
+        _thread.start_new_thread(_run, ())
 
 
 def forget() -> None:
@@ -49,6 +58,7 @@ def forget() -> None:
 
 
 def _run() -> None:
+    inspection.ignore_this_thread()
     observation = None
     unneeded = 0.0
     nap = _SHORTEST_NAP
@@ -63,11 +73,11 @@ def _run() -> None:
             acted = False
             if scheduler is None:
                 observation = None
-            elif observation is None or not observation.is_about(scheduler):
+            elif observation is None or observation.scheduler is not scheduler:
                 observation = _Observation(scheduler)
             else:
                 acted = observation.look(nap)
-            nap = _SHORTEST_NAP if acted else min(nap * 1.3, _LONGEST_NAP)
+            nap = _SHORTEST_NAP if acted else min(nap * _NAP_GROWTH, _LONGEST_NAP)
     except BaseException:
         _alive.release()
         raise
@@ -78,94 +88,182 @@ def _cpu_of_others() -> float:
 
 
 class _Observation:
-    """A stretch of real time in which no participant has resumed."""
+    """What a clock's participants have done since one of them last resumed."""
 
     def __init__(self, scheduler: Scheduler) -> None:
-        self._scheduler = scheduler
-        self._steps = scheduler.steps
-        self._cpu_at_start = self._cpu = _cpu_of_others()
+        self.scheduler = scheduler
+        self._cpu = _cpu_of_others()
+        self._restart()
+
+    def _restart(self) -> None:
+        self._steps = self.scheduler.steps
+        self._cpu_at_start = self._cpu
         self._positions: dict[Participant, object] = {}
         self._moving: set[Participant] = set()
         self._still = 0.0  # for how long no running participant has moved
         self._quiet = 0.0  # the same, while no other thread computed either
-        self._resting = 0.0  # for how long the process has hardly computed, though it may poll
-
-    def is_about(self, scheduler: Scheduler) -> bool:
-        return scheduler is self._scheduler and scheduler.steps == self._steps
+        self._resting = 0.0  # for how long, in all, nobody has computed or wanted to
+        self._dormant: object = None  # the last `inspection.dormancy()`
 
     def look(self, nap: float) -> bool:
-        """Take a sample, and act on it. Returns whether a participant was resumed."""
-        scheduler = self._scheduler
+        """Take a sample, and act on it. Returns whether the next should follow soon."""
+        scheduler = self.scheduler
         with LOCK:
+            if scheduler.steps != self._steps:
+                self._restart()
             running = list(scheduler.running)
-        # Asked first: reading files lets a thread that wants the interpreter lock have it.
-        activity = {participant: probes.activity(participant.thread) for participant in running}
+            may_be_dormant = self._quiet > 0 and bool(running or scheduler.next_timer() is None)
+        # Ask the kernel first: reading files lets a thread have the interpreter lock if it wants.
+        tasks = {p: p.thread.native_id or 0 for p in running if p.thread}
+        activity = {p: inspection.activity(task) for p, task in tasks.items()}
+        dormant = inspection.dormancy(tasks.values()) if may_be_dormant else None
         with LOCK:
-            if not self.is_about(scheduler) or scheduler is not process.active:
+            if scheduler.steps != self._steps or scheduler is not process.active:
                 return False
-            frames = sys._current_frames()
+            frames = top_frames()
             stacks = {p: frames.get(p.ident or 0) for p in scheduler.running}
+            background = {p: frames.get(p.ident or 0) for p in scheduler.background}
             del frames
-            self._sample(stacks, activity, nap)
-            self._act(stacks)
-            return not self.is_about(scheduler)
+            rested = self._sample(stacks, activity, nap)
+            self._note_blocked(stacks | background, rested)
+            is_dormant = dormant is not None and dormant == self._dormant
+            is_dormant = is_dormant and not inspection.awaits_process()
+            self._dormant = dormant
+            if not self._release(stacks):
+                self._act(stacks, background, is_dormant)
+            return scheduler.steps != self._steps or (scheduler.contended and not self._still)
 
-    def _sample(self, stacks: _Stacks, activity: dict[Participant, object], nap: float) -> None:
+    def _sample(self, stacks: _Stacks, activity: dict[Participant, object], nap: float) -> float:
+        """Update the durations. Returns how much of the nap the process spent at rest."""
         positions: dict[Participant, object] = {
             p: (f and (id(f), f.f_lasti), activity.get(p)) for p, f in stacks.items()
         }
-        moved = positions != self._positions
-        self._moving = {p for p in positions if positions[p] != self._positions.get(p)}
+        wants_cpu = inspection.RUNNABLE in activity.values()
+        moved = wants_cpu or positions != self._positions
+        self._moving = {
+            p
+            for p in positions
+            if positions[p] != self._positions.get(p) or activity.get(p) is inspection.RUNNABLE
+        }
         self._positions = positions
         cpu = _cpu_of_others()
+        computes = cpu - self._cpu > _BUSY * nap
+        rested = 0.0 if computes or wants_cpu else nap
         self._still = 0.0 if moved else self._still + nap
-        self._quiet = 0.0 if moved or cpu - self._cpu > _BUSY * nap else self._quiet + nap
-        self._resting = 0.0 if cpu - self._cpu > _BUSY * nap else self._resting + nap
+        self._quiet = 0.0 if moved or computes else self._quiet + nap
+        self._resting += rested
         self._cpu = cpu
+        return rested
 
-    def _act(self, stacks: _Stacks) -> None:
-        scheduler = self._scheduler
+    def _note_blocked(self, stacks: _Stacks, rested: float) -> None:
+        for participant, frame in stacks.items():
+            participant.idle_for += rested
+            if frame is None or not rested or not participant.may_be_background:
+                continue
+            if inspection.reads_process_queue(frame):
+                participant.idle_for = max(participant.idle_for, STALL_BLOCKED)
+                participant.holds_timeouts = False
+            elif _is_daemon(participant):
+                stack = inspection.identify(frame)
+                participant.idle_for = max(participant.idle_for, _idled.get(stack, 0.0))
+                if participant.idle_for >= IDLE_FOR_SLEEPS:
+                    _idled[stack] = participant.idle_for
+                participant.holds_timeouts = participant.idle_for < IDLE_FOR_TIMEOUTS
+
+    def _release(self, stacks: _Stacks) -> bool:
+        """Stop waiting for a running participant that will not come back, if there is one."""
+        scheduler = self.scheduler
+        if forks.made_request(scheduler):
+            scheduler.report(forks.REFUSAL, advise=False)
+            if self._still > _BRIEF and stacks and scheduler.aborted is None:
+                self._stop(scheduler.fail(forks.REFUSAL, advise=False))
+                return True
         for participant, frame in stacks.items():
             ended = frame is None and participant.ident is not None
-            if ended or (participant.adopted and self._still > _RETIRE and _is_idle(frame)):
+            if ended or (participant.adopted and self._still > _BRIEF and _is_idle(frame)):
                 scheduler.leave(participant)
-                return
-        computed = self._cpu - self._cpu_at_start
-        settled = self._quiet > _SHORTEST_NAP * 2 or self._still > _TURN_BLOCKED
+                return True
+            if self._resting and participant.may_be_background and _has_idled(participant):
+                scheduler.set_aside(participant)
+                return True
+        return False
+
+    def _act(self, stacks: _Stacks, background: _Stacks, is_dormant: bool) -> None:
+        scheduler = self.scheduler
+        # A thread is blocked only if it has stayed in one place for more than two samples.
+        settled = self._quiet > _SHORTEST_NAP * 2 or self._still > _SETTLED
+        if settled:
+            scheduler.contended = False
         busy = {p: f for p, f in stacks.items() if not (settled and _is_on_lock(p, f))}
-        handshake = any(f is None or p.in_real_wait for p, f in busy.items())
-        gives_way = (
-            not busy
-            or self._still > (_RETIRE if handshake else _TURN_BLOCKED)
-            or computed > _TURN_COMPUTING
-        )
-        if gives_way and scheduler.resume_next():
-            return
+        if is_dormant:  # They wait for locks that we cannot see, such as an extension module's.
+            busy = {}
+        if self._should_give_way(busy) and scheduler.resume_next():
+            scheduler.overtaken = scheduler.overtaken or bool(busy)
+            return None
         timer = scheduler.next_timer()
+        if timer is None:
+            return self._judge_untimed(busy, background, is_dormant)
+        busy |= {p: background[p] for p in scheduler.background_holding(timer)}
         if busy:
-            self._judge_running(busy, timer, computed)
-        elif timer is None:
-            self._judge_deadlock()
+            self._judge_running(busy, timer)
         elif not scheduler.is_held(timer):
             # A wait for a process pool looks like a wait for a lock.
-            real = any(f and probes.does_real_work(f) for f in stacks.values())
+            real = any(f and inspection.does_real_work(f) for f in stacks.values())
             if timer.is_sleep or not real or scheduler.is_overdue(timer):
                 scheduler.jump_to(timer)
+        return None
 
-    def _judge_running(self, busy: _Stacks, timer: Waiter | None, computed: float) -> None:
-        """Some participants are at work, or blocked on something real."""
-        scheduler = self._scheduler
-        if timer is None or scheduler.closing:
-            return  # nobody needs time to pass
-        if scheduler.real_work or all(f and probes.does_real_work(f) for f in busy.values()):
-            if self._still > _TURN_BLOCKED and scheduler.is_overdue(timer):
+    @property
+    def _computed(self) -> float:
+        return self._cpu - self._cpu_at_start
+
+    def _should_give_way(self, busy: _Stacks) -> bool:
+        """Whether to run another participant beside these, which may be waiting for it."""
+        if not busy:
+            return True
+        is_handshake = any(f is None or p.in_real_wait for p, f in busy.items())
+        if self.scheduler.overtaken or self.scheduler.closing:
+            blocked, computing = _BRIEF if is_handshake else _SETTLED, _BRIEF
+        else:
+            blocked = computing = TURN
+        if max(self._still, self._resting) > blocked:
+            return True
+        return self._computed > computing and not _any(inspection.imports, busy)
+
+    def _judge_running(self, busy: _Stacks, timer: Waiter) -> None:
+        """Some participants are at work, or blocked on something real, and others wait for time."""
+        scheduler = self.scheduler
+        if scheduler.closing or _any(inspection.is_debugged, busy):
+            return
+        test = scheduler.test.waiter
+        # A timeout bounds real work, but the provider's and the test's sleeps should be instant.
+        is_awaited = scheduler.provider_waits > 0 or (test is not None and test.is_sleep)
+        if scheduler.real_work or all(f and inspection.does_real_work(f) for f in busy.values()):
+            if self._still > _SETTLED and scheduler.is_overdue(timer):
                 scheduler.jump_to(timer)
+            elif self._resting > STALL_POLLING and is_awaited and not scheduler.real_work:
+                self._stall(busy, "waits for another process in {}")
         elif self._may_outlast(busy, timer):
             scheduler.jump_to(timer)
-        elif self._quiet > STALL_BLOCKED:
-            self._fail(busy, "is blocked in {}, a wait that the simulated clock does not know")
-        elif computed > STALL_COMPUTING and not any(f and probes.imports(f) for f in busy.values()):
-            self._fail(busy, "keeps the CPU busy in {}, which may be a busy wait")
+        elif self._is_stalled(busy, is_awaited):
+            self._stall(busy, "is blocked in {}, a wait that the simulated clock does not know")
+        elif self._computed > STALL_COMPUTING and not _any(inspection.imports, busy):
+            self._stall(busy, "keeps the CPU busy in {}, which may be a busy wait")
+
+    def _is_stalled(self, busy: _Stacks, is_awaited: bool) -> bool:
+        """A series of real calls may be real work, so it may go on while only heartbeats wait."""
+        if min(self._still, self._resting) > STALL_BLOCKED:
+            return True
+        scheduler = self.scheduler
+        # These totals run on through a thread's sleeps, which restart the observation.
+        if all(p.idle_for > STALL_POLLING and p is not scheduler.test for p in busy) and (
+            is_awaited or scheduler.background >= busy.keys()
+        ):
+            return True
+        test = scheduler.test.waiter
+        matters = is_awaited or (test is not None and test.deadline is not None)
+        longest = max(self._resting, min(p.blocked_for for p in busy))
+        return longest > STALL_POLLING and (matters or self._still > _BRIEF)
 
     def _may_outlast(self, busy: _Stacks, timer: Waiter) -> bool:
         """Whether a sleep would have ended by now in real time, while others are blocked.
@@ -173,60 +271,103 @@ class _Observation:
         They may be waiting for the sleeper, as for a database's lock that it holds. Those that
         stay blocked for all that are a stall.
         """
-        if not timer.is_sleep or self._resting < _RETIRE or not self._scheduler.is_overdue(timer):
+        if not timer.is_sleep or self._resting < _BRIEF or not self.scheduler.is_overdue(timer):
             return False
-        if any(waiter.real_expiry() for waiter in self._scheduler.due_with(timer)):
+        if any(waiter.real_expiry() for waiter in self.scheduler.due_with(timer)):
             return False
         for participant, frame in busy.items():
             place = frame and (frame.f_code, frame.f_lasti)
             if participant.blocked_at != place:
                 participant.blocked_at, participant.blocked_for = place, 0.0
             participant.blocked_for += self._resting
+        self._resting = 0.0
         return all(participant.blocked_for < STALL_BLOCKED for participant in busy)
 
-    def _fail(self, culprits: _Stacks, problem: str) -> None:
+    def _stall(self, culprits: _Stacks, problem: str) -> None:
         problems = [
-            f"thread {p.thread.name!r} {problem.format(probes.describe(frame))}"
+            f"thread {p.thread.name!r} {problem.format(inspection.describe(frame))}"
             if frame is not None and p.thread is not None
             else "a work item waits for a worker that is busy with something older than the test"
             for p, frame in culprits.items()
         ]
-        self._end(f"{'; '.join(sorted(problems)[:3])}, while other code waits for time to pass")
-
-    def _judge_deadlock(self) -> None:
-        """Every participant is blocked, and none has a deadline."""
-        scheduler = self._scheduler
-        if scheduler.real_work or any(w.loop and w.loop.expects_io() for w in scheduler.io_waiters):
-            self._quiet = 0.0
-        elif self._quiet > STALL_BLOCKED:
-            frames = sys._current_frames()
-            if any(map(probes.does_real_work, frames.values())):
-                self._quiet = 0.0
-                return
-            place = probes.describe(frames[scheduler.test.ident or 0])
-            self._end(
-                f"the test waits in {place} with no timeout, and nothing is left that could wake "
-                "it. This is a deadlock, or a wait for real work that the clock cannot see"
+        shown = "; ".join(sorted(problems)[:3])
+        self._stop(
+            self.scheduler.fail(
+                f"Simulated time stalled: {shown}, while other code waits for time to pass."
             )
+        )
 
-    def _end(self, problem: str) -> None:
-        scheduler = self._scheduler
-        stuck = list(scheduler.running)
-        message = scheduler.fail(f"Simulated time stalled: {problem}.")
-        for participant in stuck:
+    def _judge_untimed(self, busy: _Stacks, background: _Stacks, is_dormant: bool) -> None:
+        """No participant has a deadline."""
+        scheduler = self.scheduler
+        if scheduler.real_work or any(w.loop and w.loop.expects_io() for w in scheduler.io_waiters):
+            self._resting = 0.0
+        elif is_dormant and not scheduler.io_waiters:
+            self._deadlock("This is a deadlock.")
+        elif self._resting <= STALL_BLOCKED:
+            return
+        elif busy:
+            if library := next(filter(None, map(inspection.foreign_loop, busy.values())), None):
+                self._stop(scheduler.fail(f"Simulated time does not work under {library}."))
+        elif inspection.awaits_process(ignored={p.ident for p in background}):
+            self._resting = 0.0
+        elif not background:
+            self._deadlock("This is a deadlock, or a wait for real work that the clock cannot see.")
+        elif self._resting > STALL_POLLING:
+            threads = sorted(
+                f"{p.thread.name!r} in {inspection.describe(f)}"
+                for p, f in background.items()
+                if p.thread and f
+            )
+            self._deadlock(f"This is a deadlock, unless it waits for thread {threads[0]}.")
+
+    def _deadlock(self, verdict: str) -> None:
+        scheduler = self.scheduler
+        frame = top_frames()[scheduler.test.ident or 0]
+        how = "with no timeout"
+        if inspection.on_process_lock(frame):
+            how = "on a lock of multiprocessing, whose timeouts are not simulated"
+        self._stop(
+            scheduler.fail(
+                f"Simulated time stalled: the test waits in {inspection.describe(frame)} {how}, "
+                f"and nothing is left that could wake it. {verdict}",
+                is_stuck=True,
+            )
+        )
+
+    def _stop(self, message: str) -> None:
+        """Get the participants that no wait of ours can unwind out of the test's way."""
+        scheduler = self.scheduler
+        for participant in self._positions.keys() & scheduler.running:
             ident = participant.ident
             if ident is not None and not participant.adopted:
-                probes.interrupt(ident, message, computes=participant in self._moving)
+                error = scheduler.exception(message)
+                inspection.interrupt(ident, error, computes=participant in self._moving)
             if participant is not scheduler.test:
                 if ident is not None and participant.disposable:
                     waits.leftovers[ident] = participant
                 scheduler.leave(participant)
-        self._cpu_at_start, self._still, self._quiet = self._cpu, 0.0, 0.0
+        for participant in scheduler.background:
+            participant.holds_timeouts = False
+        self._cpu_at_start, self._dormant = self._cpu, None
+        self._still = self._quiet = self._resting = 0.0
+
+
+def _any(test: Callable[[FrameType], bool], stacks: _Stacks) -> bool:
+    return any(frame is not None and test(frame) for frame in stacks.values())
+
+
+def _is_daemon(participant: Participant) -> bool:
+    return participant.thread is not None and participant.thread.daemon
+
+
+def _has_idled(participant: Participant) -> bool:
+    return participant.idle_for >= (IDLE_FOR_SLEEPS if _is_daemon(participant) else STALL_BLOCKED)
 
 
 def _is_on_lock(participant: Participant, frame: FrameType | None) -> bool:
-    return frame is not None and not participant.in_real_wait and probes.waits_for_thread(frame)
+    return participant.on_real_lock or (frame is not None and inspection.on_process_lock(frame))
 
 
 def _is_idle(frame: FrameType | None) -> bool:
-    return frame is not None and not probes.does_real_work(frame)
+    return frame is not None and not inspection.does_real_work(frame)

@@ -7,38 +7,44 @@ import os
 import re
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager
-from dataclasses import replace
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self, TypeVar, final, overload
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, final, overload
 
-from pytest_llmfault._checks import Spec
-from pytest_llmfault._checks.metrics import Metrics, measure
+from pytest_llmfault._analysis.metrics import Metrics, measure
 from pytest_llmfault._clock import Clock
-from pytest_llmfault._harness import arrangements, tools
-from pytest_llmfault._harness.arrangements import Arrange, Arrangements, MethodCall
 from pytest_llmfault._harness.history import History
-from pytest_llmfault._harness.load import check_load, drive
-from pytest_llmfault._harness.options import Options
-from pytest_llmfault._harness.sdk_errors import raised_for, sdk_errors
-from pytest_llmfault._harness.simulation import Simulation, hosts_for
-from pytest_llmfault._harness.slips import for_the_test, must_be_awaited
-from pytest_llmfault._intercept.patches import active_provider
+from pytest_llmfault._harness.misuse import for_the_test, must_be_awaited
+from pytest_llmfault._harness.serving import Served, serving
 from pytest_llmfault._model.catalogue import as_fault
 from pytest_llmfault._model.errors import Finding
-from pytest_llmfault._model.events import Call, Record
+from pytest_llmfault._model.events import Call
 from pytest_llmfault._model.faults import Crash, Fault
 from pytest_llmfault._model.plans import Plan
-from pytest_llmfault._model.project import RECORD_MODES, projects
 from pytest_llmfault._model.targets import TOOL, Target
-from pytest_llmfault._model.validation import check_choice, check_count
+from pytest_llmfault._model.validation import (
+    RECORD_MODES,
+    check_choice,
+    check_count,
+    check_function,
+    check_seconds,
+)
+from pytest_llmfault._provider.capacity import REFILLS
 from pytest_llmfault._provider.replies import GivenReply, as_reply
+from pytest_llmfault._provider.services import Service
+from pytest_llmfault._simulation import tools
+from pytest_llmfault._simulation.project import current_project
+from pytest_llmfault._simulation.sdk_errors import raised_for, with_sdk_errors
+from pytest_llmfault._simulation.simulation import MethodCall, Options, Simulation
+from pytest_llmfault._specs import Spec
+from pytest_llmfault._specs.verdict import Policy
+from pytest_llmfault._transports.patches import active_provider
 
 if TYPE_CHECKING:
     import hypothesis
 
-    from pytest_llmfault._explore.coverage import Coverage
-    from pytest_llmfault._harness.serving import Served
+    from pytest_llmfault._verify.conclusion import Coverage
 
 __tracebackhide__ = True
 
@@ -54,6 +60,8 @@ class LLMFault:
     replies from the real provider. `seed` seeds `random`. Unless `allow_unfired`, a fault that
     never fired fails the test.
     """
+
+    _printed_as = "llmfault"  # A reproduction refers to the harness by its fixture's name.
 
     def __init__(
         self,
@@ -71,7 +79,7 @@ class LLMFault:
         check_count("seed", seed, minimum=0)
         if cassette is None and (record != "none" or ignore_fields):
             raise ValueError("record= and ignore_fields= need a cassette=.")
-        self._options = Options(
+        options = Options(
             cassette=None if cassette is None else Path(cassette).absolute(),
             record=record,
             ignore_fields=_as_tuple(ignore_fields),
@@ -79,51 +87,37 @@ class LLMFault:
             virtual_time=virtual_time,
             seed=seed,
             allow_unfired=allow_unfired,
-            hosts=projects[-1].hosts,
+            hosts=dict(current_project().hosts),
         )
-        self._current: Simulation | None = None
-        self._is_active = False
-        self._has_forked = False
-        self._arrangements = Arrangements()
+        self._simulation = Simulation(options, current_project(), _face_of)
 
     def __repr__(self) -> str:
-        return f"<LLMFault, {'active' if self._is_active else 'not active'}>"
+        return f"<LLMFault, {'active' if self._simulation.is_active else 'not active'}>"
 
     def __enter__(self) -> Self:
-        if self._is_active:
+        simulation = self._simulation
+        if simulation.is_active:
             raise RuntimeError("This LLMFault is active already; the fixture enters it for you.")
-        simulation = Simulation(self._options)
-        simulation.provider.invocations.test_code = sys._getframe(1).f_code
+        simulation.project = current_project()  # It may have been built before pytest was set up.
         simulation.start()
-        try:
-            for arrange in self._arrangements.on_entry:
-                arrange(simulation)
-        except BaseException:
-            simulation.stop()
-            raise
-        self._current, self._is_active = simulation, True
+        simulation.provider.invocations.test_code = sys._getframe(1).f_code
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self._is_active = False
-        self._arrangements = replace(self._arrangements, on_entry=())
-        try:
-            self._simulation.conclude(error)
-        finally:
-            self._simulation.stop()
+        self._simulation.__exit__(kind, error, traceback)
 
     def inject(self, *faults: Fault | str | Plan, target: str | None = None) -> None:
         """Appends a script: one entry for each matching request, the SDK's retries included."""
-        aim = self._target(target)
+        aim = self._simulation.target(target)
         script: list[Fault] = []
         for entry in faults:
             if isinstance(entry, Plan):
-                self._add_script(script, aim)
+                self._simulation.inject(script, aim)
                 script = []
-                self._follow(entry, target)
+                self._simulation.follow(entry, target)
             else:
                 script.append(as_fault(entry))
-        self._add_script(script, aim)
+        self._simulation.inject(script, aim)
 
     def outage(
         self,
@@ -135,8 +129,16 @@ class LLMFault:
         rate: float = 1,
     ) -> None:
         """Fails the matching requests, or a seeded share of them, from `start` seconds from now."""
-        aim = self._target(target)
-        self._arrange(arrangements.outage(as_fault(fault), aim, start, duration, rate))
+        aim = self._simulation.target(target)
+        fault = as_fault(fault)
+        check_seconds("start", start)
+        if duration is not None:
+            check_seconds("duration", duration)
+        if not 0 < rate <= 1:
+            raise ValueError(f"rate={rate!r} must be above 0 and at most 1.")
+        if fault.times not in (1, None):
+            raise ValueError(f"An outage lasts for duration=, not times=: got {fault!r}.")
+        self._simulation.outage(fault, aim, start, duration, rate)
 
     def simulate(
         self,
@@ -146,38 +148,72 @@ class LLMFault:
         rpm: int | None = None,
         tpm: int | None = None,
         context_window: int | None = None,
+        refill: Literal["window", "continuous"] = "window",
     ) -> None:
         """Makes the healthy provider take time, and refuse what is over its limits.
 
         `rpm` and `tpm` count the requests and input tokens of the last minute, over all of
-        `target` together.
+        `target` together. With `refill="continuous"` each is a token bucket instead, which holds
+        a minute's limit and refills evenly.
         """
         limits = {"rpm": rpm, "tpm": tpm, "context_window": context_window}
-        self._arrange(
-            arrangements.capacity(self._target(target), latency, **limits),
-            MethodCall("simulate", (), {"target": target, "latency": latency, **limits}),
+        aim = self._simulation.target(target)
+        check_seconds("latency", latency)
+        for name, limit in limits.items():
+            if limit is not None:
+                check_count(name, limit)
+        check_choice("refill", refill, REFILLS)
+        keywords = {"target": target, "latency": latency, **limits}
+        self._simulation.set_up(
+            lambda run: run.provider.capacity.set(aim, latency, refill=refill, **limits),
+            MethodCall(
+                "simulate", (), keywords | ({"refill": refill} if refill != "window" else {})
+            ),
         )
 
+    def cancel(self, after: float) -> None:
+        """The caller of the next call goes away, `after` seconds into it.
+
+        An async call is cancelled, a generator is closed, and an ASGI application behind an
+        in-process client gets `http.disconnect`.
+        """
+        check_seconds("after", after)
+        self._simulation.cancel(after)
+
     def heal(self, target: str | None = None) -> None:
-        """Drops the pending scripts and outages, or lets `target` off them."""
-        aim = self._target(target)
-        self._arrange(lambda simulation: simulation.provider.schedule.heal(aim))
+        """Drops the pending scripts, outages and cancels, or lets `target` off them."""
+        self._simulation.heal(self._simulation.target(target))
 
     def reply(self, *replies: GivenReply, target: str | None = None) -> None:
         """Sets the healthy replies, in order, the last repeating.
 
         Each is text, a dict (sent as JSON), a `ToolCall`, a list of them, or a function of the
-        `Request` that returns one of these.
+        `Request` that returns one of these or a fault.
         """
-        aim = self._target(target)
+        aim = self._simulation.target(target)
         if not replies:
             raise TypeError("reply() needs at least one reply.")
         for given in replies:
             if not callable(given):
                 as_reply(given)
-        self._arrange(
-            lambda simulation: simulation.provider.replies.set(replies, aim),
+        self._simulation.set_up(
+            lambda run: run.provider.replies.set(replies, aim),
             MethodCall("reply", replies, {"target": target}),
+        )
+
+    def service(self, name: str, url: str, *, reply: object = None) -> None:
+        """Makes the requests under `url` attempts on the target "service/NAME", which take faults.
+
+        `reply` is a JSON value, a function of the request that returns one, or an ASGI application.
+        Without it the cassette or the test's own mock answers, or else a real loopback server.
+        """
+        service = Service.parse(name, url, reply)
+        if (scenario := active_provider()) and self._is_in_scenario:
+            scenario.services.declare(service)
+            return
+        self._simulation.set_up(
+            lambda run: run.provider.services.declare(service),
+            MethodCall("service", (name, url), {"reply": reply}),
         )
 
     @overload
@@ -188,16 +224,16 @@ class LLMFault:
         """Records a tool's runs, and gives them a script of faults.
 
         A function comes back wrapped. A dotted path or a framework's tool object is patched in
-        place, for as long as the harness is active.
+        place, for as long as the harness is active. Given an MCP client, a session or the class of
+        one, it watches each of their tools, and `name` says which of them takes the faults.
         """
         found = tools.resolve(tool, name)
         script = [as_fault(fault) for fault in faults]
         if patch := found.patch:
-            # Inside `make_app` a scenario is running, whose reproduction calls `make_app` again.
-            in_scenario = self._is_active and active_provider() is not self._simulation.provider
-            call = None if in_scenario else MethodCall("tool", (tool,), {"name": name})
-            self._arrange(lambda simulation: simulation.on_stop(patch()), call)
-        self._add_script(script, Target(TOOL, glob.escape(found.name)))
+            # A tool patched inside `make_app` is not printed: the reproduction calls that again.
+            call = None if self._is_in_scenario else MethodCall("tool", (tool,), {"name": name})
+            self._simulation.set_up(lambda run: run.on_stop(patch()), call)
+        self._simulation.inject(script, Target(TOOL, glob.escape(found.name or "") or "*"))
         return found.handle
 
     @overload
@@ -213,45 +249,66 @@ class LLMFault:
 
         A returned iterator is drained to a list.
         """
-        simulation = self._active
-        call = simulation.caller.run(fn, args, kwargs)
-        simulation.raise_harness_errors()
-        return for_the_test(call)
+        return for_the_test(self._active.run(fn, *args, **kwargs))
 
     @must_be_awaited
     async def arun(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Call[Any]:
         """`run`, on the running event loop."""
-        simulation = self._active
-        call = await simulation.caller.arun(fn, args, kwargs)
-        simulation.raise_harness_errors()
-        return for_the_test(call)
+        return for_the_test(await self._active.arun(fn, *args, **kwargs))
 
     def load(
-        self, ask: Callable[[str], Any], *, clients: int, calls: int = 1, ramp: float = 0
+        self,
+        ask: Callable[[str], Any],
+        *,
+        clients: int,
+        calls: int = 1,
+        ramp: float = 0,
+        tier: Callable[[Any], object] | None = None,
     ) -> Metrics:
-        """Has `clients` callers, who arrive over `ramp` seconds, each `ask` `calls` prompts."""
-        check_load(ask, clients, calls, ramp)
-        simulation = self._active
+        """Has `clients` callers, who arrive over `ramp` seconds, each `ask` `calls` prompts.
+
+        `tier` reads the tier from a result, for the metrics that are returned.
+        """
+        _check_load(ask, clients, calls, ramp, tier)
+        caller = self._active.caller
         try:
-            simulation.caller.complete(lambda: drive(simulation, ask, clients, calls, ramp), "load")
+            caller.complete(partial(caller.load, ask, clients, calls, ramp), "load")
         finally:
-            simulation.raise_harness_errors()
-        return self._metrics_of_load()
+            self._simulation.raise_harness_errors()
+        return self._metrics_of_load(tier)
 
     @must_be_awaited
     async def aload(
-        self, ask: Callable[[str], Any], *, clients: int, calls: int = 1, ramp: float = 0
+        self,
+        ask: Callable[[str], Any],
+        *,
+        clients: int,
+        calls: int = 1,
+        ramp: float = 0,
+        tier: Callable[[Any], object] | None = None,
     ) -> Metrics:
         """`load`, on the running event loop."""
-        check_load(ask, clients, calls, ramp)
-        await drive(self._active, ask, clients, calls, ramp)
-        return self._metrics_of_load()
+        _check_load(ask, clients, calls, ramp, tier)
+        await self._active.caller.load(ask, clients, calls, ramp)
+        return self._metrics_of_load(tier)
 
     def serve(self) -> AbstractContextManager[Served]:
         """Puts this provider behind a loopback socket. The rest of the test runs in real time."""
-        from pytest_llmfault._harness.serving import serving
-
         return serving(self._active)
+
+    @contextmanager
+    def control(self) -> Iterator[None]:
+        """Makes the block's calls the healthy run that `check` compares the test's calls with.
+
+        They run in a simulation of their own, with the same replies and tools and no fault.
+        """
+        own = self._active
+        with own.fork(own.options.seed, own.options.ignore) as self._simulation:
+            try:
+                yield
+            finally:
+                own.provider.control = self._simulation.provider.record()
+                self._simulation = own
 
     def check(
         self,
@@ -267,55 +324,61 @@ class LLMFault:
         """
         simulation = self._simulation
         simulation.raise_harness_errors()
-        return simulation.check(
-            self._record(specs), specs, answer=answer, strict=strict, ignore=_as_tuple(ignore)
-        )
+        record = with_sdk_errors(simulation.provider.record(), specs)
+        return simulation.check(record, Policy(specs, answer, strict, _as_tuple(ignore)))
 
     def verify(
         self,
-        make_app: Callable[[], Callable[[str], Any]],
+        make_app: Callable[..., Any],
         *specs: Spec,
         prompts: Sequence[str] | None = None,
         settings: hypothesis.settings | None = None,
         answer: Callable[[Any], str] | None = None,
         strict: bool = False,
         ignore: Iterable[str] = (),
+        isolate: bool = False,
+        workers: int = 1,
     ) -> Coverage:
         """Finds the smallest scenarios that break the specs. Returns what it covered.
 
-        `make_app()` builds fresh state and returns `ask(prompt)`, sync or async. Each scenario is
-        judged as by `check`.
+        `make_app()` builds fresh state and returns or yields `ask(prompt)`, sync or async. A
+        parameter called `llmfault` gets the scenario's harness. Each scenario is judged as by
+        `check`. With `isolate` each runs in a fork, `workers` of them at a time.
         """
-        from pytest_llmfault._explore.session import Policy
-        from pytest_llmfault._explore.verify import verify
+        from pytest_llmfault._verify.runner import finish
+        from pytest_llmfault._verify.verify import runner_for, verify
 
         policy = Policy(specs, answer, strict, _as_tuple(ignore))
-        return verify(self, make_app, policy, prompts, settings)
+        with runner_for(self._simulation, make_app, isolate, workers) as runner:
+            return finish(verify(runner, policy, prompts, settings))
 
     @must_be_awaited
     async def averify(
         self,
-        make_app: Callable[[], Any],
+        make_app: Callable[..., Any],
         *specs: Spec,
         prompts: Sequence[str] | None = None,
         settings: hypothesis.settings | None = None,
         answer: Callable[[Any], str] | None = None,
         strict: bool = False,
         ignore: Iterable[str] = (),
+        isolate: bool = False,
+        workers: int = 1,
     ) -> Coverage:
         """`verify`, on the running event loop."""
-        from pytest_llmfault._explore.session import Policy
-        from pytest_llmfault._explore.verify import averify
+        from pytest_llmfault._verify.verify import runner_for, verify
 
         policy = Policy(specs, answer, strict, _as_tuple(ignore))
-        return await averify(self, make_app, policy, prompts, settings)
+        runner = runner_for(self._simulation, make_app, isolate, workers, on_running_loop=True)
+        with runner:
+            return await verify(runner, policy, prompts, settings)
 
     def exception(
         self, fault: Fault | str, *, provider: str = "openai", stream: bool = False
     ) -> Exception:
         """The exception that the installed SDK raises for a fault, for unit tests of handlers."""
         chosen = as_fault(fault)
-        check_choice("provider", provider, self._providers)
+        check_choice("provider", provider, self._simulation.hosts.providers)
         error = None if isinstance(chosen.effect, Crash) else raised_for(chosen, provider, stream)
         if error is None:
             mode = "streamed" if stream else "plain"
@@ -334,65 +397,43 @@ class LLMFault:
         """`.now` is the seconds since the start, and `.advance(seconds)` lets time pass."""
         return self._simulation.provider.clock
 
-    def _record(self, specs: Iterable[object] = ()) -> Record:
-        """The history so far, with whatever else `specs` need in order to be judged."""
-        record = self._simulation.provider.record()
-        if any(isinstance(spec, Spec) and spec.needs_sdk_errors for spec in specs):
-            return replace(record, sdk_errors=sdk_errors())
-        return record
-
-    def _metrics_of_load(self) -> Metrics:
+    def _metrics_of_load(self, tier: Callable[[Any], object] | None) -> Metrics:
         self._simulation.raise_harness_errors()
-        record = self._record()
-        return measure(record, during=record.loads[-1])
-
-    def _fork(self, *, seed: int) -> LLMFault:
-        """A harness for one scenario: this one's options and scenery, and none of its faults."""
-        self._has_forked = True
-        fork = LLMFault()
-        cassette = self._simulation.provider.cassette if self._is_active else None
-        fork._options = replace(
-            self._options, seed=seed, allow_unfired=True, parent_cassette=cassette
-        )
-        fork._arrangements = self._arrangements.for_a_scenario()
-        return fork
+        record = self._simulation.provider.record()
+        return measure(record, during=record.loads[-1], tier=tier)
 
     @property
-    def _simulation(self) -> Simulation:
-        if self._current is None:
-            raise RuntimeError("This LLMFault has not been entered: use it in a `with` block.")
-        return self._current
+    def _is_in_scenario(self) -> bool:
+        """Whether `make_app` is using the test's harness, while a scenario has its own."""
+        own = self._simulation
+        return own.is_active and active_provider() is not own.provider
 
     @property
     def _active(self) -> Simulation:
-        if not self._is_active:
+        if not self._simulation.is_active:
             raise RuntimeError("This LLMFault is not active: call it inside its `with` block.")
         return self._simulation
 
-    @property
-    def _providers(self) -> frozenset[str]:
-        return hosts_for(tuple(self._options.hosts.items())).providers
 
-    def _target(self, text: str | None) -> Target:
-        target = Target.parse(text)
-        target.check_provider({*self._providers, TOOL})
-        return target
+def _face_of(simulation: Simulation) -> LLMFault:
+    harness = object.__new__(LLMFault)
+    harness._simulation = simulation
+    return harness
 
-    def _arrange(self, arrange: Arrange, scenery: MethodCall | None = None) -> None:
-        if self._is_active:
-            with self._simulation.provider.lock:
-                arrange(self._simulation)
-        self._arrangements = self._arrangements.plus(arrange, scenery)
 
-    def _add_script(self, script: list[Fault], target: Target) -> None:
-        if script:
-            self._arrange(
-                lambda simulation: simulation.provider.schedule.add_script(script, target)
-            )
+def simulation_of(harness: LLMFault) -> Simulation:
+    """Returns the engine behind a harness, for the plugin and the command line."""
+    return harness._simulation
 
-    def _follow(self, plan: Plan, target: str | None) -> None:
-        targets = [self._target(script.target or target) for script in plan.scripts]
-        self._arrange(lambda simulation: simulation.follow(plan, targets))
+
+def _check_load(ask: object, clients: int, calls: int, ramp: float, tier: object) -> None:
+    if not callable(ask):
+        raise TypeError(f"load() takes a function of the prompt: got {ask!r}.")
+    check_count("clients", clients)
+    check_count("calls", calls)
+    check_seconds("ramp", ramp)
+    if tier is not None:
+        check_function("tier", tier, "from a call's result to its tier")
 
 
 def _as_tuple(names: Iterable[Any]) -> tuple[Any, ...]:

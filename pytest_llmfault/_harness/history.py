@@ -3,10 +3,11 @@
 from collections.abc import Callable
 from typing import Any, final
 
-from pytest_llmfault import _checks, _reports
-from pytest_llmfault._checks.metrics import Metrics, measure
+from pytest_llmfault import _reports
+from pytest_llmfault._analysis import Analysis
+from pytest_llmfault._analysis.metrics import Metrics, measure
 from pytest_llmfault._model.events import Attempt, Call, Record, ToolRun
-from pytest_llmfault._reports.json_text import history_json
+from pytest_llmfault._reports.history_data import history_json
 
 
 @final
@@ -18,13 +19,14 @@ class History:
 
     @property
     def attempts(self) -> list[Attempt]:
-        """Every HTTP request to a provider, the SDK's own retries included."""
-        return list(self._record().attempts)
+        """Every HTTP request to a provider or a service, the SDK's own retries included."""
+        return list(self._record().all_attempts)
 
     @property
     def calls(self) -> list[Call[Any]]:
         """Every finished `run` and `arun`."""
-        return list(self._record().calls)
+        record = self._record()
+        return list(record.showing(record.all_attempts).calls)
 
     @property
     def tool_calls(self) -> list[ToolRun]:
@@ -34,7 +36,7 @@ class History:
     @property
     def waits(self) -> list[float]:
         """The seconds from each failed attempt's end to the start of its retry."""
-        return list(_checks.analyse(self._record()).waits)
+        return list(Analysis(self._record()).waits)
 
     def metrics(self, *, tier: Callable[[Any], object] | None = None) -> Metrics:
         """Rates, latencies, tiers, tokens and peaks. `tier` reads the tier from a result."""
@@ -50,4 +52,4 @@ class History:
 
     def __repr__(self) -> str:
         record = self._record()
-        return f"<History: attempts={len(record.attempts)}, calls={len(record.calls)}>"
+        return f"<History: attempts={len(record.all_attempts)}, calls={len(record.calls)}>"

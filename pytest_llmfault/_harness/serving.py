@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import final
 
-from pytest_llmfault._harness.simulation import Simulation
-from pytest_llmfault._intercept import patches
+from pytest_llmfault._simulation.simulation import Simulation
+from pytest_llmfault._transports import patches
 
 __tracebackhide__ = True
 
@@ -26,7 +26,7 @@ class Served:
         Each reading has dummy keys of its own, so that one process's request is not taken for a
         retry of another's.
         """
-        from pytest_llmfault._server import environment
+        from pytest_llmfault._transports.server import environment
 
         return environment(self.url, next(self._callers))
 
@@ -36,16 +36,16 @@ class Served:
 
 @contextmanager
 def serving(simulation: Simulation) -> Iterator[Served]:
-    from pytest_llmfault._server import Server  # most tests need no HTTP library of ours
+    from pytest_llmfault._transports.server import Server  # Most tests need not load the server.
 
-    # The clock of a harness around this one would take over the sleeps that ours lets go.
+    # Enclosing harnesses go to real time too, or their clocks would simulate the sleeps instead.
     for provider in reversed(patches.providers):
         provider.keep_real_time()
     try:
         with Server(simulation.provider) as server:
             yield Served(server.url)
     except Exception as error:
-        # What a client made of our refusal is only noise.
+        # If we refused a request, that is the cause, and the client's own error is only noise.
         simulation.raise_harness_errors(error)
         raise
     simulation.raise_harness_errors()

@@ -5,11 +5,23 @@ from dataclasses import dataclass
 from typing import Literal
 
 from pytest_llmfault._model.events import Attempt
+from pytest_llmfault._safety.text import SafeMessage
+
+Impact = Literal["high", "medium", "low"]
+IMPACTS: tuple[Impact, ...] = ("high", "medium", "low")  # The worst comes first.
+
+
+def is_at_least(impact: Impact, least: Impact) -> bool:
+    return IMPACTS.index(impact) <= IMPACTS.index(least)
 
 
 @dataclass(frozen=True)
 class Finding:
-    """One breach of a rule, with the attempts that show it."""
+    """One breach of a rule, with the attempts that show it.
+
+    `impact` ranks the harm. `owner` says whose code is at fault: "application", a library's
+    import name, or "sdk".
+    """
 
     rule: str
     level: Literal["error", "warning"]
@@ -18,9 +30,11 @@ class Finding:
     expected: str = ""
     observed: str = ""
     fix: str = ""
+    impact: Impact = "medium"
+    owner: str = "application"
 
 
-class SpecViolation(AssertionError):
+class SpecViolation(SafeMessage, AssertionError):
     """The application broke a spec or a default rule. `findings` says which, and how."""
 
     __module__ = "pytest_llmfault"
@@ -30,19 +44,19 @@ class SpecViolation(AssertionError):
         self.findings = list(findings)
 
 
-class NotExercised(AssertionError):
+class NotExercised(SafeMessage, AssertionError):
     """A fault never fired or a spec had no evidence, so a pass would have proved nothing."""
 
     __module__ = "pytest_llmfault"
 
 
-class ResilienceWarning(UserWarning):
+class ResilienceWarning(SafeMessage, UserWarning):
     """A finding that does not fail the test unless `check` is strict."""
 
     __module__ = "pytest_llmfault"
 
 
-class HarnessError(AssertionError):
+class HarnessError(SafeMessage, AssertionError):
     """The simulation could not go on: a refused request, a cassette miss, a stall."""
 
     __module__ = "pytest_llmfault"

@@ -4,12 +4,15 @@ Many events share one simulated instant, so `start_order` and `end_order` number
 end in the order in which they came.
 """
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Generic, Literal, NamedTuple, TypeVar, cast
 
 from pytest_llmfault._model.faults import Fault
-from pytest_llmfault._model.messages import Reply, Request
+from pytest_llmfault._model.messages import Defect, Reply, Request
+from pytest_llmfault._model.services import Undeclared
+from pytest_llmfault._model.values import Snapshot
 
 T = TypeVar("T")
 
@@ -26,6 +29,18 @@ class RequestTimeouts(NamedTuple):
     pool: float | None = None
 
 
+class Departure(NamedTuple):
+    """How the caller of a call went away."""
+
+    at: float
+    order: int
+    how: Literal["cancelled", "closed", "disconnected"]
+    noticed: bool = True  # An ASGI application learns of a disconnect only if it listens.
+    unread: frozenset[int] = frozenset()  # the attempts that nobody was reading when the call ended
+    awaited: frozenset[int] = frozenset()  # those that an unfinished asyncio task was waiting for
+    survivors: frozenset[int] = frozenset()  # the asyncio tasks that outlived the call, as actors
+
+
 class Site(NamedTuple):
     """A line of the application."""
 
@@ -34,9 +49,30 @@ class Site(NamedTuple):
     function: str
 
 
+class Frame(NamedTuple):
+    """A line on the way to a request or an exception, and whose code it is."""
+
+    site: Site
+    role: Literal["application", "library", "sdk", "retrier"]  # a retrier is such as tenacity
+    package: str = ""
+
+
+class Surroundings(NamedTuple):
+    """What the source says around a line, within its function. Each number is another line."""
+
+    handler: int | None = None  # the innermost `except` that may swallow what the line raises
+    handler_ends_it: bool = False  # that `except` never raises, and gives a result
+    handling: int | None = None  # the `except` that the line is part of
+    loop: int | None = None  # the innermost loop that repeats the line
+    loop_handler: int | None = None  # the innermost `except` after which a loop goes on
+    wait: int | None = None  # a sleep in that loop, or in the `except` that the line is part of
+    decorator: int | None = None
+    returns_whole: bool = False  # the line returns what it calls, untouched
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Attempt:
-    """One HTTP request to a provider."""
+    """One HTTP request to a provider, or to a declared service."""
 
     number: int  # from 1
     request: Request
@@ -54,14 +90,23 @@ class Attempt:
     invocation: int = 0
     key_digest: int = field(default=0, compare=False)
     site: Site | None = None
+    # From the call to the SDK, through any task or thread that was started on the way.
+    path: tuple[Frame, ...] = field(default=(), compare=False)
+    new_frames: int = field(default=0, compare=False)  # at its end, begun since the last fault
+    reader_path: tuple[Frame, ...] = field(default=(), compare=False)  # if its stream went wrong
     start_order: int = 0
     end_order: int | None = None
     stamp: str = ""  # what its markers begin with
     source: Source | None = None  # of the healthy reply, if one was used
     reply: Reply | None = None  # as the provider sent it
     intact: Reply | None = None  # before a fault cut or edited it
+    defect: Defect | None = None  # for which the provider refused the request
+    did_work: bool = False  # a service carried the request out, whatever became of its reply
+    error_body: bytes = field(default=b"", repr=False)  # of a response with an error status
     timed_out: bool = False  # by the request's own timeout
     endless: bool = False  # nothing ended its wait, so we did
+    caller_left: bool = False  # it was cancelled after its call's caller had gone away
+    had_enough: bool = False  # The client stopped reading, and was not waiting for more.
     closed: bool = True  # False while its response is held open
     served: bool = False  # it came through the server's socket
     # A transport of the user's that the fault was answered above: its retries cannot be seen.
@@ -109,6 +154,18 @@ class Call(Generic[T]):
     attempts: list[Attempt] = field(default_factory=list, repr=False)
     start_order: int = field(default=0, repr=False)
     end_order: int = field(default=0, repr=False)
+    departure: Departure | None = field(default=None, repr=False)
+    snapshot: Snapshot = field(default=Snapshot.of(None), repr=False, compare=False)
+
+    @property
+    def cancelled_at(self) -> float | None:
+        """When the caller went away, by `llmfault.cancel`. None if it stayed."""
+        return self.departure.at if self.departure else None
+
+    @property
+    def returned(self) -> Any:
+        """`value`, as it was when the call ended."""
+        return self.snapshot.restore(self.value)
 
     @property
     def duration(self) -> float:
@@ -142,6 +199,8 @@ class ToolRun:
     start_order: int = field(default=0, repr=False)
     end_order: int | None = field(default=None, repr=False)
     endless: bool = field(default=False, repr=False)  # nothing ended its hang, so we did
+    # The faults of requests that can befall it too, because it is reached over a connection.
+    transport_faults: tuple[Fault, ...] = field(default=(), repr=False)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -166,6 +225,7 @@ class BlockedLoop:
     call: int | None
     actor: int
     site: Site | None
+    path: tuple[Frame, ...] = ()
     order: int
 
 
@@ -179,17 +239,73 @@ class SdkError:
     exception: Exception
 
 
+class OutageSpan(NamedTuple):
+    target: str | None  # None is every model.
+    kind: str
+    started: float
+    ended: float  # Infinity if nothing has ended it.
+    rate: float
+
+
+@dataclass(frozen=True, slots=True)
+class Halt:
+    """The simulation stopped an application that would never have ended."""
+
+    reason: Literal["runaway", "stuck"]
+    order: int
+    stacks: tuple[
+        tuple[Site, ...], ...
+    ] = ()  # the application's lines in each stuck thread or task
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Record:
     """Everything up to `now`: all that checks and reports are given."""
 
-    attempts: tuple[Attempt, ...] = ()  # attempts[n - 1] has number n
+    # Those on models, in order. Their numbers have gaps where a service was asked in between.
+    attempts: tuple[Attempt, ...] = ()
+    service_attempts: tuple[Attempt, ...] = ()  # Neither `attempts` nor a call holds these.
+    services: tuple[str, ...] = ()  # the names that were declared
+    undeclared: tuple[Undeclared, ...] = ()  # the first request to each origin
+    reached_hosts: tuple[str, ...] = ()  # beyond this machine, by real connections
+    refused_hosts: tuple[str, ...] = ()  # beyond this machine, and not allowed
     calls: tuple[Call[Any], ...] = ()  # in the order of their start
     tool_runs: tuple[ToolRun, ...] = ()
     logs: tuple[LogLine, ...] = ()
     blocked_loops: tuple[BlockedLoop, ...] = ()
     loads: tuple[tuple[int, int], ...] = ()  # the order at which each `load` began and ended
+    outages: tuple[OutageSpan, ...] = ()
     sdk_errors: tuple[SdkError, ...] = ()  # gathered only for a spec that needs them
+    halt: Halt | None = None
+    failed_assertion: AssertionError | None = None  # raised outside any call, as by a factory
+    control: "Record | None" = None  # the same calls with no fault
     now: float = 0
     providers: frozenset[str] = frozenset()  # the names that a target may use
     simulated: bool = True  # False: real time, in which every wait runs a little long
+    # Finds the application's line in a traceback. That may read files, so the run supplies it.
+    raised_at: Callable[[BaseException | None], Site | None] = field(
+        default=lambda error: None, repr=False, compare=False
+    )
+    raised_through: Callable[[BaseException | None], tuple[Frame, ...]] = field(
+        default=lambda error: (), repr=False, compare=False
+    )
+    surroundings: Callable[[Site], Surroundings] = field(
+        default=lambda site: Surroundings(), repr=False, compare=False
+    )
+
+    @property
+    def all_attempts(self) -> Sequence[Attempt]:
+        """Those on models and those on services, in order."""
+        if not self.service_attempts:
+            return self.attempts
+        return sorted((*self.attempts, *self.service_attempts), key=lambda each: each.number)
+
+    def showing(self, attempts: Sequence[Attempt]) -> "Record":
+        """The same history, in which `attempts` stand where those on models do."""
+        if attempts is self.attempts:
+            return self
+        by_call: dict[int | None, list[Attempt]] = defaultdict(list)
+        for attempt in attempts:
+            by_call[attempt.call].append(attempt)
+        calls = tuple(replace(call, attempts=by_call[call.number]) for call in self.calls)
+        return replace(self, attempts=tuple(attempts), service_attempts=(), calls=calls)

@@ -9,8 +9,29 @@ from pytest_llmfault._model.validation import check_count
 
 Severity = Literal["transient", "degraded", "permanent"]
 Resend = Literal["expected", "allowed", "wrong"]
+NoResponseEnding = Literal["refused", "unreachable", "reset", "stall"]
+BodyForm = Literal["malformed", "html", "error"]
+Needs = Literal["tools", "structure"]  # "structure" is a schema or tools.
 StreamForm = Literal["cut", "error", "stall", "truncated", "corrupt"]
 ErrorShape = Literal["nested", "flat", "failed"]
+# What sets a kind apart from the others that have the same effect.
+Trait = Literal[
+    "passes",  # It only holds a place in a script, and is recorded as no fault.
+    "custom",  # The test chose the status and the body, so no provider's wording applies.
+    "sends_retry_after",  # Providers often say how long to wait.
+    "counts_requests",  # It reports a limit on requests per minute.
+    "counts_tokens",  # It reports a limit on tokens per minute.
+    "oversized",  # The request's own tokens exceed the limit, so no wait helps.
+    "blames_caller",  # It says nothing about the provider's health.
+    "keeps_content",  # The reply is still whole, so the application does not ask again.
+    "flagged",  # Only a flag on the reply shows it, which some APIs do not have.
+    "edits_vectors",  # It applies to a reply that holds neither text nor tool calls.
+    "breaks_schema",  # The JSON is valid, so only a check against the schema reveals it.
+    "repeats_tool_call",  # The model never gets to its answer.
+    "does_work",  # It differs from another kind only in its side effect, which a model has none of.
+]
+# Filled by `pytest_llmfault.faults`. Not a field of `Fault`, which pickles from 0.1.0 would lack.
+TRAITS: dict[str, tuple[Trait, ...]] = {}
 
 
 @dataclass(frozen=True)
@@ -26,14 +47,14 @@ class ErrorStatus:
 
 @dataclass(frozen=True)
 class NoResponse:
-    ending: Literal["refused", "unreachable", "reset", "stall"]
+    ending: NoResponseEnding
 
 
 @dataclass(frozen=True)
 class BadBody:
     """A 200 that holds no reply."""
 
-    form: Literal["malformed", "html", "error"]
+    form: BodyForm
 
 
 @dataclass(frozen=True)
@@ -53,7 +74,7 @@ class ReplyEdit:
     """A well-formed 200 whose content is wrong."""
 
     edit: Callable[[Request, Reply], Reply]
-    needs: Literal["tools", "structure"] | None = None  # structure: a schema, or tools
+    needs: Needs | None = None
 
 
 @dataclass(frozen=True)
@@ -122,3 +143,7 @@ class Fault:
     def __repr__(self) -> str:
         times = () if self.times == 1 else (f"times={self.times}",)
         return f"faults.{self.kind}({', '.join(self.arguments + times)})"
+
+
+def has_trait(fault: Fault | None, trait: Trait) -> bool:
+    return fault is not None and trait in TRAITS.get(fault.kind, ())

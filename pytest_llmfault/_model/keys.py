@@ -1,8 +1,8 @@
-"""Dummy API keys, so that an application can build its clients on a machine that has none."""
+"""The variables and headers in which SDKs look for API keys and send them."""
 
-import os
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
+
+from pytest_llmfault._safety import secrets
 
 DUMMY_KEY = "llmfault-dummy-key"
 # Each variable, and any other that the same SDK accepts in its place.
@@ -11,6 +11,7 @@ KEY_VARIABLES = (
     ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN"),
     ("AZURE_OPENAI_API_KEY", "AZURE_OPENAI_AD_TOKEN"),
     ("GEMINI_API_KEY", "GOOGLE_API_KEY"),
+    ("COHERE_API_KEY", "CO_API_KEY"),
     ("DEEPSEEK_API_KEY",),
     ("FIREWORKS_API_KEY",),
     ("GROQ_API_KEY",),
@@ -19,28 +20,13 @@ KEY_VARIABLES = (
     ("TOGETHER_API_KEY",),
     ("XAI_API_KEY",),
 )
+AWS_KEY_VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY")
 KEY_HEADERS = ("authorization", "x-api-key", "api-key", "x-goog-api-key")
 
 
 def key_digest(headers: Mapping[str, str]) -> int:
-    """Tells one API key from another without keeping either."""
-    return hash(tuple(map(headers.get, KEY_HEADERS)))
-
-
-@contextmanager
-def dummy_keys() -> Iterator[None]:
-    # CI systems set a secret that is not available to the empty string.
-    missing = {
-        names[0]: os.environ.get(names[0])
-        for names in KEY_VARIABLES
-        if not any(map(os.environ.get, names))
-    }
-    os.environ.update(dict.fromkeys(missing, DUMMY_KEY))
-    try:
-        yield
-    finally:
-        for name, before in missing.items():
-            if os.environ.get(name) == DUMMY_KEY:
-                del os.environ[name]
-                if before is not None:
-                    os.environ[name] = before
+    """Tells one API key from another, so that the history need not hold either."""
+    keys = tuple(map(headers.get, KEY_HEADERS))
+    secrets.note_sent(keys)
+    # AWS's header goes on from the key's id to a date and a signature, which vary.
+    return hash(tuple(k.partition("/")[0] if k and k.startswith("AWS4-") else k for k in keys))

@@ -3,8 +3,10 @@
 They hold only letters and digits and match in any case, so they outlive most rewriting.
 """
 
+import hashlib
 import re
 import zlib
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from pytest_llmfault._model.messages import Request
@@ -33,3 +35,17 @@ def stamp_for(number: int, request: Request, fault_kind: str | None) -> str:
 
 def find_markers(text: str) -> list[Marker]:
     return [Marker(stamp.lower(), int(part)) for stamp, part in _MARKER.findall(text)]
+
+
+def vector_noise(text: str, size: int) -> list[float]:
+    """The direction of a text's synthetic embedding. Bytes run to 255, so this centres them."""
+    return [byte - 127.5 for byte in hashlib.shake_128(ascii(text).encode()).digest(size)]
+
+
+def vector_marker(vector: Sequence[float]) -> tuple[bool, ...]:
+    """The signs of an embedding's first numbers, which outlive rounding and scaling."""
+    return tuple(number > 0 for number in vector)
+
+
+def without_markers(text: str) -> str:
+    return _MARKER.sub("", text)

@@ -77,3 +77,14 @@ class Reply:
     @property
     def text(self) -> str:
         return "".join(self.parts)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Defect:
+    """What is wrong with the form of a request that the provider refused."""
+
+    condition: str  # The rule that it broke, in our words.
+    message: str  # The provider's words.
+    place: str = ""  # Such as "messages[3]", if one turn is at fault.
+    turn: str = ""  # That turn's JSON.
+    is_orphan: bool = False  # A tool call has no result at all.

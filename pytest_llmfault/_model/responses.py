@@ -1,10 +1,11 @@
 """A simulated response, as a description that every front end plays in the same way."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
 from pytest_llmfault._model.faults import Fault
-from pytest_llmfault._model.messages import Reply
+from pytest_llmfault._model.messages import Defect, Reply
 
 # complete: a clean end. cut: the peer closes mid-body. reset: a TCP reset. stall: silence.
 # refused and unreachable: the connection is turned down, or never answered.
@@ -30,3 +31,14 @@ class Response:
     reply: Reply | None = None  # what the chunks amount to
     intact: Reply | None = None  # the healthy reply, if a fault has cut or edited it
     fault: Fault | None = None  # what is wrong with a response that we did not make
+    defect: Defect | None = None  # why the provider refused the request
+
+    @property
+    def body(self) -> bytes:
+        return b"".join(chunk.data for chunk in self.chunks)
+
+
+def decoded_headers(headers: Iterable[tuple[str, str]]) -> tuple[tuple[str, str], ...]:
+    """The headers without those that describe the body as it was on the wire."""
+    stale = ("content-length", "content-encoding", "transfer-encoding")
+    return tuple((name, value) for name, value in headers if name.lower() not in stale)

@@ -23,7 +23,7 @@ class AskTogether:
 @dataclass(frozen=True, slots=True)
 class Wait:
     seconds: float
-    # A target: the seconds count from its last failure, whatever the application did after that.
+    # If this names a target, the seconds count from that target's last failure.
     since: str | None = None
 
 
@@ -35,7 +35,7 @@ class Inject:
 
 @dataclass(frozen=True, slots=True)
 class Outage:
-    """Lasts until it is healed."""
+    """A fault that lasts until it is healed."""
 
     fault: Fault
     target: str | None = None
@@ -46,14 +46,21 @@ class Heal:
     target: str | None = None
 
 
-Action = Ask | AskTogether | Wait | Inject | Outage | Heal
+@dataclass(frozen=True, slots=True)
+class Cancel:
+    """The caller of the next call goes away."""
+
+    after: float
+
+
+Action = Ask | AskTogether | Wait | Inject | Outage | Heal | Cancel
 
 
 @dataclass(frozen=True, slots=True)
 class Scenario:
     actions: tuple[Action, ...]
     seed: int = 0
-    clause: str = field(default="", compare=False)  # what a directed scenario probes
+    clause: str = field(default="", compare=False)  # what the scenario sets out to test
 
     @property
     def faults(self) -> Iterator[Fault]:
@@ -64,31 +71,64 @@ class Scenario:
                 yield action.fault
 
 
-def probe(clause: str, *actions: Action) -> Scenario:
+def scenario_for(clause: str, *actions: Action) -> Scenario:
     return Scenario(actions, clause=clause)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Stop:
-    """A model that the application has been seen to ask."""
+class Endpoint:
+    """A model or a service that the application has been seen to ask."""
 
     target: str
-    request: Request  # the first that it got
-    way: tuple[Outage, ...]  # what must be down for the application to get here
-    faults: tuple[Fault, ...]  # one of every kind that can apply to its requests
-    turns: int  # its requests in one call, while it is healthy
-    attempts: int  # and while it is down
-    sdk_attempts: int  # how many of those one call of the SDK makes
+    request: Request  # the first request that it got
+    setup: tuple[Outage | Inject, ...]  # the faults that make the application reach it
+    faults: tuple[Fault, ...]  # one fault of every kind that can apply to its requests
+    turns: int  # how many requests one call sends to it while it is healthy
+    attempts: int  # how many requests one call sends to it while it is down
+    sdk_attempts: int  # how many of those attempts one call of the SDK makes
+
+    def scenario(self, clause: str, *actions: Action) -> Scenario:
+        """A scenario whose actions begin once the application can reach this endpoint."""
+        return scenario_for(clause, *self.setup, *actions)
+
+    def inject(self, *faults: Fault) -> Inject:
+        return Inject(faults, self.target)
+
+    def outage(self, fault: Fault) -> Outage:
+        return Outage(fault, self.target)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Terrain:
+class ServiceEndpoint(Endpoint):
+    writes: tuple[int, ...]  # for each write of a healthy call, how many requests come before it
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Turn:
+    """A later call of a conversation in which something new happens, such as a summary."""
+
+    before: tuple[Ask, ...]
+    ask: Ask
+    after: tuple[Ask, ...]
+    endpoints: tuple[Endpoint, ...]  # one for each of its healthy requests, in order
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class AppProfile:
     """What a survey has learned of an application, so that scenarios can be aimed."""
 
-    stops: tuple[Stop, ...]  # in the order in which they were reached
-    prompts: tuple[str, ...]  # that it accepts
-    twins: tuple[tuple[str, str], ...]  # long prompts that differ in one place only
-    is_async: bool
+    endpoints: tuple[Endpoint, ...]  # in the order in which they were reached
+    prompts: tuple[str, ...]  # prompts that the application accepts
+    similar_prompts: tuple[tuple[str, str], ...]  # long pairs that differ in one place
+    services: tuple[ServiceEndpoint, ...] = ()  # These are not among `endpoints`.
+    can_overlap: bool
+    can_cancel: bool = False
+    tools: tuple[str, ...] = ()  # the watched tools that a call runs
+    tool_setup: tuple[Inject, ...] = ()  # what makes the model call them, if it does not by itself
+    tool_faults: tuple[Inject, ...] = ()  # how the connections to those tools can fail
+    turns: tuple[Turn, ...] = ()
+    other_routes: tuple[Ask, ...] = ()  # a prompt for each set of models that these do not reach
+    unchecked: tuple[str, ...] = ()  # what cannot be judged or tried, and why
 
     @property
     def ask(self) -> Ask:
@@ -96,20 +136,22 @@ class Terrain:
 
     @property
     def faults(self) -> tuple[Fault, ...]:
-        return tuple(dict.fromkeys(fault for stop in self.stops for fault in stop.faults))
+        return tuple(
+            dict.fromkeys(fault for endpoint in self.endpoints for fault in endpoint.faults)
+        )
 
-    def asks(self) -> Iterator[Ask]:
-        """Calls with prompts not seen before, for as long as there are any."""
+    def new_calls(self) -> Iterator[Ask]:
+        """Yields calls without end. A prompt is repeated only when all have been used."""
         while True:
             yield from map(Ask, self.prompts)
 
-    def matching(self, target: str | None) -> list[Stop]:
-        aim = Target.parse(target)
-        return [stop for stop in self.stops if aim.matches(stop.request)]
+    def matching(self, target: str | None) -> list[Endpoint]:
+        wanted = Target.parse(target)
+        return [each for each in (*self.endpoints, *self.services) if wanted.matches(each.request)]
 
     def everywhere(self, fault: Fault) -> tuple[Outage, ...]:
         """An outage of every model to which the fault can apply."""
-        unfit = [s for s in self.stops if fault in self.faults and fault not in s.faults]
+        unfit = [e for e in self.endpoints if fault in self.faults and fault not in e.faults]
         if not unfit:
             return (Outage(fault),)
-        return tuple(Outage(fault, stop.target) for stop in self.stops if stop not in unfit)
+        return tuple(endpoint.outage(fault) for endpoint in self.endpoints if endpoint not in unfit)

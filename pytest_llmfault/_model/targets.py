@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 from pytest_llmfault._model.messages import Request
+from pytest_llmfault._model.services import SERVICE
 from pytest_llmfault._model.validation import unknown
 
 __tracebackhide__ = True
@@ -39,12 +40,26 @@ class Target:
         # A dot alone is not enough: "gpt-4.1" is a model that was given without its "*/".
         return bool(_HOST.fullmatch(self.provider))
 
+    @property
+    def is_service(self) -> bool:
+        return self.provider == SERVICE
+
     def check_provider(self, known: Collection[str]) -> None:
-        if self.provider not in ("*", *known) and not self._is_host:
+        if self.provider not in ("*", SERVICE, *known) and not self._is_host:
             hint = f" If it is a model, write '*/{self.provider}'." if self.model == "*" else ""
             raise ValueError(unknown("provider", self.provider, known) + hint)
 
+    def why_undeclared(self, services: Collection[str]) -> str | None:
+        """The advice for a target that names none of the declared services."""
+        if not self.is_service or any(map(self._matches_model, services)):
+            return None
+        if services:
+            return unknown("service", self.model, services)
+        return f"No service is declared. Write llmfault.service({self.model!r}, url, reply=...)."
+
     def matches(self, request: Request) -> bool:
+        if SERVICE in (self.provider, request.provider):  # "*" stands for the models alone.
+            return self.provider == request.provider and self._matches_model(request.model)
         host = request.host
         names = ("*", request.provider, host, f"{host}:443", f"{host}:80")
         return self.provider in names and self._matches_model(request.model)

@@ -11,6 +11,8 @@ __tracebackhide__ = True
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+RECORD_MODES = ("none", "once", "new_episodes", "all")
+
 
 def explains_misuse(make: F) -> F:
     """For a function whose result goes in a marker: says what it takes when called wrongly."""
@@ -61,3 +63,13 @@ def check_count(name: str, value: object, *, minimum: int = 1) -> None:
         raise TypeError(f"{name}={value!r} must be a whole number.")
     if value < minimum:
         raise ValueError(f"{name}={value!r} must be {minimum} or more.")
+
+
+def check_flag(name: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name}={value!r} must be True or False.")
+
+
+def check_function(name: str, value: object, purpose: str) -> None:
+    if not callable(value):
+        raise TypeError(f"{name}={value!r} must be a function {purpose}.")

@@ -2,30 +2,24 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Generator, Iterator
 from typing import TYPE_CHECKING
 
 import pytest
 
-from pytest_llmfault._plugin import configuration
+from pytest_llmfault._plugin.configuration import (
+    pytest_addoption,
+    pytest_configure,
+    pytest_load_initial_conftests,
+)
+from pytest_llmfault._plugin.state import IN_USE, SIMULATION, is_under_given
 
 if TYPE_CHECKING:
     from pytest_llmfault import LLMFault
 
+__all__ = ["pytest_addoption", "pytest_configure", "pytest_load_initial_conftests"]
 __tracebackhide__ = True
-
-
-def pytest_addoption(parser: pytest.Parser) -> None:
-    configuration.add_options(parser)
-
-
-@pytest.hookimpl(tryfirst=True)
-def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
-    configuration.fill_keys_early(early_config)
-
-
-def pytest_configure(config: pytest.Config) -> None:
-    configuration.configure(config)
 
 
 @pytest.fixture
@@ -47,7 +41,8 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
     # A test under `@given` may build its own `LLMFault`, which needs the examples pooled too.
-    if configuration.HARNESS not in item.stash and not configuration.may_pool(item):
+    may_pool = "pytest_llmfault._harness" in sys.modules and is_under_given(item)
+    if SIMULATION not in item.stash and not may_pool:
         return (yield)
     from pytest_llmfault._plugin import lifecycle
 
@@ -59,7 +54,7 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
 def pytest_runtest_makereport(
     item: pytest.Item, call: pytest.CallInfo[None]
 ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
-    if call.excinfo is None or configuration.IN_USE not in item.stash:
+    if call.excinfo is None or IN_USE not in item.stash:
         return (yield)
     from pytest_llmfault._plugin import tracebacks
 

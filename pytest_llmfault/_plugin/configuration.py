@@ -1,32 +1,70 @@
 """Flags, ini options and the marker's registration."""
 
-from __future__ import annotations
-
-import sys
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from typing import TYPE_CHECKING
 
 import pytest
 
-from pytest_llmfault._model.project import RECORD_MODES, Project, host_mapping, projects
-from pytest_llmfault._plugin import report_options, sweep_options
+from pytest_llmfault._model.validation import RECORD_MODES
+from pytest_llmfault._plugin.state import EVENTS, PROJECT, Events
+from pytest_llmfault._simulation.project import Project, host_mapping, using
 
 if TYPE_CHECKING:
-    from pytest_llmfault import LLMFault
-
-HARNESS: pytest.StashKey[LLMFault] = pytest.StashKey()
-IN_USE: pytest.StashKey[bool] = pytest.StashKey()
+    from pytest_llmfault._reports.known import KnownFindings
 
 
-def add_options(parser: pytest.Parser) -> None:
+def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("llmfault", "fault injection for code that calls LLMs")
     group.addoption(
         "--llmfault-record",
         choices=RECORD_MODES,
         help="record mode for every cassette=, in place of the tests' own record=",
     )
-    sweep_options.add_options(group)
-    report_options.add_options(group)
+    group.addoption(
+        "--llmfault-sweep",
+        nargs="?",
+        const=True,
+        metavar="KINDS",
+        help="rerun each passing test that makes LLM requests, with each fault that is new to its "
+        "path. --llmfault-sweep=KINDS makes every run, and takes all, or kinds, severities and "
+        "resend values, with commas",
+    )
+    group.addoption(
+        "--llmfault-fail-on",
+        choices=("high", "medium", "low"),
+        metavar="IMPACT",
+        help="fail a sweep only on findings of this impact or worse: high, medium or low "
+        "(default: on every error)",
+    )
+    group.addoption(
+        "--llmfault-min-swept",
+        type=float,
+        default=0,
+        metavar="PERCENT",
+        help="fail a sweep that includes a smaller share of the passing tests that ask a model",
+    )
+    group.addoption(
+        "--llmfault-baseline",
+        metavar="FILE",
+        help="accept the findings that FILE lists, so that only new ones fail",
+    )
+    group.addoption(
+        "--llmfault-update-baseline",
+        action="store_true",
+        help="accept all of this run's findings, and write them to the baseline's FILE",
+    )
+    group.addoption(
+        "--llmfault-report",
+        action="store_true",
+        help="end the run with the findings, and the faults that each target was tested with",
+    )
+    group.addoption(
+        "--llmfault-html", metavar="FILE", help="write that report, with timelines, as one page"
+    )
+    group.addoption("--llmfault-json", metavar="FILE", help="write that report as JSON")
+    group.addoption(
+        "--llmfault-markdown", metavar="FILE", help="write a summary for a job's page or a comment"
+    )
     parser.addini(
         "llmfault_hosts",
         "more hosts of providers, one 'host = provider' or 'host:port = provider' a line",
@@ -41,36 +79,38 @@ def add_options(parser: pytest.Parser) -> None:
     )
 
 
-def fill_keys_early(config: pytest.Config) -> None:
-    if config.getini("llmfault_dummy_keys"):
-        from pytest_llmfault._model.keys import dummy_keys
+@pytest.hookimpl(tryfirst=True)
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    if early_config.getini("llmfault_dummy_keys"):
+        from pytest_llmfault._simulation.keys import dummy_keys
 
-        filled = ExitStack()
-        filled.enter_context(dummy_keys())
-        config.add_cleanup(filled.close)
+        _enter(early_config, dummy_keys())
 
 
-def configure(config: pytest.Config) -> None:
+def _enter(config: pytest.Config, context: AbstractContextManager[None]) -> None:
+    exits = ExitStack()
+    exits.enter_context(context)
+    config.add_cleanup(exits.close)
+
+
+def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers",
         "llm_faults(*faults, target=None, settings=None, cassette=None, record='none', "
         "ignore_fields=(), upstream='auto', virtual_time=True, seed=0, allow_unfired=False): "
         "run the test against a simulated LLM provider that fails in these ways.",
     )
-    project = Project(_hosts(config), _ignored_rules(config), config.getoption("llmfault_record"))
-    project.root = str(config.rootpath)
-    projects.append(project)
-    config.add_cleanup(lambda: projects.remove(project))
-    sweep_options.configure(config)
-    report_options.configure(config)
-
-
-def may_pool(item: pytest.Item) -> bool:
-    return "pytest_llmfault._harness" in sys.modules and is_under_given(item)
-
-
-def is_under_given(item: pytest.Item) -> bool:
-    return getattr(getattr(item, "obj", None), "is_hypothesis_test", False) is True
+    config.stash[PROJECT] = project = Project(
+        hosts=_hosts(config),
+        ignore=_ignored_rules(config),
+        record=config.getoption("llmfault_record"),
+        root=str(config.rootpath),
+        known=_known_findings(config),
+        listener=config.stash.setdefault(EVENTS, Events()),
+    )
+    _enter(config, using(project))
+    _configure_sweep(config)
+    _configure_report(config)
 
 
 def _hosts(config: pytest.Config) -> dict[str, str]:
@@ -90,10 +130,42 @@ def _ignored_rules(config: pytest.Config) -> tuple[str, ...]:
         rule for word in config.getini("llmfault_ignore") for rule in word.split(",") if rule
     )
     if rules:
-        from pytest_llmfault._checks import check_rule_ids
+        from pytest_llmfault._specs import check_rule_ids
 
         try:
             check_rule_ids(rules)
         except ValueError as error:
             raise pytest.UsageError(f"llmfault_ignore: {error}") from None
     return rules
+
+
+def _known_findings(config: pytest.Config) -> "KnownFindings | None":
+    if not config.getoption("llmfault_baseline"):
+        if config.getoption("llmfault_update_baseline"):
+            raise pytest.UsageError("--llmfault-update-baseline needs --llmfault-baseline=FILE.")
+        return None
+    from pytest_llmfault._plugin.baseline import BaselineKeeper
+
+    keeper = BaselineKeeper(config)
+    config.pluginmanager.register(keeper, "llmfault-baseline")
+    return keeper.known
+
+
+def _configure_sweep(config: pytest.Config) -> None:
+    if config.getoption("llmfault_sweep") is not None:
+        from pytest_llmfault._plugin.sweep.hooks import register
+
+        register(config)
+
+
+def _configure_report(config: pytest.Config) -> None:
+    if any(
+        config.getoption(f"llmfault_{name}") not in (None, False)
+        for name in ("report", "html", "json", "markdown")
+    ):
+        from pytest_llmfault._plugin.reports.gathering import EntryCollector
+        from pytest_llmfault._plugin.reports.writing import ReportWriter
+
+        config.pluginmanager.register(EntryCollector(config), "llmfault-collector")
+        if not hasattr(config, "workerinput"):  # Only xdist's workers have this attribute.
+            config.pluginmanager.register(ReportWriter(config), "llmfault-writer")

@@ -11,10 +11,10 @@ from typing import Any
 
 import pytest
 
-from pytest_llmfault._harness.harness import LLMFault
+from pytest_llmfault._harness.harness import LLMFault, simulation_of
 from pytest_llmfault._model.plans import Plan
 from pytest_llmfault._model.validation import check_choice
-from pytest_llmfault._plugin.configuration import is_under_given
+from pytest_llmfault._plugin.state import is_under_given
 
 __tracebackhide__ = True
 
@@ -32,25 +32,12 @@ class Markers:
     scripts: list[tuple[Sequence[Any], str | None]] = field(default_factory=list)
     options: dict[str, Any] = field(default_factory=dict)
     strategies: list[Any] = field(default_factory=list)
-    # The options that stand on the same markers as the strategies.
+    # These options stand on the same markers as the strategies.
     beside_strategies: dict[str, object] = field(default_factory=dict)
     settings: Any = None
-    seed: Any = None  # Hypothesis's, not the harness's
+    seed: Any = None  # This is Hypothesis's seed, not the harness's.
 
-    @classmethod
-    def of(cls, item: pytest.Item) -> "Markers":
-        markers = cls(item.path.parent)
-        for mark in _outermost_first(item):
-            markers._add(mark)
-        if markers.strategies and not is_under_given(item):
-            markers._adopt_decorators(vars(getattr(item, "function", item)))
-        if markers.settings is not None and not markers.strategies:
-            raise ValueError(
-                "settings= needs a strategy in the marker, such as strategies.plans()."
-            )
-        return markers
-
-    def _adopt_decorators(self, test: dict[str, Any]) -> None:
+    def adopt_decorators(self, test: dict[str, Any]) -> None:
         """Takes over @settings and @seed, to which Hypothesis's plugin objects without @given."""
         test.pop("_hypothesis_internal_settings_applied", None)
         if "_hypothesis_internal_use_seed" in test:
@@ -58,7 +45,7 @@ class Markers:
         self.seed = test.get("_llmfault_seed")
         self.settings = self.settings or test.get("_hypothesis_internal_use_settings")
 
-    def _add(self, mark: pytest.Mark) -> None:
+    def add(self, mark: pytest.Mark) -> None:
         for name in mark.kwargs:
             if name in _MISPLACED:
                 raise ValueError(f"{name}= is no option of the marker: write {_MISPLACED[name]}.")
@@ -72,7 +59,7 @@ class Markers:
             self.beside_strategies.update(options)
 
     def harness(self, plans: Sequence[Plan] = ()) -> LLMFault:
-        """A harness for the test, with `plans` in the places of the strategies."""
+        """Builds the test's harness, with `plans` in the places of the strategies."""
         options = dict(self.options)
         if options.get("cassette") is not None:
             options["cassette"] = self.folder / options["cassette"]
@@ -81,7 +68,8 @@ class Markers:
             name: os.fspath(value) if isinstance(value, os.PathLike) else value
             for name, value in self.beside_strategies.items()
         }
-        harness._options = replace(harness._options, marker_keywords=keywords)
+        simulation = simulation_of(harness)
+        simulation.options = replace(simulation.options, marker_keywords=keywords)
         drawn = iter(plans)
         for entries, target in self.scripts:
             script = [next(drawn, Plan()) if _is_strategy(entry) else entry for entry in entries]
@@ -89,9 +77,17 @@ class Markers:
         return harness
 
 
-@lru_cache(maxsize=1)  # not in the item's stash, which would keep them for the whole session
+# The item's stash would keep the markers for the whole session, so only the latest are cached.
+@lru_cache(maxsize=1)
 def markers_of(item: pytest.Item) -> Markers:
-    return Markers.of(item)
+    markers = Markers(item.path.parent)
+    for mark in _outermost_first(item):
+        markers.add(mark)
+    if markers.strategies and not is_under_given(item):
+        markers.adopt_decorators(vars(getattr(item, "function", item)))
+    if markers.settings is not None and not markers.strategies:
+        raise ValueError("settings= needs a strategy in the marker, such as strategies.plans().")
+    return markers
 
 
 def _outermost_first(item: pytest.Item) -> list[pytest.Mark]:

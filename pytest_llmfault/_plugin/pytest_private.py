@@ -6,9 +6,9 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
-from _pytest.logging import caplog_handler_key
-from _pytest.outcomes import OutcomeException
-from _pytest.tmpdir import tmppath_result_key
+import _pytest
+
+from pytest_llmfault._clock import private
 
 __tracebackhide__ = True
 
@@ -16,7 +16,7 @@ Runtest = Callable[[], None]
 
 
 def is_function_scoped(item: Any, name: str) -> bool:
-    definitions = item._fixtureinfo.name2fixturedefs.get(name)
+    definitions = private(item, "_fixtureinfo.name2fixturedefs").get(name)
     return bool(definitions) and definitions[-1].scope == "function"
 
 
@@ -25,7 +25,7 @@ def set_up_first(item: Any, name: str) -> None:
     names = [other for other in item.fixturenames if other != name]
     narrow = (index for index, other in enumerate(names) if is_function_scoped(item, other))
     names.insert(next(narrow, len(names)), name)
-    item.fixturenames = names  # a new list: parametrized items share the old one
+    item.fixturenames = names  # It must be a new list, as parametrized items share the old one.
 
 
 @contextmanager
@@ -47,21 +47,30 @@ def _run_body(item: Any, runtest: Runtest) -> None:
 
 def rebuild_function_fixtures(item: Any) -> None:
     """Tears the test down and sets it up again, leaving wider fixtures as they are."""
-    item.stash.setdefault(tmppath_result_key, {})  # tmp_path deletes it in each teardown
-    state = item.session._setupstate
+    _keep_tmp_path_working(item)
+    state = private(item.session, "_setupstate")
     state.teardown_exact(item.parent)
-    if item.cls is not None:
-        vars(item).pop("_instance", None)
-        item._obj = None
-    item._initrequest()
+    _reset(item)
     forget_captured_output(item)
     state.setup(item)
 
 
+def _keep_tmp_path_working(item: Any) -> None:
+    # tmp_path deletes this entry in each teardown.
+    item.stash.setdefault(private(_pytest, "tmpdir.tmppath_result_key"), {})
+
+
+def _reset(item: Any) -> None:
+    if item.cls is not None:
+        vars(item).pop("_instance", None)
+        item._obj = None
+    private(item, "_initrequest")()
+
+
 def forget_captured_output(item: Any) -> None:
-    """So that a failure shows the output of its own example alone."""
+    """Drops the captured output and logs, so that a failure shows only its own example's."""
     plugins = item.config.pluginmanager
-    if handler := item.stash.get(caplog_handler_key, None):
+    if handler := item.stash.get(private(_pytest, "logging.caplog_handler_key"), None):
         handler.clear()
         plugins.get_plugin("logging-plugin").report_handler.clear()
     capture = plugins.get_plugin("capturemanager")
@@ -87,23 +96,24 @@ def list_warning(item: Any, warning: Warning) -> None:
 
 
 def fixture_functions(item: Any) -> list[Callable[..., object]]:
-    return [each.func for stack in item._fixtureinfo.name2fixturedefs.values() for each in stack]
+    return [
+        each.func
+        for stack in private(item, "_fixtureinfo.name2fixturedefs").values()
+        for each in stack
+    ]
 
 
 def tear_down_to(session: Any, keep: Any) -> None:
-    """Tears down the fixtures that `keep` does not share. Ordinary runs report their errors."""
-    with suppress(Exception, BaseExceptionGroup, OutcomeException):
+    """Tears down the fixtures that `keep` does not share. The ordinary run reported any errors."""
+    with suppress(Exception, BaseExceptionGroup, private(_pytest, "outcomes.OutcomeException")):
         session._setupstate.teardown_exact(keep)
 
 
 @contextmanager
 def fresh_run(item: Any) -> Iterator[None]:
     """Makes a finished test ready to be set up again, and then drops what that run kept."""
-    item.stash.setdefault(tmppath_result_key, {})
-    if item.cls is not None:
-        vars(item).pop("_instance", None)
-        item._obj = None
-    item._initrequest()
+    _keep_tmp_path_working(item)
+    _reset(item)
     sections, properties = len(item._report_sections), len(item.user_properties)
     try:
         yield

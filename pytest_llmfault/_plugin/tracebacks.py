@@ -8,7 +8,7 @@ from typing import Any
 
 import pytest
 
-from pytest_llmfault._provider.sites import is_application
+from pytest_llmfault._provider.sites import Sources
 
 _PACKAGE = Path(__file__).parents[1]
 _DELIBERATE = (AssertionError, TypeError, ValueError)
@@ -22,28 +22,29 @@ def without_our_frames(
     is_deliberate = raised_here and isinstance(excinfo.value, _DELIBERATE)
     if item.config.getoption("fulltrace") or not is_deliberate:
         return (yield)
-    if any(map(_is_the_users, excinfo.traceback)):
+    sources = Sources(str(item.config.rootpath))
+
+    def is_the_users(entry: Any) -> bool:
+        return bool(sources.source_of(str(entry.path))) and not _is_ours(entry)
+
+    if any(map(is_the_users, excinfo.traceback)):
         # The SDK's frames between the user's and ours say nothing about our errors either.
-        kept = len(list(dropwhile(lambda e: not _is_the_users(e), reversed(excinfo.traceback))))
+        kept = len(list(dropwhile(lambda e: not is_the_users(e), reversed(excinfo.traceback))))
         last: Any = excinfo.tb
         for _ in range(kept - 1):
             last = last.tb_next
-        last.tb_next = None  # pytest filters by following these links again
+        last.tb_next = None  # pytest follows these links again when it filters the traceback.
         excinfo.traceback = excinfo.traceback[:kept]
         return (yield)
-    # Raised outside the test's body, so every frame is ours, pytest's or Hypothesis's.
+    # The error arose outside the test's body, so every frame is ours, pytest's or Hypothesis's.
     report = yield
     if report.failed:
         shown: Any = excinfo.getrepr(
-            style="short", tbfilter=lambda info: info.traceback.filter(_is_the_users)
+            style="short", tbfilter=lambda info: info.traceback.filter(is_the_users)
         )
         shown.reprtraceback.extraline = None
         report.longrepr = shown
     return report
-
-
-def _is_the_users(entry: Any) -> bool:
-    return is_application(str(entry.path)) and not _is_ours(entry)
 
 
 def _is_ours(entry: Any) -> bool:

@@ -7,11 +7,13 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from pytest_llmfault import _wire
+from pytest_llmfault._model.faults import TRAITS
 from pytest_llmfault._model.messages import Request
 from pytest_llmfault._model.responses import Response
 from pytest_llmfault._model.targets import TOOL, Target
 
 _MINUTE = 60
+_DIGITS = 9  # Times are rounded to nanoseconds, so that float error never costs a request.
 
 
 class _Window:
@@ -20,7 +22,7 @@ class _Window:
     def __init__(self, limit: int) -> None:
         self.limit = limit
         self.used = 0
-        self._spent: deque[tuple[float, int]] = deque()  # when each amount is given back
+        self._spent: deque[tuple[float, int]] = deque()  # Each amount, and when it is given back.
 
     def wait_for(self, amount: int, now: float) -> float:
         """The seconds until `amount` fits."""
@@ -31,27 +33,58 @@ class _Window:
             if excess <= 0:
                 break
             excess, free_at = excess - spent, expiry
-        return round(free_at - now, 9)
+        return round(free_at - now, _DIGITS)
 
     def spend(self, amount: int, now: float) -> None:
         self.used += amount
-        self._spent.append((round(now + _MINUTE, 9), amount))
+        self._spent.append((round(now + _MINUTE, _DIGITS), amount))
 
     def allowance(self, now: float) -> tuple[int, int, float]:
         reset = self._spent[-1][0] - now if self._spent else 0
         return self.limit, self.limit - self.used, reset
 
 
+class _Bucket:
+    """A token bucket: it holds a minute's limit, and refills evenly."""
+
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self.used = 0
+        self._full_at = 0.0
+
+    def wait_for(self, amount: int, now: float) -> float:
+        backlog = max(self._full_at - now, 0)
+        # Rounding first keeps float error from counting as one more.
+        self.used = math.ceil(round(backlog * self.limit / _MINUTE, 6))
+        return max(round(backlog + self._seconds(amount) - _MINUTE, _DIGITS), 0)
+
+    def spend(self, amount: int, now: float) -> None:
+        self.used += amount
+        self._full_at = max(self._full_at, now) + self._seconds(amount)
+
+    def allowance(self, now: float) -> tuple[int, int, float]:
+        return self.limit, max(self.limit - self.used, 0), max(self._full_at - now, 0)
+
+    def _seconds(self, amount: int) -> float:
+        """How long `amount` takes to come back."""
+        return amount * _MINUTE / self.limit
+
+
+REFILLS: dict[str, type[_Window | _Bucket]] = {"window": _Window, "continuous": _Bucket}
+
+
 @dataclass
 class _Limits:
     latency: float
     context_window: int | None
-    windows: dict[str, _Window] = field(default_factory=dict)  # by the kind of their 429
+    windows: dict[str, _Window | _Bucket] = field(
+        default_factory=dict
+    )  # The key is the kind of its 429.
 
 
 class Admission(NamedTuple):
     latency: float = 0
-    refusal: Response | None = None
+    rejection: Response | None = None
     headers: tuple[tuple[str, str], ...] = ()
 
 
@@ -69,6 +102,7 @@ class Capacity:
         rpm: int | None,
         tpm: int | None,
         context_window: int | None,
+        refill: str = "window",
     ) -> None:
         if target.provider == TOOL:
             raise ValueError(
@@ -76,11 +110,11 @@ class Capacity:
                 " outage(faults.latency(seconds), target='tool')."
             )
         rates = {"rate_limit": rpm, "token_rate_limit": tpm}
-        windows = {kind: _Window(limit) for kind, limit in rates.items() if limit}
+        windows = {kind: REFILLS[refill](limit) for kind, limit in rates.items() if limit}
         self._limits[target] = _Limits(latency, context_window, windows)
 
     def admit(self, request: Request, now: float, *, is_scripted: bool) -> Admission:
-        """Spends what a request costs, or refuses it. A script's entry beats every limit."""
+        """Spends what a request costs, or rejects it. A script's entry beats every limit."""
         if not self._limits:
             return UNLIMITED
         targets = [target for target in self._limits if target.matches(request)]
@@ -91,15 +125,15 @@ class Capacity:
             return Admission(latency)
         tokens = _wire.estimate_tokens(request)
         size = next(filter(None, (limits.context_window for limits in closest_first)), None)
-        if size and tokens > size:
-            return Admission(refusal=_over(request, "context_overflow", size, 0, tokens))
+        if size and (longest := _wire.context_tokens(request)) > size:
+            return Admission(rejection=_over(request, "context_overflow", size, 0, longest))
         costs = [
-            (kind, window, 1 if kind == "rate_limit" else tokens)
+            (kind, window, tokens if "counts_tokens" in TRAITS[kind] else 1)
             for limits in closest_first
             for kind, window in limits.windows.items()
         ]
-        refusal = _refusal(request, costs, now)
-        if refusal is None:
+        rejection = _rejection(request, costs, now)
+        if rejection is None:
             for _, window, cost in costs:
                 window.spend(cost, now)
         left = {kind: window.allowance(now) for kind, window, _ in reversed(costs)}
@@ -109,11 +143,11 @@ class Capacity:
             tokens=left.get("token_rate_limit"),
             wall_now=time.time(),
         )
-        return Admission(0 if refusal else latency, refusal, headers)
+        return Admission(0 if rejection else latency, rejection, headers)
 
 
-def _refusal(
-    request: Request, costs: list[tuple[str, _Window, int]], now: float
+def _rejection(
+    request: Request, costs: list[tuple[str, _Window | _Bucket, int]], now: float
 ) -> Response | None:
     waits = [window.wait_for(cost, now) for _, window, cost in costs]
     for _, window, cost in costs:

@@ -10,15 +10,18 @@ from weakref import WeakKeyDictionary
 
 from pytest_llmfault._clock import Clock, lineage
 from pytest_llmfault._model.errors import Crashed
-from pytest_llmfault._model.events import Attempt, BlockedLoop, Call, LogLine, ToolRun
+from pytest_llmfault._model.events import Attempt, BlockedLoop, Call, Departure, LogLine, ToolRun
+from pytest_llmfault._model.faults import Crash
 from pytest_llmfault._model.messages import Request
-from pytest_llmfault._provider.sites import application_site
+from pytest_llmfault._model.services import ServiceRequest
+from pytest_llmfault._model.values import Snapshot
+from pytest_llmfault._provider.sites import Sources
 
 # Searching a whole fleet's prompts for each request would make a load quadratic.
 _MOST_CALLS_SEARCHED = 64
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class OpenCall:
     """A call in progress. `lineage` carries it to the tasks and threads that it starts."""
 
@@ -30,23 +33,32 @@ class OpenCall:
     started: float
     start_order: int
     actor: int
-    # The event loop that the test itself blocked, by running sync code on it.
+    # The test itself blocked this event loop, by running sync code on it.
     held_loop: asyncio.AbstractEventLoop | None
     attempts: list[int] = field(default_factory=list)
+    departure: Departure | None = None
 
     def is_quoted_in(self, request: Request) -> bool:
         texts = [arg for arg in (*self.args, *self.kwargs.values()) if isinstance(arg, str) and arg]
+        if isinstance(request, ServiceRequest):
+            sent = f"{request.path} {request.query} {request.body}"
+            return any(text in sent for text in texts)
         return any(text in message.content for text in texts for message in request.messages)
 
 
 class Journal:
-    def __init__(self, clock: Clock) -> None:
+    def __init__(self, clock: Clock, sources: Sources) -> None:
         self.clock = clock
+        self.sources = sources
+        self.lock = threading.RLock()
         self.attempts: list[Attempt] = []
         self.tool_runs: list[ToolRun] = []
         self.logs: list[LogLine] = []
         self.loads: list[tuple[int, int]] = []
         self.blocked_loops: list[BlockedLoop] = []
+        self.unread: set[int] = set()  # the attempts whose reader has not asked for the next chunk
+        self.readers: dict[int, int] = {}  # the actor that last waited for each attempt's body
+        self.deserted: set[int | None] = set()  # the calls whose callers have gone away
         self._order = itertools.count(1)
         self._call_numbers = itertools.count(1)
         self._actor_numbers = itertools.count(1)
@@ -89,20 +101,36 @@ class Journal:
             ended=self.clock.now,
             error=error,
             value=value,
+            snapshot=Snapshot.of(value),
             attempts=self._attempts_of(call),
             start_order=call.start_order,
             end_order=self.next_order(),
+            departure=call.departure and self._with_leftovers(call, call.departure),
         )
         self._finished_calls[call.number] = call, finished
         del self._open_calls[call.number]
         return finished
+
+    def _with_leftovers(self, call: OpenCall, departure: Departure) -> Departure:
+        tasks = frozenset(
+            number
+            for reference in self._actors.keyrefs()
+            if isinstance(task := reference(), asyncio.Task) and not task.done()
+            if (number := self._actors[task]) != call.actor
+        )
+        unread = frozenset(self.unread.intersection(call.attempts))
+        readers = {a.number: self.readers.get(a.number, a.actor) for a in self._attempts_of(call)}
+        awaited = frozenset(number for number, reader in readers.items() if reader in tasks)
+        return departure._replace(unread=unread, awaited=awaited - unread, survivors=tasks)
 
     def _has_crashed(self, call: OpenCall) -> bool:
         since = itertools.takewhile(
             lambda run: run.start_order > call.start_order, reversed(self.tool_runs)
         )
         events: list[Attempt | ToolRun] = [*self._attempts_of(call), *since]
-        return any(e.call == call.number and e.fault and e.fault.kind == "crash" for e in events)
+        return any(
+            e.call == call.number and e.fault and isinstance(e.fault.effect, Crash) for e in events
+        )
 
     def calls(self) -> tuple[Call[Any], ...]:
         """The finished calls, with what became of the attempts that outlived them."""
@@ -124,7 +152,7 @@ class Journal:
         is_open = inherited is not None and inherited.number in self._open_calls
         if inherited and is_open and not self._may_serve_another(inherited, request):
             return inherited
-        # A worker that is older than the call that it serves, or a straggler of a finished one.
+        # This is a worker older than the call that it serves, or a straggler of a finished call.
         candidates = list(self._open_calls.values())
         if request is not None:
             quoted = [call for call in candidates if call.is_quoted_in(request)]
@@ -170,7 +198,8 @@ class Journal:
                 seconds=seconds,
                 call=call.number if call else None,
                 actor=self.actor(),
-                site=application_site(),
+                site=self.sources.current_site(),
+                path=self.sources.current_path(),
                 order=self.next_order(),
             )
         )

@@ -1,27 +1,31 @@
 """The state of one run that every front end shares."""
 
 import math
-import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, NoReturn
 
 from pytest_llmfault import _wire
-from pytest_llmfault._clock import Aborted, Clock, RealClock, SimulatedClock, refuse_leftover
+from pytest_llmfault._clock import Aborted, Clock, RealClock, SimulatedClock, Stuck, refuse_leftover
 from pytest_llmfault._model.errors import HarnessError, Runaway
-from pytest_llmfault._model.events import Attempt, Record, RequestTimeouts, Source, ToolRun
+from pytest_llmfault._model.events import Attempt, Halt, Record, RequestTimeouts, ToolRun
+from pytest_llmfault._model.faults import has_trait
 from pytest_llmfault._model.markers import stamp_for
 from pytest_llmfault._model.messages import Request
-from pytest_llmfault._model.responses import Response
+from pytest_llmfault._model.services import SERVICE
 from pytest_llmfault._provider.capacity import UNLIMITED, Capacity
-from pytest_llmfault._provider.detours import Detours
 from pytest_llmfault._provider.exchange import Exchange
-from pytest_llmfault._provider.invocations import Invocations
+from pytest_llmfault._provider.healthy import HealthyReplies
 from pytest_llmfault._provider.journal import Journal
-from pytest_llmfault._provider.replies import Replies
+from pytest_llmfault._provider.outside import OutsideHosts
 from pytest_llmfault._provider.runaway import RunawayWatch
-from pytest_llmfault._provider.schedule import Entry, Occasion, Schedule
-from pytest_llmfault._provider.sites import application_frame, site_of
+from pytest_llmfault._provider.schedule import Candidate, Entry, Schedule
+from pytest_llmfault._provider.service_exchange import ServiceExchange
+from pytest_llmfault._provider.services import Services
+from pytest_llmfault._provider.sites import Invocations, Sources
+from pytest_llmfault._provider.surroundings import surroundings
+from pytest_llmfault._wire import services
 
 if TYPE_CHECKING:
     from pytest_llmfault._cassette import Cassette
@@ -42,6 +46,9 @@ class Provider:
         upstream: str,
         virtual_time: bool,
         seed: int,
+        refuses_invalid: bool,
+        root: str | None,
+        allowed_hosts: Sequence[str] | None = None,
     ) -> None:
         self.hosts = hosts
         self.cassette = cassette
@@ -50,33 +57,47 @@ class Provider:
         if virtual_time:
             self.clock = SimulatedClock(
                 on_error=lambda message: self.note_error(HarnessError(message)),
+                on_stuck=self._note_stuck,
                 on_blocked_loop=lambda seconds: self.journal.note_blocked_loop(seconds),
             )
-        self.lock = threading.RLock()
-        self.journal = Journal(self.clock)
+        self.sources = Sources(root)
+        self.journal = Journal(self.clock, self.sources)
+        self.lock = self.journal.lock
         self.invocations = Invocations()
         self.schedule = Schedule(seed)
-        self.replies = Replies()
+        validator = _wire.Validator(hosts, self.journal.attempts, strict=refuses_invalid)
+        self.healthy = HealthyReplies(cassette, upstream, validator, self.lock)
+        self.replies = self.healthy.given
+        self.services = Services(cassette.path if cassette else None)
+        self.outside = OutsideHosts(allowed_hosts)
         self.capacity = Capacity()
-        self.detours = Detours()
         self.runaways = RunawayWatch()
-        # Replies from upstream that a fault then damaged, kept for the retry.
-        self.held: dict[Hashable, tuple[Response, Source]] = {}
-        # Kept here because applications and SDKs swallow what a transport raises.
+        # Errors are kept here because applications and SDKs swallow what a transport raises.
         self.errors: list[BaseException] = []
-        # Each host:port of our own servers, to which a request must really be sent.
+        # A request to one of our own servers, each a host:port, must really be sent.
         self.listening: set[str] = set()
-        # Told of each request before its fault is chosen, so that a sweep can aim one at it.
+        # The sweep hears of each request before its fault is chosen, so that it can aim one.
         self.on_request: Callable[[Request], None] | None = None
         self._runaway: Runaway | None = None
+        self.control: Record | None = None
+        self._halt: Halt | None = None
         self._attempts_since_runaway = 0
+
+    @property
+    def may_go_live(self) -> bool:
+        return self.upstream == "live" or bool(self.cassette and self.cassette.records)
 
     def note_error(self, error: BaseException) -> None:
         if not any(error is known for known in self.errors):
             self.errors.append(error)
 
+    def _note_stuck(self, stuck: Stuck) -> None:
+        stacks = tuple(self.sources.sites_in(stack.frames) for stack in stuck.stacks)
+        self._halt = self._halt or Halt("stuck", self.journal.next_order(), stacks)
+        self.note_error(HarnessError(str(stuck)))
+
     def refuse(self, message: str) -> NoReturn:
-        refuse_leftover()  # which is no fault of this test
+        refuse_leftover()  # An earlier test's thread is stopped without failing this test.
         error = HarnessError(message)
         self.note_error(error)
         raise error
@@ -89,17 +110,32 @@ class Provider:
 
     def record(self) -> Record:
         with self.lock:
-            return Record(
+            record = Record(
                 attempts=tuple(self.journal.attempts),
+                services=tuple(self.services.declared),
+                undeclared=tuple(self.services.undeclared.values()),
+                reached_hosts=tuple(self.outside.reached),
+                refused_hosts=tuple(self.outside.refused),
                 calls=self.journal.calls(),
                 tool_runs=tuple(self.journal.tool_runs),
                 logs=tuple(self.journal.logs),
                 loads=tuple(self.journal.loads),
                 blocked_loops=tuple(self.journal.blocked_loops),
+                outages=tuple(self.schedule.spans),
+                halt=self._halt,
+                control=self.control,
                 now=self.clock.now,
                 providers=self.hosts.providers,
                 simulated=isinstance(self.clock, SimulatedClock),
+                raised_at=self.sources.raised_at,
+                raised_through=self.sources.raised_through,
+                surroundings=surroundings,
             )
+        if not record.services:
+            return record
+        of_models = [a for a in record.attempts if a.provider != SERVICE]
+        of_services = tuple(a for a in record.attempts if a.provider == SERVICE)
+        return replace(record.showing(of_models), service_attempts=of_services)
 
     def open(
         self,
@@ -113,21 +149,24 @@ class Provider:
     ) -> Exchange:
         """Begins an attempt. The front end then plays the exchange, and closes it."""
         self.admit_caller()
-        occasion = Occasion(
-            lambda target: target.matches(request), partial(_wire.why_inapplicable, request)
+        is_service = request.provider == SERVICE
+        candidate = Candidate(
+            lambda target: target.matches(request),
+            services.why_inapplicable if is_service else partial(_wire.why_inapplicable, request),
         )
-        journal, frame = self.journal, application_frame()
+        journal, frame = self.journal, self.sources.innermost_frame()
         with self.lock:
             now = self.clock.now
-            if self.on_request:
+            if self.on_request and not is_service:
                 self.on_request(request)
-            entry = self.take_fault(occasion)
-            fault = entry.fault if entry and entry.fault.kind != "ok" else None
+            entry = self.take_fault(candidate)
+            fault = entry.fault if entry and not has_trait(entry.fault, "passes") else None
             admission = UNLIMITED
             if not self._runaway:
                 admission = self.capacity.admit(request, now, is_scripted=entry is not None)
             call = journal.call_behind(request)
             number = len(journal.attempts) + 1
+            path, new_frames = self.sources.path_of_request(is_faulted=fault is not None)
             attempt = Attempt(
                 number=number,
                 request=request,
@@ -139,7 +178,9 @@ class Provider:
                 call=call.number if call else None,
                 actor=journal.actor(sender),
                 invocation=0 if call else self.invocations.behind(frame),
-                site=site_of(frame),
+                site=self.sources.site_of(frame),
+                path=path,
+                new_frames=new_frames,
                 start_order=journal.next_order(),
                 stamp=stamp_for(number, request, fault.kind if fault else None),
                 bypassed_transport=bypassed_transport,
@@ -148,28 +189,32 @@ class Provider:
             journal.attempts.append(attempt)
             if call:
                 call.attempts.append(number)
-            if fault or admission.refusal:
-                self.detours.interrupt(request, attempt.call)
+            if fault or admission.rejection:
+                self.healthy.off_cassette.interrupt(request, attempt.call)
         # A failure that we did not inject, such as a recorded one, may repeat for ever too.
         ends_at = entry.ends_at if entry and fault else math.inf
-        if admission.refusal and admission.refusal.fault:
-            wait = admission.refusal.fault.retry_after
+        if admission.rejection and admission.rejection.fault:
+            wait = admission.rejection.fault.retry_after
             ends_at = now + wait if wait else math.inf
-        return Exchange(self, attempt, admission, ends_at)
+        watch = partial(self._watch_for_runaway, fault_ends_at=ends_at)
+        exchange = partial(ServiceExchange, self.services) if is_service else Exchange
+        return exchange(
+            attempt, admission, self.healthy, journal, on_error=self.note_error, on_settled=watch
+        )
 
     def admit_caller(self) -> None:
         self.clock.check_caller()
         if self._runaway:
             self._stop_runaway()
 
-    def take_fault(self, occasion: Occasion) -> Entry | None:
+    def take_fault(self, candidate: Candidate) -> Entry | None:
         try:
-            return None if self._runaway else self.schedule.take(occasion, self.clock.now)
+            return None if self._runaway else self.schedule.take(candidate, self.clock.now)
         except HarnessError as error:
             self.note_error(error)
             raise
 
-    def watch_for_runaway(self, attempt: Attempt, fault_ends_at: float | None) -> None:
+    def _watch_for_runaway(self, attempt: Attempt, fault_ends_at: float | None) -> None:
         if attempt.outcome == "ok":
             self.runaways.note_success(attempt)
         elif attempt.fault and (count := self.runaways.note_failure(attempt, fault_ends_at)):
@@ -187,6 +232,7 @@ class Provider:
                 "Limit the application's attempts or turns, or give the fault an end (times=, "
                 "duration=)."
             )
+            self._halt = Halt("runaway", self.journal.next_order())
             self.note_error(self._runaway)
 
     def _stop_runaway(self) -> None:

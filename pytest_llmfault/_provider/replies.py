@@ -4,11 +4,13 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from pytest_llmfault._model.faults import Fault
 from pytest_llmfault._model.messages import Reply, Request, ToolCall
 from pytest_llmfault._model.targets import Target
+from pytest_llmfault._wire import has_text
 
 Content = str | Mapping[str, Any] | ToolCall | Sequence[ToolCall]
-GivenReply = Content | Callable[[Request], Content]
+GivenReply = Content | Callable[[Request], Content | Fault]
 
 
 def as_reply(content: object) -> Reply:
@@ -21,7 +23,7 @@ def as_reply(content: object) -> Reply:
     if not calls or tool_calls != calls:
         raise TypeError(
             "A reply is text, a dict, a ToolCall, a list of ToolCalls, or a function of the "
-            f"request that returns one of these: got {content!r}."
+            f"request that returns one of these or a fault: got {content!r}."
         )
     return Reply(tool_calls=tool_calls)
 
@@ -34,7 +36,7 @@ class Replies:
         self._queues[target] = list(replies)
 
     def take(self, request: Request, *, consume: bool) -> GivenReply | None:
-        if not self._queues or request.api == "embeddings":
+        if not self._queues or not has_text(request):
             return None
         targets = [target for target in self._queues if target.matches(request)]
         if not targets:

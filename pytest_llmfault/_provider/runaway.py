@@ -5,9 +5,12 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 
 from pytest_llmfault._model.events import Attempt, ToolRun
+from pytest_llmfault._model.markers import find_markers
+from pytest_llmfault._safety.showing import fingerprint
 
 _CONVERSATION_LIMIT = 500
-# For a loop that takes a new task, thread or prompt each time round.
+_MOST_TRIES = 50  # of each request of a batch
+# This limit stops a loop that takes a new task, thread or prompt each time round.
 _OVERALL_LIMIT = 20_000
 # A conversation that grows costs more with each turn, so it is stopped sooner.
 _MESSAGES_PER_EXTRA_ATTEMPT = 50
@@ -25,6 +28,11 @@ class RunawayWatch:
     def __init__(self) -> None:
         self._streaks: dict[Hashable, _Streak] = {}
         self._overall = 0
+        self._overall_limit = _OVERALL_LIMIT
+
+    def expect(self, requests: int) -> None:
+        """A healthy call makes only so many requests, so no larger batch need be allowed for."""
+        self._overall_limit = max(_CONVERSATION_LIMIT, _MOST_TRIES * requests)
 
     def note_progress(self) -> None:
         """A call has returned, so whatever came before was not endless."""
@@ -32,33 +40,43 @@ class RunawayWatch:
 
     def note_success(self, attempt: Attempt) -> None:
         self._overall = 0
-        if self._streaks:
-            self._streaks.pop(_conversation(attempt), None)
+        for key in _loops_of(attempt) if self._streaks else ():
+            self._streaks.pop(key, None)
 
     def note_failure(self, attempt: Attempt, fault_ends_at: float | None) -> int | None:
         """The length of the loop, once it is past the limit."""
         size = len(attempt.request.messages)
-        return self._count(_conversation(attempt), attempt.started, size, fault_ends_at)
+        return self._count(_loops_of(attempt), attempt.started, size, fault_ends_at)
 
     def note_tool_fault(self, run: ToolRun, fault_ends_at: float | None) -> int | None:
-        key = run.call or run.actor, run.name, repr(run.arguments)
-        return self._count(key, run.started, 0, fault_ends_at)
+        key = run.call or run.actor, run.name, fingerprint(run.arguments)
+        return self._count([key], run.started, 0, fault_ends_at)
 
-    def _count(self, key: Hashable, at: float, size: int, ends_at: float | None) -> int | None:
-        if ends_at is None:
+    def _count(self, keys: list[Hashable], at: float, size: int, end: float | None) -> int | None:
+        if end is None:
             return None
-        streak = self._streaks.setdefault(key, _Streak(size))
-        waited, streak.last_at = at > streak.last_at, at
-        if waited and ends_at < math.inf:
-            return None
-        streak.attempts += 1
-        streak.weight += 1 + max(size - streak.first_size, 0) // _MESSAGES_PER_EXTRA_ATTEMPT
-        if streak.weight >= _CONVERSATION_LIMIT:
-            return streak.attempts
-        self._overall += streak.attempts == 1
-        return self._overall if self._overall >= _OVERALL_LIMIT else None
+        streaks = [self._streaks.setdefault(key, _Streak(size)) for key in keys]
+        for streak in streaks:
+            waited, streak.last_at = at > streak.last_at, at
+            if waited and end < math.inf:
+                return None
+            streak.attempts += 1
+            streak.weight += 1 + max(size - streak.first_size, 0) // _MESSAGES_PER_EXTRA_ATTEMPT
+            if streak.weight >= _CONVERSATION_LIMIT:
+                return streak.attempts
+        self._overall += streaks[0].attempts == 1
+        return self._overall if self._overall >= self._overall_limit else None
 
 
-def _conversation(attempt: Attempt) -> Hashable:
-    opening = next((m.content for m in attempt.request.messages if m.role == "user"), "")
-    return attempt.call, attempt.actor if attempt.call is None else 0, opening
+def _loops_of(attempt: Attempt) -> list[Hashable]:
+    """What may stay the same each time round. Only a success that shares it ends the streak.
+
+    A loop that appends turns keeps the first, one that compacts its history keeps the last, and
+    one that rewrites them all sends an earlier reply to the same model.
+    """
+    scope = attempt.call, attempt.actor if attempt.call is None else 0
+    turns = [m.content for m in attempt.request.messages if m.role == "user"] or [""]
+    keys: list[Hashable] = [(scope, "first", turns[0]), (scope, "last", turns[-1])]
+    if find_markers(turns[-1]):
+        keys.append((scope, attempt.provider, attempt.model))
+    return keys

@@ -8,9 +8,12 @@ from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from pytest_llmfault._model.errors import Inapplicable
+from pytest_llmfault._model.events import OutageSpan
 from pytest_llmfault._model.faults import Fault
 from pytest_llmfault._model.plans import Script
+from pytest_llmfault._model.services import SERVICE
 from pytest_llmfault._model.targets import TOOL, Target
+from pytest_llmfault._wire import services
 
 
 @dataclass(slots=True)
@@ -22,7 +25,7 @@ class Entry:
     rate: float = 1
     fired: int = 0
     skipped: bool = False
-    healed: list[Target] = field(default_factory=list)  # parts of the target that were let off
+    healed: list[Target] = field(default_factory=list)  # These parts of the target are healed.
 
     @property
     def times(self) -> int | None:
@@ -49,8 +52,8 @@ class Entry:
         return what if self.target == Target() else f"{what} on {str(self.target)!r}"
 
 
-class Occasion(NamedTuple):
-    """Something that a fault could hit, as the schedule needs to know it."""
+class Candidate(NamedTuple):
+    """A request or a tool run that a fault could hit."""
 
     is_covered_by: Callable[[Target], bool]
     why_unfit: Callable[[Fault], str | None]
@@ -64,9 +67,10 @@ class Schedule:
         self._pending: list[Entry] = []
         self._scripted: list[Entry] = []
         self._drawn: list[list[Entry]] = []
+        self.spans: list[OutageSpan] = []  # Reports show these, also after they are healed.
 
     def add_script(self, faults: Sequence[Fault], target: Target, *, drawn: bool = False) -> None:
-        entries = [Entry(fault, _aim(fault, target), drawn) for fault in faults]
+        entries = [Entry(fault, _aim(fault, target, drawn), drawn) for fault in faults]
         if drawn:
             self._drawn.append(entries)
         else:
@@ -78,7 +82,7 @@ class Schedule:
         for index, entry in enumerate(entries):
             for earlier in (*self._pending, *entries[:index]):
                 lasts = earlier.times is None and not earlier.drawn and not earlier.healed
-                is_rival = (earlier.target.provider == TOOL) == (entry.target.provider == TOOL)
+                is_rival = _family(earlier.target) == _family(entry.target)
                 if lasts and is_rival and _covers(earlier.target, entry.target):
                     raise ValueError(
                         f"{entry} can never fire: it comes after {earlier}, and times=None lasts "
@@ -90,18 +94,23 @@ class Schedule:
     ) -> None:
         entry = Entry(fault, _aim(fault, target), window=(start, end), rate=rate)
         self._outages.append(entry)
+        aim = None if entry.target == Target() else str(entry.target)
+        self.spans.append(OutageSpan(aim, fault.kind, start, end, rate))
         self._scripted.append(entry)
 
-    def heal(self, target: Target) -> None:
+    def heal(self, target: Target, now: float) -> None:
+        for index, span in enumerate(self.spans):
+            if span.ended > now and _covers(target, Target.parse(span.target)):
+                self.spans[index] = span._replace(ended=now)
         for entries in (self._outages, self._pending, self._scripted):
             entries[:] = [entry for entry in entries if not _covers(target, entry.target)]
         for entry in (*self._outages, *self._pending):
             entry.healed.append(target)
 
-    def take(self, occasion: Occasion, now: float) -> Entry | None:
+    def take(self, candidate: Candidate, now: float) -> Entry | None:
         """Fires the entry that is due, if there is one."""
-        for entry in self._candidates(occasion, now):
-            reason = occasion.why_unfit(entry.fault)
+        for entry in self._due(candidate, now):
+            reason = candidate.why_unfit(entry.fault)
             if reason is None:
                 entry.fired += 1
             elif entry.drawn:
@@ -114,18 +123,18 @@ class Schedule:
                 return entry
         return None
 
-    def _candidates(self, occasion: Occasion, now: float) -> Iterator[Entry]:
+    def _due(self, candidate: Candidate, now: float) -> Iterator[Entry]:
         for entry in (*self._outages, *self._pending):
             if entry.window and not entry.window[0] <= now < entry.window[1]:
                 continue
-            aimed = occasion.is_covered_by(entry.target)
-            if aimed and not any(map(occasion.is_covered_by, entry.healed)) and self._hits(entry):
+            aimed = candidate.is_covered_by(entry.target)
+            if aimed and not any(map(candidate.is_covered_by, entry.healed)) and self._hits(entry):
                 yield entry
 
     def _hits(self, entry: Entry) -> bool:
         if entry.rate == 1:
             return True
-        # Not the global generator: the application's jitter must not move the outage.
+        # A generator of its own keeps the application's jitter from moving the outage.
         self._random = self._random or random.Random(self._seed)
         return self._random.random() < entry.rate
 
@@ -148,7 +157,9 @@ class Schedule:
         return scripts
 
 
-def _aim(fault: Fault, target: Target) -> Target:
+def _aim(fault: Fault, target: Target, drawn: bool = False) -> Target:
+    if target.is_service and not drawn and (reason := services.why_inapplicable(fault)):
+        raise ValueError(f"{fault!r} cannot hit {str(target)!r}: {reason}.")
     if target.provider == TOOL or fault.hits_requests:
         return target
     if target != Target():
@@ -157,6 +168,10 @@ def _aim(fault: Fault, target: Target) -> Target:
             "llmfault.tool(...), or use target='tool/NAME'."
         )
     return Target(TOOL)
+
+
+def _family(target: Target) -> str:
+    return target.provider if target.provider in (TOOL, SERVICE) else "model"
 
 
 def _covers(outer: Target, inner: Target) -> bool:

@@ -1,28 +1,36 @@
 """One run of a tool: its fault, and its entry in the history."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from fnmatch import fnmatchcase
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pytest_llmfault._model.errors import Crashed
 from pytest_llmfault._model.events import Outcome, ToolRun
-from pytest_llmfault._model.faults import Crash, Delay, ToolError, ToolHang, ToolResult
+from pytest_llmfault._model.faults import (
+    Crash,
+    Delay,
+    Fault,
+    ToolError,
+    ToolHang,
+    ToolResult,
+    has_trait,
+)
 from pytest_llmfault._model.targets import TOOL
 from pytest_llmfault._provider.exchange import ENDLESS
-from pytest_llmfault._provider.schedule import Occasion
-
-if TYPE_CHECKING:
-    from pytest_llmfault._provider.provider import Provider
+from pytest_llmfault._provider.provider import Provider
+from pytest_llmfault._provider.schedule import Candidate
 
 __tracebackhide__ = True
+
+_WhyUnfit = Callable[[Fault], str | None]
 
 
 class ToolExchange:
     """A wrapper runs the tool if `begin()` says so, and returns `end(value)`."""
 
-    def __init__(self, provider: "Provider", run: ToolRun) -> None:
+    def __init__(self, provider: Provider, run: ToolRun) -> None:
         self.run = run
         self._provider = provider
         self._effect = run.fault.effect if run.fault else None
@@ -47,7 +55,7 @@ class ToolExchange:
         if isinstance(self._effect, ToolHang):
             self.write(endless=True)
             raise TimeoutError(f"{self.run.name} gave no answer in {ENDLESS} s")
-        self._strike(after=False)
+        self.raise_fault(after=False)
         return not isinstance(self._effect, ToolResult)
 
     def end(self, value: Any) -> Any:
@@ -55,11 +63,11 @@ class ToolExchange:
             value = self._effect.value
         else:
             self.write(did_work=True)
-        self._strike(after=True)
+        self.raise_fault(after=True)
         self.write(value=value)
         return value
 
-    def _strike(self, *, after: bool) -> None:
+    def raise_fault(self, *, after: bool) -> None:
         effect = self._effect
         if isinstance(effect, Crash) and effect.after == after:
             raise Crashed(f"{self.run.fault!r} in the tool {self.run.name}")
@@ -82,14 +90,20 @@ class ToolExchange:
         self._provider.journal.tool_runs[self.run.number - 1] = self.run
 
 
+def _why_unfit(fault: Fault) -> str | None:
+    return None if fault.hits_tools else "it is a fault of requests, not of tools"
+
+
 @contextmanager
 def running_tool(
-    provider: "Provider", name: str, arguments: Mapping[str, Any]
+    provider: Provider, name: str, arguments: Mapping[str, Any], why_unfit: _WhyUnfit = _why_unfit
 ) -> Iterator[ToolExchange]:
-    exchange = ToolExchange(provider, _open(provider, name, arguments))
+    exchange = ToolExchange(provider, _open(provider, name, arguments, why_unfit))
     outcome: Outcome = "ok"
     try:
         yield exchange
+        if exchange.run.outcome == "failed":  # It reported an error in its result.
+            outcome = "failed"
     except BaseException as error:
         outcome = "failed" if isinstance(error, Exception) else "cancelled"
         exchange.write(error=error)
@@ -99,16 +113,18 @@ def running_tool(
         exchange.write(outcome=outcome, ended=provider.clock.now, end_order=order)
 
 
-def _open(provider: "Provider", name: str, arguments: Mapping[str, Any]) -> ToolRun:
+def _open(
+    provider: Provider, name: str, arguments: Mapping[str, Any], why_unfit: _WhyUnfit
+) -> ToolRun:
     provider.admit_caller()
-    occasion = Occasion(
+    candidate = Candidate(
         lambda target: target.provider == TOOL and fnmatchcase(name, target.model),
-        lambda fault: None if fault.hits_tools else "it is a fault of requests, not of tools",
+        why_unfit,
     )
     journal = provider.journal
     with provider.lock:
-        entry = provider.take_fault(occasion)
-        fault = entry.fault if entry and entry.fault.kind != "ok" else None
+        entry = provider.take_fault(candidate)
+        fault = entry.fault if entry and not has_trait(entry.fault, "passes") else None
         call = journal.call_behind()
         run = ToolRun(
             number=len(journal.tool_runs) + 1,
@@ -122,6 +138,6 @@ def _open(provider: "Provider", name: str, arguments: Mapping[str, Any]) -> Tool
         )
         journal.tool_runs.append(run)
         if entry and fault:
-            provider.detours.interrupt_tool()
+            provider.healthy.off_cassette.interrupt_tool()
             provider.watch_tool_for_runaway(run, entry.ends_at)
     return run

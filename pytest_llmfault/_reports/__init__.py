@@ -1,7 +1,7 @@
 """Findings and histories, for people to read."""
 
-from pytest_llmfault._reports.safe_text import plain
-from pytest_llmfault._reports.text import violation_text
+from pytest_llmfault._reports.findings import violation_text
 from pytest_llmfault._reports.timeline import timeline
+from pytest_llmfault._safety.text import plain
 
 __all__ = ["plain", "timeline", "violation_text"]

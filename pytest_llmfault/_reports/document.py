@@ -1,4 +1,4 @@
-"""The report document, from which the terminal summary, the JSON and the page are all made.
+"""The report document, from which the terminal's summary and each file are all made.
 
 It is a stored format, which docs/reports.md describes: add fields, and never change one.
 """
@@ -9,13 +9,10 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from pytest_llmfault._reports.entries import Exhibit, entry_data
+from pytest_llmfault._reports.entries import ShownRun, entry_data
 from pytest_llmfault._reports.fault_table import Tally, fault_table
-from pytest_llmfault._reports.figures import Data
-from pytest_llmfault._reports.json_text import VERSION
-from pytest_llmfault._reports.masking import Mask
-
-__all__ = ["Code", "Exhibit", "Report", "Section", "Table", "build_report"]
+from pytest_llmfault._reports.history_data import VERSION, Data
+from pytest_llmfault._safety.text import Mask
 
 _Rank = tuple[bool, bool, bool, bool, str]
 
@@ -27,6 +24,7 @@ _LONGEST_BLOCK = 20_000
 class Table:
     columns: Sequence[str]
     rows: Sequence[Sequence[str]]
+    marked: Sequence[int] = ()  # the indexes of the rows with a finding of high or medium impact
 
 
 @dataclass(frozen=True)
@@ -42,16 +40,30 @@ class Section:
     blocks: Sequence[str | Table | Code]
 
 
-def build_report(title: str, exhibits: Iterable[Exhibit], sections: Iterable[Section] = ()) -> Data:
-    """The document for scenarios that ran outside pytest. Each fails if it shows an error."""
+def build_report(
+    title: str,
+    runs: Iterable[ShownRun],
+    sections: Iterable[Section] = (),
+    notes: Iterable[str] = (),
+) -> Data:
+    """Builds the document for scenarios run outside pytest. Each fails if it shows an error."""
     report, mask = Report(), Mask()
-    for exhibit in exhibits:
+    for shown in runs:
         tally = Tally()
-        tally.count(exhibit.record)
-        failed = any(finding.level == "error" for finding in exhibit.findings)
-        outcome = "failed" if failed else "passed"
-        report.add(entry_data(exhibit.title, outcome, [exhibit], tally, mask))
-    return report.document(title, source="audit", sections=sections)
+        tally.count(shown.record)
+        levels, failure = {finding.level for finding in shown.findings}, None
+        if probe := shown.probe:
+            levels |= {finding.level for finding in probe.findings}
+            broken = dict.fromkeys(f"{each.rule} ({each.level})" for each in probe.findings)
+            failure = f"This scenario breaks {', '.join(broken)}." if broken else None
+            if probe.is_endless:
+                levels.add("error")
+                failure = failure or "The application retried for as long as the fault lasted."
+            if "error" in levels:
+                tally.mark_broken(probe.target, probe.kind)
+        outcome = "failed" if "error" in levels else "warned" if levels else "passed"
+        report.add(entry_data(shown.title, outcome, [shown], tally, mask, failure=failure))
+    return report.document(title, source="audit", sections=sections, notes=notes)
 
 
 class Report:
@@ -60,7 +72,7 @@ class Report:
     def __init__(self, history_bytes: int = _HISTORY_BYTES) -> None:
         self._entries: list[Data] = []
         self._room = history_bytes
-        # Each entry's rank, its place, and its histories as JSON, which takes far less memory.
+        # Each holds an entry's rank, its index, and its histories as JSON, which saves memory.
         self._histories: list[tuple[_Rank, int, str]] = []
         self._cutoff: _Rank | None = None
 
@@ -68,6 +80,7 @@ class Report:
         histories = [scenario["history"] for scenario in entry["scenarios"]]
         scenarios = [scenario | {"history": None} for scenario in entry["scenarios"]]
         self._entries.append(entry | {"scenarios": scenarios})
+        # Histories go in this order of need: failures, findings, loads, and runs with faults.
         rank = (
             entry["outcome"] != "failed",
             not entry["findings"],
@@ -84,8 +97,15 @@ class Report:
             self._cutoff, _, dropped = self._histories.pop()
             self._room += len(dropped)
 
-    def document(self, title: str, *, source: str, sections: Iterable[Section] = ()) -> Data:
-        """pytest's tests are sorted, since xdist finishes them in any order."""
+    def document(
+        self,
+        title: str,
+        *,
+        source: str,
+        sections: Iterable[Section] = (),
+        notes: Iterable[str] = (),
+    ) -> Data:
+        """Builds the document. It sorts pytest's tests, since xdist finishes them in any order."""
         kept = {place: text for _, place, text in self._histories}
         places = list(range(len(self._entries)))
         if source == "pytest":
@@ -105,6 +125,7 @@ class Report:
             "version": VERSION,
             "title": mask.text(title),
             "source": source,
+            "notes": [mask.text(note) for note in notes],
             "summary": {
                 "tests": len(tests),
                 "failed": sum(test["outcome"] == "failed" for test in tests),
@@ -132,7 +153,7 @@ def _section(section: Section, mask: Mask) -> Data:
     def block_data(block: str | Table | Code) -> Data:
         if isinstance(block, Table):
             columns, *rows = ([*map(mask.text, row)] for row in (block.columns, *block.rows))
-            return {"type": "table", "columns": columns, "rows": rows}
+            return {"type": "table", "columns": columns, "rows": rows, "marked": [*block.marked]}
         if isinstance(block, Code):
             return {"type": "code", "text": mask.text(block.text, _LONGEST_BLOCK)}
         return {"type": "text", "text": mask.text(block, _LONGEST_BLOCK)}

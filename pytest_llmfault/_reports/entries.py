@@ -1,25 +1,34 @@
-"""One test's share of a report."""
+"""Builds one test's entry in a report."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from pytest_llmfault._checks.rules import Breach
 from pytest_llmfault._model.errors import Finding
-from pytest_llmfault._model.events import Record
+from pytest_llmfault._model.events import Record, Site
 from pytest_llmfault._reports.fault_table import Tally
-from pytest_llmfault._reports.figures import Data
-from pytest_llmfault._reports.history_data import history_data
-from pytest_llmfault._reports.masking import Mask
+from pytest_llmfault._reports.findings import Case, short_file
+from pytest_llmfault._reports.history_data import Data, history_data
+from pytest_llmfault._safety.text import Mask
+from pytest_llmfault._specs.rules import Breach, gravity
 
 _MOST_EVENTS = 150
-_MOST_EVENTS_OF_A_LOAD = 36  # its calls overlap, so each needs a row of its own
+_MOST_EVENTS_OF_A_LOAD = 36  # A load's calls overlap, so each needs a row of its own.
 _MOST_EVIDENCE = 40
 _LONGEST_CODE = 10_000
 
 
-class Exhibit(NamedTuple):
+class Probe(NamedTuple):
+    """What one fault led to in an audit's run. Another run shows each of its findings in full."""
+
+    target: str
+    kind: str
+    findings: Sequence[Finding]
+    is_endless: bool
+
+
+class ShownRun(NamedTuple):
     """A run that the report shows."""
 
     title: str
@@ -27,35 +36,47 @@ class Exhibit(NamedTuple):
     findings: Sequence[Finding] = ()
     reproduction: str = ""
     notes: Sequence[str] = ()
+    probe: Probe | None = None
+
+    @classmethod
+    def of(cls, title: str, case: Case) -> "ShownRun":
+        return cls(title, case.record, [case.finding], str(case.reproduction or ""), case.notes)
 
 
 def entry_data(
     name: str,
     outcome: str,
-    exhibits: Sequence[Exhibit],
+    shown_runs: Sequence[ShownRun],
     tally: Tally,
     mask: Mask,
     *,
     root: Path | None = None,
     failure: str | None = None,
+    command: str | None = None,
+    sweep_of: str | None = None,
 ) -> Data:
-    """`tally` has counted every run of the test, and `exhibits` are the runs to show."""
+    """`tally` has counted every run of the test, not only `shown_runs`.
+
+    The `command` of a sweep lacks only the kind of fault at its end.
+    """
     base = root or Path.cwd()
     findings: list[Data] = []
     scenarios: list[Data] = []
-    for index, exhibit in enumerate(exhibits):
+    for index, shown in enumerate(shown_runs):
         own = []
-        for cases in _by_rule(exhibit.findings):
+        for cases in _by_rule(shown.findings):
             # An error that did not fail its test was expected, by `pytest.raises` or `xfail`.
-            caught = cases[0].level == "error" and outcome != "failed"
+            caught = cases[0].level == "error" and outcome != "failed" and not sweep_of
             own.append({"scenario": index, **_finding(cases, mask, base), "caught": caught})
             tally.blame(case for case in cases if case.level == "error" and not caught)
         findings += own
-        scenarios.append(_scenario(exhibit, own, mask))
+        scenarios.append(_scenario(shown, own, mask))
     loads = [load for each in scenarios if each["history"] for load in each["history"]["loads"]]
     return {
         "id": mask.text(name),
         "outcome": outcome,
+        "sweep_of": sweep_of and mask.text(sweep_of),
+        "command": command and mask.text(command),
         "failure": None if failure is None else mask.text(failure, _LONGEST_CODE),
         "runs": tally.runs,
         "flags": [flag for load in loads for flag in load["metrics"]["flags"]],
@@ -65,45 +86,45 @@ def entry_data(
     }
 
 
-def _scenario(exhibit: Exhibit, findings: Sequence[Data], mask: Mask) -> Data:
-    notes = list(exhibit.notes)
+def _scenario(shown: ShownRun, findings: Sequence[Data], mask: Mask) -> Data:
+    notes = list(shown.notes)
     try:
         history = history_data(
-            exhibit.record,
+            shown.record,
             mask,
-            limit=_MOST_EVENTS_OF_A_LOAD if exhibit.record.loads else _MOST_EVENTS,
+            limit=_MOST_EVENTS_OF_A_LOAD if shown.record.loads else _MOST_EVENTS,
             evidence={number for finding in findings for number in finding["attempts"]},
             calls={finding["call"] for finding in findings},
         )
     except Exception as error:
-        # It reads the application's own results and exceptions, and must not end the session.
+        # The history holds the application's objects, whose errors must not end the session.
         history = None
         notes.append(f"The timeline is missing: reading the history raised {mask.value(error)}.")
     return {
-        "title": mask.text(exhibit.title),
-        "reproduction": mask.text(exhibit.reproduction, _LONGEST_CODE) or None,
+        "title": mask.text(shown.title),
+        "reproduction": mask.text(shown.reproduction, _LONGEST_CODE) or None,
         "notes": [mask.text(note) for note in notes],
         "history": history,
     }
 
 
 def _by_rule(findings: Iterable[Finding]) -> list[list[Finding]]:
-    """Each case once, though a second `check` finds it again."""
+    """Groups findings by rule, and drops the repeats that a second `check` has found."""
     groups: dict[tuple[str, str], dict[object, Finding]] = defaultdict(dict)
     for finding in findings:
         case = finding.observed, *(attempt.number for attempt in finding.attempts)
         groups[finding.rule, finding.level].setdefault(case, finding)
-    return [list(cases.values()) for cases in groups.values()]
+    return [sorted(cases.values(), key=gravity) for cases in groups.values()]
 
 
 def _finding(cases: Sequence[Finding], mask: Mask, root: Path) -> Data:
     first = cases[0]
-    site, call = (first.site, first.call) if isinstance(first, Breach) else (None, None)
-    place = None
-    if site:
-        file = Path(site.file)
-        shown = (file.relative_to(root) if file.is_relative_to(root) else file).as_posix()
-        place = {"file": mask.text(shown), "line": site.line, "function": mask.text(site.function)}
+    breach = first if isinstance(first, Breach) else None
+
+    def place(site: Site) -> Data:
+        file = mask.text(Path(short_file(site.file, str(root))).as_posix())
+        return {"file": file, "line": site.line, "function": mask.text(site.function)}
+
     numbers = [attempt.number for attempt in first.attempts]
     return {
         "rule": first.rule,
@@ -112,8 +133,12 @@ def _finding(cases: Sequence[Finding], mask: Mask, root: Path) -> Data:
         "expected": mask.text(first.expected),
         "observed": mask.text(first.observed),
         "fix": mask.text(first.fix),
-        "site": place,
-        "call": call,
+        "impact": first.impact,
+        "owner": mask.text(first.owner),
+        "site": place(breach.site) if breach and breach.site else None,
+        "at": place(breach.at) if breach and breach.at else None,
+        "path": [place(site) for site in breach.path] if breach else [],
+        "call": breach.call if breach else None,
         "attempts": numbers[:_MOST_EVIDENCE],
         "cases": len(cases),
     }

@@ -9,8 +9,8 @@ from pytest_llmfault._model.errors import Finding
 from pytest_llmfault._model.events import Attempt, Record
 from pytest_llmfault._model.faults import Fault
 from pytest_llmfault._model.targets import TOOL
-from pytest_llmfault._reports.figures import Data
-from pytest_llmfault._reports.masking import Mask
+from pytest_llmfault._reports.history_data import Data
+from pytest_llmfault._safety.text import Mask
 
 _GROUPS = ("transient", "degraded", "permanent", "tool", "other")
 _TOOL_FAULTS = (faults.tool_error(), faults.tool_hang(), faults.tool_result(None))
@@ -23,21 +23,31 @@ class Tally:
         self.runs = 0
         self._kinds: dict[str, Counter[str]] = defaultdict(Counter)
         self._broken: dict[str, set[str]] = defaultdict(set)
+        self._alike: dict[str, set[str]] = defaultdict(set)
+        self._statuses: dict[str, set[int]] = defaultdict(set)
 
     def count(self, record: Record) -> None:
         self.runs += 1
-        for attempt in record.attempts:
+        for attempt in record.all_attempts:
             self._kinds[_target(attempt)][_kind(attempt.fault)] += 1
+            if attempt.status:
+                self._statuses[_target(attempt)].add(attempt.status)
         for run in record.tool_runs:
             self._kinds[f"{TOOL}/{run.name}"][_kind(run.fault)] += 1
 
     def blame(self, errors: Iterable[Finding]) -> None:
         for error in errors:
             met = {(_target(each), _kind(each.fault)) for each in error.attempts if each.fault}
-            # Of several faults in the evidence, any may be innocent.
+            # If the evidence holds several faults, any of them may be innocent, so none is blamed.
             if len(met) == 1:
-                target, kind = met.pop()
-                self._broken[target].add(kind)
+                self.mark_broken(*met.pop())
+
+    def mark_broken(self, target: str, kind: str) -> None:
+        self._broken[target].add(kind)
+
+    def mark_alike(self, target: str, kind: str) -> None:
+        """A sweep did not try this fault, since the application cannot tell it from another."""
+        self._alike[target].add(kind)
 
     def data(self, mask: Mask) -> list[Data]:
         return [
@@ -46,6 +56,8 @@ class Tally:
                 "requests": kinds.total(),
                 "tested": {kind: kinds[kind] for kind in sorted(kinds) if kind != "ok"},
                 "broken": sorted(self._broken[target] - {"ok"}),
+                "alike": sorted(self._alike[target] - kinds.keys()),
+                "statuses": sorted(self._statuses[target]),
             }
             for target, kinds in sorted(self._kinds.items())
         ]
@@ -73,8 +85,9 @@ def fault_table(tallies: Iterable[Data]) -> Data:
             tested.update(tally["tested"])
         if _is_tool(target):
             groups |= dict.fromkeys(of_tools, "tool")
-        # `latency`, `http` and `crash` are shown where they were used, and missed nowhere.
+        # `latency`, `http` and `crash` are shown where used, but never listed as untested.
         groups |= {kind: "other" for kind in sorted(tested) if kind not in groups}
+        alike = {kind for tally in by_target[target] for kind in tally["alike"]} - tested.keys()
         expected = of_tools if _is_tool(target) else of_models
         targets.append(
             {
@@ -82,7 +95,8 @@ def fault_table(tallies: Iterable[Data]) -> Data:
                 "requests": sum(tally["requests"] for tally in by_target[target]),
                 "tested": {kind: tested[kind] for kind in groups if kind in tested},
                 "broken": sorted({kind for tally in by_target[target] for kind in tally["broken"]}),
-                "never": [kind for kind in expected if kind not in tested],
+                "alike": [kind for kind in groups if kind in alike],
+                "never": [kind for kind in expected if kind not in tested and kind not in alike],
             }
         )
     kinds = sorted(groups, key=lambda kind: _GROUPS.index(groups[kind]))

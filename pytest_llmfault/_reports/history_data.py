@@ -1,26 +1,57 @@
 """A history as plain data. docs/reports.md describes the shape, which is a stored format."""
 
+import json
 import logging
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
+from itertools import count, groupby
 from typing import Any, TypeVar
 
-from pytest_llmfault._checks import Analysis
-from pytest_llmfault._checks.analysis.attempts import retry_after_of
-from pytest_llmfault._checks.breaker_changes import breaker_changes
-from pytest_llmfault._checks.metrics import measure
-from pytest_llmfault._checks.tiers import inferred_tier
-from pytest_llmfault._model.events import Attempt, BlockedLoop, Call, LogLine, Record, ToolRun
+from pytest_llmfault._analysis import Analysis
+from pytest_llmfault._analysis.attempts import retry_after_of
+from pytest_llmfault._analysis.breakers import breaker_changes
+from pytest_llmfault._analysis.metrics import Metrics, measure
+from pytest_llmfault._analysis.tiers import inferred_tier
+from pytest_llmfault._model.events import (
+    Attempt,
+    BlockedLoop,
+    Call,
+    LogLine,
+    OutageSpan,
+    Record,
+    ToolRun,
+)
 from pytest_llmfault._model.messages import Reply
-from pytest_llmfault._reports.figures import Data, load_data, metrics_data, rounded
-from pytest_llmfault._reports.masking import Mask
+from pytest_llmfault._safety.showing import message_of
+from pytest_llmfault._safety.text import Mask
 
 T = TypeVar("T")
+Data = dict[str, Any]
 _Event = Attempt | Call[Any] | ToolRun | LogLine | BlockedLoop
 
 _EXCERPT = 300
 _MOST_FIELDS = 12
 _MOST_LOADS = 10
+_MOST_BUCKETS = 120
+
+# This rises only when a field goes or changes its meaning. Every earlier version must still render.
+VERSION = 1
+# The figures are named one by one, so that a change to `Metrics` cannot change the stored format.
+_FIGURES = (
+    *("calls", "attempts", "attempts_per_call", "retry_rate", "fallback_rate"),
+    *("p50", "p95", "p99", "healthy_p95", "tokens", "wasted_tokens"),
+    *("peak_rps", "peak_concurrency"),
+)
+
+
+def to_json(document: Data) -> str:
+    """Writes only ASCII, so that the text survives any encoding."""
+    return json.dumps(document, indent=1, allow_nan=False) + "\n"
+
+
+def history_json(record: Record) -> str:
+    heading = {"format": "llmfault-history", "version": VERSION}
+    return to_json(heading | history_data(record, Mask()))
 
 
 def history_data(
@@ -35,7 +66,7 @@ def history_data(
     analysis = Analysis(record)
     events: list[_Event] = [
         *record.calls,
-        *record.attempts,
+        *record.all_attempts,
         *record.tool_runs,
         *record.logs,
         *record.blocked_loops,
@@ -60,10 +91,45 @@ def history_data(
             {"at": rounded(at), "target": mask.text(target), "state": state}
             for at, target, state in changes[:limit]
         ],
-        "loads": [load_data(analysis, during) for during in loads],
-        "metrics": metrics_data(measure(record, analysis=analysis)),
+        "loads": [load_data(analysis, during, mask) for during in loads],
+        "metrics": metrics_data(measure(record, analysis=analysis), mask),
+        "outages": [
+            _outage(span, record, mask)
+            for span in record.outages[:limit]
+            if span.started <= min(span.ended, record.now)
+        ],
+        "gaps": list(_gaps(events, kept)),
         "events_left_out": left_out,
     }
+
+
+def _outage(span: OutageSpan, record: Record, mask: Mask) -> Data:
+    return {
+        "target": span.target and mask.text(span.target),
+        "fault": span.kind,
+        "started": rounded(span.started),
+        "ended": rounded(span.ended) if span.ended <= record.now else None,
+        "rate": span.rate,
+    }
+
+
+def _gaps(events: Sequence[_Event], kept: Sequence[_Event]) -> Iterator[Data]:
+    """Each series of events that were left out, from the start of its first to that of its last."""
+    shown = set(map(id, kept))
+    for is_shown, group in groupby(sorted(events, key=_order), key=lambda e: id(e) in shown):
+        if not is_shown:
+            series = list(group)
+            yield {
+                "events": len(series),
+                "started": rounded(_start(series[0])),
+                "ended": rounded(_start(series[-1])),
+                "start_order": _order(series[0]),
+                "end_order": _order(series[-1]),
+            }
+
+
+def _start(event: _Event) -> float:
+    return event.at if isinstance(event, LogLine | BlockedLoop) else event.started
 
 
 def _order(event: _Event) -> int:
@@ -77,7 +143,10 @@ def _end(event: _Event) -> float:
 def _choose(
     events: list[_Event], limit: int, evidence: Collection[int], calls: Collection[int]
 ) -> list[_Event]:
-    """Whole calls as far as possible: those with evidence, and then the first and the last."""
+    """Picks `limit` events by whole calls: those with evidence, then the first and the last.
+
+    The first and the last that met a fault are among them, since a load may begin and end healthy.
+    """
     if len(events) <= limit:
         return events
 
@@ -89,7 +158,11 @@ def _choose(
     by_call: dict[int | None, list[_Event]] = defaultdict(list)
     for event in sorted(events, key=_order):
         by_call[event.number if isinstance(event, Call) else event.call].append(event)
-    groups = sorted(_ends_first([*by_call.values()]), key=lambda g: not any(map(is_key, g)))
+    hit = [g for g in by_call.values() if any(isinstance(e, Attempt) and e.fault for e in g)]
+    samples = set(map(id, hit[:1] + hit[-1:]))
+    groups = _ends_first([*by_call.values()])
+    groups.sort(key=lambda group: (not any(map(is_key, group)), id(group) not in samples))
+    # A call may take a third of the room, because a few whole calls say more than many fragments.
     share = max(limit // len(groups), limit // 3)
     kept: list[_Event] = []
     for group in groups:
@@ -106,7 +179,7 @@ def _ends_first(items: Sequence[T]) -> list[T]:
 
 
 def _roles(analysis: Analysis) -> Iterator[tuple[int, Data]]:
-    for step in analysis.steps:
+    for step in (*analysis.steps, *analysis.services.steps):
         for before, leg in zip(step.legs, step.legs[1:], strict=False):
             tried = [a.number for a in before.attempts if a.number < leg.first.number]
             yield leg.first.number, {"role": "fallback", "follows": tried[-1]}
@@ -129,7 +202,10 @@ def _span(event: Attempt | Call[Any] | ToolRun) -> Data:
 def _error(error: BaseException | None, mask: Mask) -> Data | None:
     if error is None:
         return None
-    return {"type": mask.text(type(error).__name__), "message": mask.value(error, _EXCERPT, str)}
+    return {
+        "type": mask.text(type(error).__name__),
+        "message": mask.text(message_of(error), _EXCERPT),
+    }
 
 
 def _call(call: Call[Any], analysis: Analysis, mask: Mask) -> Data:
@@ -141,6 +217,7 @@ def _call(call: Call[Any], analysis: Analysis, mask: Mask) -> Data:
         "arguments": mask.text(", ".join(given), _EXCERPT),
         "result": None if call.value is None else mask.value(call.value, _EXCERPT),
         "error": _error(call.error, mask),
+        "cancelled_at": rounded(call.cancelled_at),
         "tier": inferred_tier(analysis.provenance.served[call.number], analysis),
     }
 
@@ -165,11 +242,11 @@ def _attempt(attempt: Attempt, roles: dict[int, Data], mask: Mask) -> Data:
         **{"role": "first", "follows": None, "wait": None} | roles.get(attempt.number, {}),
         "source": attempt.source,
         "prompt": mask.text(messages[-1].content, _EXCERPT) if messages else None,
-        "reply": mask.text(_said(reply), _EXCERPT) if reply else None,
+        "reply": mask.text(_reply_text(reply), _EXCERPT) if reply else None,
     }
 
 
-def _said(reply: Reply) -> str:
+def _reply_text(reply: Reply) -> str:
     return reply.text or ", ".join(f"{call.name}(...)" for call in reply.tool_calls)
 
 
@@ -189,7 +266,7 @@ def _tool_call(run: ToolRun, mask: Mask) -> Data:
 def _log(line: LogLine, mask: Mask) -> Data:
     fields = {}
     for name, value in list(line.fields.items())[:_MOST_FIELDS]:
-        # Masked as a pair, since a field's name may be all that shows its value to be a key.
+        # Name and value are masked together, since only the name may show that the value is a key.
         pair = mask.text(f"{name}={mask.value(value, _EXCERPT)}", 2 * _EXCERPT)
         shown_name, _, shown_value = pair.partition("=")
         fields[shown_name] = shown_value
@@ -207,3 +284,48 @@ def _log(line: LogLine, mask: Mask) -> Data:
 def _blocked_loop(block: BlockedLoop) -> Data:
     at, seconds = rounded(block.at), rounded(block.seconds)
     return {"at": at, "order": block.order, "call": block.call, "seconds": seconds}
+
+
+def rounded(number: float | None) -> float | None:
+    return None if number is None else round(number, 6)
+
+
+def metrics_data(metrics: Metrics, mask: Mask) -> Data:
+    return {
+        **{name: rounded(getattr(metrics, name)) for name in _FIGURES},
+        "tiers": {name: rounded(share) for name, share in metrics.tiers.items()},
+        "tokens_by_model": {mask.text(name): n for name, n in metrics.tokens_by_model.items()},
+        "flags": metrics.flags,
+    }
+
+
+def load_data(analysis: Analysis, during: tuple[int, int], mask: Mask) -> Data:
+    """Counts a load's requests by when they began, and its calls by when they ended."""
+    began, ended = during
+    attempts = [a for a in analysis.record.attempts if began < a.start_order < ended]
+    served = [one for one in analysis.provenance if began < one.call.start_order < ended]
+    start = min((one.call.started for one in served), default=0)
+    end = max([start, *(one.call.ended for one in served), *(a.started for a in attempts)])
+    # A bucket is 1, 2, 5, 10, 20, 50, ... seconds wide: the least that needs few enough of them.
+    widths = (step * 10**power for power in count() for step in (1, 2, 5))
+    width = next(width for width in widths if end - start < width * _MOST_BUCKETS)
+
+    def bucket(at: float) -> int:
+        return max(int(round(at - start, 6) // width), 0)
+
+    names = "requests_ok", "requests_failed", "calls_full", "calls_degraded", "calls_failed"
+    series = {name: [0] * (bucket(end) + 1) for name in names}
+    for attempt in attempts:
+        name = "requests_ok" if attempt.outcome == "ok" else "requests_failed"
+        series[name][bucket(attempt.started)] += 1
+    for one in served:
+        tier = inferred_tier(one, analysis)
+        name = f"calls_{tier}" if tier in ("full", "failed") else "calls_degraded"
+        series[name][bucket(one.call.ended)] += 1
+    return {
+        "started": rounded(start),
+        "ended": rounded(end),
+        "bucket_seconds": width,
+        "series": series,
+        "metrics": metrics_data(measure(analysis.record, during=during, analysis=analysis), mask),
+    }

@@ -1,12 +1,13 @@
-"""Picks the few runs of a test that are worth a timeline. A fuzzed test finishes hundreds."""
+"""Picks the few runs of a test that are worth a timeline, since a fuzzed test has hundreds."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from pytest_llmfault._model.errors import Finding
 from pytest_llmfault._model.events import Record
-from pytest_llmfault._reports.entries import Exhibit
+from pytest_llmfault._reports.entries import ShownRun
 from pytest_llmfault._reports.fault_table import Tally
+from pytest_llmfault._reports.findings import Case
 
 _MOST_SAMPLES = 3
 
@@ -25,10 +26,10 @@ class Selection:
         self._last: _Run | None = None
         self._smallest: dict[tuple[str, str], _Run] = {}
         self._samples: list[_Run] = []
-        self._cases: list[Exhibit] = []
+        self._cases: list[ShownRun] = []
 
     def add_run(self, record: Record, findings: Sequence[Finding]) -> None:
-        if not (record.attempts or record.calls or record.tool_runs or findings):
+        if not (record.all_attempts or record.calls or record.tool_runs or findings):
             return
         self.tally.count(record)
         run = self._last = _Run(self.tally.runs, record, tuple(findings))
@@ -36,16 +37,13 @@ class Selection:
             best = self._smallest.setdefault(_rule(finding), run)
             if len(record.attempts) < len(best.record.attempts):
                 self._smallest[_rule(finding)] = run
-        self._samples = sorted([*self._samples, run], key=_dullness)[:_MOST_SAMPLES]
+        self._samples = sorted([*self._samples, run], key=_most_eventful_first)[:_MOST_SAMPLES]
 
-    def add_case(
-        self, record: Record, finding: Finding, reproduction: str, notes: Sequence[str]
-    ) -> None:
-        """A scenario that `verify` has shrunk. It was counted when it ran."""
-        title = f"Smallest scenario that breaks {finding.rule}"
-        self._cases.append(Exhibit(title, record, [finding], reproduction, notes))
+    def add_case(self, case: Case) -> None:
+        """Adds a scenario that `verify` has shrunk. It was counted when it ran."""
+        self._cases.append(ShownRun.of(f"Smallest scenario that breaks {case.finding.rule}", case))
 
-    def exhibits(self, *, failed: bool, reproduction: str = "") -> list[Exhibit]:
+    def shown_runs(self, *, failed: bool, reproduction: str = "") -> list[ShownRun]:
         """Each broken rule is shown once. Hypothesis plays its shrunk failure last."""
         smallest = dict(self._smallest)
         failing = self._last if failed and not self._cases else None
@@ -59,7 +57,7 @@ class Selection:
         else:
             runs += (run for run in self._samples if run.record.loads)
         return self._cases + [
-            Exhibit(
+            ShownRun(
                 f"Run {run.number} of {self.tally.runs}",
                 run.record,
                 [finding for finding in run.findings if smallest[_rule(finding)] is run],
@@ -73,7 +71,7 @@ def _rule(finding: Finding) -> tuple[str, str]:
     return finding.rule, finding.level
 
 
-def _dullness(run: _Run) -> tuple[bool, int, int, int]:
+def _most_eventful_first(run: _Run) -> tuple[bool, int, int, int]:
     attempts = run.record.attempts
     targets = {(attempt.provider, attempt.model) for attempt in attempts}
     kinds = {attempt.fault.kind for attempt in attempts if attempt.fault}

@@ -6,16 +6,17 @@ from dataclasses import dataclass, replace
 from itertools import groupby, pairwise
 from typing import Any
 
-from pytest_llmfault._checks import analyse
-from pytest_llmfault._checks.analysis.attempts import destination_of
-from pytest_llmfault._checks.analysis.results import http_status
-from pytest_llmfault._checks.rules import count, describe_error, excerpt, seconds
+from pytest_llmfault._analysis import Analysis
+from pytest_llmfault._analysis.attempts import destination_of
+from pytest_llmfault._analysis.wording import count, describe_error, excerpt, seconds
 from pytest_llmfault._model.events import Attempt, Call, Record
-from pytest_llmfault._reports.safe_text import plain
+from pytest_llmfault._model.services import ServiceRequest
+from pytest_llmfault._safety.showing import has_default_repr, name_of, show
+from pytest_llmfault._safety.text import plain
 
 _MAX_ROWS = 40
 _SHORTEST_FOLD = 5
-_CONTEXT = 3  # the rows kept on each side of a flagged one
+_CONTEXT = 3  # This many rows are kept on each side of a flagged one.
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,13 +24,13 @@ class _Row:
     order: float
     time: float | None
     text: str
-    likeness: Hashable = None  # neighbours that share it are folded
+    likeness: Hashable = None  # Neighbouring rows with the same likeness are folded.
     flagged: bool = False
     events: int = 1
 
 
 def timeline(record: Record, attempts: Collection[int] = (), calls: Collection[int] = ()) -> str:
-    """One line for each event. Those of the numbered `attempts` and `calls` are flagged."""
+    """Writes a line for each event, and flags those of the numbered `attempts` and `calls`."""
     rows = [*_attempt_rows(record, attempts), *_other_rows(record, calls)]
     rows += [*_tool_rows(record), *_log_rows(record)]
     if not rows:
@@ -46,7 +47,8 @@ def timeline(record: Record, attempts: Collection[int] = (), calls: Collection[i
 
 def _attempt_rows(record: Record, flagged: Collection[int]) -> Iterator[_Row]:
     roles: dict[int, tuple[str, float | None]] = {}
-    for step in analyse(record).steps:
+    analysis = Analysis(record)
+    for step in (*analysis.steps, *analysis.services.steps):
         roles |= {leg.first.number: ("fallback", None) for leg in step.legs[1:]}
         for resend in (resend for leg in step.legs for resend in leg.resends):
             role = "SDK retry" if resend.by_sdk else "retry"
@@ -54,10 +56,15 @@ def _attempt_rows(record: Record, flagged: Collection[int]) -> Iterator[_Row]:
                 role = f"resent while #{resend.failed.number} waits"
             roles[resend.attempt.number] = role, resend.wait
     several_calls = _calls_overlap(record)
-    for attempt in record.attempts:
+    for attempt in record.all_attempts:
         role, wait = roles.get(attempt.number, ("", None))
-        what = f"{destination_of(attempt)}{' stream' * attempt.stream} -> {_outcome(attempt)}"
+        request = attempt.request
+        asked = f" {request.line}" if isinstance(request, ServiceRequest) else ""
+        what = f"{destination_of(attempt)}{asked or ' stream' * attempt.stream}"
+        what += f" -> {_outcome(attempt)}"
         notes = [role if wait is None else f"{role} after {seconds(wait)}"] if role else []
+        if attempt.did_work and attempt.outcome != "ok":
+            notes.append("its work done")
         if several_calls and attempt.call:
             notes.append(f"call {attempt.call}")
         if attempt.source == "off-cassette":
@@ -95,6 +102,9 @@ def _other_rows(record: Record, flagged: Collection[int]) -> Iterator[_Row]:
         given = [*map(_brief, call.args), *_keywords(call.kwargs)]
         text = f"call {call.number}: {call.name}({', '.join(given)})"
         yield _Row(call.start_order, call.started, text, "start")
+        if left := call.departure:
+            text = f"  the caller of call {call.number} left ({left.how})"
+            yield _Row(left.order, left.at, text, "left")
         text = f"call {call.number} {_ending(call)}"
         is_flagged = call.number in flagged
         likeness = "end", type(call.error).__name__, is_flagged
@@ -111,7 +121,7 @@ def _tool_rows(record: Record) -> Iterator[_Row]:
         elif run.outcome == "ok":
             ending = f"returned {_brief(run.value)}"
         else:
-            ending = f"raised {describe_error(run.error)}" if run.error else run.outcome
+            ending = run.outcome if run.error is None else f"raised {describe_error(run.error)}"
         if run.ended is not None and run.ended > run.started:
             ending += f" after {seconds(run.ended - run.started)}"
         if run.fault:
@@ -134,16 +144,15 @@ def _keywords(values: Mapping[str, object]) -> list[str]:
 def _ending(call: Call[Any]) -> str:
     if call.error is not None:
         return f"raised {describe_error(call.error)}"
-    status = http_status(call.value)
-    return f"answered with status {status}" if status else f"returned {_brief(call.value)}"
+    status = call.snapshot.status
+    return f"answered with status {status}" if status else f"returned {_brief(call.returned)}"
 
 
 def _brief(value: object) -> str:
-    if isinstance(value, str):
+    if type(value) is str:
         return excerpt(value, 60)
-    # An object's default repr holds its address, which would make no two reports alike.
-    text = type(value).__name__ if type(value).__repr__ is object.__repr__ else repr(value)
-    text = plain(text[:1000])
+    kind = type(value)
+    text = plain((name_of(kind) if has_default_repr(kind) else show(value))[:1000])
     return text if len(text) <= 80 else f"{text[:77]}..."
 
 
@@ -153,9 +162,10 @@ def _fold(rows: list[_Row]) -> Iterator[_Row]:
         if len(run) < _SHORTEST_FOLD:
             yield from run
         else:
-            hidden = len(run) - 3
-            text = f"  ... {hidden} more like it"
-            yield from (*run[:2], replace(run[2], time=None, text=text, events=hidden), run[-1])
+            first, second, *hidden, last = run
+            text = f"  ... {len(hidden)} more like it"
+            folded = replace(hidden[0], time=None, text=text, events=len(hidden))
+            yield from (first, second, folded, last)
 
 
 def _shorten(rows: list[_Row]) -> list[_Row]:
@@ -163,7 +173,7 @@ def _shorten(rows: list[_Row]) -> list[_Row]:
     if len(rows) <= _MAX_ROWS:
         return rows
     flagged = [index for index, row in enumerate(rows) if row.flagged]
-    centres = flagged[:3] + flagged[-2:]
+    centres = flagged[:3] + flagged[-2:]  # Five of them, with their context, fit in `_MAX_ROWS`.
     kept = {i for centre in centres for i in range(centre - _CONTEXT, centre + _CONTEXT + 1)}
     for distance in range(_MAX_ROWS):
         if len(kept) + 2 <= _MAX_ROWS:

@@ -6,14 +6,12 @@ from pytest_llmfault import faults
 from pytest_llmfault._model.catalogue import KINDS
 from pytest_llmfault._model.faults import Fault
 from pytest_llmfault._model.messages import Reply, Request
-from pytest_llmfault._model.responses import Chunk, Response
-from pytest_llmfault._wire import sse
+from pytest_llmfault._model.responses import Chunk, Response, decoded_headers
 from pytest_llmfault._wire.apis import APIS
 from pytest_llmfault._wire.classification import classify, lasting_fault
 from pytest_llmfault._wire.documents import as_objects, load
 from pytest_llmfault._wire.reading import Reading
 
-_STALE = ("content-length", "content-encoding", "transfer-encoding")
 _ENDINGS = {"length": "max_tokens", "filtered": "filtered_reply", "refusal": "refusal"}
 
 _Read = tuple[list[Chunk], Reply | None, Fault | None]
@@ -23,9 +21,10 @@ def adopt(
     request: Request, status: int, headers: Sequence[tuple[str, str]], body: bytes
 ) -> Response:
     """The same bytes, with what they say and what is wrong with them. `body` is decompressed."""
-    kept = tuple((name, value) for name, value in headers if name.lower() not in _STALE)
+    kept = decoded_headers(headers)
     if 200 <= status < 300:
-        chunks, reply, fault = (_read_stream if sse.is_stream(body) else _read_plain)(request, body)
+        read = _read_stream if APIS[request.api].framing.is_stream(body) else _read_plain
+        chunks, reply, fault = read(request, body)
     else:
         chunks, reply = [Chunk(body)], None
         fault = classify(status, {name.lower(): value for name, value in kept}, body)
@@ -34,9 +33,7 @@ def adopt(
 
 def read_event(request: Request, raw: bytes, reading: Reading) -> bool:
     """Adds one event to `reading`. False if its data is not JSON."""
-    name, data = sse.fields(raw)
-    if not data and raw.lstrip().startswith(b"{"):  # Gemini ends a stream with a bare error
-        data = raw
+    name, data = APIS[request.api].framing.fields(raw)
     if data.startswith(b"[DONE]"):
         reading.ended = True
     elif data.strip():
@@ -50,13 +47,13 @@ def read_event(request: Request, raw: bytes, reading: Reading) -> bool:
 
 
 def _read_stream(request: Request, body: bytes) -> _Read:
-    reading, chunks = Reading(), []
+    framing, reading, chunks = APIS[request.api].framing, Reading(), []
     fault: Fault | None = None
     reply = None
-    for raw in sse.split(body):
+    for raw in framing.split(body):
         had_ended, had_failed = reading.ended, reading.error is not None
         # An event that breaks off is dropped by clients, which makes the stream a truncated one.
-        corrupt = not read_event(request, raw, reading) and sse.is_whole(raw) and not had_ended
+        corrupt = not read_event(request, raw, reading) and framing.is_whole(raw) and not had_ended
         failed = reading.error is not None and not had_failed
         if fault is None and (failed or corrupt):
             broken = faults.stream_corrupt if corrupt else faults.stream_error

@@ -5,7 +5,6 @@ from dataclasses import replace
 from pytest_llmfault._model.faults import StreamBreak
 from pytest_llmfault._model.messages import Request
 from pytest_llmfault._model.responses import Chunk, Ending, Response
-from pytest_llmfault._wire import sse
 from pytest_llmfault._wire.adoption import read_event
 from pytest_llmfault._wire.apis import APIS
 from pytest_llmfault._wire.dialects import dialect_of
@@ -25,7 +24,7 @@ def break_off(request: Request, effect: StreamBreak, healthy: Response, stamp: s
         for chunk in chunks:
             read_event(request, chunk.data, reading)
     else:
-        chunks = _first_bytes(healthy.chunks, effect)
+        chunks = _first_bytes(healthy.body.rstrip(), effect)
     reply = reading.reply(whole=False)
     if request.stream and effect.form == "corrupt":
         chunks.append(Chunk(api.corrupt_event, settles=True))
@@ -43,7 +42,7 @@ def _first_events(request: Request, events: tuple[Chunk, ...], after: int) -> li
     """The events up to the last of `after` content chunks, with no sign that the reply is over."""
     reading = Reading()
     kept: list[Chunk] = []
-    between: list[Chunk] = []  # what has come since the last content
+    between: list[Chunk] = []  # These have come since the last content.
     seen = 0
     for event in events:
         deltas = reading.deltas
@@ -63,17 +62,17 @@ def _first_events(request: Request, events: tuple[Chunk, ...], after: int) -> li
 
 def _unfinished(request: Request, raw: bytes) -> bytes | None:
     """An event's content without its finish reason, or None if the two cannot be parted."""
-    name, data = sse.fields(raw)
+    api = APIS[request.api]
+    name, data = api.framing.fields(raw)
     document = as_object(load(data))
-    APIS[request.api].unfinish(document)
-    event, reading = sse.event(document, name), Reading()
+    api.unfinish(document)
+    event, reading = api.framing.event(document, name), Reading()
     read_event(request, event, reading)
     return None if reading.ended else event
 
 
-def _first_bytes(chunks: tuple[Chunk, ...], effect: StreamBreak) -> list[Chunk]:
-    body = b"".join(chunk.data for chunk in chunks).rstrip()
+def _first_bytes(body: bytes, effect: StreamBreak) -> list[Chunk]:
     half = body[: len(body) // 2] if effect.after else b""
-    if effect.form == "corrupt":  # JSON allows a raw control character nowhere
+    if effect.form == "corrupt":  # JSON allows a raw control character nowhere.
         return [Chunk(half + b"\x1a" + body[len(half) :], settles=True)]
     return [Chunk(half)] if half else []

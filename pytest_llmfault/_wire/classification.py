@@ -21,16 +21,21 @@ _PHRASES = [
             "quota_exhausted",
             (400, 403, 429),
             r"insufficient_quota|credit.balance|spend_limit|usage.limit|billing_not_active"
-            r"|quotaId\W+\w*PerDay",
+            r"|quotaId\W+\w*PerDay|too many tokens per day|requires billing",
         ),
         # Gemini words a limit per minute as OpenAI words an empty account.
         ("quota_exhausted", (429,), r"(?s)\A(?!.*RESOURCE_EXHAUSTED).*exceeded your current quota"),
-        ("token_rate_limit", (429,), r"tokens per min|token rate limit|tokens\w*PerMinute"),
+        (
+            "token_rate_limit",
+            (429,),
+            r"tokens.?per.?min|token rate limit|tokens\w*PerMinute|too many tokens",
+        ),
         (
             "context_overflow",
             _REJECTED,
-            r"context_length_exceeded|maximum context length|exceeds? (the )?context (window|limit)"
-            r"|prompt is too long|exceeds the maximum number of tokens",
+            r"context_length_exceeded|maximum context length|exceeds the maximum number of tokens"
+            r"|exceeds? (the )?context (window|limit|length)|(prompt|input) (is )?too long"
+            r"|too_many_(prompt_)?tokens|too many tokens:|input tokens exceeded",
         ),
         ("request_too_large", (400,), r"max_tokens_per_request|payload size exceeds"),
         (
@@ -39,9 +44,15 @@ _PHRASES = [
             r"content.filter|content.policy|content management policy|was flagged",
         ),
         ("auth_error", (400,), r"api key not valid|api_key_invalid|incorrect api key"),
-        ("model_not_found", (400,), r"model_not_found|model not exist|not a valid model"),
+        ("auth_error", (403,), r"security token included in the request is invalid"),
+        (
+            "model_not_found",
+            (400,),
+            r"model_not_found|model not exist|(not a |in)valid model|model identifier is invalid",
+        ),
         ("model_not_found", (404,), r"model|deployment"),
-        ("overloaded", (500, 503), r"overloaded"),
+        ("gateway_timeout", (408,), r"model has timed out"),
+        ("overloaded", (500, 503), r"overloaded|high demand|server busy|bedrock is unable"),
     )
 ]
 _STATUSES = {
@@ -58,13 +69,13 @@ _STATUSES = {
     529: "overloaded",
 }
 _RETRY_DELAY = re.compile(r'"retryDelay":\s*"([\d.]+)s"')
-_ENOUGH = 8192  # characters of a body
+_SEARCHED_CHARACTERS = 8192
 
 
 def classify(status: int, headers: Mapping[str, str], body: bytes) -> Fault:
     """`headers` has its names in lower case."""
-    text = body[:_ENOUGH].decode(errors="replace")
-    retry_after = _retry_after(headers, text)
+    text = body[:_SEARCHED_CHARACTERS].decode(errors="replace")
+    retry_after = retry_after_in(headers, text)
     if kind := _in_our_words(status, text) or _by_phrase(status, text) or _STATUSES.get(status):
         return KINDS[kind](retry_after=retry_after)
     return faults.http(min(max(status, 200), 599), retry_after=retry_after)
@@ -72,7 +83,7 @@ def classify(status: int, headers: Mapping[str, str], body: bytes) -> Fault:
 
 def lasting_fault(error: object) -> Fault | None:
     """The fault of an error inside a 200, if it is one that no resend can mend."""
-    text = str(error)[:_ENOUGH]
+    text = str(error)[:_SEARCHED_CHARACTERS]
     kind = _by_phrase(400, text) or _by_phrase(429, text)
     fault = KINDS[kind]() if kind else None
     return fault if fault and fault.resend == "wrong" else None
@@ -91,8 +102,8 @@ def _by_phrase(status: int, text: str) -> str | None:
     return next(fitting, None)
 
 
-def _retry_after(headers: Mapping[str, str], text: str) -> float | None:
-    """In the SDKs' order, so that what they do is never found too hasty."""
+def retry_after_in(headers: Mapping[str, str], text: str) -> float | None:
+    """Reads the headers in the SDKs' order, so that their waits are never judged too short."""
     if (milliseconds := _number(headers.get("retry-after-ms", ""))) is not None:
         return _tidy(milliseconds / 1000)
     if (given := headers.get("retry-after")) is not None:
@@ -110,7 +121,7 @@ def _number(text: str) -> float | None:
 
 
 def _seconds_until(date: str) -> float | None:
-    # From now, as a client counts. A recording's date has long passed, and asks for no wait.
+    # A client counts from now. A recording's date has long passed, and asks for no wait.
     try:
         return parsedate_to_datetime(date).timestamp() - time.time()
     except (ValueError, OverflowError):

@@ -12,17 +12,17 @@ from pytest_llmfault._model.faults import (
     ReplyEdit,
     StreamBreak,
     Trickle,
+    has_trait,
 )
 from pytest_llmfault._model.messages import Reply, Request
 from pytest_llmfault._model.responses import Chunk, Response
-from pytest_llmfault._wire import sse
 from pytest_llmfault._wire.apis import APIS
 from pytest_llmfault._wire.breaks import break_off
 from pytest_llmfault._wire.documents import JSON_TYPE, dump, load
 from pytest_llmfault._wire.errors import catalogued, failure_body, write_error
 from pytest_llmfault._wire.replies import completed, ok_headers, render, synthesize, write
 
-_PAGE = (
+PAGE = (
     b"<!DOCTYPE html>\n<html><head><title>Just a moment</title></head>"
     b"<body><h1>Checking your connection</h1></body></html>\n"
 )
@@ -36,8 +36,12 @@ def why_inapplicable(request: Request, fault: Fault) -> str | None:
         return f"the {api.name} API has no error of the shape {effect.shape!r}"
     if not isinstance(effect, ReplyEdit):
         return None
-    if api.only_edits is not None and fault.kind not in api.only_edits:
+    if not api.has_text and not has_trait(fault, "edits_vectors"):
         return f"a reply of the {api.name} API holds no text and no tool calls"
+    if has_trait(fault, "flagged") and not api.flags_refusals:
+        return f"a reply of the {api.name} API cannot say that it was refused or filtered"
+    if has_trait(fault, "keeps_content") and not api.names_model:
+        return f"a reply of the {api.name} API does not name its model"
     if effect.needs is None or (effect.needs == "structure" and request.schema is not None):
         return None
     lacks = "the request" if effect.needs == "tools" else "the request asks for no JSON and"
@@ -68,29 +72,25 @@ def apply(request: Request, fault: Fault, healthy: Response | None, stamp: str) 
         case StreamBreak(shape=shape) if not needs_reply(request, fault):
             return _failed_unstreamed(request, shape, stamp)
         case StreamBreak() as effect:
-            return break_off(request, effect, _sound(request, healthy, stamp), stamp)
+            return break_off(request, effect, _with_whole_reply(request, healthy, stamp), stamp)
         case ReplyEdit() as effect:
-            return _edited(request, effect, _sound(request, healthy, stamp), stamp)
+            return _edited(request, effect, _with_whole_reply(request, healthy, stamp), stamp)
     raise ValueError(f"{fault!r} does not change a response.")
 
 
-def _sound(request: Request, healthy: Response | None, stamp: str) -> Response:
+def _with_whole_reply(request: Request, healthy: Response | None, stamp: str) -> Response:
     """A response that holds a whole reply, in the form that the request asks for."""
     if healthy is None or healthy.reply is None or healthy.reply.finish is None:
         return render(request, synthesize(request, stamp), stamp)
-    if request.stream != sse.is_stream(_body(healthy)):
+    if request.stream != APIS[request.api].framing.is_stream(healthy.body):
         return render(request, healthy.reply, stamp)
     return healthy
-
-
-def _body(response: Response) -> bytes:
-    return b"".join(chunk.data for chunk in response.chunks)
 
 
 def _bad_body(request: Request, form: str, stamp: str) -> Response:
     content_type, *others = ok_headers(request, stamp)
     if form == "html":
-        content_type, others, data = ("content-type", "text/html"), [], _PAGE
+        content_type, others, data = ("content-type", "text/html"), [], PAGE
     elif form == "error":
         content_type, data = JSON_TYPE, dump(failure_body(request, stamp))
     else:
@@ -102,12 +102,15 @@ def _bad_body(request: Request, form: str, stamp: str) -> Response:
 
 def _trickle(request: Request, seconds: float, stamp: str) -> Response:
     data = APIS[request.api].keep_alive if request.stream else b"\n"
+    chunks = keep_alives(data, seconds)
+    return Response(status=200, headers=ok_headers(request, stamp), chunks=chunks)
+
+
+def keep_alives(data: bytes, seconds: float) -> tuple[Chunk, ...]:
     interval = max(math.ceil(seconds / _MAX_KEEP_ALIVES), 1)
     count, rest = divmod(seconds, interval)
     chunks = (Chunk(data, interval),) * int(count)
-    if rest or not chunks:
-        chunks += (Chunk(data, rest),)
-    return Response(status=200, headers=ok_headers(request, stamp), chunks=chunks)
+    return (*chunks, Chunk(data, rest)) if rest or not chunks else chunks
 
 
 def _failed_unstreamed(request: Request, shape: str, stamp: str) -> Response:
@@ -127,9 +130,11 @@ def _edited(request: Request, effect: ReplyEdit, healthy: Response, stamp: str) 
         calls = synthesize(request, stamp, call_tool=True).tool_calls
         reply = replace(reply, parts=(), tool_calls=calls, finish="stop")
     reply = effect.edit(request, reply)
+    chunks = healthy.chunks
     if replace(reply, model=intact.model) == intact and intact.model:
-        chunks = _renamed(healthy.chunks, intact.model, reply.model)
-    else:
+        chunks = _renamed(chunks, intact.model, reply.model)
+    # A binary frame does not show the model's name, and is written anew like any other edit.
+    if chunks == healthy.chunks and reply != intact:
         reply = completed(request, reply, stamp)
         chunks = _rewritten(request, healthy, reply, stamp)
     return replace(healthy, chunks=chunks, reply=reply, intact=intact, fault=None)
@@ -146,7 +151,7 @@ def _renamed(chunks: tuple[Chunk, ...], old: str, new: str) -> tuple[Chunk, ...]
 
 def _rewritten(request: Request, healthy: Response, reply: Reply, stamp: str) -> tuple[Chunk, ...]:
     api = APIS[request.api]
-    original = None if request.stream else load(_body(healthy))
+    original = None if request.stream else load(healthy.body)
     if not isinstance(original, dict):
         return write(request, reply, stamp).chunks
     kept = {key: value for key, value in original.items() if key not in api.content_fields}

@@ -9,6 +9,8 @@ _REMOTE = {
     "api.openai.com": "openai",
     "*.api.openai.com": "openai",
     "api.anthropic.com": "anthropic",
+    "claude.googleapis.com": "anthropic",
+    "aws-external-anthropic.*.api.aws": "anthropic",
     "*.openai.azure.com": "azure",
     "*.openai.azure.us": "azure",
     "*.cognitiveservices.azure.com": "azure",
@@ -18,22 +20,56 @@ _REMOTE = {
     "openrouter.ai": "openrouter",
     "*.openrouter.ai": "openrouter",
     "generativelanguage.googleapis.com": "gemini",
+    "generativelanguage.mtls.googleapis.com": "gemini",
+    "api.cohere.com": "cohere",
+    "api.cohere.ai": "cohere",
     "api.groq.com": "groq",
     "api.mistral.ai": "mistral",
     "codestral.mistral.ai": "mistral",
     "api.together.xyz": "together",
     "api.together.ai": "together",
+    "api-inference.together.ai": "together",
     "api.x.ai": "xai",
     "*.api.x.ai": "xai",
     "api.fireworks.ai": "fireworks",
     "ollama.com": "ollama",
-    "bedrock-runtime*.amazonaws.com": "bedrock",
-    "bedrock-agent-runtime*.amazonaws.com": "bedrock",
+    "*bedrock-runtime*.amazonaws.com": "bedrock",
+    "bedrock-runtime*.amazonaws.com.cn": "bedrock",
+    "bedrock-runtime*.api.aws": "bedrock",
+    "*bedrock-agent-runtime*.amazonaws.com": "bedrock",
+    "bedrock-agent-runtime*.api.aws": "bedrock",
     "bedrock-mantle.*.api.aws": "bedrock",
     "aiplatform.googleapis.com": "vertex",
     "*-aiplatform.googleapis.com": "vertex",
+    "*aiplatform.mtls.googleapis.com": "vertex",
     "aiplatform.*.rep.googleapis.com": "vertex",
 }
+# The other hosts that litellm, pydantic-ai and the common SDKs send model requests to. They are
+# guarded like the above, and their requests count as those of the API's owner.
+_UNNAMED = """
+    *.endpoints.huggingface.cloud *.endpoints.kepler.ai.cloud.ovh.net *.inference.ai.azure.com
+    *.inference.heroku.com *.ml.cloud.ibm.com *.modelarts-maas.com *.models.ai.azure.com
+    ai-gateway.helicone.ai ai-gateway.vercel.sh ai.api.nvidia.com aihubmix.com
+    api-inference.huggingface.co api-inference.modelscope.cn api.abliteration.ai api.ai21.com
+    api.aiand.com api.aimlapi.com api.aleph-alpha.com api.bytez.com api.cerebras.ai
+    api.charityengine.services api.clarifai.com api.clfaigateway.dev api.cometapi.com
+    api.compactif.ai api.cortecs.ai api.darkbloom.dev api.deepinfra.com api.edenai.run
+    api.empiriolabs.ai api.endpoints.anyscale.com api.featherless.ai api.friendli.ai
+    api.galadriel.ai api.galadriel.com api.getnadir.com api.githubcopilot.com api.gmi-serving.com
+    api.hyperbolic.xyz api.inceptionlabs.ai api.inference.crusoecloud.com api.inference.wandb.ai
+    api.jina.ai api.lambda.ai api.libertai.io api.llama.com api.llamagate.dev api.meta.ai
+    api.minimax.io api.minimaxi.com api.moonshot.ai api.moonshot.cn api.morphllm.com
+    api.neosantara.xyz api.nova.amazon.com api.novita.ai api.parasail.io api.perplexity.ai
+    api.poe.com api.portkey.ai api.publicai.co api.reka.ai api.replicate.com api.sambanova.ai
+    api.sarvam.ai api.scaleway.ai api.stima.tech api.studio.nebius.ai api.studio.nebius.com
+    api.synthetic.new api.v0.dev api.venice.ai api.voyageai.com api.writer.com api.xiaomimimo.com
+    api.z.ai app.empower.dev ark.*.volces.com dashscope*.aliyuncs.com gateway*.pydantic.dev
+    gateway.ai.cloudflare.com gigachat.devices.sberbank.ru inference.api.nscale.com
+    inference.baseten.co inference.do-ai.run inference.generativeai.*.oci.oraclecloud.com
+    integrate.api.nvidia.com llm-gateway.assemblyai.com llm.chutes.ai models.github.ai nano-gpt.com
+    open.bigmodel.cn router.huggingface.co runtime.sagemaker.*.amazonaws.com
+    serverless.tensormesh.ai serving.app.predibase.com tokenhub-intl.tencentcloudmaas.com
+"""
 # Servers that run on the user's machine, by their default ports.
 LOCAL_PORTS = {"11434": "ollama", "8000": "vllm"}
 _LOOPBACK = {"localhost", "127.0.0.1", "0.0.0.0", "[::1]", "::1"}
@@ -52,7 +88,7 @@ class Hosts:
 
     def is_guarded(self, host: str) -> bool:
         """Whether nothing may be sent there. A loopback port may be the user's own service."""
-        return _guarded_provider(host, self._guarded) is not None
+        return _guarded_provider(host, self._guarded) is not None or _is_unnamed(host)
 
 
 def _split(host: str) -> tuple[str, str]:
@@ -70,6 +106,14 @@ def _guarded_provider(host: str, extra: tuple[tuple[str, str], ...]) -> str | No
             if spelling == pattern or fnmatchcase(spelling, pattern):
                 return provider
     return None
+
+
+@lru_cache(maxsize=1024)
+def _is_unnamed(host: str) -> bool:
+    name = _split(host)[0]
+    return any(
+        name == each or ("*" in each and fnmatchcase(name, each)) for each in _UNNAMED.split()
+    )
 
 
 def _local_provider(host: str) -> str | None:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from datetime import UTC, datetime
 
 from pytest_llmfault._model.catalogue import KINDS
+from pytest_llmfault._model.faults import has_trait
 from pytest_llmfault._model.markers import stamp_for
 from pytest_llmfault._model.messages import Request
 from pytest_llmfault._model.responses import Response
@@ -22,10 +23,10 @@ def over_limit(
     stamp = stamp_for(0, request, kind)
     response = write_error(request, kind, error, stamp, limit=limit, used=used, requested=requested)
     headers: dict[str, str] = {}
-    if kind != "context_overflow":
-        unit = "requests" if kind == "rate_limit" else "tokens"
-        headers = _headers(request, unit, limit=str(limit), remaining=str(max(limit - used, 0)))
     fault = KINDS[kind](retry_after=retry_after)
+    if has_trait(fault, "counts_requests") or has_trait(fault, "counts_tokens"):
+        unit = "tokens" if has_trait(fault, "counts_tokens") else "requests"
+        headers = _headers(request, unit, limit=str(limit), remaining=str(max(limit - used, 0)))
     return replace(response, headers=(*response.headers, *headers.items()), fault=fault)
 
 
@@ -34,11 +35,15 @@ def limit_headers(
 ) -> tuple[tuple[str, str], ...]:
     """The headers in which the provider reports what is left of its limits."""
     headers: dict[str, str] = {}
-    for unit, allowance in (("requests", requests), ("tokens", tokens)):
+    allowances = {"requests": requests, "tokens": tokens}
+    if tokens and dialect_of(request).limit_headers == "anthropic":
+        # Only input is limited here, so the same limit on output is always whole.
+        allowances |= {"input-tokens": tokens, "output-tokens": (tokens[0], tokens[0], 0)}
+    for unit, allowance in allowances.items():
         if allowance is None:
             continue
         limit, remaining, seconds = allowance
-        # Rounded up, so that a client which waits until then is never early.
+        # The reset is rounded up, so that a client which waits until then is never early.
         if dialect_of(request).limit_headers == "anthropic":
             instant = datetime.fromtimestamp(math.ceil(wall_now + seconds), UTC)
             reset = f"{instant:%Y-%m-%dT%H:%M:%SZ}"

@@ -28,15 +28,15 @@ class Reading:
     """Its methods take values straight from the JSON, and pass over those of the wrong type."""
 
     parts: list[str] = field(default_factory=list)
-    calls: dict[int, _Call] = field(default_factory=dict)  # the latest at each index
+    calls: dict[int, _Call] = field(default_factory=dict)  # The latest call at each index.
     all_calls: list[_Call] = field(default_factory=list)
     deltas: int = 0  # how many pieces of text or of arguments have come
     opaque: bool = False
     refused: bool = False
     finish: Finish | None = None
-    ended: bool = False  # by a finish reason or a terminator
+    ended: bool = False  # A finish reason or a terminator has come.
     error: Json | None = None
-    kind: str | None = None  # the fault that a finish reason names, where `finish` cannot
+    kind: str | None = None  # The fault that a finish reason names, if `finish` cannot.
     id: str = ""
     model: str = ""
     usage: Usage = field(default_factory=Usage)

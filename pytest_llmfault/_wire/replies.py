@@ -1,17 +1,17 @@
 """Healthy replies: made up, and written out."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
-from pytest_llmfault._model.markers import Marker
+from pytest_llmfault._model.markers import Marker, find_markers
 from pytest_llmfault._model.messages import Reply, Request, ToolCall, Usage
 from pytest_llmfault._model.responses import Chunk, Response
 from pytest_llmfault._wire import tokens
 from pytest_llmfault._wire.apis import APIS
-from pytest_llmfault._wire.chunking import pieces
+from pytest_llmfault._wire.apis.content import pieces
 from pytest_llmfault._wire.dialects import dialect_of
 from pytest_llmfault._wire.documents import JSON_TYPE, dump
 from pytest_llmfault._wire.schemas import example
-from pytest_llmfault._wire.sse import STREAM_TYPE
 
 _WORDS = ("Simulated reply {}", " goes on {}", " and on {}", " and ends {}.")
 _PROSE = [words.format(Marker("{stamp}", part)) for part, words in enumerate(_WORDS)]
@@ -21,7 +21,7 @@ _ANY_OBJECT = {"properties": {"answer": {"type": "string"}}, "required": ["answe
 def synthesize(request: Request, stamp: str, *, call_tool: bool = False) -> Reply:
     """A reply that gives the request what it asks for, and bears the markers of `stamp`."""
     api = APIS[request.api]
-    if api.only_edits is not None:
+    if not api.has_text:
         return Reply()
     if request.required_tools or (call_tool and request.tools):
         return Reply(tool_calls=(_call(request, stamp),))
@@ -34,6 +34,7 @@ def synthesize(request: Request, stamp: str, *, call_tool: bool = False) -> Repl
 def _call(request: Request, stamp: str) -> ToolCall:
     names = request.required_tools or tuple(request.tools)
     called = [c.name for turn in request.messages for c in turn.tool_calls if c.name in names]
+    called += _named_in_text(request, names)
     name = next((name for name in names if name not in called), None) or called[-1]
     # A forced call is often how structured output is asked for, so it is marked like a reply.
     marked = stamp if request.required_tools else None
@@ -41,9 +42,24 @@ def _call(request: Request, stamp: str) -> ToolCall:
     return ToolCall(name, example(schema, f"the tool {name!r}", marked))
 
 
+def _named_in_text(request: Request, names: Sequence[str]) -> list[str]:
+    """The tools that our markers show to have been called, where calls come back as text.
+
+    Each reply that left a trace took the next tool. A call without arguments leaves no marker, but
+    an assistant's turn that names the tool.
+    """
+    if len(names) < 2 or any(message.tool_calls for message in request.messages):
+        return []
+    replies = [message.content for message in request.messages if message.role == "assistant"]
+    later = [message.content for message in request.messages if message.role != "system"][1:]
+    named = [name for name in names if any(name in text for text in replies)]
+    stamps = {marker.stamp for text in later for marker in find_markers(text)}
+    return [*named, *names[: len(stamps)]]
+
+
 def render(request: Request, reply: Reply, stamp: str) -> Response:
     """A healthy 200. What `reply` leaves open is filled in."""
-    if APIS[request.api].only_edits is not None:
+    if not APIS[request.api].has_text:
         reply = Reply(model=reply.model, opaque=True)
     return write(request, completed(request, reply, stamp), stamp)
 
@@ -55,6 +71,8 @@ def completed(request: Request, reply: Reply, stamp: str) -> Reply:
         call if call.id else replace(call, id=f"{api.call_prefix}{stamp}_{index}")
         for index, call in enumerate(reply.tool_calls)
     )
+    visible = tokens.count(reply.text, calls)
+    output_tokens = visible and api.output_tokens(request, visible)
     return Reply(
         parts=pieces(parts[0]) if request.stream and len(parts) == 1 else parts,
         tool_calls=calls,
@@ -62,7 +80,7 @@ def completed(request: Request, reply: Reply, stamp: str) -> Reply:
         model=reply.model or request.model,
         usage=Usage(
             reply.usage.input_tokens or tokens.estimate_tokens(request),
-            reply.usage.output_tokens or tokens.count(reply.text, calls),
+            reply.usage.output_tokens or output_tokens,
         ),
         id=reply.id or api.reply_prefix + stamp,
         opaque=reply.opaque,
@@ -75,9 +93,11 @@ def write(request: Request, reply: Reply, stamp: str) -> Response:
         chunks = tuple(api.write_stream(request, reply))
     else:
         chunks = (Chunk(dump(api.write(request, reply))),)
-    return Response(status=200, headers=ok_headers(request, stamp), chunks=chunks, reply=reply)
+    headers = *ok_headers(request, stamp), *(() if request.stream else api.write_headers(reply))
+    return Response(status=200, headers=headers, chunks=chunks, reply=reply)
 
 
 def ok_headers(request: Request, stamp: str) -> tuple[tuple[str, str], ...]:
-    content_type = STREAM_TYPE if request.stream else JSON_TYPE
+    streamed = "content-type", APIS[request.api].framing.content_type
+    content_type = streamed if request.stream else JSON_TYPE
     return content_type, (dialect_of(request).id_header, f"req_{stamp}")

@@ -5,7 +5,9 @@ test, and take milliseconds. This takes the plainest value that fits.
 """
 
 import math
+import sys
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from fractions import Fraction
 from itertools import chain, count, islice
 from typing import Any
@@ -20,8 +22,8 @@ _Path = tuple[str, ...]  # the references that are being followed
 
 _UNSUPPORTED = ("not", "if", "contains", "dependentSchemas")
 _MAX_VALUES = 20_000
-# Below this many references, what may be left out is: types that refer to each other would
-# otherwise unfold in every order.
+# Optional values are left out past this many references, because types that refer to each other
+# would otherwise unfold in every order.
 _FULL_DEPTH = 3
 _MAX_MARKERS = 100  # a marker's part has two digits
 _IMPLIED_TYPES = {
@@ -42,10 +44,17 @@ class _Unfit(Exception):
     """No value was found. The message says for what."""
 
 
+class _TooLarge(Exception):
+    """The value has too many parts. One that leaves out more may still do."""
+
+
 def example(schema: Mapping[str, Any], what: str, stamp: str | None) -> Any:
     """With a `stamp`, free strings hold its markers. Without, optional fields are left out."""
     try:
-        return _Maker(schema, stamp).make(schema, (), 0)
+        for depth in range(_FULL_DEPTH, -1, -1):
+            with suppress(_TooLarge):
+                return _Maker(schema, stamp, depth).make(schema, (), 0)
+        problem = f"it needs more than {_MAX_VALUES} values"
     except (_Unfit, RecursionError) as error:
         problem = str(error)
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
@@ -57,7 +66,8 @@ def example(schema: Mapping[str, Any], what: str, stamp: str | None) -> Any:
 
 
 class _Maker:
-    def __init__(self, root: Mapping[str, Any], stamp: str | None) -> None:
+    def __init__(self, root: Mapping[str, Any], stamp: str | None, depth: int) -> None:
+        self._depth = depth
         self._root = root
         self._stamp = stamp
         self._markers = count()
@@ -67,7 +77,7 @@ class _Maker:
         """The `nth` value that fits: where there are several, each `nth` gives another."""
         self._made += 1
         if self._made > _MAX_VALUES:
-            raise _Unfit(f"it needs more than {_MAX_VALUES} values")
+            raise _TooLarge
         schema = _plain(given)
         if "$ref" in schema:
             reference = schema.pop("$ref")
@@ -77,7 +87,7 @@ class _Maker:
         if parts := schema.pop("allOf", None):
             return self._make_all(parts, schema, path, nth)
         if branches := schema.pop("anyOf", None) or schema.pop("oneOf", None):
-            deep = len(path) > _FULL_DEPTH
+            deep = len(path) > self._depth
             ordered = sorted(branches, key=lambda each: (_types(_plain(each)) == ["null"]) != deep)
             return self._first((_both(branch, schema) for branch in ordered), path, nth)
         if "const" in schema:
@@ -137,13 +147,16 @@ class _Maker:
     def _object(self, schema: Json, path: _Path, nth: int) -> Json:
         fields, required = schema.get("properties") or {}, schema.get("required") or ()
         others = schema.get("additionalProperties", True)
-        least, most = int(schema.get("minProperties", 0)), int(schema.get("maxProperties", 1 << 30))
+        least, most = (
+            int(schema.get("minProperties", 0)),
+            int(schema.get("maxProperties", sys.maxsize)),
+        )
         value = {}
         room = most - len(set(required))
         for name in dict.fromkeys([*fields, *required]):
             if name in required:
                 value[name] = self.make(fields.get(name, others), path, nth)
-            elif room > 0 and (least or (self._stamp and len(path) <= _FULL_DEPTH)):
+            elif room > 0 and (least or (self._stamp and len(path) <= self._depth)):
                 try:
                     value[name] = self.make(fields[name], path, nth)
                     room -= 1
@@ -162,10 +175,10 @@ class _Maker:
         fixed, rest = schema.get("prefixItems", []), schema.get("items", True)
         if isinstance(rest, list):  # a tuple, as drafts before 2020 wrote it
             fixed, rest = rest, schema.get("additionalItems", True)
-        least, most = int(schema.get("minItems", 0)), int(schema.get("maxItems", 1 << 30))
+        least, most = int(schema.get("minItems", 0)), int(schema.get("maxItems", sys.maxsize))
         unique = schema.get("uniqueItems")
         items: list[Any] = []
-        for index in range(min(most, max(least, len(fixed), len(path) <= _FULL_DEPTH))):
+        for index in range(min(most, max(least, len(fixed), len(path) <= self._depth))):
             try:
                 item = self.make(fixed[index] if index < len(fixed) else rest, path, nth + index)
                 if unique and item in items:
@@ -255,7 +268,7 @@ def _pick(schema: Json, nth: int) -> Any:
 
 
 def _number(schema: Json, nth: int, *, whole: bool) -> int | float:
-    low, high = _bounds(schema, "inimum"), _bounds(schema, "aximum")
+    low, high = _bounds(schema, "minimum"), _bounds(schema, "maximum")
 
     def fits(value: Fraction) -> bool:
         above = all(value > bound or (value == bound and not open_) for bound, open_ in low)
@@ -265,6 +278,7 @@ def _number(schema: Json, nth: int, *, whole: bool) -> int | float:
     step = Fraction(step.numerator) if whole else step
     start = min([max([Fraction(1), *(bound for bound, _ in low)]), *(bound for bound, _ in high)])
     nearest = math.ceil(start / step)
+    # Bounds may exclude the nearest multiple, so a few more than `nth` are tried on each side.
     offsets = chain(range(nth + 2), range(-1, -nth - 3, -1))
     values = [step * (nearest + offset) for offset in offsets]
     if low and high and not whole and "multipleOf" not in schema:
@@ -279,6 +293,6 @@ def _number(schema: Json, nth: int, *, whole: bool) -> int | float:
 
 def _bounds(schema: Json, side: str) -> list[tuple[Fraction, bool]]:
     """The limits on one side, each with whether it is itself excluded."""
-    closed, open_ = schema.get(f"m{side}"), schema.get(f"exclusiveM{side}")
+    closed, open_ = schema.get(side), schema.get(f"exclusive{side.title()}")
     given = [(closed, open_)] if isinstance(open_, bool) else [(closed, False), (open_, True)]
     return [(Fraction(str(bound)), excluded) for bound, excluded in given if bound is not None]

@@ -1,8 +1,10 @@
 """Token counts, estimated without a tokenizer."""
 
+import math
 from collections.abc import Iterable
 
 from pytest_llmfault._model.messages import Request, ToolCall
+from pytest_llmfault._wire.apis import APIS
 from pytest_llmfault._wire.documents import dump, write_arguments
 
 _CHARACTERS_PER_TOKEN = 4
@@ -29,4 +31,11 @@ def count(text: str, calls: Iterable[ToolCall] = ()) -> int:
 
 
 def _in_tokens(characters: int) -> int:
-    return -(-characters // _CHARACTERS_PER_TOKEN)
+    return math.ceil(characters / _CHARACTERS_PER_TOKEN)
+
+
+def context_tokens(request: Request) -> int:
+    """What must fit the context window: the whole request, or the longest input to embed."""
+    if APIS[request.api].has_text:
+        return estimate_tokens(request)
+    return max((_PER_MESSAGE + count(each.content) for each in request.messages), default=0)

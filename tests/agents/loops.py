@@ -108,7 +108,7 @@ def loop(tools, run=directly, *, each=map, parse=json.loads, guard=caught, turns
             results = list(each(guard(result), message.tool_calls))
             messages.append(message)
             for call, content in zip(message.tool_calls, results, strict=True):
-                messages.append({"role": "tool", "tool_call_id": call.id, "content": content})
+                messages.append({"role": "tool", "tool_call_id": call.id, "content": str(content)})
         return "I ran out of turns."
 
     return ask

@@ -8,9 +8,9 @@ import hypothesis
 import pytest
 
 from pytest_llmfault import LLMFault, specs
-from pytest_llmfault._checks.specs.backoff import wait_range
-from pytest_llmfault._explore.audit import audit
+from pytest_llmfault._audit.audit import audit
 from pytest_llmfault._model.targets import Target
+from pytest_llmfault._specs.backoff import wait_range
 
 
 @contextmanager
@@ -24,7 +24,7 @@ def without_logs():
 
 def audited(factory):
     with without_logs(), LLMFault() as llmfault:
-        return audit(llmfault, pkgutil.resolve_name(factory), factory)
+        return audit(llmfault._simulation, pkgutil.resolve_name(factory), factory)
 
 
 def run_printed(source, examples):
@@ -42,7 +42,7 @@ def run_printed(source, examples):
 
 def assert_recovers(found, declared):
     """Each declared spec is matched, as far as behaviour can show it. Traffic shows no function."""
-    requests = {each.target: each.stop.request for each in found.conducts}
+    requests = {each.target: each.endpoint.request for each in found.behaviours}
 
     def models(target):
         aim = Target.parse(target)
@@ -55,7 +55,7 @@ def assert_recovers(found, declared):
 
 
 def _retry(declared, inferred, models):
-    (spec,) = inferred
+    (spec,) = (each for each in inferred if declared.target in (None, each.target))
     for name in ("max_attempts", "deadline", "on", "retry_after", "target"):
         assert getattr(spec, name) == getattr(declared, name)
     # A cap that no wait reaches cannot be seen, so the waits are compared and not the fields.

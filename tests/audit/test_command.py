@@ -9,8 +9,6 @@ import textwrap
 
 import pytest
 
-from pytest_llmfault._cli import main
-
 CLIENT = """
 import openai
 
@@ -38,29 +36,16 @@ def make_app():
 SHAPE = "def make_app():"
 
 
-@pytest.fixture
-def audit(project, monkeypatch, capsys):
-    """Writes an app.py, audits it, and returns the status, the output and the errors."""
-    monkeypatch.setattr(sys, "path", [*sys.path])
-
-    def run(source, *arguments, factory="app:make_app"):
-        project.makepyfile(app=source)
-        sys.modules.pop("app", None)
-        return main(["audit", factory, *arguments]), *capsys.readouterr()
-
-    return run
-
-
 def code_in(output, section):
     text = output.partition(f"== {section}")[2].partition("\n==")[0].partition("\nNotes:")[0]
-    is_code = r"^ {4}(?! {10}|Expected:|Observed:|At:|Fix:|Note:|Also:).*"
+    is_code = r"^ {4}(?! {10}|[A-Z][a-z]+: ).*"
     return textwrap.dedent("\n".join(re.findall(is_code, text, re.M)))
 
 
 def test_a_careful_application_is_clean_and_its_test_passes(audit, project):
     status, output, errors = audit(CAREFUL)
     assert status == 0
-    assert re.search(r"connect_timeout, hang, stream_stall +1 +- +9 s +- +a static answer", output)
+    assert re.search(r"connect_timeout, hang, stream_stall +1 +9 s +a static answer", output)
     assert "specs.Degradation('full', 'static')" in output
     assert output.splitlines()[-1].startswith("No findings in ")
     assert "Trying every fault" in errors
@@ -71,19 +56,27 @@ def test_a_careful_application_is_clean_and_its_test_passes(audit, project):
 
 
 def test_findings_come_with_a_fix_and_a_test_that_fails(audit, project):
-    status, output, _ = audit(NAIVE)
+    status, output, errors = audit(NAIVE)
     assert status == 1
     assert re.findall(r"^ERROR ([\w-]+)", output, re.M) == [
         "bad-reply-accepted",
         "unexpected-error",
     ]
-    assert output.count("    Fix: ") == 2
+    assert output.count("    Fix: ") == 1
+    assert re.search(
+        r"^ERROR unexpected-error at app.py:\d+ in complete: call 1 raised", output, re.M
+    )
+    assert re.search(
+        r"Found bad-reply-accepted \(medium impact\) at app.py(?s:.*)Inferring", errors
+    )
+    assert output.splitlines()[-1].startswith("2 findings (1 medium and 1 low) in ")
     assert re.search(r"^! max_tokens .* a cut-off reply$", output, re.M)
-    assert "It fails until the findings are mended." in output
+    assert "it fails with bad-reply-accepted and unexpected-error" in " ".join(output.split())
     project.makepyfile(test_pasted=code_in(output, "Findings"))
-    project.runpytest("test_pasted.py").assert_outcomes(failed=2)
+    project.runpytest("test_pasted.py").assert_outcomes(failed=1)
 
 
+@pytest.mark.slow
 def test_ignored_rules_are_left_out_of_the_report_and_the_test(audit):
     rules = ["bad-reply-accepted", "unexpected-error"]
     status, output, _ = audit(NAIVE, "--ignore", rules[0], "--ignore", rules[1])
@@ -97,11 +90,13 @@ def test_writes_json_and_html(audit, project):
     assert (document["source"], document["summary"]["errors"]) == ("audit", 2)
     policy, table = document["sections"]
     assert "def test_policy(llmfault):" in policy["blocks"][1]["text"]
-    assert ["hang", "1", "-", "9 s", "-", "APITimeoutError"] in table["blocks"][0]["rows"]
+    assert ["hang", "1", "-", "-", "9 s", "-", "APITimeoutError"] in table["blocks"][0]["rows"]
     assert "Audit of app:make_app" in (project.path / "out/audit.html").read_text()
 
 
-@pytest.mark.parametrize(("no_color", "coloured"), [("", True), ("1", False)])
+@pytest.mark.parametrize(
+    ("no_color", "coloured"), [("", True), pytest.param("1", False, marks=pytest.mark.slow)]
+)
 def test_a_terminal_gets_colour_and_one_line_of_progress(audit, monkeypatch, no_color, coloured):
     for stream in sys.stdout, sys.stderr:
         monkeypatch.setattr(type(stream), "isatty", lambda _: True)
@@ -109,8 +104,8 @@ def test_a_terminal_gets_colour_and_one_line_of_progress(audit, monkeypatch, no_
     monkeypatch.setenv("NO_COLOR", no_color)
     _, output, errors = audit(NAIVE)
     assert ("\x1b[31mERROR" in output) == coloured
-    assert "\n" not in errors
-    assert re.search(r"\rTrying every fault\.\.\. \d+ scenarios.*\r +\r$", errors)
+    assert errors.count("\n") == errors.count("Found ") == 1
+    assert re.search(r"\rTrying every fault\.\.\. \d+ scenarios(?s:.*)\r +\r$", errors)
 
 
 def test_the_import_needs_no_key_and_reaches_no_provider(audit, monkeypatch):
@@ -121,6 +116,7 @@ def test_the_import_needs_no_key_and_reaches_no_provider(audit, monkeypatch):
     assert "Refused a connection to api.openai.com" in errors
 
 
+@pytest.mark.slow
 def test_the_applications_own_output_is_dropped(audit):
     noisy = """
 import logging, sys
@@ -136,6 +132,7 @@ def make_app():
     assert "NOISE" not in output + errors
 
 
+@pytest.mark.slow
 def test_prompts_replies_and_hosts_reach_the_application_and_the_test(audit):
     picky = """
 import json
@@ -181,7 +178,7 @@ def make_app():
         (NAIVE, "app.py:makeapp", "Did you mean 'make_app'?"),
         (NAIVE, "../other/app.py:make_app", "Run this in ../other, as app:make_app."),
         (NAIVE, "app:client", "cannot be called"),
-        (NAIVE, "app:complete", "The factory takes arguments"),
+        ("def make_app(a, b): pass", "app:make_app", "The factory takes arguments"),
         ("import missing", "app:make_app", "No module named 'missing'\") at app.py:1"),
         ("def broken(:", "app:make_app", "SyntaxError"),
         ("raise SystemExit(0)", "app:make_app", "SystemExit"),
@@ -209,10 +206,27 @@ def test_a_script_that_imports_its_neighbour_is_told_where_to_run(audit, project
     assert ("It is in scripts: run this there, on bot." in errors) == (wanted == "neighbour")
 
 
-def test_state_that_outlives_the_factory_is_named(audit):
-    status, _, errors = audit(CAREFUL + "import functools\nask = functools.cache(ask)")
+CACHING = CAREFUL + "import functools\nask = functools.cache(ask)\n"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "printed"), [("ask", "lambda: ask"), ("make_app", "make_app")])
+def test_state_at_module_level_needs_no_reset(audit, project, name, printed):
+    status, output, _ = audit(CACHING, factory=f"app:{name}")
+    assert status == 1
+    assert "ERROR no-recovery" in output
+    assert re.search(rf"verify\(\s+{printed},(?s:.*)isolate=True,", output)
+    project.makepyfile(test_found=code_in(output, "Findings"))
+    project.runpytest_subprocess("-k", "no_recovery").assert_outcomes(failed=1)
+
+
+def test_a_thread_that_starts_at_import_keeps_the_audit_in_one_process(audit):
+    worker = "import threading\nstop = threading.Event()\ndef work(): stop.wait()\n"
+    status, _, errors = audit(CACHING + worker + "threading.Thread(target=work).start()")
+    sys.modules["app"].stop.set()
     assert status == 2
     assert "State leaks between scenarios" in errors
+    assert re.search(r"shared one process.*app.py:\d+ in work", " ".join(errors.split()))
 
 
 @pytest.mark.parametrize(

@@ -6,9 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pytest_llmfault._checks.specs.backoff import Backoff, wait_range
-from pytest_llmfault._explore.audit import curves, dice
-from pytest_llmfault._explore.audit.limits import bisecting, find_limit
+from pytest_llmfault._audit.inference import curves
+from pytest_llmfault._audit.inference.limits import bisecting, find_limit
+from pytest_llmfault._audit.prober import pin_random
+from pytest_llmfault._specs.backoff import Backoff, wait_range
 
 backoffs = st.builds(
     lambda initial, factor, cap, spread: Backoff(initial, factor=factor, max=cap, **spread),
@@ -24,7 +25,7 @@ backoffs = st.builds(
 @pytest.mark.parametrize(("end", "drawn"), [("lowest", 2), ("highest", 7)])
 def test_loaded_dice_give_the_end_of_a_range(end, drawn):
     state = random.getstate()
-    dice.load(end)
+    pin_random(end)
     assert [random.uniform(2, 7) for _ in range(300)] == pytest.approx([drawn] * 300)
     assert len(random.sample(range(1000), 5)) == 5  # a draw that rejects still ends
     random.setstate(state)

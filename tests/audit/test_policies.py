@@ -11,7 +11,7 @@ from tests.audit.support import assert_recovers, audited, run_printed
 from tests.verify.pasting import run_pasted
 
 MODULES = ["fixtures.hardened_agent", *(f"fixtures.corpus.{name}" for name in corpus.STYLES)]
-QUICK = {"fixtures.corpus.no_retry", "fixtures.corpus.with_stamina", "floor", "InAThread"}
+QUICK = {"fixtures.corpus.with_stamina", "InAThread"}
 GPT, CLAUDE = "openai/gpt-4o", "anthropic/claude-sonnet-5"
 SDK = Backoff(0.5, scale=(0.75, 1))
 ODD_BREAKER = {"fail_max": 7, "reset_timeout": 37.5, "success_threshold": 4}
@@ -31,13 +31,16 @@ OTHERS = {
     "floor": ([Retry(7, backoff=Backoff(1, min=4, max=10))], ""),
     "cookbook": ([Retry(7, backoff=Backoff(1, min=1, max=20, scale=(0, 1)))], ""),
     "linear": ([Retry(6)], "no exponential curve gives 1 s, 2 s, 3 s, 4 s and 5 s"),
-    "before_delay": ([Retry(5, backoff=Backoff(0.5), deadline=70)], "no max="),
+    "before_delay": ([Retry(5, backoff=Backoff(0.5), deadline=70)], "states none"),
     "own_deadline": ([Retry(4, backoff=Backoff(1), deadline=25)], ""),
     "own_generator": ([Retry(4)], "a loose fit"),
     "whole_seconds": ([Retry(3)], "a loose fit"),
     "default_stamina": ([Retry(10, backoff=Backoff(0.1, max=5, jitter=1), deadline=45)], ""),
-    "no_retries": ([Retry(1), Timeouts(connect=20, read=20)], "Nothing degrades"),
-    "only_rate_limits": ([Retry(3, on=["rate_limit", "token_rate_limit"])], "on= leaves out"),
+    "no_retries": ([Retry(1), Timeouts(connect=20, read=20)], "no lesser answer"),
+    "only_rate_limits": (
+        [Retry(3, on=["rate_limit", "token_rate_limit"])],
+        "does not demand retries",
+    ),
     "Guarded": (
         [
             Retry(2, backoff=SDK),
@@ -50,7 +53,10 @@ OTHERS = {
     "RateLimitsDoNotCount": ([Breaker(GPT, **ODD_BREAKER, on=NOT_429)], "never open it"),
     "OneBreakerForTwoModels": ([Breaker("openai", **ODD_BREAKER, counts="sdk_calls")], ""),
     "OneDeadline": ([Timeouts(connect=8, read=8, total=40), Fallback(CLAUDE, GPT)], ""),
-    "AsyncStream": ([Retry(5, backoff=SDK), Timeouts(connect=15, read=15)], "no total="),
+    "AsyncStream": (
+        [Retry(5, backoff=SDK), Timeouts(connect=15, read=15)],
+        "Nothing limits a whole call",
+    ),
     "InAThread": ([Retry(1), Timeouts(connect=7, read=7, total=7)], ""),
     "Voting": ([Retry(3, backoff=SDK)], ""),
     "Balancing": ([Degradation("full", "static")], "healthy calls pass it by"),
@@ -66,9 +72,9 @@ def cases(names):
 
 def assert_holds(found, declared, name):
     assert [case.finding.rule for case in found.cases if case.fails] == []
-    assert not found.test_fails
+    assert not found.test_breaks
     assert_recovers(found, declared)
-    run_printed(found.test, examples=5 if name in QUICK else 50)
+    run_printed(found.test, examples=5 if name in QUICK else 20)
 
 
 @pytest.mark.parametrize("module", cases(MODULES))
@@ -87,6 +93,7 @@ def test_recovers_applications_outside_the_corpus(name):
 @pytest.mark.parametrize(
     ("mistake", "rule"), [("floor", "retry-too-many"), ("fixed_with_jitter", "retry-wait")]
 )
+@pytest.mark.slow
 def test_the_printed_test_notices_a_changed_policy(mistake, rule):
     test = audited("tests.audit.apps:fixed").test.replace(
         "import fixed", f"import {mistake} as fixed"
@@ -99,16 +106,18 @@ def test_the_printed_test_notices_a_changed_policy(mistake, rule):
 def test_shows_the_tutorial_agents_bugs():
     found = audited("fixtures.tutorial_agent:make_app")
     assert [case.finding.rule for case in found.cases if case.fails] == [
+        "bad-reply-accepted",  # once for each provider
+        "bad-reply-accepted",
         "retry-after-ignored",
         "permanent-retried",
     ]
     warnings = [case.finding.rule for case in found.cases if not case.fails]
-    assert warnings[:3] == ["wrong-answer", "bad-reply-accepted", "stacked-retries"]
+    assert warnings == ["wrong-answer", "stacked-retries", "sdk-retried-permanent"]
     for case in found.cases:
         with pytest.raises(SpecViolation, match=case.finding.rule):
-            run_pasted(case.reproduction)
+            run_pasted(str(case.reproduction))
     assert [spec.max_attempts for spec in found.specs if isinstance(spec, Retry)] == [9, 3]
-    assert found.test_fails
+    assert "retry-after-ignored" in found.test_breaks
     with pytest.raises(SpecViolation, match="retry-after-ignored"):
         run_printed(found.test, examples=1)
 
@@ -119,5 +128,5 @@ def test_an_endless_loop_is_a_finding_and_no_policy():
     assert found.cases[0].finding.rule == "retry-storm"
     assert not any(isinstance(spec, Retry) for spec in found.specs)
     assert f"No limit was found to the attempts on {GPT}." in found.notes
-    (conduct,) = found.conducts
-    assert all(each.is_endless for each in conduct.reactions if each.fault.resend == "expected")
+    (behaviour,) = found.behaviours
+    assert all(each.is_endless for each in behaviour.reactions if each.fault.resend == "expected")

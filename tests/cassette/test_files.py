@@ -13,7 +13,7 @@ import pytest
 import yaml
 
 from pytest_llmfault import LLMFault
-from pytest_llmfault._cassette import Cassette, limits, tapes
+from pytest_llmfault._cassette import Cassette, limits
 from pytest_llmfault._cassette.documents import read_document
 from pytest_llmfault._model.errors import HarnessError
 from pytest_llmfault._wire import Hosts, recognize
@@ -168,7 +168,7 @@ REFUSED = {
     "page.yaml": ("<html>Sign in</html>", "not a vcrpy cassette"),
     "image.yaml": (b"\x89PNG\r\n\x1a\n", "not UTF-8"),
     "latin-1.yaml": (as_yaml(said("a", "café")).encode("latin-1"), "not UTF-8"),
-    "conflict.yaml": (f"<<<<<<< HEAD\n{YAML}=======\n", "line 2"),
+    "conflict.yaml": (f"<<<<<<< HEAD\n{YAML}=======\n", "merge conflict at line 1"),
     "twice.yaml": (YAML + YAML, "'interactions' a second time"),
     "two-documents.yaml": (f"{YAML}---\n{YAML}", "2 YAML documents"),
     "cut.json": (JSON[:-40], "cut off"),
@@ -244,7 +244,10 @@ def test_a_missing_file_suggests_the_nearest_and_recording(tmp_path, name):
 
 def test_a_file_is_parsed_once_until_it_changes(cassette, monkeypatch):
     reads = []
-    monkeypatch.setattr(tapes, "read_document", lambda p: reads.append(p) or read_document(p))
+    monkeypatch.setattr(
+        "pytest_llmfault._cassette.cassette.read_document",
+        lambda p: reads.append(p) or read_document(p),
+    )
     path = cassette(said("a", "old"))
     assert replay(path, "a") + replay(path, "a") == ["old", "old"]
     assert len(reads) == 1

@@ -175,6 +175,13 @@ def test_embeddings_come_in_the_encoding_asked_for(cassette, recorded):
             assert answer.data[0].embedding == expected
 
 
+def test_embeddings_that_are_not_floats_are_played_as_recorded(cassette):
+    asked, url = {"model": "small", "input": "a"}, "https://api.openai.com/v1/embeddings"
+    recorded = {"data": [{"embedding": base64.b64encode(bytes([1, 2, 3, 4])).decode()}]}
+    with LLMFault(cassette=cassette(interaction(asked, json.dumps(recorded), url=url))):
+        assert httpx2.post(url, json=asked).json() == recorded
+
+
 def test_threads_each_get_a_recording_of_their_own(cassette):
     path = cassette(*(said("a", str(n)) for n in range(40)))
     with LLMFault(cassette=path, virtual_time=False), ThreadPoolExecutor(8) as pool:

@@ -20,7 +20,7 @@ from hypothesis import given, settings
 
 from pytest_llmfault import LLMFault, faults, strategies
 from pytest_llmfault._cassette.documents import read_document
-from pytest_llmfault._cassette.layouts import read_exchanges
+from pytest_llmfault._cassette.layouts import read_interactions
 from tests.sdks import httpx
 
 FOLDER = Path(__file__).parents[3] / "shared" / "cassettes"
@@ -34,7 +34,7 @@ def names():
     return [
         pytest.param(row["file"], marks=[pytest.mark.current_sdks] * ("responses" in row["api"]))
         for row in rows
-        if "bedrock" not in row["api"]
+        if "bedrock" not in row["api"]  # tests/frameworks replays it through boto3.
     ]
 
 
@@ -208,5 +208,5 @@ def test_a_streamed_recording_answers_a_plain_request():
 
 def test_gzipped_parallel_lists_are_read():
     path = FOLDER / "langchain-ai__langchain-aws" / "test_agent_loop[v1].yaml.gz"
-    reasons = [json.loads(one.body)["stopReason"] for one in read_exchanges(read_document(path))]
+    reasons = [json.loads(one.body)["stopReason"] for one in read_interactions(read_document(path))]
     assert reasons == ["tool_use", "end_turn"]

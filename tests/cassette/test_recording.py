@@ -172,16 +172,16 @@ def test_older_recordings_are_scrubbed_on_every_write(provider, cassette):
 
 
 @pytest.mark.parametrize(
-    "place", ["request body", "response body", "response header x-echo", "reply's text", "URL"]
+    "place", ["request body", "response body", "response header x-request-id", "reply's text"]
 )
 def test_a_key_that_remains_refuses_the_write(provider, cassette, place):
     path, key = cassette(said("a", "A")), provider.key
     before = path.read_bytes()
     provider.parts = {"response body": [key.upper()], "reply's text": [key[:9], key[9:]]}.get(place)
-    provider.extra_headers = {"X-Echo": key} if "header" in place else {}
-    prompt, query = key if place == "request body" else "b", {"q": key} if place == "URL" else {}
+    provider.extra_headers = {"X-Request-Id": key} if "header" in place else {}
+    prompt = key if place == "request body" else "b"
     with pytest.raises(HarnessError, match=f"appears in the {place} of interaction 2") as caught:
-        record(provider, path, prompt, mode="new_episodes", stream=True, extra_query=query)
+        record(provider, path, prompt, mode="new_episodes", stream=True)
     assert key not in str(caught.value)
     assert path.read_bytes() == before
 

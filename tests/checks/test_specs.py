@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from pytest_llmfault import specs
-from pytest_llmfault._checks import Spec, all_rules
+from pytest_llmfault._specs import Spec, all_rules
 from tests.checks.apps import found, gpt
 
 
@@ -74,9 +74,11 @@ def test_ignoring_a_cause_shows_what_follows_from_it(llmfault):
 def test_rule_ids_begin_with_their_spec_and_name_real_causes():
     for kind in Spec.__subclasses__():
         assert all(rule.id.startswith(f"{kind.__name__.lower()}-") for rule in kind.rules)
-    assert {cause for rule in all_rules().values() for cause in rule.follows_from} <= {*all_rules()}
+    causes = {cause.rule for rule in all_rules().values() for cause in rule.explained_by}
+    assert causes <= {*all_rules()}
 
 
 def test_every_rule_is_in_the_reference():
-    page = (Path(__file__).parents[2] / "docs" / "rules.md").read_text()
+    docs = Path(__file__).parents[2] / "docs"
+    page = "".join(path.read_text() for path in (docs / "rules.md", *docs.glob("specs/*.md")))
     assert [rule for rule in all_rules() if f"`{rule}`" not in page] == []

@@ -46,14 +46,22 @@ def test_a_shortened_prompt_is_a_new_step(llmfault):
 
 @pytest.mark.parametrize("failures", [1, 3])
 def test_a_batch_of_one_prompt_holds_no_retry(llmfault, failures):
+    def batch():
+        return [chain(gpt, sorry)("hi") for _ in range(3)]
+
+    llmfault.run(batch)
     llmfault.inject(faults.bad_request(times=failures))
-    llmfault.run(lambda: [chain(gpt, sorry)("hi") for _ in range(3)])
+    llmfault.run(batch)
     assert found(llmfault) == []
 
 
 def test_a_batch_that_runs_the_chain_for_each_item_holds_no_retry(llmfault):
+    def batch():
+        return [chain(retrying(gpt), claude, sorry)("hi") for _ in range(2)]
+
+    llmfault.run(batch)
     llmfault.outage(faults.rate_limit(retry_after=7))
-    llmfault.run(lambda: [chain(retrying(gpt), claude, sorry)("hi") for _ in range(2)])
+    llmfault.run(batch)
     assert found(llmfault, specs.Retry(3, target="openai")) == []
 
 
@@ -117,17 +125,17 @@ def test_a_request_left_in_a_thread_was_given_up(llmfault):
 
 
 REBUILT = {
-    "the time": (lambda: {"instructions": f"It is {datetime.now():%H:%M:%S}."}, True),
-    "a trace id": (lambda: {"user": str(uuid.uuid4())}, True),
-    "metadata": (lambda: {"metadata": {"at": str(random.random())}}, True),
-    "an option": (lambda: {"max_output_tokens": 100 + int(time.monotonic()) % 100}, False),
+    "the time": lambda: {"instructions": f"It is {datetime.now():%H:%M:%S}."},
+    "a trace id": lambda: {"user": str(uuid.uuid4())},
+    "metadata": lambda: {"metadata": {"at": str(random.random())}},
+    "an option": lambda: {"max_output_tokens": 100 + int(time.monotonic()) % 100},
 }
 
 
 @pytest.mark.current_sdks
 @pytest.mark.parametrize("wait", [0, 2])
-@pytest.mark.parametrize(("extras", "is_retry"), REBUILT.values(), ids=REBUILT)
-def test_a_body_that_is_built_anew_for_each_try(llmfault, extras, is_retry, wait):
+@pytest.mark.parametrize("extras", REBUILT.values(), ids=REBUILT)
+def test_a_body_that_is_built_anew_for_each_try(llmfault, extras, wait):
     client = openai.OpenAI(max_retries=0)
 
     def ask(prompt):
@@ -136,5 +144,4 @@ def test_a_body_that_is_built_anew_for_each_try(llmfault, extras, is_retry, wait
 
     llmfault.inject(faults.rate_limit(retry_after=30))
     llmfault.run(retrying(ask, [wait], obey=False), "hi")
-    # Sent at once, it may as well be the next item of a batch.
-    assert found(llmfault) == ["retry-after-ignored"] * bool(is_retry and wait)
+    assert found(llmfault) == ["retry-after-ignored"]

@@ -9,7 +9,7 @@ import pytest
 
 from pytest_llmfault import faults
 from pytest_llmfault._cli import main
-from pytest_llmfault._cli.fault_syntax import parse_fault
+from pytest_llmfault._cli.arguments import parse_fault
 from pytest_llmfault._model.catalogue import KINDS, plain_faults
 
 

@@ -1,6 +1,15 @@
+import textwrap
+
 import pytest
 
 from pytest_llmfault._clock import SimulatedClock, waits, watchdog
+
+PRELUDE = """
+from pytest_llmfault._clock import SimulatedClock, real_monotonic, real_sleep
+
+def make_clock():
+    return SimulatedClock(on_error=print, on_blocked_loop=print)
+"""
 
 
 @pytest.fixture
@@ -33,4 +42,19 @@ def impatient(monkeypatch):
     """Shorten the real seconds after which being stuck is an error."""
     monkeypatch.setattr(watchdog, "STALL_BLOCKED", 0.3)
     monkeypatch.setattr(watchdog, "STALL_COMPUTING", 0.3)
+    monkeypatch.setattr(watchdog, "STALL_POLLING", 0.45)
+    monkeypatch.setattr(watchdog, "TURN", 0.2)
+    monkeypatch.setattr(watchdog, "IDLE_FOR_SLEEPS", 0.1)
+    monkeypatch.setattr(watchdog, "IDLE_FOR_TIMEOUTS", 0.2)
+    monkeypatch.setattr(watchdog, "_idled", {})
     monkeypatch.setattr(waits, "_SPIN_SECONDS", 0.05)
+
+
+@pytest.fixture
+def run_script(pytester):
+    def run(source):
+        result = pytester.runpython(pytester.makepyfile(PRELUDE + textwrap.dedent(source)))
+        assert (result.ret, result.errlines) == (0, [])
+        return result.outlines
+
+    return run

@@ -14,12 +14,6 @@ FREEZERS = {
     "freezegun": lambda: freezegun.freeze_time(INSTANT, ignore=["openai", "anthropic", "litellm"]),
     "time-machine": lambda: time_machine.travel(INSTANT, tick=False),
 }
-PRELUDE = """
-from pytest_llmfault._clock import SimulatedClock, real_monotonic, real_sleep
-
-def make_clock():
-    return SimulatedClock(on_error=print, on_blocked_loop=print)
-"""
 
 
 @pytest.mark.parametrize("freezer", FREEZERS.values(), ids=FREEZERS)
@@ -45,16 +39,6 @@ def test_time_machine_may_outlast_the_clock(make_clock):
         time.sleep(60)
     assert time.time() == INSTANT.timestamp() + 60
     travel.stop()
-
-
-@pytest.fixture
-def run_script(pytester):
-    def run(source):
-        result = pytester.runpython(pytester.makepyfile(PRELUDE + textwrap.dedent(source)))
-        assert (result.ret, result.errlines) == (0, [])
-        return result.outlines
-
-    return run
 
 
 def test_functions_bound_before_the_first_clock(run_script):
@@ -186,7 +170,8 @@ def test_ctrl_c_interrupts_every_wait(run_script):
 
 def test_pytest_and_hypothesis_see_real_time(pytester):
     pytester.makeconftest(
-        PRELUDE
+        "from pytest_llmfault._clock import SimulatedClock, real_monotonic, real_sleep\n"
+        "make_clock = lambda: SimulatedClock(on_error=print, on_blocked_loop=print)"
         + textwrap.dedent("""
         import pytest
 

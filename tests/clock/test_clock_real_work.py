@@ -202,9 +202,10 @@ def test_a_sleep_ends_while_another_thread_waits_for_its_transaction(clock, tmp_
 
 def test_short_sleeps_do_not_hide_a_stall(clock, errors, monkeypatch):
     monkeypatch.setattr(watchdog, "STALL_BLOCKED", 1.5)
+    monkeypatch.setattr(watchdog, "STALL_POLLING", 1.5)
     left, right = socket.socketpair()
     with left, right:
-        threading.Thread(target=left.recv, args=[1]).start()
+        ThreadPoolExecutor().submit(left.recv, 1)
         with pytest.raises(Aborted):
             [time.sleep(0.1) for _ in range(20)]
         right.sendall(b"x")

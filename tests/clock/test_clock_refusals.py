@@ -1,6 +1,7 @@
 """What cannot be simulated is reported, and unwound."""
 
 import asyncio
+import multiprocessing
 import socket
 import threading
 import time
@@ -111,7 +112,7 @@ def test_unknown_wait_in_a_thread(impatient, refused, sockets):
         sockets[0].recv(1)
 
     threading.Thread(target=listen).start()
-    refused(time.sleep, 1, cause="listen")
+    refused(threading.Event().wait, 1, cause="listen")
 
 
 def test_unknown_wait_in_the_test_thread(impatient, refused, sockets):
@@ -140,3 +141,7 @@ def test_long_runs_that_get_somewhere_are_no_runaway(clock, monkeypatch):
     threading.Thread(target=lambda: [time.sleep(3600) for _ in range(200)]).start()
     clock.advance(200 * 3600)
     assert clock.now == 400 * 3600
+
+
+def test_a_lock_of_multiprocessing_is_named(impatient, refused):
+    refused(lambda: multiprocessing.Event().wait(3), cause="timeouts are not simulated")

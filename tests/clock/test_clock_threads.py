@@ -1,5 +1,6 @@
 """Threads and executors in simulated time."""
 
+import contextlib
 import contextvars
 import multiprocessing.pool
 import queue
@@ -152,6 +153,32 @@ def test_an_older_worker_is_adopted_when_woken(make_clock):
         assert clock.now == 20
     jobs.put(None)
     worker.join()
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_workers_that_an_earlier_clock_started_still_take_turns(make_clock, is_nested):
+    """anyio keeps such workers, and runs a service's plain functions on them."""
+    inboxes, done = [queue.Queue() for _ in range(3)], queue.Queue()
+
+    def work(number):
+        while inboxes[number].get():
+            real_sleep(0.02 * (2 - number))
+            done.put(number)
+
+    with contextlib.ExitStack() as first:
+        first.enter_context(make_clock())
+        workers = [start(work, number) for number in range(3)]
+        time.sleep(1)
+        if not is_nested:
+            first.close()
+        for _ in range(2):
+            with make_clock():
+                for inbox in inboxes:
+                    inbox.put(True)
+                assert [done.get() for _ in inboxes] == [0, 1, 2]
+    for inbox, worker in zip(inboxes, workers, strict=True):
+        inbox.put(False)
+        worker.join()
 
 
 def test_an_older_thread_keeps_real_time_until_it_makes_a_request(make_clock):

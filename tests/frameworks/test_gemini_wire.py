@@ -29,7 +29,6 @@ STATUSES = {
     "gateway_timeout": 504,
     "context_overflow": 400,
     "request_too_large": 413,
-    "content_filter": 400,
     "auth_error": 400,
     "permission_denied": 403,
     "bad_request": 400,
@@ -214,3 +213,9 @@ def test_replies_validate_against_the_sdks_types(stream, call_tool):
     response = healthy(request_for("gemini", stream=stream, with_tools=True), call_tool=call_tool)
     for document in events_of(response) if stream else [json.loads(body_of(response))]:
         assert genai.types.GenerateContentResponse.model_validate(document).candidates
+
+
+def test_a_blocked_prompt_is_a_200(harness, ask):
+    harness.inject("content_filter")
+    (reply,) = ask()
+    assert (reply.text, bool(reply.prompt_feedback.block_reason)) == (None, True)

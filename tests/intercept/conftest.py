@@ -7,7 +7,7 @@ import ssl
 import pytest
 import trustme
 
-from pytest_llmfault._model.project import projects
+from pytest_llmfault._simulation.project import current_project
 from tests import loopback
 
 
@@ -65,7 +65,7 @@ def provider(_running_servers, monkeypatch):
     """A second server, registered as a provider's host."""
     provider = _running_servers[1]
     provider.seen.clear()
-    monkeypatch.setattr(projects[-1], "hosts", {provider.host: "openai"})
+    monkeypatch.setitem(current_project().hosts, provider.host, "openai")
     return provider
 
 

@@ -19,7 +19,8 @@ STACKS = {
 
 @pytest.mark.parametrize("stack", STACKS)
 def test_a_providers_host_is_refused_even_if_the_error_is_swallowed(provider, stack):
-    refused = pytest.raises(AssertionError, match=f"{provider.host}.* not intercepted")
+    cause = "not one that can be simulated" if stack == "requests" else "not intercepted"
+    refused = pytest.raises(AssertionError, match=f"{provider.host}.* {cause}")
     with refused, LLMFault(), contextlib.suppress(Exception):
         STACKS[stack](provider)
     assert provider.seen == []

@@ -15,7 +15,7 @@ import websockets.asyncio.client
 import websockets.sync.client
 
 from pytest_llmfault import LLMFault
-from pytest_llmfault._model.project import projects
+from pytest_llmfault._simulation.project import current_project
 from tests.sdks import achat, chat, httpx, user
 
 BODY = {"model": "gpt-4o", "messages": user("Hi")}
@@ -69,7 +69,7 @@ def test_requests_through_a_proxy(server, provider):
 
 @pytest.mark.parametrize("client", ["requests", "websockets", "async websockets"])
 def test_tls_through_a_tunnel(server, monkeypatch, client):
-    monkeypatch.setattr(projects[-1], "hosts", {"localhost": "openai"})
+    monkeypatch.setitem(current_project().hosts, "localhost", "openai")
     host, context = f"localhost:{server.server_port}", ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 
     async def connect():

@@ -141,3 +141,29 @@ async def test_aload_against_a_limit(llmfault):
 def test_an_impossible_load_is_named(llmfault, bad):
     with pytest.raises((TypeError, ValueError), match=next(iter(bad))):
         llmfault.load(chat, **{"clients": 1, **bad})
+
+
+def test_tokens_by_model(llmfault):
+    llmfault.inject("ok", "ok", "unavailable")
+    for prompt in "abc":
+        llmfault.run(with_fallback, prompt)
+    metrics = llmfault.history.metrics()
+    spent = [a.reply.usage for a in llmfault.history.attempts if a.reply]
+    first, second, third = (usage.input_tokens + usage.output_tokens for usage in spent)
+    expected = [("openai/gpt-4o", first + second), ("anthropic/claude-x", third)]
+    assert list(metrics.tokens_by_model.items()) == expected
+    assert metrics.tokens == first + second + third
+    assert f"tokens by model  openai/gpt-4o {first + second}, anthropic/" in str(metrics)
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_load_reads_the_tier_from_each_result(llmfault, is_async):
+    def ask(prompt):
+        return {"text": chat(prompt), "tier": "reduced" if "client 1" in prompt else "full"}
+
+    load = (lambda *a, **k: asyncio.run(llmfault.aload(*a, **k))) if is_async else llmfault.load
+    metrics = load(ask, clients=4, tier=lambda result: result["tier"])
+    assert metrics.tiers == {"full": 0.75, "reduced": 0.25}
+    with pytest.raises(TypeError, match="tier"):
+        load(ask, clients=4, tier="full")
+    assert len(llmfault.history.calls) == 4

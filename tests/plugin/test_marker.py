@@ -1,5 +1,7 @@
 """The marker and the fixture, through pytest itself."""
 
+import gc
+
 import pytest
 
 from tests.sdks import chat
@@ -55,6 +57,7 @@ def test_without_the_fixture():
 
 
 def test_markers_stack_and_the_closest_option_wins(run):
+    gc.collect()  # The garbage of earlier tests must not warn during the run.
     run(STACKED, "--strict-markers", "-W", "error").assert_outcomes(passed=3)
 
 
@@ -138,6 +141,7 @@ def test_it(llmfault):
 
 
 def test_warnings_are_listed_and_do_not_fail(run):
+    gc.collect()  # The garbage of earlier tests must not warn during the run.
     result = run(WARNS, "-W", "error")
     result.assert_outcomes(passed=1, warnings=1)
     result.stdout.fnmatch_lines(["*ResilienceWarning: sdk-retried-permanent*"])

@@ -11,7 +11,8 @@ import openai
 import pybreaker
 
 from pytest_llmfault import LLMFault, SpecViolation, faults
-from pytest_llmfault._reports.document import Code, Exhibit, Section, Table, build_report
+from pytest_llmfault._reports.document import Code, Section, Table, build_report
+from pytest_llmfault._reports.entries import ShownRun
 from tests.sdks import achat, chat, claude
 
 SAMPLE = Path(__file__).with_name("report-v1.json")
@@ -30,7 +31,7 @@ def exhibit(title, play, reproduction=""):
             findings = llmfault.check()
         except SpecViolation as violation:
             findings = violation.findings
-    return Exhibit(title, llmfault._record(), findings, reproduction)
+    return ShownRun(title, llmfault._simulation.provider.record(), findings, reproduction)
 
 
 def impatient(llmfault, prompt="Hi"):
@@ -102,3 +103,17 @@ def everything():
     ]
     blocks = ["A paragraph.", Table(["Fault", "Attempts"], [["hang", "2"]]), Code("specs.Retry(2)")]
     return build_report("sample", exhibits, [Section("What it did", blocks)])
+
+
+def ranked():
+    """Findings whose ids, levels and impacts each give another order."""
+    document = sample()
+    kinds = [
+        ("a-low", "error", "low"),
+        ("b-medium", "error", "medium"),
+        ("z-high", "error", "high"),
+        ("y-high", "warning", "high"),
+    ]
+    first = document["findings"][0] | {"owner": "application"}
+    findings = [first | {"rule": r, "level": level, "impact": i} for r, level, i in kinds]
+    return document | {"findings": findings}

@@ -8,7 +8,7 @@ from pytest_llmfault import faults
 from pytest_llmfault._reports.document import Report, build_report
 from pytest_llmfault._reports.entries import entry_data
 from pytest_llmfault._reports.fault_table import Tally
-from pytest_llmfault._reports.masking import Mask
+from pytest_llmfault._safety.text import Mask
 from tests.reports import support
 from tests.reports.support import exhibit
 from tests.sdks import chat

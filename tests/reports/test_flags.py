@@ -264,3 +264,34 @@ def test_xdist_changes_no_byte(project):
     serial = outputs()
     assert serial[0].count("retry-after-ignored") == 1
     assert outputs("-n2", "--dist=loadgroup") == serial
+
+
+@pytest.mark.parametrize("flags", [[], ["-n", "1"]], ids=["alone", "xdist"])
+@pytest.mark.slow
+def test_a_test_that_is_rerun_counts_once_as_it_ended(project, flags):
+    code = """
+tries = []
+
+def test_flaky(llmfault):
+    tries.append(chat())
+    assert len(tries) == 2
+
+def test_broken(llmfault):
+    assert not chat()
+"""
+    _, document = run(project, code, "--reruns=1", *flags)
+    outcomes = {test["id"].partition("::")[2]: test["outcome"] for test in document["tests"]}
+    assert outcomes == {"test_flaky": "passed", "test_broken": "failed"}
+    assert (document["summary"]["tests"], document["summary"]["failed"]) == (2, 1)
+
+
+def test_a_failed_write_leaves_the_previous_report(project, monkeypatch):
+    def full(descriptor):
+        raise OSError(28, "No space left on device")
+
+    code = "def test_one(llmfault): chat()"
+    _, before = run(project, code)
+    monkeypatch.setattr("os.fsync", full)
+    result, after = run(project, code.replace("one", "two"))
+    result.stdout.fnmatch_lines(["Cannot write *report.json: No space left on device"])
+    assert (after, len(list((project.path / "out").iterdir()))) == (before, 1)

@@ -5,12 +5,12 @@ from pathlib import Path
 
 import pytest
 
-from pytest_llmfault._reports.json_text import to_json
+from pytest_llmfault._reports.history_data import to_json
 from pytest_llmfault._reports.terminal import to_lines
 from tests.reports.support import everything, sample
 
 # The keys of these objects are data.
-MAPS = ("tested", "tiers", "fields")
+MAPS = ("tested", "tiers", "tokens_by_model", "fields")
 
 
 @pytest.fixture(scope="module")
@@ -33,7 +33,9 @@ def test_no_field_of_version_1_has_gone_or_changed_its_type(fresh):
 
 
 def test_every_field_is_documented(fresh):
-    manual = (Path(__file__).parents[2] / "docs" / "reports.md").read_text(encoding="utf-8")
+    docs = Path(__file__).parents[2] / "docs"
+    manual = (docs / "reports.md").read_text("utf-8")
+    manual += (docs / "load.md").read_text("utf-8").partition("## Metrics")[2]
     names = {name for path, _ in shape(fresh) for name in path} - {"*"}
     assert sorted(name for name in names if f"`{name}`" not in manual) == []
 

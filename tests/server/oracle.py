@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 
 from pytest_llmfault import LLMFault, faults
-from pytest_llmfault._checks.analysis.attempts import fault_met
+from pytest_llmfault._analysis.attempts import fault_met
 from pytest_llmfault._model.catalogue import plain_faults
 
 SHORT, LONG = 0.5, 60

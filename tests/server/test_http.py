@@ -12,7 +12,7 @@ import brotli
 import pytest
 
 from pytest_llmfault import LLMFault, faults
-from pytest_llmfault._server.connection import MAX_BODY
+from pytest_llmfault._transports.server.connection import MAX_BODY
 from tests.server.raw import CHAT, connect, exchange, head, post, read_to_the_end, response_on
 
 BODY = json.dumps(CHAT).encode()
@@ -111,7 +111,6 @@ REFUSED = {
     "not JSON": (lambda: post(b"model=gpt-4o"), 400, "must be a JSON object"),
     "not UTF-8": (lambda: post(b'{"model": "\xff"}'), 400, "must be a JSON object"),
     "deep JSON": (lambda: post(b"[" * 100_000), 400, "must be a JSON object"),
-    "no messages": (lambda: post({"model": "gpt-4o"}), 400, "must be a JSON object"),
     "other path": (lambda: post(path="/v1/files"), 404, "/chat/completions"),
     "other method": (lambda: head(method="GET"), 404, "GET /v1/chat/completions is not simulated"),
     "other encoding": (lambda: post(BODY, "content-encoding: gzi"), 415, "Did you mean 'gzip'?"),

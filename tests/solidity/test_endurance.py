@@ -128,7 +128,8 @@ def test_fuzzed(llmfault, n):
 def test_five_thousand_mixed_tests(project, workers):
     project.makeconftest(CONFTEST)
     project.makepyfile(test_mixed=SUITE)
-    result = project.runpytest_subprocess("-n", workers, "-q", "--tb=line")
+    # pytest-rerunfailures keeps a thread of its own, which would pass for one that we had left.
+    result = project.runpytest_subprocess("-n", workers, "-q", "--tb=line", "-pno:rerunfailures")
     result.assert_outcomes(passed=3760, xfailed=1240)
     reports = [json.loads(path.read_text()) for path in project.path.glob("left-*.json")]
     assert len(reports) == max(1, int(workers))
@@ -162,6 +163,9 @@ def test_verify(llmfault):
 """
 
 
+# A signal can land anywhere. pytest crashes if that is an instruction with no line, and an SDK's
+# half-built client prints a traceback when it is collected.
+@pytest.mark.flaky(reruns=4, only_rerun=["tb_lineno", "Traceback"])
 @pytest.mark.parametrize("test", ["test_fuzz", "test_verify"])
 def test_ctrl_c(project, test):
     project.makepyfile(INTERRUPTED)

@@ -35,6 +35,7 @@ FOR_ANTHROPIC = {
     "time, openai": "time, anthropic",
     "openai.OpenAI(": "anthropic.Anthropic(",
     "chat.completions.create(": "messages.create(max_tokens=99, ",
+    "gpt-4o": "claude-sonnet-5",
     "choices[0].message.content": "content[0].text",
 }
 
@@ -60,7 +61,7 @@ def test_in_a_clean_environment(tmp_path, monkeypatch, source, sdk):
     uv("venv", "--python", sys.executable, "env", cwd=tmp_path)
     uv("pip", "install", "--python", "env", f"pytest-llmfault[{sdk}] @ {location}", cwd=tmp_path)
     [packages] = tmp_path.glob("env/lib/*/site-packages")
-    others = {"freezegun", "respx", *APPS} - {sdk}
+    others = {"freezegun", "respx", "vcr", *APPS} - {sdk}
     assert [name for name in others if (packages / name).exists()] == []
     assert (packages / "pytest_llmfault" / "py.typed").exists()
     offline = (ROOT / "tests" / "offline.py").read_text()

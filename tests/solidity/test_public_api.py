@@ -13,22 +13,23 @@ from pathlib import Path
 import pytest
 
 import pytest_llmfault
-from pytest_llmfault import LLMFault, _cli, faults, specs, strategies
-from pytest_llmfault._checks import all_rules
-from pytest_llmfault._checks.metrics import Metrics
+from pytest_llmfault import LLMFault, faults, specs, strategies
+from pytest_llmfault._analysis.metrics import Metrics
+from pytest_llmfault._cli.arguments import build_parser
 from pytest_llmfault._clock import Clock
-from pytest_llmfault._explore.coverage import Coverage
 from pytest_llmfault._harness.history import History
 from pytest_llmfault._harness.serving import Served
 from pytest_llmfault._model.catalogue import KINDS, plain_faults
 from pytest_llmfault._plugin import configuration
+from pytest_llmfault._specs import all_rules
+from pytest_llmfault._verify.conclusion import Coverage
 
 PINNED = Path(__file__).with_name("public_api.txt")
 # Values that users read but never build, each with the attributes that the manual promises.
 READ_ONLY = {
     "_model.events.Attempt": "number provider host model api stream request fault status started"
     " ended outcome timeouts sdk_retry",
-    "_model.events.Call": "result error value attempts duration started ended",
+    "_model.events.Call": "result error value attempts duration started ended cancelled_at",
     "_model.events.ToolRun": "name arguments fault started ended outcome value error",
     "_model.errors.Finding": "rule level message attempts expected observed fix",
     "_model.faults.Fault": "kind severity resend times retry_after",
@@ -89,9 +90,9 @@ def public_api():
             yield signature(f"{module.__name__.split('.')[-1]}.{name}", getattr(module, name))
     yield from (f"rule {rule.id}: {rule.level}" for rule in all_rules().values())
     options = Options()
-    configuration.add_options(options)
+    configuration.pytest_addoption(options)
     yield from options.seen
-    yield from flags(_cli._parser(), "llmfault")
+    yield from flags(build_parser(), "llmfault")
 
 
 def test_the_api_is_as_pinned():

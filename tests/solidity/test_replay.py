@@ -25,7 +25,13 @@ async def as_tasks(prompt):
 
 @pytest.mark.parametrize(
     "make_app",
-    [hardened_agent.make_app, tutorial_agent.make_app, lambda: on_threads, lambda: as_tasks],
+    [
+        hardened_agent.make_app,
+        tutorial_agent.make_app,
+        lambda: on_threads,
+        # Older SDKs use anyio's workers, which an earlier test may have started outside any clock.
+        pytest.param(lambda: as_tasks, marks=pytest.mark.current_sdks),
+    ],
     ids=["hardened", "tutorial", "threads", "tasks"],
 )
 @settings(max_examples=15, deadline=None, derandomize=True, database=None)

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from pytest_llmfault._explore.baseline import MAX_BYTES, BadBaseline, Baseline
+from pytest_llmfault._reports.baseline import MAX_BYTES, BadBaseline, Baseline
 
 USE = ("--llmfault-baseline=known.json",)
 UPDATE = (*USE, "--llmfault-update-baseline")
@@ -13,13 +13,15 @@ ENTRY = {
     "code": "return ask(prompt).upper()",
     "rule": "unexpected-error",
     "error": "AttributeError",
+    "found_by": "sweep",
+    "callers": [],
     "faults": ["refusal"],
     "test": "test_it.py::test_a",
 }
 
 
 def document(*entries):
-    return json.dumps({"llmfault_baseline": 1, "findings": entries}, indent=2) + "\n"
+    return json.dumps({"llmfault_baseline": 2, "findings": entries}, indent=2) + "\n"
 
 
 @pytest.fixture
@@ -101,7 +103,9 @@ BAD = {
     "some other file": "[]",
     "Git LFS": "version https://git-lfs.github.com/spec/v1\n",
     "merge conflict": "{\n<<<<<<< HEAD\n",
-    "version 2": '{"llmfault_baseline": 2}',
+    "version 3": '{"llmfault_baseline": 3}',
+    "'callers' must be a list": document({**ENTRY, "callers": "app.py::ask"}),
+    "Did you mean 'verify'": document({**ENTRY, "found_by": "verfy"}),
     "nested too deeply": "[" * 200_000,
     "larger than the limit": " " * (MAX_BYTES + 1),
     "finding 2: 'faults' must be a list": document(ENTRY, {**ENTRY, "faults": "refusal"}),

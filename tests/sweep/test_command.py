@@ -47,6 +47,8 @@ def cases(path):
         (["--llmfault-sweep", "transient"], "*took the path 'transient'*"),
         (["--llmfault-sweep=rate_limt"], "*Did you mean 'rate_limit'?"),
         (["--llmfault-sweep="], "*Unknown fault kind ''*"),
+        (["--llmfault-sweep", "--llmfault-min-swept=101"], "*must be from 0 to 100."),
+        (["--llmfault-sweep", "--llmfault-fail-on=hihg"], "*invalid choice: 'hihg'*"),
         (["--llmfault-sweep=crash"], "*'crash' cannot be swept*"),
         (["--llmfault-sweep", "--llmfault-update-baseline"], "*needs*--llmfault-baseline=FILE."),
         (["--llmfault-sweep", "--llmfault-baseline=b.json"], "*b.json*does not exist*"),
@@ -64,6 +66,44 @@ def test_a_sweep_of_nothing_does_not_pass(sweep):
     result = sweep("def test_it(): pass", "all")
     result.stdout.fnmatch_lines(["Nothing was swept*"])
     assert result.ret == pytest.ExitCode.NO_TESTS_COLLECTED
+
+
+@pytest.mark.parametrize(("impact", "failed"), [("low", 2), ("medium", 1), ("high", 0)])
+def test_only_a_finding_of_the_chosen_impact_fails(sweep, impact, failed):
+    tests = "def test_low(): app.crash()\ndef test_medium(): app.ask()"
+    app = "def crash(): return len(ask())"
+    result = sweep(tests, "refusal,max_tokens", f"--llmfault-fail-on={impact}", app=app)
+    result.assert_outcomes(passed=2, failed=failed)
+    assert result.ret == bool(failed)
+    assert summary(result).index("bad-reply-accepted") < summary(result).index("unexpected-error")
+
+
+LEFT_OUT = """
+seen = set()
+def test_fine(): app.ask()
+@pytest.mark.parametrize("n", range(3))
+def test_once(n):
+    app.ask()
+    assert n not in seen, "again"
+    seen.add(n)
+"""
+
+
+def test_what_was_left_out_shows_its_line_and_can_fail_the_run(sweep, monkeypatch):
+    monkeypatch.setattr("pytest_llmfault._sweep.text._MAX_NAMED", 2)
+    result = sweep(LEFT_OUT, "auth_error", "--llmfault-min-swept=25")
+    result.stdout.fnmatch_lines(
+        [
+            '    It failed at test_it.py:*: assert n not in seen, "again"',
+            "  Add -v to see the whole list of 3.",
+            "The sweep included 1 of the 4 passing tests that asked a model (25%).",
+        ]
+    )
+    assert result.ret == 0
+    result = sweep(LEFT_OUT, "auth_error", "--llmfault-min-swept=26", "-v")
+    assert summary(result).count("It failed at") == 3
+    assert "The run fails, because --llmfault-min-swept asks for 26%." in summary(result)
+    assert result.ret == 1
 
 
 def test_collecting_is_not_sweeping(sweep):
@@ -87,7 +127,7 @@ def test_progress_junit_and_the_command_to_rerun(sweep, project):
 
 def test_the_command_to_rerun_works_without_a_key_in_a_parameter(sweep):
     tests = "@pytest.mark.parametrize('p', ['sk-' + 'a1' * 12])\ndef test_it(p): app.shout(p)"
-    result = sweep(tests, "refusal")
+    result = sweep(tests, "refusal", "-v")
     assert "Rerun:  pytest test_it.py::test_it --llmfault-sweep=refusal" in summary(result)
 
 
@@ -114,7 +154,9 @@ def test_xdist_gives_the_same(project, write):
 @pytest.mark.slow
 def test_the_command_to_rerun_leaves_out_xdists_group(project, write):
     write("@pytest.mark.xdist_group('db')\ndef test_bug(): app.shout()")
-    result = project.runpytest_subprocess("--llmfault-sweep=refusal", "-n1", "--dist=loadgroup")
+    result = project.runpytest_subprocess(
+        "--llmfault-sweep=refusal", "-n1", "--dist=loadgroup", "-v"
+    )
     assert "Rerun:  pytest test_it.py::test_bug --llmfault-sweep=refusal" in summary(result)
     assert "cut short" not in summary(result)
 
@@ -125,8 +167,8 @@ def test_the_sample_suite(project):
     result = project.runpytest("suite/test_tutorial.py", "--llmfault-sweep")
     result.stdout.fnmatch_lines(
         [
-            "*tutorial_agent.py:* in ask_openai: permanent-retried, in 2 tests",
-            "*tutorial_agent.py:* in ask_openai: retry-after-ignored, in 2 tests",
+            "*tutorial_agent.py:* in ask_openai: permanent-retried, in 1 test",
+            "*tutorial_agent.py:* in ask_openai: retry-after-ignored, in 1 test",
         ]
     )
     result = project.runpytest("suite/test_hardened.py", "--llmfault-sweep")

@@ -1,5 +1,7 @@
 """Which tests are rerun, and what a rerun may not touch."""
 
+import sys
+
 import pytest
 
 from tests.loopback import loopback_server
@@ -68,6 +70,44 @@ async def raw(url):
         result = sweep(tests, "server_error", app=app)
     result.stdout.fnmatch_lines(["app.py:* in raw: unexpected-error (KeyError), in 1 test"])
     assert len(server.seen) == 1
+
+
+def test_a_reply_takes_some_time_unless_the_test_keeps_simulated_time(sweep):
+    tests = """
+def test_duration():
+    start = time.perf_counter()
+    app.ask()
+    assert time.perf_counter() - start > 0
+def test_exact(llmfault):
+    assert llmfault.run(app.ask).duration == 0
+"""
+    sweep(tests, "auth_error").stdout.fnmatch_lines(["2 tests swept in 4 runs*"])
+
+
+def test_a_test_of_a_recorded_error_is_swept(sweep):
+    tests = """
+def test_it():
+    with pytest.raises(openai.BadRequestError):
+        app.shout(handler=lambda request: httpx.Response(400, json={}))
+"""
+    app = "def shout(**options): return ask(**options).upper()"
+    result = sweep(tests, "refusal", app=app)
+    result.stdout.fnmatch_lines(["app.py:* in shout: unexpected-error (AttributeError), in 1 test"])
+
+
+def test_the_tracer_of_a_debugger_or_of_coverage_is_put_back(sweep):
+    def tracer(frame, event, arg):
+        return None
+
+    before = sys.gettrace()
+    sys.settrace(tracer)
+    try:
+        result = sweep("def test_it(): app.ask()", "auth_error")
+        after = sys.gettrace()
+    finally:
+        sys.settrace(before)
+    result.stdout.fnmatch_lines(["1 test swept in 2 runs*"])
+    assert after is tracer
 
 
 def test_only_passing_tests_with_a_request_are_rerun(sweep, project):
@@ -249,7 +289,8 @@ def test_module_state_that_nothing_heals_is_reported_and_is_no_finding(sweep):
         [
             "Not swept: it fails when rerun*",
             "  test_it.py::test_b",
-            "Partly swept: stopped after 1 of 2 runs: server_error at request 1 left state*",
+            "Partly swept: it stopped after 1 of 2 runs, because server_error at request 1 left*",
+            "The sweep included 0 of the 2 passing tests that asked a model (0%).",
         ]
     )
     result.assert_outcomes(passed=2)
@@ -257,7 +298,7 @@ def test_module_state_that_nothing_heals_is_reported_and_is_no_finding(sweep):
 
 @pytest.mark.slow
 def test_a_long_batch_is_cut_short_and_says_so(sweep, monkeypatch):
-    monkeypatch.setattr("pytest_llmfault._explore.sweep.MAX_REQUESTS_PER_SITE", 2)
+    monkeypatch.setattr("pytest_llmfault._sweep.sweeper.MAX_REQUESTS_PER_SITE", 2)
     result = sweep("def test_it(): [app.ask(p) for p in 'abc']", "auth_error")
     result.stdout.fnmatch_lines(["Partly swept: only the first 2 *", "1 test swept in 4 runs*"])
 
@@ -281,6 +322,6 @@ def test_it(wide):
     assert result.ret == pytest.ExitCode.INTERRUPTED
     assert (project.path / "log").read_text().split() == ["down", "down"]
     assert not (project.path / "b.json").exists()
-    from pytest_llmfault._intercept.patches import providers
+    from pytest_llmfault._transports.patches import providers
 
     assert providers == []

@@ -22,7 +22,7 @@ def test_a_blip_is_survived_and_a_providers_error_is_clean(sweep):
 
 def test_one_bug_from_many_tests_is_listed_once(sweep):
     tests = "@pytest.mark.parametrize('p', ['a b', 'c'])\ndef test_it(p): app.shout(p)"
-    result = sweep(tests, "refusal,auth_error")
+    result = sweep(tests, "refusal,auth_error", "-v")
     assert_finds(result, "app.py:* in shout: unexpected-error (AttributeError), in 2 tests")
     result.stdout.fnmatch_lines(
         ["  Rerun:  pytest 'test_it.py::test_it[[]a b[]]' --llmfault-sweep=refusal"]
@@ -70,6 +70,17 @@ def test_an_installed_copy_of_the_project_is_the_application(sweep, project, is_
         assert_finds(result, "src/shop.py:2 in loud: unexpected-error*")
     else:
         assert_clean(result, "2 failed cleanly")
+
+
+def test_a_spy_on_the_sdk_is_not_the_line_that_sends(sweep):
+    tests = """
+from unittest import mock
+def test_it():
+    sdk = openai.resources.chat.Completions
+    with mock.patch.object(sdk, "create", autospec=True, side_effect=sdk.create):
+        app.ask()
+"""
+    sweep(tests, "auth_error").stdout.fnmatch_lines(["A: app.py:* in ask"])
 
 
 def test_each_request_is_faulted(sweep):
@@ -145,6 +156,24 @@ def test_cache():
         time.sleep(0.01)
 """
     assert_clean(sweep(tests, "auth_error,rate_limit", app=ASKING_AGAIN), "12 survived")
+
+
+@pytest.mark.slow
+def test_a_tool_loop_without_a_limit(sweep):
+    app = """
+def agent():
+    tools = [{"type": "function", "function": {"name": "look", "parameters": {}}}]
+    http, turns = httpx.Client(transport=httpx.MockTransport(answer)), user("Hi")
+    while True:
+        body = {"model": "gpt-4o", "messages": turns, "tools": tools}
+        reply = http.post("https://api.openai.com/v1/chat/completions", json=body).json()
+        turns.append(reply["choices"][0]["message"])
+        if not (calls := turns[-1].get("tool_calls")):
+            return
+        turns += [{"role": "tool", "tool_call_id": c["id"], "content": "ok"} for c in calls]
+"""
+    result = sweep("def test_it(): app.agent()", "tool_loop", app=app)
+    assert_finds(result, "app.py:* in agent: endless-loop, in 1 test")
 
 
 def test_no_timeout(sweep):

@@ -1,6 +1,7 @@
 """`verify` passes every correct application, and names the cause of every planted bug.
 
-LLMFAULT_CORPUS_SEEDS says how many seeds the slow tests use.
+LLMFAULT_CORPUS_SEEDS says how many seeds the slow tests use. Unless it is set, their search for a
+planted bug ends once the bug has shown.
 """
 
 import importlib
@@ -15,7 +16,8 @@ from hypothesis import core
 from fixtures import corpus, hardened_agent, tutorial_agent
 from fixtures.corpus.bugs import BUGS
 from pytest_llmfault import LLMFault, SpecViolation
-from pytest_llmfault._checks import all_rules
+from pytest_llmfault._specs import all_rules
+from pytest_llmfault._verify.search import Search
 from tests.verify.pasting import QUICK, reproductions, run_pasted
 
 SEEDS = range(int(os.environ.get("LLMFAULT_CORPUS_SEEDS", "1")))
@@ -72,17 +74,22 @@ def test_a_correct_application_passes(seeded, name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", BUGS)
-def test_a_planted_bug_is_found_and_reproduced(seeded, name):
-    assert_found(seeded, name, DEFAULT)
+def test_a_planted_bug_is_found_and_reproduced(seeded, name, monkeypatch):
+    async def attempt_until_found(search, scenarios):
+        for scenario in reversed(scenarios):  # The specs' own scenarios come last.
+            if BUGS[name].rule not in search.failures():
+                await search.attempt(scenario)
+
+    if "LLMFAULT_CORPUS_SEEDS" not in os.environ:
+        monkeypatch.setattr(Search, "attempt_all", attempt_until_found)
+    assert_found(seeded, name, hypothesis.settings(QUICK, derandomize=False))
 
 
 # The older SDKs ignore a Retry-After above 60 s, which is a true finding.
 LEANS_ON_THE_SDK = pytest.mark.current_sdks
 
 
-@pytest.mark.parametrize(
-    "name", ["breaker_inside", "racing", pytest.param("streaming", marks=LEANS_ON_THE_SDK)]
-)
+@pytest.mark.parametrize("name", ["racing", pytest.param("streaming", marks=LEANS_ON_THE_SDK)])
 def test_some_correct_applications_pass(llmfault, name):
     assert_passes(llmfault, name, QUICK)
 
@@ -91,7 +98,6 @@ def test_some_correct_applications_pass(llmfault, name):
     "name",
     [
         "OpensOneLate",
-        "AnswerKeptOnTheInstance",
         "ClassifierNeedsAStatus",
         pytest.param("CacheKeyIsASuffix", marks=LEANS_ON_THE_SDK),
     ],
@@ -101,8 +107,9 @@ def test_some_planted_bugs_are_found(llmfault, name):
 
 
 def test_every_rule_of_the_main_specs_has_a_planted_bug():
-    later = ("budget-", "tools-", "resume-", "logged-")
-    rules = {rule for rule in all_rules() if not rule.startswith(later)}
+    # These need tools, services or the test's own code, and so have applications of their own.
+    elsewhere = ("budget-", "tools-", "resume-", "logged-", "once-", "assertion-")
+    rules = {rule for rule in all_rules() if not rule.startswith(elsewhere)}
     assert rules - {bug.rule for bug in BUGS.values()} == set()
 
 

@@ -3,17 +3,16 @@
 import functools
 import json
 import re
-from contextlib import closing
 
 import pytest
 
 from fixtures.corpus.base import GPT, App
 from pytest_llmfault import LLMFault, SpecViolation, faults, specs
-from pytest_llmfault._explore.player import Player
-from pytest_llmfault._explore.reproduction import checking_test
-from pytest_llmfault._explore.session import Policy
-from pytest_llmfault._explore.source import Source
 from pytest_llmfault._model.scenarios import Ask, Heal, Inject, Outage
+from pytest_llmfault._reports.source import Source
+from pytest_llmfault._specs.verdict import Policy
+from pytest_llmfault._verify.reproduction import checking_test
+from pytest_llmfault._verify.runner import Runner
 from tests.verify.pasting import QUICK, reproductions, run_pasted
 
 AGENT = """
@@ -95,8 +94,8 @@ def written(value):
     source = Source()
     expression = source.write(value, "given")
     namespace = {}
-    exec("\n".join([*source.imports, *source.definitions, f"value = {expression}"]), namespace)
-    return namespace["value"]
+    exec(str(source.test("def value():", [f"return {expression}"])), namespace)
+    return namespace["value"]()
 
 
 def test_functions_are_written_with_what_they_refer_to():
@@ -127,8 +126,8 @@ def test_an_object_that_cannot_be_written_gets_a_stand_in():
 )
 def test_a_regex_among_the_ignored_fields_is_written_whole(pattern, tmp_path):
     harness = LLMFault(cassette=tmp_path / "any.yaml", ignore_fields=["user", pattern])
-    with closing(Player(harness, App)) as player:
-        source = checking_test("any", [Ask("hi")], 0, player, Policy())
+    with Runner(harness._simulation, App) as runner:
+        source = str(checking_test("any", [Ask("hi")], 0, runner, Policy()))
     namespace = {}
     exec(source, namespace)
     assert namespace["test_any"].pytestmark[0].kwargs["ignore_fields"] == ["user", pattern]
@@ -153,6 +152,6 @@ HI = Ask("hi")
     ],
 )
 def test_unfired_faults_are_allowed_only_where_there_may_be_some(actions, is_needed):
-    with closing(Player(LLMFault(), App)) as player:
-        source = checking_test("any", actions, 0, player, Policy())
+    with Runner(LLMFault()._simulation, App) as runner:
+        source = str(checking_test("any", actions, 0, runner, Policy()))
     assert ("allow_unfired" in source) == ("import pytest\n" in source) == is_needed

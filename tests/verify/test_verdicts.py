@@ -31,6 +31,7 @@ def broken(llmfault, make_app, *policy):
 @pytest.mark.parametrize(
     ("status", "rules"), [(408, []), (520, ["retry-missing", "classifier-wrong-retry"])]
 )
+@pytest.mark.slow
 def test_only_statuses_that_providers_send_must_be_retried(llmfault, status, rules):
     policy = specs.Retry(3), specs.Classifier(all_but(status))
     assert broken(llmfault, app(all_but(status)), *policy) == rules
@@ -42,6 +43,7 @@ def test_a_408_of_the_users_own_must_be_retried(llmfault):
     assert found(llmfault, specs.Retry(3)) == ["retry-missing"]
 
 
+@pytest.mark.slow
 def test_too_low_a_limit_is_one_bug_whatever_the_last_fault(llmfault):
     assert broken(llmfault, app(is_transient), specs.Retry(4)) == ["retry-too-few-attempts"]
 
@@ -49,6 +51,7 @@ def test_too_low_a_limit_is_one_bug_whatever_the_last_fault(llmfault):
 @pytest.mark.parametrize(
     ("limit", "rules"), [(5, {"loop-blocked"}), (50, {"loop-blocked", "timeouts-total-exceeded"})]
 )
+@pytest.mark.slow
 def test_a_blocked_loop_explains_only_the_limits_that_it_breaks(llmfault, limit, rules):
     class Blocking(AsyncApp):
         async def ask(self, prompt):

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import random
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -16,7 +17,7 @@ from fixtures import hardened_agent
 from fixtures.corpus.base import CLAUDE, FAILURES, GPT, App, AsyncApp
 from fixtures.corpus.with_tenacity import WithTenacity
 from pytest_llmfault import LLMFault, NotExercised, SpecViolation, specs
-from tests.verify.pasting import QUICK, reproductions
+from tests.verify.pasting import QUICK, reproductions, run_pasted
 
 ONCE = specs.Retry(max_attempts=1)
 
@@ -87,6 +88,7 @@ def test_an_application_that_fails_when_all_is_well_gets_one_finding(llmfault):
     assert [finding.rule for finding in raised.value.findings] == ["unexpected-error"]
 
 
+@pytest.mark.slow
 def test_an_application_that_takes_only_its_own_prompts(llmfault):
     questions = {"a": "Where is order a?", "b": "Where is order b?"}
 
@@ -105,6 +107,7 @@ def test_a_cassette_needs_its_own_prompts(request):
             llmfault.verify(Plain.make_app, ONCE)
 
 
+@pytest.mark.slow
 def test_each_route_that_the_prompts_take_is_explored(llmfault):
     def make_app():
         return lambda prompt: App().complete(CLAUDE if "poem" in prompt else GPT, prompt)
@@ -128,6 +131,7 @@ def test_one_model_on_two_hosts(llmfault):
     assert coverage.targets == ("api.openai.com/gpt-4o", "localhost:9/gpt-4o")
 
 
+@pytest.mark.slow
 def test_embeddings_before_the_chat(llmfault):
     class Retrieving(Plain):
         def ask(self, prompt):
@@ -169,7 +173,7 @@ def test_a_request_left_to_a_thread_has_been_given_up(llmfault):
         def once(self, prompt):
             pool = ThreadPoolExecutor(1)
             try:
-                return pool.submit(super().ask, prompt).result(self.patience)
+                return pool.submit(super().ask, prompt).result(self.honoured)
             finally:
                 pool.shutdown(wait=False)
 
@@ -180,9 +184,9 @@ def test_a_request_left_to_a_thread_has_been_given_up(llmfault):
                 time.sleep(1)
             return self.once(prompt)
 
-    Threaded.patience = 8
+    Threaded.honoured = 8
     assert llmfault.verify(Threaded.make_app, specs.Timeouts(read=8), settings=QUICK)
-    Threaded.patience = 9
+    Threaded.honoured = 9
     with pytest.raises(SpecViolation, match="timeouts-read-exceeded"):
         llmfault.verify(Threaded.make_app, specs.Timeouts(read=8), settings=QUICK)
 
@@ -211,10 +215,11 @@ def test_one_worker_for_overlapping_calls(llmfault):
         async def work(self):
             while True:
                 prompt, answer = await self.jobs.get()
-                try:
-                    answer.set_result(await super().ask(prompt))
-                except FAILURES as error:
-                    answer.set_exception(error)
+                with contextlib.suppress(asyncio.InvalidStateError):  # Its caller has left.
+                    try:
+                        answer.set_result(await super().ask(prompt))
+                    except FAILURES as error:
+                        answer.set_exception(error)
 
         async def ask(self, prompt):
             if self.jobs is None:
@@ -239,6 +244,7 @@ def test_anthropics_oversized_request_cannot_be_told_from_a_rate_limit(llmfault)
 
 
 @pytest.mark.current_sdks  # older ones ignore a Retry-After above 60 s, and verify finds it
+@pytest.mark.slow
 def test_warnings_fail_only_if_strict(llmfault):
     class Retrying(Plain):
         sdk_retries = 1
@@ -249,7 +255,7 @@ def test_warnings_fail_only_if_strict(llmfault):
 
 
 @pytest.mark.slow
-def test_a_loop_that_never_repeats_its_request_is_a_storm(llmfault):
+def test_a_loop_that_never_repeats_its_request_is_endless(llmfault):
     class Rewording(Plain):
         def ask(self, prompt):
             messages = [{"role": "user", "content": prompt}]
@@ -262,7 +268,7 @@ def test_a_loop_that_never_repeats_its_request_is_a_storm(llmfault):
                     messages[1:] = [{"role": "user", "content": f"Again, at {time.time()}"}]
                     time.sleep(1)
 
-    with pytest.raises(SpecViolation, match=r"retry-storm(?s:.*)endless loop"):
+    with pytest.raises(SpecViolation, match=r"1 rule broken .*: endless-loop"):
         llmfault.verify(Rewording.make_app, settings=QUICK)
 
 
@@ -301,6 +307,7 @@ async def test_verify_on_a_running_loop_points_to_averify(llmfault):
         llmfault.verify(AsyncPlain.make_app)
 
 
+@pytest.mark.slow
 def test_a_semaphore_that_outlives_the_application_keeps_its_loop(llmfault):
     one_at_a_time = asyncio.Semaphore()
 
@@ -346,3 +353,37 @@ def test_a_drawn_failure_is_shrunk_saved_and_played_first_next_time(llmfault, mo
     with pytest.raises(SpecViolation) as replayed:
         llmfault.verify(Grudging.make_app, settings=replaying)
     assert reproductions(replayed.value)["unexpected-error"] == source
+
+
+def test_threads_that_take_two_locks_in_either_order(llmfault):
+    def make_app():
+        app, locks = Plain(), [threading.Lock(), threading.Lock()]
+
+        def ask(prompt):
+            first, second = locks
+            locks.reverse()
+            with first:
+                text = app.ask(prompt)
+                with second:
+                    return text
+
+        return ask
+
+    with pytest.raises(SpecViolation) as raised:
+        llmfault.verify(make_app, settings=QUICK)
+    assert [finding.rule for finding in raised.value.findings] == ["call-stuck"]
+    with pytest.raises(BaseException, match="Simulated time stalled"):
+        run_pasted(reproductions(raised.value)["call-stuck"])
+
+
+@pytest.mark.slow
+def test_a_loop_that_rewords_its_prompt_is_stopped(llmfault):
+    def ask(prompt):
+        while True:
+            with contextlib.suppress(*FAILURES):
+                return app.ask(f"At {time.monotonic()}: {prompt}")
+            time.sleep(1)
+
+    app = Plain()
+    with pytest.raises(SpecViolation, match="stopped after 500 requests"):
+        llmfault.verify(lambda: ask, settings=hypothesis.settings(QUICK, phases=[]))

@@ -31,7 +31,9 @@ def fail(api, host, fault, **options):
 @each_dialect
 @pytest.mark.parametrize("retry_after", [None, 0, 0.125, 30, 86400])
 def test_every_error_is_classified_as_what_it_was(api, host, retry_after):
-    injected = [KINDS[kind](retry_after=retry_after) for kind in ERRORS]
+    # Gemini blocks a prompt with a 200, which reads as a refusal.
+    kinds = [kind for kind in ERRORS if (api, kind) != ("gemini", "content_filter")]
+    injected = [KINDS[kind](retry_after=retry_after) for kind in kinds]
     for stream in (False, True):
         request = request_for(api, host=host, stream=stream)
         responses = [_wire.apply(request, fault, None, STAMP) for fault in injected]

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import pickle
 from dataclasses import replace
 
 import pytest
@@ -14,7 +15,7 @@ from pytest_llmfault._model.errors import HarnessError
 from pytest_llmfault._model.faults import ErrorStatus, StreamBreak
 from pytest_llmfault._model.messages import Reply, ToolCall
 from pytest_llmfault._model.targets import Target
-from pytest_llmfault._wire import sse
+from pytest_llmfault._wire.framing import SSE
 from tests.wire.support import (
     BODIES,
     PLACES,
@@ -137,7 +138,7 @@ def test_a_target_is_refused_clearly_or_reads_back(text):
     st.sampled_from([200, 204, 302, 429, 999]),
 )
 def test_any_bytes_are_adopted_unchanged(body, api, status):
-    assert b"".join(sse.split(body)) == body
+    assert b"".join(SSE.split(body)) == body
     assert body_of(_wire.adopt(request_for(api, stream=True), status, [], body)) == body
 
 
@@ -184,7 +185,20 @@ def test_an_odd_response_is_adopted_and_takes_damage(api, stream):
     damage = [fault for fault in ON_THE_WIRE if _wire.needs_reply(request, fault)]
     documents = events_of(sound) if stream else json.loads(body_of(sound))
     for number, odd in enumerate(mutations(documents)):
-        body = b"".join(map(sse.event, odd)) if stream and isinstance(odd, list) else dumped(odd)
+        body = b"".join(map(SSE.event, odd)) if stream and isinstance(odd, list) else dumped(odd)
         response = _wire.adopt(request, 200, [], body)
         assert body_of(response) == body
         assert _wire.apply(request, damage[number % len(damage)], response, STAMP).status == 200
+
+
+def test_a_fault_that_the_first_release_pickled_keeps_its_traits():
+    pickled = (
+        b"ccopy_reg\n_reconstructor\n(cpytest_llmfault._model.faults\nFault\nc__builtin__\nobject\n"
+        b"NtR(dVkind\nVmodel_drift\nsVseverity\nVdegraded\nsVresend\nVallowed\nsVeffect\n"
+        b"ccopy_reg\n_reconstructor\n(cpytest_llmfault._model.faults\nReplyEdit\nc__builtin__\n"
+        b"object\nNtR(dVedit\ncpytest_llmfault._model.edits\nother_model\nsVneeds\nNsbsVtimes\nI2\n"
+        b"sVarguments\n(tsb."
+    )
+    fault = pickle.loads(pickled)
+    assert (fault, fault.effect) == (faults.model_drift(times=2), faults.model_drift().effect)
+    assert _wire.why_inapplicable(request_for("embeddings"), fault) is None

@@ -7,7 +7,7 @@ import pytest
 
 from pytest_llmfault import _wire, faults
 from pytest_llmfault._cassette.documents import read_document
-from pytest_llmfault._cassette.layouts import read_exchanges
+from pytest_llmfault._cassette.layouts import read_interactions
 from tests.wire.support import STAMP, body_of, readopted
 
 # The recordings that hold a failure. Every other response is healthy.
@@ -34,7 +34,7 @@ def load(folder):
     found = []
     for row in (folder / "MANIFEST.tsv").read_text().splitlines()[1:]:
         path = folder / row.split("\t")[0]
-        for exchange in read_exchanges(read_document(path)):
+        for exchange in read_interactions(read_document(path)):
             url, sent = urlsplit(exchange.url), exchange.request_body
             place = exchange.method, url.netloc, unquote(url.path)
             if request := _wire.recognize(*place, sent, _wire.Hosts()):
@@ -66,10 +66,10 @@ def test_healthy_replies_are_read_and_their_requests_accepted(healthy_ones):
     for name, request, response in healthy_ones:
         reply = response.reply
         assert reply.text or reply.tool_calls or reply.opaque, name
-        assert reply.model, name
+        assert reply.model or request.api == "converse", name
         if request.tools:  # one recording has a tool call in reply to a request without tools
             assert all(call.name in request.tools for call in reply.tool_calls), name
-        assert _wire.rejection(request) is None, name
+        assert _wire.Validator(_wire.Hosts()).rejection(request) is None, name
 
 
 @pytest.mark.parametrize("after", [0, 1, 999])
@@ -90,7 +90,8 @@ def test_an_edit_shows_on_the_wire(healthy_ones, kind):
             edited = _wire.apply(request, fault, response, STAMP)
             heard = readopted(request, edited).reply
             assert edited.reply != edited.intact == response.reply, name
-            assert (heard.finish, heard.model) == (edited.reply.finish, edited.reply.model), name
+            assert heard.finish == edited.reply.finish, name
+            assert heard.model == edited.reply.model or request.api == "converse", name
             assert kind == "refusal" or heard.text == edited.reply.text, name
 
 

@@ -47,7 +47,9 @@ def test_on_an_unknown_host_the_provider_is_the_apis_owner(api, owner):
         ("/rooms/1/messages", {"model": "sedan", "messages": ["hello"]}),
         ("/v1/messages", {"to": "+4712345678", "text": "hello"}),
         ("/surveys/1/responses", {"input": "yes"}),
-        ("/api/embeddings", {"model": "nomic", "prompt": "Oslo"}),
+        ("/api/chat", {"model": "gpt-4o", "messages": [{"role": "user", "content": "Hi"}]}),
+        ("/chain/invoke", {"model": "claude", "messages": [], "anthropic_version": "1"}),
+        ("/v1/rerank", {"model": "jina", "query": "a", "documents": ["b"]}),
         ("/v1/chat/completions", ["not", "an", "object"]),
         ("/v1/messages/count_tokens", BODIES["messages"]),
     ],
@@ -186,6 +188,10 @@ def test_tool_choice(api, choice, meaning):
     assert bool(_wire.why_inapplicable(request, faults.tool_loop())) == (meaning == "forbidden")
 
 
+def rejection(request):
+    return _wire.Validator(_wire.Hosts()).rejection(request)
+
+
 def unanswered(api, *, goes_on=True, **fields):
     body = conversation(api)
     turns = body[next(key for key in ("messages", "input", "contents") if key in body)]
@@ -205,22 +211,21 @@ def unanswered(api, *, goes_on=True, **fields):
     ],
 )
 def test_a_tool_call_without_a_result_is_rejected(api, phrase):
-    assert _wire.rejection(request_for(api, **conversation(api))) is None
-    response = _wire.rejection(unanswered(api))
+    assert rejection(request_for(api, **conversation(api))) is None
+    response = rejection(unanswered(api))
     assert (response.status, response.fault) == (400, faults.bad_request())
     assert phrase in body_of(response)
     assert _wire.orphaned_tool_calls(unanswered(api)) == ("c1",)
 
 
 def test_only_openai_rejects_a_conversation_that_ends_with_the_call():
-    rejected = [api for api in TEXT_APIS if _wire.rejection(unanswered(api, goes_on=False))]
+    rejected = [api for api in TEXT_APIS if rejection(unanswered(api, goes_on=False))]
     assert rejected == ["chat", "responses"]
 
 
 def test_what_a_provider_would_accept_is_not_rejected():
     search = {"type": "server_tool_use", "id": "srvtoolu_1", "name": "web_search", "input": {}}
-    on = {"role": "user", "content": "Go on", "parts": [{"text": "Go on"}]}
-    no_id = {"role": "model", "parts": [{"functionCall": {"name": "weather"}}]}
+    on = {"role": "user", "content": "Go on"}
     result = {"type": "function_call_output", "call_id": "c1", "output": "Rain"}
     accepted = [
         unanswered("responses", conversation="conv_1"),
@@ -228,9 +233,8 @@ def test_what_a_provider_would_accept_is_not_rejected():
         request_for("responses", previous_response_id="resp_1", input=[result]),
         request_for("responses", input=[{"type": "web_search_call", "id": "ws_1"}, on]),
         request_for("messages", messages=[{"role": "assistant", "content": [search]}, on]),
-        request_for("gemini", contents=[no_id, on]),
     ]
-    assert [request for request in accepted if _wire.rejection(request)] == []
+    assert [request for request in accepted if rejection(request)] == []
 
 
 def test_tokens_grow_with_the_text_and_the_tools():

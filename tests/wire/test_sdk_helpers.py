@@ -207,7 +207,8 @@ def test_replies_validate_strictly_against_the_sdks_types(api, stream):
         documents = events_of(response) if stream else [json.loads(body_of(response))]
         assert documents
         for document in documents:
-            adapter.validate_python(document, strict=True)
+            if document != {"type": "ping"}:  # The SDK drops it, and has no type for it.
+                adapter.validate_python(document, strict=True)
 
 
 def test_embeddings_validate_strictly():

@@ -55,15 +55,31 @@ function facts(pairs) {
   return el("dl.facts", given.map(([name, value]) => [el("dt", name), el("dd", value)]));
 }
 
-function codeBlock(text) {
-  const code = el("pre", { tabindex: 0 }, text);
-  const copy = el("button.copy", "Copy");
-  copy.onclick = () => {
+const COPIED_FOR = 1500; // milliseconds
+
+function addCopyButton(block) {
+  const code = block.querySelector("pre");
+  const copy = el("button.copy", { "aria-live": "polite" }, "Copy");
+  let timer;
+  function say(label) {
+    copy.textContent = label;
+    clearTimeout(timer);
+    timer = setTimeout(() => (copy.textContent = "Copy"), COPIED_FOR);
+  }
+  copy.onclick = async () => {
     getSelection().selectAllChildren(code);
-    navigator.clipboard?.writeText(text).then(() => (copy.textContent = "Copied"), () => {});
+    try {
+      await navigator.clipboard.writeText(code.textContent);
+      say("Copied");
+    } catch {
+      say("Selected"); // A page that is served without TLS has no clipboard.
+    }
   };
-  return el("div.code", code, copy);
+  block.append(copy);
+  return block;
 }
+
+const codeBlock = (text) => addCopyButton(el("div.code", el("pre", { tabindex: 0 }, text)));
 
 const figure = (number) => number.toLocaleString("en-US", { maximumFractionDigits: 2 });
 const count = (number, noun) => `${figure(number)} ${noun}${number === 1 ? "" : "s"}`;

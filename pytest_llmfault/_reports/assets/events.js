@@ -117,6 +117,25 @@ function blockMark(block) {
   };
 }
 
+function gapMark(gap, history) {
+  const span = spanOf(gap, history);
+  span.end.order += 0.5;
+  const label = `⋯ ${figure(gap.events)}`;
+  return {
+    ...span,
+    lane: "Left out",
+    classes: "gap",
+    content: label,
+    width: textWidth(label),
+    title: `${count(gap.events, "event")} left out, to keep the report small`,
+    facts: [],
+  };
+}
+
+function outageText({ target, fault, rate }) {
+  return `outage: ${fault} on ${target ?? "every model"}${rate < 1 ? `, ${percent(rate)} of requests` : ""}`;
+}
+
 // In the order of their lanes.
 function marksOf(history, findings) {
   const evidence = {
@@ -124,6 +143,7 @@ function marksOf(history, findings) {
     calls: new Set(findings.filter((finding) => !finding.attempts.length).map((finding) => finding.call)),
   };
   return [
+    ...(history.gaps ?? []).map((gap) => gapMark(gap, history)),
     ...history.calls.map((call) => callMark(call, history, evidence)),
     ...history.attempts.map((attempt) => attemptMark(attempt, history, evidence)),
     ...history.tool_calls.map((run) => toolMark(run, history)),

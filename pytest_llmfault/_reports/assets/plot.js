@@ -1,47 +1,61 @@
 // A load run: its rates over time, and its metrics.
 
-const PLOT = { width: 1100, height: 104, left: 52, right: 20, top: 8, bottom: 22 };
+const PLOT = { height: 104, left: 44, right: 20, top: 8, bottom: 25, tick: 56 };
 
 function roundUp(value) {
   const power = 10 ** Math.floor(Math.log10(value));
   return [1, 2, 5, 10].find((step) => step * power >= value) * power;
 }
 
-// `draw` is given the scales: from a bucket's index to x, and from a value to y.
+// `draw` is given the scales: from a bucket's index to x, and from a value to y. The plot is drawn
+// at its real width, since scaling it would shrink its labels too.
 function chart(load, title, legend, highest, format, draw) {
   const buckets = load.series.requests_ok.length;
-  const x = (index) => PLOT.left + (index / Math.max(buckets, 10)) * (PLOT.width - PLOT.left - PLOT.right);
+  const height = PLOT.top + PLOT.height + PLOT.bottom;
+  const canvas = svg("svg", { height, role: "img", "aria-label": title });
   const y = (value) => PLOT.top + (1 - value / highest) * PLOT.height;
-  const levels = [0, highest / 2, highest].map((value) => [
-    svg("line", { class: "grid", x1: PLOT.left, x2: PLOT.width - PLOT.right, y1: y(value), y2: y(value) }),
-    svg("text", { x: PLOT.left - 8, y: y(value) + 4, "text-anchor": "end" }, format(value)),
-  ]);
-  const ticks = [];
-  for (let index = 0; index <= buckets; index += roundUp(Math.max(buckets / 10, 1))) {
-    const label = seconds(load.started + index * load.bucket_seconds);
-    ticks.push(svg("text", { x: x(index), y: y(0) + 16, "text-anchor": "middle" }, label));
+  let drawnAt = 0;
+  function redraw([{ contentRect: { width } }]) {
+    if (!width || width === drawnAt) return;
+    drawnAt = width;
+    const room = width - PLOT.left - PLOT.right;
+    const x = (index) => PLOT.left + (index / Math.max(buckets, 10)) * room;
+    const levels = [0, highest / 2, highest].map((value) => [
+      svg("line", { class: "grid", x1: PLOT.left, x2: width - PLOT.right, y1: y(value), y2: y(value) }),
+      svg("text", { x: PLOT.left - 8, y: y(value) + 4, "text-anchor": "end" }, format(value)),
+    ]);
+    const ticks = [];
+    for (let index = 0; index <= buckets; index += roundUp(Math.max(PLOT.tick / (x(1) - x(0)), 1))) {
+      const label = seconds(load.started + index * load.bucket_seconds);
+      ticks.push(svg("text", { x: x(index), y: y(0) + 19, "text-anchor": "middle" }, label));
+    }
+    const xAt = (time) => x(Math.min(Math.max((time - load.started) / load.bucket_seconds, 0), buckets));
+    const bands = load.outages.map((outage) => {
+      const [left, right] = [xAt(outage.started), xAt(outage.ended ?? Infinity)];
+      return svg("rect", { class: "down", x: left, width: right - left, y: PLOT.top, height: PLOT.height }, svg("title", {}, outageText(outage)));
+    });
+    canvas.replaceChildren();
+    fill(canvas, {}, [bands, levels, ticks, draw(x, y)]);
   }
-  const viewBox = `0 0 ${PLOT.width} ${PLOT.top + PLOT.height + PLOT.bottom}`;
-  return el(
-    "figure.plot",
-    el("figcaption", el("b", title), legend),
-    svg("svg", { viewBox, role: "img", "aria-label": title }, levels, ticks, draw(x, y)),
-  );
+  const outages = [...new Set(load.outages.map(outageText))].map((text) => key("down", text));
+  const figure = el("figure.plot", el("figcaption", el("b", title), legend, outages), canvas);
+  new ResizeObserver(redraw).observe(figure);
+  return figure;
 }
+
+const key = (look, label) => el("span", svg("svg", { width: 12, height: 12 }, svg("rect", { class: look, width: 12, height: 12 })), label);
 
 function bars(load, title, layers) {
   const rates = layers.map(([name]) => load.series[name].map((n) => n / load.bucket_seconds));
   const totals = rates[0].map((_, index) => rates.reduce((sum, rate) => sum + rate[index], 0));
-  const legend = layers.map(([, label, look]) =>
-    el("span", svg("svg", { width: 12, height: 12 }, svg("rect", { class: look, width: 12, height: 12 })), label),
-  );
+  const legend = layers.map(([, label, look]) => key(look, label));
   return chart(load, title, legend, roundUp(Math.max(...totals) || 1), figure, (x, y) =>
     totals.map((_, index) => {
       let base = 0;
       return layers.map(([, label, look], layer) => {
         const rate = rates[layer][index];
         base += rate;
-        const shape = { x: x(index) + 0.5, width: x(1) - x(0) - 1.5, y: y(base), height: y(0) - y(rate) };
+        const shape = { x: x(index), width: Math.max(x(1) - x(0) - 1.5, 1), y: y(base), height: y(0) - y(rate) };
         const hint = `${seconds(load.started + index * load.bucket_seconds)}: ${figure(rate)} ${label} a second`;
         return rate > 0 && svg("rect", { class: look, ...shape }, svg("title", {}, hint));
       });
@@ -92,7 +106,8 @@ function metricsView(metrics) {
   ];
 }
 
-function loadView(load) {
+function loadView(given, outages) {
+  const load = { ...given, outages: outages.filter(({ started, ended }) => started < given.ended && (ended ?? Infinity) > given.started) };
   return el(
     "div.load",
     metricsView(load.metrics),

@@ -3,8 +3,9 @@
 // instant is as wide as its events need, and time between instants is drawn on a log scale.
 
 const AXIS = 26;
-const ROW = { call: 34, step: 50, log: 28 };
-const LANE_NAMES = 150;
+const ROW = { call: 34, step: 50, log: 28, gap: 28, outage: 24 };
+// The style sheet gives the lanes' names the same widths.
+const laneNames = () => (matchMedia("(max-width: 600px)").matches ? 96 : 150);
 
 // Gives each mark's start and end an x, and returns the instants.
 function place(marks, stretch) {
@@ -27,13 +28,12 @@ function place(marks, stretch) {
 }
 
 // Gives each mark a y. Marks that overlap in one lane take rows of their own.
-function stack(marks) {
+function stack(marks, top) {
   const lanes = new Map();
   for (const mark of marks) {
     if (!lanes.has(mark.lane)) lanes.set(mark.lane, { name: mark.lane, marks: [] });
     lanes.get(mark.lane).marks.push(mark);
   }
-  let top = AXIS;
   for (const lane of lanes.values()) {
     const pitch = ROW[lane.marks[0].classes.split(".")[0]];
     const rows = [];
@@ -105,16 +105,53 @@ function openBreakers(history, lanes, width) {
   });
 }
 
+// Events of one instant lie on both sides of a `heal`, so the requests that it hit give its ends.
+function outageBar(outage, row, instants, marks, width) {
+  const hit = (time) => marks.filter((mark) => mark.attempt?.fault === outage.fault && mark.start.time === time);
+  function xOf(time) {
+    const index = instants.findIndex((instant) => instant.time >= time);
+    if (index < 0) return width;
+    const [before, after] = [instants[index - 1], instants[index]];
+    if (!before || after.time === time) return after.from;
+    return before.to + ((after.from - before.to) * (time - before.time)) / (after.time - before.time);
+  }
+  const left = hit(outage.started)[0]?.start.x ?? xOf(outage.started);
+  const last = outage.ended == null ? null : hit(outage.ended).at(-1);
+  const right = outage.ended == null ? width : last ? last.start.x + last.width : xOf(outage.ended);
+  const bar = box("div.outage", left, Math.max(right, left + 4), AXIS + row * ROW.outage + 3, ROW.outage - 6, el("span", outageText(outage)));
+  bar.title = `${outageText(outage)}, from ${seconds(outage.started)}${outage.ended == null ? " on" : ` to ${seconds(outage.ended)}`}`;
+  return bar;
+}
+
+// It explains only what this timeline shows.
+function legend(canvas) {
+  const entries = [
+    [".instant", "swatch.band", "", "one instant; the time between two is on a log scale"],
+    [".call", "swatch.round", "", "a call, with the tier inferred from its traffic"],
+    [".step", "sign", "✓ ✕ ⊘", "succeeded, failed, cancelled"],
+    [".wait", "swatch.dotted", "", "the wait before a retry"],
+    [".fallback", "swatch.bent", "", "a fallback"],
+    [".breaker", "swatch.hatched", "", "an open breaker"],
+    [".outage", "swatch.down", "", "an outage"],
+    [".log", "swatch.dot", "", "a log record, by its level"],
+    [".gap", "swatch.torn", "", "events left out"],
+    [".evidence", "sign", "◆", "evidence"],
+  ];
+  const used = entries.filter(([selector]) => canvas.querySelector(selector));
+  return el("p.legend", used.map(([, look, sign, text]) => el("span", el(`span.${look}`, sign), text)));
+}
+
 function timeline(history, findings) {
   const marks = marksOf(history, findings);
   if (!marks.length) return null;
   link(marks);
   const widthOf = (instants) => instants.at(-1).to + 44;
   const [tight, loose] = [1, 2].map((stretch) => widthOf(place(marks, stretch)));
-  const room = Math.min(document.documentElement.clientWidth, 1240) - 96 - LANE_NAMES;
+  const room = Math.min(document.documentElement.clientWidth, 1240) - 96 - laneNames();
   const stretch = loose > tight ? Math.min(Math.max(1 + (room - tight) / (loose - tight), 1), 3) : 1;
   const instants = place(marks, stretch);
-  const { lanes, height } = stack(marks);
+  const outages = history.outages ?? [];
+  const { lanes, height } = stack(marks, AXIS + outages.length * ROW.outage);
   const width = widthOf(instants);
 
   const ordered = [...marks].sort((a, b) => a.start.order - b.start.order);
@@ -151,11 +188,14 @@ function timeline(history, findings) {
     const [, kind, name] = lane.name.match(/^(?:([^/]*)\/)?(.*)$/s);
     return el("div", { style: { height: px(lane.height) }, title: lane.name }, el("span.quiet", kind), el("b", name));
   });
+  const outageName = outages.length > 0 && el("div", { style: { height: px(outages.length * ROW.outage) } }, el("b", "Outages"));
   const canvas = el(
     "div.canvas",
     { style: { width: px(width), height: px(height) } },
     axis(instants, height),
     [...lanes.values()].map((lane) => el("div.lane", { style: { top: px(lane.top) } })),
+    outages.map((outage, row) => outageBar(outage, row, instants, marks, width)),
+    marks.filter((mark) => mark.classes === "gap").map((gap) => box("div.torn", gap.start.x, gap.end.x, AXIS, height - AXIS)),
     openBreakers(history, lanes, width),
     marks.map(connector),
     ordered.map((mark) => mark.node),
@@ -163,11 +203,11 @@ function timeline(history, findings) {
   const scroller = el(
     "div.scroller",
     { role: "group", "aria-label": "Timeline. The left and right arrow keys move between events." },
-    el("div.names", el("div.quiet", { style: { height: px(AXIS) } }, `${history.clock} time`), names),
+    el("div.names", el("div.quiet", { style: { height: px(AXIS) } }, el("span", `${history.clock} time`)), outageName, names),
     canvas,
   );
   requestAnimationFrame(() => {
     if (chosen.isEvidence) scroller.scrollLeft = Math.min(chosen.end.x + 60 - room, chosen.start.x - 20);
   });
-  return el("div.timeline", scroller, detail);
+  return el("div.timeline", scroller, detail, legend(canvas));
 }

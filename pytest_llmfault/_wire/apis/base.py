@@ -8,18 +8,19 @@ from typing import Any, Literal, NamedTuple
 from pytest_llmfault._model.faults import ErrorShape
 from pytest_llmfault._model.messages import Message, Reply, Request
 from pytest_llmfault._model.responses import Chunk
-from pytest_llmfault._wire import sse
-from pytest_llmfault._wire.documents import Json
+from pytest_llmfault._wire import reasoning
+from pytest_llmfault._wire.documents import Json, as_text
+from pytest_llmfault._wire.framing import SSE, Framing
 from pytest_llmfault._wire.reading import Reading
 
-CREATED = 1_767_225_600  # a fixed instant, so that equal runs give equal bytes
+CREATED = 1_767_225_600  # The instant is fixed, so that equal runs give equal bytes.
 
-# in_chunk: the error is one more field of an ordinary chunk.
+# With "in_chunk", the error is one more field of an ordinary chunk.
 EventShape = ErrorShape | Literal["in_chunk"]
 
 
-class Asked(NamedTuple):
-    """The share of a `Request` that only its API can read."""
+class ParsedRequest(NamedTuple):
+    """The part of a `Request` that only its API can read."""
 
     model: str
     stream: bool
@@ -32,21 +33,25 @@ class Asked(NamedTuple):
 
 class Api(ABC):
     name: str
-    owner: str  # the provider, on a host that names none
-    paths: tuple[str, ...]  # how its paths end
-    counting_paths: tuple[str, ...] = ()  # how those of its token counter end
-    reply_prefix = ""  # of ids
+    owner: str  # The provider that a request to an unknown host is credited to.
+    paths: tuple[str, ...]  # The endings of its paths.
+    counting_paths: tuple[str, ...] = ()  # The endings of its token counter's paths.
+    reply_prefix = ""  # How the id of a reply begins.
     call_prefix = "call_"
     # The fields of a plain reply that an edit rewrites. A recording keeps its others.
     content_fields: tuple[str, ...]
-    # For an API whose replies hold no text: the only kinds that can edit them.
-    only_edits: tuple[str, ...] | None = None
+    turns_key = "messages"  # The field of a request that lists the turns.
+    parts_key = "content"  # The field of a turn that lists its parts.
+    names_model = True  # Whether a reply says which model made it.
+    flags_refusals = True  # Whether a reply can say that it was refused or filtered.
+    has_text = True  # False for an API whose replies are vectors.
     error_shapes: tuple[ErrorShape, ...] = ("nested",)
+    framing: Framing = SSE
     keep_alive = b": keep-alive\n\n"
-    corrupt_event = b'data: {"id":"\n\n'
+    corrupt_event = SSE.frame(b'{"id":"')
 
     @abstractmethod
-    def parse(self, path: str, body: Json) -> Asked | None:
+    def parse(self, path: str, body: Json) -> ParsedRequest | None:
         """None if the body is not of this API."""
 
     @abstractmethod
@@ -56,6 +61,14 @@ class Api(ABC):
     @abstractmethod
     def read(self, document: Json, reading: Reading) -> None:
         """Reads a plain reply."""
+
+    def serves(self, path: str) -> bool:
+        """Whether a path with one of the API's endings is really the API's."""
+        return True
+
+    def is_distinctive(self, body: Json) -> bool:
+        """Whether a body shows the request to be this API's, even on a host that is not known."""
+        return True
 
     def write_stream(self, request: Request, reply: Reply) -> list[Chunk]:
         raise NotImplementedError(f"The {self.name} API has no streams.")
@@ -71,7 +84,7 @@ class Api(ABC):
         self, request: Request, body: Json, shape: EventShape, sent: Sequence[Chunk], so_far: Reply
     ) -> list[Chunk]:
         """How a stream that has `sent` some events reports the error whose plain form is `body`."""
-        return [Chunk(sse.event(body), settles=True)]
+        return [Chunk(self.framing.event(body), settles=True)]
 
     def write_failed(self, request: Request, body: Json, so_far: Reply) -> Json:
         """A plain 200 that says that it has failed."""
@@ -81,8 +94,24 @@ class Api(ABC):
         """The text of a reply that holds a value of the requested schema."""
         return json.dumps(value)
 
+    def write_headers(self, reply: Reply) -> tuple[tuple[str, str], ...]:
+        """The headers of a plain reply that say something about it."""
+        return ()
+
     def write_token_count(self, tokens: int) -> Json:
         return {"input_tokens": tokens}
+
+    def parse_incomplete(self, path: str, body: Json) -> ParsedRequest | None:
+        """Reads a body without turns, sent to the provider's own host, for the rules to refuse."""
+        return ParsedRequest(as_text(body.get("model")), False, ())
+
+    def reasons(self, request: Request) -> bool:
+        """Whether a reply to this request begins with reasoning."""
+        return False
+
+    def output_tokens(self, request: Request, visible: int) -> int:
+        """What is billed for a reply whose text and calls come to `visible` tokens."""
+        return visible + reasoning.TOKENS * self.reasons(request)
 
     def allows_open_call(self, request: Request) -> bool:
         """Whether the conversation may end with a tool call, as a prefill does."""

@@ -4,10 +4,9 @@ from collections.abc import Iterator, Sequence
 
 from pytest_llmfault._model.messages import Message, Reply, Request, ToolCall
 from pytest_llmfault._model.responses import Chunk
-from pytest_llmfault._wire import sse
+from pytest_llmfault._wire import models, reasoning
 from pytest_llmfault._wire.apis import content
-from pytest_llmfault._wire.apis.base import CREATED, Api, Asked, EventShape
-from pytest_llmfault._wire.chunking import pieces
+from pytest_llmfault._wire.apis.base import CREATED, Api, EventShape, ParsedRequest
 from pytest_llmfault._wire.documents import (
     Json,
     as_count,
@@ -17,14 +16,24 @@ from pytest_llmfault._wire.documents import (
     read_arguments,
     write_arguments,
 )
+from pytest_llmfault._wire.framing import SSE
 from pytest_llmfault._wire.reading import Finish, Reading
 
-_DONE = Chunk(b"data: [DONE]\n\n")
+_DONE = Chunk(SSE.frame(b"[DONE]"))
 _FINISHES: dict[str, Finish] = {"length": "length", "content_filter": "filtered"}
 _REASONS = {finish: reason for reason, finish in _FINISHES.items()}
-_FAILURES = ("error", "insufficient_system_resource")  # OpenRouter's and DeepSeek's
+_FAILURES = ("error", "insufficient_system_resource")  # OpenRouter and DeepSeek send these.
 _OPAQUE = ("reasoning", "reasoning_content", "reasoning_details", "audio", "images")
 _MAX_CHOICES = 128
+# Azure opens a stream with its verdict on the prompt, in a chunk that has no choices.
+_AZURE_OPENING = {
+    "choices": [],
+    "created": 0,
+    "id": "",
+    "model": "",
+    "object": "",
+    "prompt_filter_results": [{"prompt_index": 0, "content_filter_results": {}}],
+}
 
 
 class Chat(Api):
@@ -34,16 +43,16 @@ class Chat(Api):
     reply_prefix = "chatcmpl-"
     content_fields = ("choices",)
 
-    def parse(self, path: str, body: Json) -> Asked | None:
+    def parse(self, path: str, body: Json) -> ParsedRequest | None:
         if not isinstance(body.get("messages"), list):
             return None
         functions = [as_object(tool.get("function")) for tool in as_objects(body.get("tools"))]
         tools = content.declared(functions or as_objects(body.get("functions")), "parameters")
         choice = body.get("tool_choice", body.get("function_call"))
-        return Asked(
+        return ParsedRequest(
             as_text(body.get("model")),
             bool(body.get("stream")),
-            [_parse_message(turn) for turn in as_objects(body["messages"])],
+            [parse_message(turn) for turn in as_objects(body["messages"])],
             tools,
             content.openai_required(choice, tools),
             choice == "none",
@@ -54,23 +63,88 @@ class Chat(Api):
         message: Json = {"role": "assistant", "content": None, "refusal": None}
         if reply.parts or not (reply.tool_calls or reply.finish == "filtered"):
             message[_text_field(reply)] = reply.text
-        calls = [_write_call(call, write_arguments(call.arguments)) for call in reply.tool_calls]
+        calls = [write_call(call, write_arguments(call.arguments)) for call in reply.tool_calls]
         if calls:
             message |= _carrying(request, calls)
-        choices = _choices(request, "message", message, _reason(request, reply))
-        return _envelope(reply, "chat.completion") | {"choices": choices, "usage": _usage(reply)}
+        thought = self._thought(request, reply)
+        if "content" in thought:
+            thought["content"] += [{"type": "text", "text": reply.text}] if reply.text else []
+        choices = _choices(request, "message", message | thought, _reason(request, reply))
+        return _envelope(reply, "chat.completion") | {
+            "choices": choices,
+            "usage": self._usage(request, reply),
+        }
 
     def write_stream(self, request: Request, reply: Reply) -> list[Chunk]:
         envelope = _envelope(reply, "chat.completion.chunk")
 
-        def event(delta: Json, reason: str | None = None) -> bytes:
-            return sse.event(envelope | {"choices": _choices(request, "delta", delta, reason)})
+        def event(delta: Json, reason: str | None = None, **more: object) -> Chunk:
+            choices = _choices(request, "delta", delta, reason)
+            return Chunk(SSE.event(envelope | {"choices": choices} | more), settles=bool(reason))
 
-        chunks = [Chunk(event(delta)) for delta in _deltas(request, reply)]
-        chunks.append(Chunk(event({}, _reason(request, reply)), settles=True))
+        opening, *deltas = _deltas(request, reply)
+        thought = self._thought(request, reply)
+        chunks = list(map(event, [opening, *filter(None, [thought]), *deltas]))
+        if request.provider == "azure":
+            chunks.insert(0, Chunk(SSE.event(_AZURE_OPENING)))
+        reason, usage = _reason(request, reply), self._usage(request, reply)
+        if request.provider in ("mistral", "deepseek"):  # They send usage unasked, with the reason.
+            return [*chunks, event({"content": ""}, reason, usage=usage), _DONE]
+        chunks.append(event({}, reason))
         if as_object(request.body.get("stream_options")).get("include_usage"):
-            chunks.append(Chunk(sse.event(envelope | {"choices": [], "usage": _usage(reply)})))
+            chunks.append(Chunk(SSE.event(envelope | {"choices": [], "usage": usage})))
         return [*chunks, _DONE]
+
+    def reasons(self, request: Request) -> bool:
+        body = request.body
+        if request.provider == "deepseek":
+            return deepseek_thinks(request)
+        options = as_object(body.get("reasoning"))  # OpenRouter has them in an object.
+        effort = body.get("reasoning_effort") or options.get("effort")
+        is_asked = effort or options.get("enabled") or options.get("max_tokens")
+        if is_asked or body.get("reasoning_format") == "parsed":
+            return effort != "none"
+        return models.base_name(request.model) in models.OPENAI_ALWAYS_REASONING
+
+    def output_tokens(self, request: Request, visible: int) -> int:
+        return _choice_count(request) * super().output_tokens(request, visible)
+
+    def _thought(self, request: Request, reply: Reply) -> Json:
+        """The fields of a message that hold its reasoning, which OpenAI itself does not show."""
+        body, text = request.body, reasoning.TEXT
+        is_hidden = (
+            body.get("reasoning_format") == "hidden" or body.get("include_reasoning") is False
+        )
+        if is_hidden or not (self.reasons(request) and reasoning.precedes(reply)):
+            return {}
+        match request.provider:
+            case "deepseek" | "xai":
+                return {"reasoning_content": text}
+            case "groq" | "cerebras" | "ollama":
+                return {"reasoning": text}
+            case "openrouter" if not as_object(body.get("reasoning")).get("exclude"):
+                detail = {"type": "reasoning.text", "text": text, "format": "unknown", "index": 0}
+                return {"reasoning": text, "reasoning_details": [detail]}
+            case "mistral":
+                return {
+                    "content": [{"type": "thinking", "thinking": [{"type": "text", "text": text}]}]
+                }
+        return {}
+
+    def _usage(self, request: Request, reply: Reply) -> Json:
+        given, made = reply.usage.input_tokens, reply.usage.output_tokens
+        thought = min(self.output_tokens(request, 0), made)
+        unused = "audio_tokens", "accepted_prediction_tokens", "rejected_prediction_tokens"
+        usage = {
+            "prompt_tokens": given,
+            "completion_tokens": made,
+            "total_tokens": given + made,
+            "prompt_tokens_details": {"cached_tokens": 0, "audio_tokens": 0},
+            "completion_tokens_details": {"reasoning_tokens": thought, **dict.fromkeys(unused, 0)},
+        }
+        if request.provider == "deepseek":
+            usage |= {"prompt_cache_hit_tokens": 0, "prompt_cache_miss_tokens": given}
+        return usage
 
     def read(self, document: Json, reading: Reading) -> None:
         reading.identify(document.get("id"), document.get("model"))
@@ -90,10 +164,17 @@ class Chat(Api):
             return super().write_error_events(request, body, shape, sent, so_far)
         choices = _choices(request, "delta", {"content": ""}, None)
         chunk = _envelope(so_far, "chat.completion.chunk") | {"choices": choices} | body
-        return [Chunk(sse.event(chunk), settles=True), _DONE]
+        return [Chunk(SSE.event(chunk), settles=True), _DONE]
 
 
-def _parse_message(turn: Json) -> Message:
+def deepseek_thinks(request: Request) -> bool:
+    switch = as_object(request.body.get("thinking")).get("type")
+    if switch is not None or request.body.get("reasoning_effort") == "none":
+        return bool(switch == "enabled")
+    return request.model in models.DEEPSEEK_THINKING
+
+
+def parse_message(turn: Json) -> Message:
     calls = [_parse_call(call) for call in _calls_in(turn)]
     return content.message(turn.get("role"), turn.get("content"), calls, turn.get("tool_call_id"))
 
@@ -113,14 +194,14 @@ def _calls_in(message: Json) -> list[Json]:
 def _read_choice(choice: Json, reading: Reading) -> None:
     message = as_object(choice.get("message") or choice.get("delta"))
     said = message.get("content")
-    if isinstance(said, list):  # Mistral's, with reasoning
+    if isinstance(said, list):  # Mistral sends a list when it reasons.
         reading.opaque = True
         said = "".join(as_text(part.get("text")) for part in as_objects(said))
     reading.say(said)
     reading.refuse(message.get("refusal"))
     reading.opaque |= any(map(message.get, _OPAQUE))
     for position, call in enumerate(_calls_in(message)):
-        if call.get("custom"):  # its input is free text
+        if call.get("custom"):  # A custom tool's input is free text.
             reading.opaque = True
             continue
         function = as_object(call.get("function"))
@@ -137,11 +218,14 @@ def _envelope(reply: Reply, kind: str) -> Json:
     return {"id": reply.id, "object": kind, "created": CREATED, "model": reply.model}
 
 
+def _choice_count(request: Request) -> int:
+    return min(max(as_count(request.body.get("n")), 1), _MAX_CHOICES)
+
+
 def _choices(request: Request, key: str, value: Json, reason: str | None) -> list[Json]:
-    wanted = min(max(as_count(request.body.get("n")), 1), _MAX_CHOICES)
     return [
         {"index": index, key: value, "logprobs": None, "finish_reason": reason}
-        for index in range(wanted)
+        for index in range(_choice_count(request))
     ]
 
 
@@ -152,12 +236,12 @@ def _deltas(request: Request, reply: Reply) -> Iterator[Json]:
     for part in reply.parts:
         yield {field: part}
     for index, call in enumerate(reply.tool_calls[: 1 if _is_legacy(request) else None]):
-        yield _carrying(request, [{"index": index} | _write_call(call, "")])
-        for piece in pieces(write_arguments(call.arguments)):
+        yield _carrying(request, [{"index": index} | write_call(call, "")])
+        for piece in content.pieces(write_arguments(call.arguments)):
             yield _carrying(request, [{"index": index, "function": {"arguments": piece}}])
 
 
-def _write_call(call: ToolCall, arguments: str) -> Json:
+def write_call(call: ToolCall, arguments: str) -> Json:
     function = {"name": call.name, "arguments": arguments}
     return {"id": call.id, "type": "function", "function": function}
 
@@ -180,12 +264,3 @@ def _reason(request: Request, reply: Reply) -> str:
     if not reply.tool_calls:
         return "stop"
     return "function_call" if _is_legacy(request) else "tool_calls"
-
-
-def _usage(reply: Reply) -> Json:
-    usage = reply.usage
-    return {
-        "prompt_tokens": usage.input_tokens,
-        "completion_tokens": usage.output_tokens,
-        "total_tokens": usage.input_tokens + usage.output_tokens,
-    }

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from pytest_llmfault._model.markers import find_markers
 from pytest_llmfault._model.messages import Message, ToolCall
 from pytest_llmfault._wire.documents import Json, as_object, as_objects, as_text
 
@@ -16,9 +17,12 @@ _ROLES: Mapping[str, Any] = {
     "tool": "tool",
     "function": "tool",
 }
-# What says how an attachment is packed, which differs between APIs, and not what it is.
+# These fields say how an attachment is packed, which differs between APIs, and not what it is.
 _PACKING = {"type", "media_type", "mime_type", "mimeType", "detail", "format", "cache_control"}
 _DATA_URL = re.compile(r"^data:[^,]*,")
+_PIECES = 4
+# Words stay whole, so that no marker is cut in two.
+_WORD = re.compile(r"\W*\w+|\W+")
 _URL_SAFE = str.maketrans("-_", "+/")
 
 
@@ -99,3 +103,15 @@ def openai_schema(format: object) -> Json | None:
     if format.get("type") not in ("json_schema", "json_object"):
         return None
     return as_object(as_object(format.get("json_schema", format)).get("schema"))
+
+
+def pieces(text: str) -> tuple[str, ...]:
+    """Splits text into the pieces that a stream delivers."""
+    words: list[str] = _WORD.findall(text)
+    if len(words) == 1 and not find_markers(text):  # Some scripts have no spaces.
+        words = list(text)
+    count = min(_PIECES, len(words))
+    return tuple(
+        "".join(words[len(words) * n // count : len(words) * (n + 1) // count])
+        for n in range(count)
+    )

@@ -1,13 +1,15 @@
 """OpenAI's Embeddings."""
 
 import base64
-import hashlib
 import math
 import struct
 from array import array
+from collections.abc import Mapping
+from typing import Any
 
+from pytest_llmfault._model.markers import vector_noise
 from pytest_llmfault._model.messages import Message, Reply, Request
-from pytest_llmfault._wire.apis.base import Api, Asked
+from pytest_llmfault._wire.apis.base import Api, ParsedRequest
 from pytest_llmfault._wire.documents import Json, as_count, as_text, dump
 from pytest_llmfault._wire.reading import Reading
 
@@ -21,16 +23,15 @@ class Embeddings(Api):
     owner = "openai"
     paths = ("/embeddings",)
     content_fields = ("data",)
-    only_edits = ("empty_reply", "model_drift")
+    has_text = False
 
-    def parse(self, path: str, body: Json) -> Asked | None:
-        given = body.get("input")
-        if not isinstance(given, str | list):
+    def parse(self, path: str, body: Json) -> ParsedRequest | None:
+        if not isinstance(body.get("input"), str | list):
             return None
-        # One text, one list of token ids, or a list of either.
-        is_one = isinstance(given, str) or (given and isinstance(given[0], int))
-        texts = [as_text(each) or dump(each).decode() for each in ([given] if is_one else given)]
-        return Asked(as_text(body.get("model")), False, [Message("user", text) for text in texts])
+        texts = [as_text(each) or dump(each).decode() for each in inputs_of(body)]
+        return ParsedRequest(
+            as_text(body.get("model")), False, [Message("user", text) for text in texts]
+        )
 
     def write(self, request: Request, reply: Reply) -> Json:
         tokens = reply.usage.input_tokens
@@ -49,13 +50,25 @@ class Embeddings(Api):
             reading.end("stop")
 
 
+def inputs_of(body: Mapping[str, Any]) -> list[Any]:
+    """`input` is one text, one list of token ids, or a list of either."""
+    given = body.get("input")
+    is_batch = isinstance(given, list) and not (given and isinstance(given[0], int))
+    return given if isinstance(given, list) and is_batch else [given]
+
+
 def _embed(request: Request, text: str) -> list[float] | str:
-    """A unit vector that depends on the text alone."""
-    asked = min(as_count(request.body.get("dimensions")), _MAX_DIMENSIONS)
-    size = asked if asked > 0 else _DIMENSIONS.get(request.model, _USUAL_DIMENSIONS)
-    noise = [byte - 127.5 for byte in hashlib.shake_128(ascii(text).encode()).digest(size)]
-    length = math.hypot(*noise)
-    vector = array("f", [value / length for value in noise])
+    vector = vector_for(
+        text, request.body.get("dimensions"), _DIMENSIONS.get(request.model, _USUAL_DIMENSIONS)
+    )
     if request.body.get("encoding_format") == "base64":
-        return base64.b64encode(struct.pack(f"<{size}f", *vector)).decode()
-    return vector.tolist()
+        return base64.b64encode(struct.pack(f"<{len(vector)}f", *vector)).decode()
+    return vector
+
+
+def vector_for(text: str, asked_size: object, usual_size: int) -> list[float]:
+    """A unit vector that depends on the text alone."""
+    asked = min(as_count(asked_size), _MAX_DIMENSIONS)
+    noise = vector_noise(text, asked if asked > 0 else usual_size)
+    length = math.hypot(*noise)
+    return array("f", [value / length for value in noise]).tolist()

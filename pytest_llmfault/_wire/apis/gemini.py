@@ -2,29 +2,56 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import cache
 from typing import Any
 
 from pytest_llmfault._model.messages import Message, Reply, Request, ToolCall
 from pytest_llmfault._model.responses import Chunk
+from pytest_llmfault._wire import models, reasoning
 from pytest_llmfault._wire.apis import content
-from pytest_llmfault._wire.apis.base import Api, Asked
+from pytest_llmfault._wire.apis.base import Api, ParsedRequest
 from pytest_llmfault._wire.documents import (
     Json,
+    as_count,
     as_object,
     as_text,
-    dump,
     read_arguments,
     write_arguments,
 )
+from pytest_llmfault._wire.framing import ServerSentEvents
 from pytest_llmfault._wire.reading import Finish, Reading
 
-_FILTERS = ("SAFETY", "RECITATION", "BLOCKLIST", "PROHIBITED_CONTENT", "SPII", "IMAGE_SAFETY")
+_FILTERS = (
+    "SAFETY",
+    "RECITATION",
+    "LANGUAGE",
+    "OTHER",
+    "BLOCKLIST",
+    "PROHIBITED_CONTENT",
+    "SPII",
+    "MODEL_ARMOR",
+    "ESCALATION",
+    "PUP_LIMITED_DISABLED",
+    "NO_IMAGE",
+    "IMAGE_SAFETY",
+    "IMAGE_PROHIBITED_CONTENT",
+    "IMAGE_RECITATION",
+    "IMAGE_OTHER",
+)
 _FINISHES: dict[str, Finish] = {"MAX_TOKENS": "length", **dict.fromkeys(_FILTERS, "filtered")}
 _REASONS = {"length": "MAX_TOKENS", "filtered": "SAFETY"}
-_ENUM = "text/x.enum"  # the reply is one of the values, without quotes
+_ENUM = "text/x.enum"  # The reply is one of the values, without quotes.
 _MALFORMED = "MALFORMED_FUNCTION_CALL"
+# These reasons name a fault of the reply that is neither a limit nor a filter.
+_FAULTS = {
+    _MALFORMED: "bad_tool_arguments",
+    "UNEXPECTED_TOOL_CALL": "unknown_tool",
+    "TOO_MANY_TOOL_CALLS": "tool_loop",
+    "MALFORMED_RESPONSE": "empty_reply",
+    "MISSING_THOUGHT_SIGNATURE": "empty_reply",
+}
+_MAX_CANDIDATES = 8
 
 
 class Gemini(Api):
@@ -33,46 +60,57 @@ class Gemini(Api):
     paths = (":generateContent", ":streamGenerateContent")
     counting_paths = (":countTokens",)
     content_fields = ("candidates", "promptFeedback")
-    keep_alive = b"\r\n"  # its SDK would take a comment for JSON
-    corrupt_event = b'data: {"candidates":[\r\n\r\n'
+    turns_key = "contents"
+    parts_key = "parts"
+    framing = ServerSentEvents(newline=b"\r\n")
+    keep_alive = b"\r\n"  # Its SDK would take a comment for JSON.
+    corrupt_event = framing.frame(b'{"candidates":[')
 
-    def parse(self, path: str, body: Json) -> Asked | None:
-        body = as_object(_get(body, "generateContentRequest")) or body  # as countTokens may have
+    def parse(self, path: str, body: Json) -> ParsedRequest | None:
+        body = as_object(get(body, "generateContentRequest")) or body  # countTokens may wrap it.
         if "contents" not in body:
             return None
         messages = []
-        if system := _get(body, "systemInstruction"):
-            messages.append(content.message("system", _parts(as_object(system)) or system))
+        if system := get(body, "systemInstruction"):
+            messages.append(content.message("system", parts_of(as_object(system)) or system))
         open_calls: list[ToolCall] = []
         for turn in _repeated(body["contents"]):
             messages.extend(_parse_turn(turn, open_calls))
         tools = {
-            name: as_object(_get(function, "parametersJsonSchema") or function.get("parameters"))
+            name: as_object(get(function, "parametersJsonSchema") or function.get("parameters"))
             for tool in _repeated(body.get("tools"))
-            for function in _repeated(_get(tool, "functionDeclarations"))
+            for function in _repeated(get(tool, "functionDeclarations"))
             if (name := as_text(function.get("name")))
         }
-        choice = as_object(_get(as_object(_get(body, "toolConfig")), "functionCallingConfig"))
-        mode, allowed = as_text(choice.get("mode")).upper(), _get(choice, "allowedFunctionNames")
+        choice = as_object(get(as_object(get(body, "toolConfig")), "functionCallingConfig"))
+        mode, allowed = as_text(choice.get("mode")).upper(), get(choice, "allowedFunctionNames")
         allowed = allowed if allowed and isinstance(allowed, list) else tools
         model, _, method = path.rpartition("/")[2].rpartition(":")
-        return Asked(
+        return ParsedRequest(
             model,
             method == "streamGenerateContent",
             messages,
             tools,
             [name for name in tools if mode == "ANY" and name in allowed],
             mode == "NONE",
-            _schema(as_object(_get(body, "generationConfig"))),
+            _schema(as_object(get(body, "generationConfig"))),
         )
 
+    def parse_incomplete(self, path: str, body: Json) -> ParsedRequest | None:
+        return self.parse(path, {"contents": []})
+
     def write(self, request: Request, reply: Reply) -> Json:
-        return _last_document(reply, reply.text)
+        return _last_document(request, reply, _thoughts(request, reply), reply.text)
 
     def write_stream(self, request: Request, reply: Reply) -> list[Chunk]:
         *early, last = reply.parts if reply.parts and reply.finish != "refusal" else ("",)
-        chunks = [Chunk(_event(_document(reply, [{"text": part}]))) for part in early]
-        return [*chunks, Chunk(_event(_last_document(reply, last)), settles=True)]
+        parts = *_thoughts(request, reply), *({"text": text} for text in early)
+        chunks = [Chunk(self.framing.event(_document(request, reply, [part]))) for part in parts]
+        ending = self.framing.event(_last_document(request, reply, [], last))
+        return [*chunks, Chunk(ending, settles=True)]
+
+    def output_tokens(self, request: Request, visible: int) -> int:
+        return visible * _candidate_count(request)  # Thoughts are counted apart.
 
     def read(self, document: Json, reading: Reading) -> None:
         reading.identify(document.get("responseId"), document.get("modelVersion"))
@@ -88,8 +126,8 @@ class Gemini(Api):
             candidate.pop("finishReason", None)
 
     def write_value(self, request: Request, value: object) -> str:
-        config = as_object(_get(dict(request.body), "generationConfig"))
-        return str(value) if _get(config, "responseMimeType") == _ENUM else json.dumps(value)
+        is_enum = get(_config(request), "responseMimeType") == _ENUM
+        return str(value) if is_enum else json.dumps(value)
 
     def write_token_count(self, tokens: int) -> Json:
         return {"totalTokens": tokens}
@@ -103,7 +141,7 @@ def _snake_case(name: str) -> str:
     return re.sub("[A-Z]", r"_\g<0>", name).lower()
 
 
-def _get(holder: Json, name: str) -> Any:
+def get(holder: Mapping[str, Any], name: str) -> Any:
     return holder.get(name, holder.get(_snake_case(name)))
 
 
@@ -112,22 +150,22 @@ def _repeated(value: object) -> list[Json]:
     return [e for e in (value if isinstance(value, list) else [value]) if isinstance(e, dict)]
 
 
-def _parts(turn: Json) -> list[Json]:
+def parts_of(turn: Json) -> list[Json]:
     return _repeated(turn.get("parts"))
 
 
 def _schema(config: Json) -> Json | None:
-    if _get(config, "responseMimeType") not in ("application/json", _ENUM):
+    if get(config, "responseMimeType") not in ("application/json", _ENUM):
         return None
-    return as_object(_get(config, "responseJsonSchema") or _get(config, "responseSchema"))
+    return as_object(get(config, "responseJsonSchema") or get(config, "responseSchema"))
 
 
 def _parse_turn(turn: Json, open_calls: list[ToolCall]) -> Iterator[Message]:
     calls, rest = [], []
-    for part in _parts(turn):
-        if result := as_object(_get(part, "functionResponse")):
+    for part in parts_of(turn):
+        if result := as_object(get(part, "functionResponse")):
             yield Message("tool", _result_text(result), tool_call_id=_close(result, open_calls))
-        elif call := as_object(_get(part, "functionCall")):
+        elif call := as_object(get(part, "functionCall")):
             name, id = as_text(call.get("name")), as_text(call.get("id")) or None
             calls.append(ToolCall(name, as_object(call.get("args")), id=id))
         elif not part.get("thought"):
@@ -157,7 +195,7 @@ def _result_text(result: Json) -> str:
 
 
 def _read_candidate(candidate: Json, reading: Reading) -> None:
-    for part in _parts(as_object(candidate.get("content"))):
+    for part in parts_of(as_object(candidate.get("content"))):
         if call := as_object(part.get("functionCall")):
             arguments = as_object(call.get("args"))
             reading.call(len(reading.calls), call.get("name"), call.get("id"), arguments)
@@ -167,43 +205,69 @@ def _read_candidate(candidate: Json, reading: Reading) -> None:
             reading.opaque = True
     if reason := as_text(candidate.get("finishReason")):
         reading.end(_FINISHES.get(reason, "stop"))
-        if reason == _MALFORMED:
-            reading.kind = "bad_tool_arguments"
+        reading.kind = _FAULTS.get(reason)
 
 
-def _event(document: Json) -> bytes:
-    return b"data: %b\r\n\r\n" % dump(document)
+def _config(request: Request) -> Json:
+    return as_object(get(request.body, "generationConfig"))
 
 
-def _document(reply: Reply, parts: list[Json]) -> Json:
+def _candidate_count(request: Request) -> int:
+    return min(max(as_count(get(_config(request), "candidateCount")), 1), _MAX_CANDIDATES)
+
+
+def _thinks(request: Request) -> bool:
+    options = as_object(get(_config(request), "thinkingConfig"))
+    if get(options, "thinkingBudget") == 0:
+        return False
+    return any(options.values()) or models.base_name(request.model) in models.GEMINI_3
+
+
+def _thoughts(request: Request, reply: Reply) -> list[Json]:
+    are_shown = get(as_object(get(_config(request), "thinkingConfig")), "includeThoughts")
+    if are_shown and _thinks(request) and reasoning.precedes(reply):
+        return [{"text": reasoning.TEXT, "thought": True}]
+    return []
+
+
+def _document(request: Request, reply: Reply, parts: list[Json], **ending: str) -> Json:
+    said = {"parts": parts, "role": "model"} if parts else {"role": "model"}
+    given = reply.usage.input_tokens
     return {
-        "candidates": [{"content": {"parts": parts, "role": "model"}, "index": 0}],
+        "candidates": [
+            {"content": said, **ending, "index": index}
+            for index in range(_candidate_count(request))
+        ],
+        "usageMetadata": {
+            "promptTokenCount": given,
+            "totalTokenCount": given,
+            "promptTokensDetails": [{"modality": "TEXT", "tokenCount": given}],
+        },
         "modelVersion": reply.model,
         "responseId": reply.id,
     }
 
 
-def _last_document(reply: Reply, text: str) -> Json:
-    parts: list[Json] = [{"text": text}] if text else []
+def _last_document(request: Request, reply: Reply, thoughts: list[Json], text: str) -> Json:
+    calls: list[Json] = []
     reason = _REASONS.get(reply.finish or "", "STOP")
     for call in reply.tool_calls:
         arguments = read_arguments(write_arguments(call.arguments))
         if isinstance(arguments, dict):
-            parts.append({"functionCall": {"id": call.id, "name": call.name, "args": arguments}})
-        elif reason == "STOP":  # a call that does not parse is withheld
+            calls.append({"functionCall": {"id": call.id, "name": call.name, "args": arguments}})
+        elif reason == "STOP":  # Gemini withholds a call that does not parse.
             reason = _MALFORMED
-    document = _document(reply, parts)
-    candidate = document["candidates"][0]
-    candidate["finishReason"] = reason
-    if not parts:
-        del candidate["content"]["parts"]
+    thinks = _thinks(request) and reasoning.precedes(reply)
+    if calls and thinks:
+        calls[0]["thoughtSignature"] = reasoning.sign(Gemini.name, reply.id)
+    parts = [*thoughts, *([{"text": text}] if text else []), *calls]
+    document = _document(request, reply, parts, finishReason=reason)
     if reply.finish == "refusal":
         del document["candidates"]
         document["promptFeedback"] = {"blockReason": "PROHIBITED_CONTENT"}
-    usage = reply.usage
-    document["usageMetadata"] = {
-        "promptTokenCount": usage.input_tokens,
-        "candidatesTokenCount": usage.output_tokens,
-        "totalTokenCount": usage.input_tokens + usage.output_tokens,
-    }
+    usage = document["usageMetadata"]
+    usage["candidatesTokenCount"] = reply.usage.output_tokens
+    if thinks:
+        usage["thoughtsTokenCount"] = reasoning.TOKENS
+    usage["totalTokenCount"] += reply.usage.output_tokens + reasoning.TOKENS * thinks
     return document

@@ -1,13 +1,13 @@
 """Anthropic's Messages."""
 
+import re
 from collections.abc import Iterator, Sequence
 
 from pytest_llmfault._model.messages import Message, Reply, Request, ToolCall
 from pytest_llmfault._model.responses import Chunk
-from pytest_llmfault._wire import sse
+from pytest_llmfault._wire import models, reasoning
 from pytest_llmfault._wire.apis import content
-from pytest_llmfault._wire.apis.base import Api, Asked, EventShape
-from pytest_llmfault._wire.chunking import pieces
+from pytest_llmfault._wire.apis.base import Api, EventShape, ParsedRequest
 from pytest_llmfault._wire.documents import (
     Json,
     as_count,
@@ -17,6 +17,7 @@ from pytest_llmfault._wire.documents import (
     read_arguments,
     write_arguments,
 )
+from pytest_llmfault._wire.framing import SSE
 from pytest_llmfault._wire.reading import Finish, Reading
 
 _FINISHES: dict[str, Finish] = {
@@ -25,23 +26,27 @@ _FINISHES: dict[str, Finish] = {
     "refusal": "refusal",
 }
 _REASONS = {"length": "max_tokens", "filtered": "refusal", "refusal": "refusal"}
+_VERTEX_MODEL = re.compile(r"/publishers/anthropic/models/([^/]+):\w+$")
 _NOT_CONTENT = ("tool_use", "tool_result", "thinking", "redacted_thinking")
 
 
 class Messages(Api):
     name = "messages"
     owner = "anthropic"
-    paths = ("/messages",)
-    counting_paths = ("/messages/count_tokens",)
+    paths: tuple[str, ...] = ("/messages", ":rawPredict", ":streamRawPredict")
+    counting_paths: tuple[str, ...] = ("/messages/count_tokens", "/count-tokens:rawPredict")
     reply_prefix = "msg_"
     call_prefix = "toolu_"
     content_fields = ("content", "stop_reason", "stop_sequence", "stop_details")
-    keep_alive = sse.event({"type": "ping"}, "ping")
-    corrupt_event = b'event: content_block_delta\ndata: {"type":"\n\n'
+    keep_alive = SSE.event({"type": "ping"}, "ping")
+    corrupt_event = SSE.frame(b'{"type":"', "content_block_delta")
 
-    def parse(self, path: str, body: Json) -> Asked | None:
+    def serves(self, path: str) -> bool:
+        return not path.endswith("awPredict") or _VERTEX_MODEL.search(path) is not None
+
+    def parse(self, path: str, body: Json) -> ParsedRequest | None:
         # Many services have a /messages of their own.
-        plausible = "max_tokens" in body or "/v1/messages" in path
+        plausible = "max_tokens" in body or "/v1/messages" in path or "anthropic_version" in body
         if not plausible or not isinstance(body.get("messages"), list):
             return None
         messages = [content.message("system", body["system"])] if body.get("system") else []
@@ -52,8 +57,9 @@ class Messages(Api):
         tools = content.declared(own, "input_schema")
         choice = as_object(body.get("tool_choice"))
         output = as_object(body.get("output_config")).get("format") or body.get("output_format")
-        return Asked(
-            as_text(body.get("model")),
+        in_path = _VERTEX_MODEL.search(path)
+        return ParsedRequest(
+            in_path[1] if in_path else as_text(body.get("model")),
             bool(body.get("stream")),
             messages,
             tools,
@@ -63,20 +69,40 @@ class Messages(Api):
         )
 
     def write(self, request: Request, reply: Reply) -> Json:
-        blocks: list[Json] = [{"type": "text", "text": reply.text}] if _has_text(reply) else []
-        blocks += [_tool_use(call, _input(call, reply)) for call in reply.tool_calls]
-        return _message(reply, blocks, reply.usage.output_tokens) | _stop(reply)
+        blocks = self._thinking(request, reply)
+        usage = _usage(reply, thinks=bool(blocks))
+        blocks += [{"type": "text", "text": reply.text}] if _has_text(reply) else []
+        blocks += [_tool_use(call, tool_input(call, reply)) for call in reply.tool_calls]
+        return _message(reply, blocks, usage) | _stop(reply)
 
     def write_stream(self, request: Request, reply: Reply) -> list[Chunk]:
         return [
-            Chunk(sse.event({"type": name} | data, name), settles=name == "message_delta")
-            for name, data in _events(reply)
+            Chunk(self.framing.event({"type": name} | data, name), settles=name == "message_delta")
+            for name, data in self.events(request, reply)
+        ]
+
+    def events(self, request: Request, reply: Reply) -> Iterator[tuple[str, Json]]:
+        return _events(reply, self._thinking(request, reply))
+
+    def reasons(self, request: Request) -> bool:
+        # Adaptive thinking is skipped for a forced tool.
+        switch = as_object(request.body.get("thinking")).get("type")
+        return switch in ("enabled", "adaptive") and not request.required_tools
+
+    def _thinking(self, request: Request, reply: Reply) -> list[Json]:
+        if not (self.reasons(request) and reasoning.precedes(reply)):
+            return []
+        text = "" if request.body["thinking"].get("display") == "omitted" else reasoning.TEXT
+        is_bound = models.base_name(request.model) in models.CLAUDE_BOUND_THINKING
+        binding = [binding_of(request, request.messages)] if is_bound else []
+        return [
+            {"type": "thinking", "thinking": text, "signature": thinking_signature(text, *binding)}
         ]
 
     def read(self, document: Json, reading: Reading) -> None:
         reading.identify(document.get("id"), document.get("model"))
         reading.count(document.get("usage"), "input_tokens", "output_tokens")
-        reading.say(document.get("content"))  # a mock may hold a bare string
+        reading.say(document.get("content"))  # A mock may hold a bare string.
         for index, block in enumerate(as_objects(document.get("content"))):
             _read_block(index, block, reading)
         _read_stop(document, reading)
@@ -91,7 +117,7 @@ class Messages(Api):
                 _read_block(index, as_object(data.get("content_block")), reading)
             case "content_block_delta":
                 reading.say(delta.get("text"))
-                if index in reading.calls:  # and not a tool that the provider runs itself
+                if index in reading.calls:  # The provider's own tools stream their input too.
                     reading.call(index, None, None, delta.get("partial_json"))
             case "message_delta":
                 reading.count(data.get("usage"), "input_tokens", "output_tokens")
@@ -102,10 +128,20 @@ class Messages(Api):
     def write_error_events(
         self, request: Request, body: Json, shape: EventShape, sent: Sequence[Chunk], so_far: Reply
     ) -> list[Chunk]:
-        return [Chunk(sse.event(body, "error"), settles=True)]
+        return [Chunk(SSE.event(body, "error"), settles=True)]
 
     def allows_open_call(self, request: Request) -> bool:
         return True
+
+
+def thinking_signature(text: str, *binding: object) -> str:
+    """A signature with a binding begins with the signature without."""
+    return reasoning.sign(Messages.name, text, *binding)
+
+
+def binding_of(request: Request, earlier: Sequence[Message]) -> object:
+    """What the newest models tie their thinking to: all that came before it."""
+    return sorted(request.tools), tuple(earlier)
 
 
 def _parse_turn(turn: Json) -> Iterator[Message]:
@@ -145,7 +181,7 @@ def _has_text(reply: Reply) -> bool:
     return bool(reply.text) and reply.finish != "refusal"
 
 
-def _message(reply: Reply, blocks: list[Json], output_tokens: int) -> Json:
+def _message(reply: Reply, blocks: list[Json], usage: Json) -> Json:
     return {
         "id": reply.id,
         "type": "message",
@@ -154,7 +190,19 @@ def _message(reply: Reply, blocks: list[Json], output_tokens: int) -> Json:
         "content": blocks,
         "stop_reason": None,
         "stop_sequence": None,
-        "usage": {"input_tokens": reply.usage.input_tokens, "output_tokens": output_tokens},
+        "usage": usage,
+    }
+
+
+def _usage(reply: Reply, *, thinks: bool = False) -> Json:
+    return {
+        "input_tokens": reply.usage.input_tokens,
+        "cache_creation_input_tokens": 0,
+        "cache_read_input_tokens": 0,
+        "cache_creation": {"ephemeral_5m_input_tokens": 0, "ephemeral_1h_input_tokens": 0},
+        "output_tokens": reply.usage.output_tokens,
+        "output_tokens_details": {"thinking_tokens": reasoning.tokens_in(reply) if thinks else 0},
+        "service_tier": "standard",
     }
 
 
@@ -170,7 +218,7 @@ def _tool_use(call: ToolCall, arguments: Json) -> Json:
     return {"type": "tool_use", "id": call.id, "name": call.name, "input": arguments}
 
 
-def _input(call: ToolCall, reply: Reply) -> Json:
+def tool_input(call: ToolCall, reply: Reply) -> Json:
     """The API promises an object here, so code that relies on one is right."""
     arguments = read_arguments(write_arguments(call.arguments))
     if isinstance(arguments, dict):
@@ -178,22 +226,31 @@ def _input(call: ToolCall, reply: Reply) -> Json:
     return {} if reply.finish == "length" else {"INVALID_JSON": arguments}
 
 
-def _events(reply: Reply) -> Iterator[tuple[str, Json]]:
+def _events(reply: Reply, thinking: list[Json]) -> Iterator[tuple[str, Json]]:
     blocks: list[tuple[Json, list[Json]]] = []
+    for block in thinking:
+        deltas = [
+            {"type": "thinking_delta", "thinking": p} for p in content.pieces(block["thinking"])
+        ]
+        deltas.append({"type": "signature_delta", "signature": block["signature"]})
+        blocks.append((block | {"thinking": "", "signature": ""}, deltas))
     if _has_text(reply):
         deltas = [{"type": "text_delta", "text": part} for part in reply.parts]
         blocks.append(({"type": "text", "text": ""}, deltas))
     for call in reply.tool_calls:
-        arguments = pieces(write_arguments(call.arguments))
+        arguments = "", *content.pieces(write_arguments(call.arguments))
         deltas = [{"type": "input_json_delta", "partial_json": piece} for piece in arguments]
         blocks.append((_tool_use(call, {}), deltas))
 
-    yield "message_start", {"message": _message(reply, [], 0)}
+    yield "message_start", {"message": _message(reply, [], _usage(reply) | {"output_tokens": 0})}
     for index, (block, deltas) in enumerate(blocks):
         yield "content_block_start", {"index": index, "content_block": block}
+        if index == 0:
+            yield "ping", {}
         for delta in deltas:
             yield "content_block_delta", {"index": index, "delta": delta}
         yield "content_block_stop", {"index": index}
-    usage = {"output_tokens": reply.usage.output_tokens}
-    yield "message_delta", {"delta": _stop(reply), "usage": usage}
+    usage = _usage(reply, thinks=bool(thinking))
+    counts = {name: value for name, value in usage.items() if "tokens" in name}
+    yield "message_delta", {"delta": _stop(reply), "usage": counts}
     yield "message_stop", {}

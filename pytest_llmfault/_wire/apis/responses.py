@@ -4,10 +4,9 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from pytest_llmfault._model.messages import Message, Reply, Request, ToolCall
 from pytest_llmfault._model.responses import Chunk
-from pytest_llmfault._wire import sse
+from pytest_llmfault._wire import models, reasoning
 from pytest_llmfault._wire.apis import content
-from pytest_llmfault._wire.apis.base import CREATED, Api, Asked, EventShape
-from pytest_llmfault._wire.chunking import pieces
+from pytest_llmfault._wire.apis.base import CREATED, Api, EventShape, ParsedRequest
 from pytest_llmfault._wire.documents import (
     Json,
     as_count,
@@ -17,6 +16,7 @@ from pytest_llmfault._wire.documents import (
     read_arguments,
     write_arguments,
 )
+from pytest_llmfault._wire.framing import SSE
 from pytest_llmfault._wire.reading import Reading
 
 _Event = tuple[str, Json]
@@ -32,10 +32,11 @@ class Responses(Api):
     counting_paths = ("/responses/input_tokens",)
     reply_prefix = "resp_"
     content_fields = ("output", "status", "incomplete_details")
+    turns_key = "input"
     error_shapes = ("nested", "flat", "failed")
-    corrupt_event = b'event: response.output_text.delta\ndata: {"type":"\n\n'
+    corrupt_event = SSE.frame(b'{"type":"', "response.output_text.delta")
 
-    def parse(self, path: str, body: Json) -> Asked | None:
+    def parse(self, path: str, body: Json) -> ParsedRequest | None:
         stored = body.get("previous_response_id") or body.get("conversation")
         if not ("input" in body or stored or as_object(body.get("prompt"))):
             return None
@@ -48,7 +49,7 @@ class Responses(Api):
         messages += [_parse_item(item) for item in items if item.get("type") != "reasoning"]
         functions = [t for t in as_objects(body.get("tools")) if t.get("type") == "function"]
         tools = content.declared(functions, "parameters")
-        return Asked(
+        return ParsedRequest(
             as_text(body.get("model")),
             bool(body.get("stream")),
             messages,
@@ -62,14 +63,16 @@ class Responses(Api):
         reason = _INCOMPLETE.get(reply.finish or "")
         status = "incomplete" if reason else "completed"
         usage = reply.usage
+        thinks = self.reasons(request) and reasoning.precedes(reply)
+        thoughts = [_reasoning_item(request, reply)] if thinks else []
         return _response(request, reply, status) | {
-            "output": _items(reply, status),
+            "output": [*thoughts, *_items(reply, status)],
             "incomplete_details": reason and {"reason": reason},
             "usage": {
                 "input_tokens": usage.input_tokens,
                 "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
                 "output_tokens": usage.output_tokens,
-                "output_tokens_details": {"reasoning_tokens": 0},
+                "output_tokens_details": {"reasoning_tokens": reasoning.tokens_in(reply) * thinks},
                 "total_tokens": usage.input_tokens + usage.output_tokens,
             },
         }
@@ -78,7 +81,10 @@ class Responses(Api):
         final = self.write(request, reply)
         events = _opening(request, reply)
         for index, item in enumerate(final["output"]):
-            inner = _message_events(item, reply) if "content" in item else _call_events(item)
+            if item["type"] == "message":
+                inner = _message_events(item, reply)
+            else:
+                inner = _reasoning_events(item) if "summary" in item else _call_events(item)
             events += [(name, {"output_index": index} | data) for name, data in inner]
         events.append((f"response.{final['status']}", {"response": final}))
         return _numbered(events, 0)
@@ -96,7 +102,7 @@ class Responses(Api):
             case "response.output_item.added" | "response.output_item.done":
                 item = as_object(data.get("item"))
                 call = reading.calls.get(index)
-                if not (call and call.arguments):  # else the deltas have said it all
+                if not (call and call.arguments):  # Deltas may have given the arguments already.
                     _read_item(index, item | {"content": None}, reading)
             case "response.output_text.delta":
                 reading.say(data.get("delta"))
@@ -132,13 +138,19 @@ class Responses(Api):
     def write_token_count(self, tokens: int) -> Json:
         return {"object": "response.input_tokens", "input_tokens": tokens}
 
+    def reasons(self, request: Request) -> bool:
+        options = as_object(request.body.get("reasoning"))
+        if models.base_name(request.model) in models.OPENAI_ALWAYS_REASONING:
+            return True
+        return options.get("effort") not in (None, "none")
+
     def is_stateful(self, request: Request) -> bool:
         body = request.body
-        refers = any(_is_reference(item) for item in as_objects(body.get("input")))
+        refers = any(is_reference(item) for item in as_objects(body.get("input")))
         return bool(body.get("previous_response_id") or body.get("conversation") or refers)
 
 
-def _is_reference(item: Json) -> bool:
+def is_reference(item: Json) -> bool:
     return item.get("type") in ("item_reference", None) and "role" not in item
 
 
@@ -152,7 +164,7 @@ def _parse_item(item: Json) -> Message:
         return content.message("tool", item.get("output"), (), item.get("call_id"))
     if "role" in item:
         return content.message(item["role"], item.get("content"))
-    # The traffic of a built-in tool, or a reference to a stored item.
+    # What is left is the traffic of a built-in tool, or a reference to a stored item.
     role = "assistant" if kind.endswith("_call") else "user"
     return content.message(role, [{"item": item}])
 
@@ -207,6 +219,19 @@ def _response(request: Request, reply: Reply, status: str) -> Json:
     }
 
 
+def reasoning_id(reply: Reply) -> str:
+    return f"rs_{reply.id.removeprefix('resp_')}"
+
+
+def _reasoning_item(request: Request, reply: Reply) -> Json:
+    item: Json = {"id": reasoning_id(reply), "type": "reasoning", "summary": []}
+    if as_object(request.body.get("reasoning")).get("summary"):
+        item["summary"] = [{"type": "summary_text", "text": reasoning.TEXT}]
+    if "reasoning.encrypted_content" in str(request.body.get("include")):
+        item["encrypted_content"] = reasoning.sign(Responses.name, item["id"])
+    return item
+
+
 def _items(reply: Reply, status: str) -> list[Json]:
     items: list[Json] = []
     suffix = reply.id.removeprefix("resp_")
@@ -253,10 +278,22 @@ def _message_events(item: Json, reply: Reply) -> Iterator[_Event]:
     yield "response.output_item.done", {"item": item}
 
 
+def _reasoning_events(item: Json) -> Iterator[_Event]:
+    yield "response.output_item.added", {"item": item | {"summary": []}}
+    for index, part in enumerate(item["summary"]):
+        where = {"item_id": item["id"], "summary_index": index}
+        yield "response.reasoning_summary_part.added", where | {"part": part | {"text": ""}}
+        for piece in content.pieces(part["text"]):
+            yield "response.reasoning_summary_text.delta", where | {"delta": piece}
+        yield "response.reasoning_summary_text.done", where | {"text": part["text"]}
+        yield "response.reasoning_summary_part.done", where | {"part": part}
+    yield "response.output_item.done", {"item": item}
+
+
 def _call_events(item: Json) -> Iterator[_Event]:
     where = {"item_id": item["id"]}
     yield "response.output_item.added", {"item": item | {"status": "in_progress", "arguments": ""}}
-    for piece in pieces(item["arguments"]):
+    for piece in content.pieces(item["arguments"]):
         yield "response.function_call_arguments.delta", where | {"delta": piece}
     done = {"name": item["name"], "arguments": item["arguments"]}
     yield "response.function_call_arguments.done", where | done
@@ -266,7 +303,7 @@ def _call_events(item: Json) -> Iterator[_Event]:
 def _numbered(events: Iterable[_Event], start: int) -> list[Chunk]:
     return [
         Chunk(
-            sse.event({"type": name, "sequence_number": number} | data, name),
+            SSE.event({"type": name, "sequence_number": number} | data, name),
             settles=name == "error" or name in _LAST_EVENTS,
         )
         for number, (name, data) in enumerate(events, start)

@@ -1,6 +1,6 @@
 """Anthropic's errors."""
 
-from pytest_llmfault._wire.dialects.base import EDGE, MODEL, ORPHAN, Dialect, Shape
+from pytest_llmfault._wire.dialects.base import EDGE, MODEL, ORPHAN, Dialect, Wording
 from pytest_llmfault._wire.documents import Json
 
 _ANTHROPIC_TYPES = {
@@ -16,10 +16,10 @@ _ANTHROPIC_TYPES = {
 }
 
 
-def _anthropic_body(shape: Shape, request_id: str) -> Json:
-    usual = "api_error" if shape.status >= 500 else "invalid_request_error"
-    error = {"type": _ANTHROPIC_TYPES.get(shape.status, usual), "message": shape.message}
-    if shape.bare:
+def _anthropic_body(wording: Wording, request_id: str) -> Json:
+    usual = "api_error" if wording.status >= 500 else "invalid_request_error"
+    error = {"type": _ANTHROPIC_TYPES.get(wording.status, usual), "message": wording.message}
+    if wording.bare:
         return {"error": error}
     return {"type": "error", "error": error, "request_id": request_id}
 
@@ -47,25 +47,27 @@ ANTHROPIC = Dialect(
         "first_id": MODEL,
         "last_id": MODEL,
     },
-    shapes={
+    wordings={
         **EDGE,
-        "rate_limit": Shape(429, _WOULD_EXCEED + "requests per minute."),
-        "token_rate_limit": Shape(429, _WOULD_EXCEED + "input tokens per minute."),
-        "exceeds_token_limit": Shape(
+        "rate_limit": Wording(429, _WOULD_EXCEED + "requests per minute."),
+        "token_rate_limit": Wording(429, _WOULD_EXCEED + "input tokens per minute."),
+        "exceeds_token_limit": Wording(
             429,
             _WOULD_EXCEED + "input tokens per minute. Its {requested} tokens must be reduced.",
         ),
-        "quota_exhausted": Shape(
+        "quota_exhausted": Wording(
             400, "Your credit balance is too low to access the Anthropic API."
         ),
-        "server_error": Shape(500, "Internal server error"),
-        "overloaded": Shape(529, "Overloaded"),
-        "context_overflow": Shape(400, "prompt is too long: {requested} tokens > {limit} maximum"),
-        "request_too_large": Shape(413, "Request exceeds the maximum size", bare=True),
-        "content_filter": Shape(400, "Output blocked by content filtering policy"),
-        "auth_error": Shape(401, "invalid x-api-key"),
-        "model_not_found": Shape(404, "model: {model}"),
-        ORPHAN: Shape(
+        "server_error": Wording(500, "Internal server error"),
+        "overloaded": Wording(529, "Overloaded"),
+        "context_overflow": Wording(
+            400, "prompt is too long: {requested} tokens > {limit} maximum"
+        ),
+        "request_too_large": Wording(413, "Request exceeds the maximum size", bare=True),
+        "content_filter": Wording(400, "Output blocked by content filtering policy"),
+        "auth_error": Wording(401, "invalid x-api-key"),
+        "model_not_found": Wording(404, "model: {model}"),
+        ORPHAN: Wording(
             400, "`tool_use` ids were found without `tool_result` blocks immediately after: {ids}."
         ),
     },

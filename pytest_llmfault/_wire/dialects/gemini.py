@@ -1,6 +1,6 @@
 """Gemini's errors."""
 
-from pytest_llmfault._wire.dialects.base import EDGE, MODEL, ORPHAN, Dialect, Shape
+from pytest_llmfault._wire.dialects.base import EDGE, MODEL, ORPHAN, Dialect, Wording
 from pytest_llmfault._wire.dialects.openai import OPENAI
 from pytest_llmfault._wire.documents import Json
 
@@ -17,19 +17,19 @@ _GOOGLE_STATUSES = {
 }
 
 
-def _gemini_body(shape: Shape, request_id: str) -> Json:
-    usual = "INTERNAL" if shape.status >= 500 else "INVALID_ARGUMENT"
-    status = _GOOGLE_STATUSES.get(shape.status, usual)
-    error = {"code": shape.status, "message": shape.message, "status": status}
-    return {"error": {**error, **shape.extra}}
+def _gemini_body(wording: Wording, request_id: str) -> Json:
+    usual = "INTERNAL" if wording.status >= 500 else "INVALID_ARGUMENT"
+    status = _GOOGLE_STATUSES.get(wording.status, usual)
+    error = {"code": wording.status, "message": wording.message, "status": status}
+    return {"error": {**error, **wording.extra}}
 
 
 def _google_detail(kind: str, **fields: object) -> Json:
     return {"details": [{"@type": f"type.googleapis.com/google.rpc.{kind}", **fields}]}
 
 
-def _google_quota(quota_id: str, more: str = "") -> Shape:
-    return Shape(
+def _google_quota(quota_id: str, more: str = "") -> Wording:
+    return Wording(
         429,
         "You exceeded your current quota, please check your plan and billing details. "
         "Quota exceeded for model: {model}, limit: {limit}." + more,
@@ -50,7 +50,7 @@ GEMINI = Dialect(
         "models": [{"name": f"models/{MODEL}", "supportedGenerationMethods": ["generateContent"]}],
         **OPENAI.model_list,  # for its OpenAI-compatible endpoint
     },
-    shapes={
+    wordings={
         **EDGE,
         "rate_limit": _google_quota("GenerateRequestsPerMinutePerProjectPerModel"),
         "token_rate_limit": _google_quota(_GOOGLE_TOKENS),
@@ -58,20 +58,25 @@ GEMINI = Dialect(
             _GOOGLE_TOKENS, " The request's {requested} tokens must be reduced."
         ),
         "quota_exhausted": _google_quota("GenerateRequestsPerDayPerProjectPerModel"),
-        "overloaded": Shape(503, "The model is overloaded. Please try again later."),
-        "context_overflow": Shape(
+        "overloaded": Wording(
+            503,
+            "This model is currently experiencing high demand. Spikes in demand are usually "
+            "temporary. Please try again later.",
+        ),
+        "content_filter": Wording(200, "", as_blocked_reply=True),
+        "context_overflow": Wording(
             400,
             "The input token count ({requested}) exceeds the maximum number of tokens allowed "
             "({limit}).",
         ),
-        "request_too_large": Shape(413, "Request payload size exceeds the limit."),
-        "auth_error": Shape(
+        "request_too_large": Wording(413, "Request payload size exceeds the limit."),
+        "auth_error": Wording(
             400,
             "API key not valid. Please pass a valid API key.",
             extra=_google_detail("ErrorInfo", reason="API_KEY_INVALID", domain="googleapis.com"),
         ),
-        "model_not_found": Shape(404, "models/{model} is not found for API version v1beta."),
-        ORPHAN: Shape(
+        "model_not_found": Wording(404, "models/{model} is not found for API version v1beta."),
+        ORPHAN: Wording(
             400,
             "Please ensure that the number of function response parts is equal to the number of "
             "function call parts of the function call turn.",

@@ -1,13 +1,25 @@
 """What a breaker counts, when it must probe, and what it excuses."""
 
+import asyncio
 import time
+from contextlib import suppress
 from dataclasses import replace
 
 import pybreaker
 import pytest
 
 from pytest_llmfault.specs import Breaker, Fallback, Retry
-from tests.checks.apps import chain, claude, gpt, mini, retrying, sdk_retrying, sorry
+from tests.checks.apps import (
+    ERRORS,
+    async_gpt,
+    chain,
+    claude,
+    gpt,
+    mini,
+    retrying,
+    sdk_retrying,
+    sorry,
+)
 from tests.checks.edges.support import UNSEEN, asking, cases, embed, in_turn, on_a_thread, verdict
 
 SPEC = Breaker("openai", fail_max=2, reset_timeout=60)
@@ -327,3 +339,20 @@ def test_a_call_with_no_arguments_was_refused_only_if_it_failed(llmfault, ending
     for _ in range(2):
         llmfault.run(lambda: app("hi"))
     assert verdict(llmfault, SPEC) == rules
+
+
+@cases(("leaves", "rules"), {"the caller leaves": (True, []), "it stays": (False, LATE)})
+def test_a_call_that_is_cancelled_between_retries_need_not_count(llmfault, leaves, rules):
+    async def ask(prompt):
+        with suppress(*ERRORS):
+            return await async_gpt(prompt)
+        await asyncio.sleep(2)
+        return await async_gpt(prompt)
+
+    llmfault.outage("unavailable")
+    llmfault.run(ask, "one")
+    if leaves:
+        llmfault.cancel(1)
+    llmfault.run(ask, "two")
+    llmfault.run(ask, "three")
+    assert verdict(llmfault, SPEC) == (rules or UNSEEN)

@@ -58,12 +58,7 @@ def _later(llmfault):
             ["unavailable"],
             [],
         ),
-        "but may not go further": (
-            {},
-            in_turn(gpt, asking("next", mini)),
-            [],
-            SKIPPED,
-        ),
+        "a stage of its own": ({}, in_turn(gpt, asking("next", mini)), [], UNSEEN),
         "an earlier request is no fallback": (
             {},
             in_turn(chain(gpt, claude), asking("next", gpt)),

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import pytest
 
-from pytest_llmfault._checks import judge
+from pytest_llmfault._specs import judge
 from pytest_llmfault.specs import Backoff, Retry
 from tests.checks.apps import gpt, retrying
 
@@ -15,7 +15,7 @@ from tests.checks.apps import gpt, retrying
 def in_real_time(llmfault, wait, *specs):
     llmfault.inject("unavailable")
     llmfault.run(retrying(gpt, [wait]), "hi")
-    record = replace(llmfault._record(), simulated=False)
+    record = replace(llmfault._simulation.provider.record(), simulated=False)
     return [finding.rule for finding in judge(record, specs).findings]
 
 

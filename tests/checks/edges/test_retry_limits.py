@@ -264,3 +264,12 @@ def test_an_application_may_find_its_deadline_passed_after_the_wait(llmfault):
 )
 def test_which_timeouts_are_a_hang(llmfault, fault, on, rules):
     assert judged(llmfault, gpt, [fault], Retry(3, on=on)) == rules
+
+
+@pytest.mark.current_sdks
+@pytest.mark.parametrize(("limit", "rules"), [(6, []), (9, FEW)])
+def test_attempts_that_the_sdk_gave_up_are_not_owed(llmfault, limit, rules):
+    llmfault.inject(faults.rate_limit(retry_after=300), faults.rate_limit(times=None))
+    llmfault.run(retrying(sdk_retrying, waits=[1]), "hi")
+    assert len(llmfault.history.attempts) == 4
+    assert verdict(llmfault, Retry(limit), ignore=["stacked-retries"]) == rules

@@ -47,9 +47,7 @@ def with_system(text, ask=gpt):
         ),
         "on a new thread, after a pause": (in_turn(on_a_thread(gpt), 1, on_a_thread(gpt)), RETRIED),
         "on a new thread, at once": (together(gpt, in_turn(1e-5, gpt)), []),
-        "a list with a result for each": (lambda p: [ONCE(p), in_turn(1, gpt)(p)], []),
-        "a list of one": (lambda p: [in_turn(gpt, 1, gpt)(p)], RETRIED),
-        "a list of another length": (lambda p: [in_turn(gpt, 1, gpt)(p), "b", "c"], RETRIED),
+        "whatever the result's length": (lambda p: [in_turn(gpt, 1, gpt)(p), "b"], RETRIED),
     },
 )
 def test_the_same_request_again(llmfault, app, rules):
@@ -202,11 +200,11 @@ def test_a_stream_that_its_reader_closed_has_not_failed(llmfault, script):
     assert llmfault.history.waits == []
 
 
-def test_a_request_after_a_slow_answer_is_no_vote(llmfault):
+def test_a_slow_call_serves_as_a_control(llmfault):
     app = in_turn(gpt, gpt)
     llmfault.inject(faults.latency(1))
     llmfault.run(app, "slow")
-    assert judged(llmfault, app, [BAD]) == RETRIED
+    assert judged(llmfault, app, [BAD]) == []
 
 
 def test_a_task_that_is_seen_to_ask_twice_does_not_make_a_batch_of_another(llmfault):

@@ -329,3 +329,16 @@ def test_a_static_reply_without_arguments_or_requests_shows_no_miss(llmfault):
     llmfault.run(ask)
     llmfault.run(ask)
     assert verdict(llmfault, CACHING) == UNSEEN
+
+
+@pytest.mark.parametrize(("text", "rules"), [("The same reply.", []), ("Sorry.", UNTRUE)])
+def test_a_reply_that_every_prompt_got_is_no_stock_answer(llmfault, text, rules):
+    app = chain(claiming("full", gpt), claiming("cached", lambda _: text))
+    llmfault.reply("The same reply.")
+    llmfault.run(app, "one")
+    llmfault.run(app, "two")
+    llmfault.outage("unavailable")
+    llmfault.run(app, "three")
+    llmfault.run(app, "four")
+    spec = Degradation("full", "cached", "static", tier=lambda answer: answer.tier)
+    assert verdict(llmfault, spec) == rules

@@ -1,0 +1,161 @@
+"""The control: the same calls with no fault, which show what the application means to do."""
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable
+from functools import cached_property
+from math import inf
+from typing import Any, NamedTuple
+
+from pytest_llmfault._analysis.attempts import (
+    Destination,
+    conversation_of,
+    destination_of,
+    instructions_of,
+    is_embedding,
+    is_trouble,
+    last_prompt_of,
+    system_prompt_of,
+    unstamped,
+)
+from pytest_llmfault._analysis.results import (
+    has_failed,
+    repeats_an_item,
+    text_arguments,
+    was_aborted,
+)
+from pytest_llmfault._model.events import Attempt, Call, Record, Site, ToolRun
+from pytest_llmfault._model.markers import without_markers
+
+# Later turns may add a stage, such as a summary. A fleet's further calls add nothing.
+_MOST_SAMPLES = 32
+
+
+class Stage(NamedTuple):
+    """One job that a healthy call gives to a model, such as classifying or answering."""
+
+    is_embedding: bool
+    system: str
+    question: str
+    destination: Destination
+    site: Site | None
+
+    @classmethod
+    def of(cls, attempt: Attempt, call: Call[Any]) -> "Stage":
+        def template(text: str) -> str:
+            for argument in filter(None, text_arguments(call)):
+                text = text.replace(argument, "")
+            return unstamped(without_markers(text))
+
+        system, question = "\n".join(system_prompt_of(attempt)), last_prompt_of(attempt)
+        where = destination_of(attempt), attempt.site
+        return cls(is_embedding(attempt), template(system), template(question), *where)
+
+    def likeness(self, other: "Stage") -> tuple[int, bool, bool]:
+        """The wording counts most, because a fallback keeps that and changes the model."""
+        wording = (self.system == other.system) + (self.question == other.question)
+        return wording, self.destination == other.destination, self.site == other.site
+
+
+class Control:
+    """The record's own control if it has one. Otherwise its healthy calls serve."""
+
+    def __init__(self, record: Record) -> None:
+        self._judged = record
+        self.is_exact = record.control is not None
+        self.record = record.control or record
+        self._ranked: dict[int, list[Call[Any]]] = {}
+        self._stages: dict[Hashable, dict[Stage, list[Attempt]]] = {}
+
+    @cached_property
+    def calls(self) -> list[Call[Any]]:
+        """The healthy calls that asked a model."""
+        events: tuple[Attempt | ToolRun, ...] = (*self.record.all_attempts, *self.record.tool_runs)
+        troubled = {event.call for event in events if is_trouble(event)}
+        return [
+            call
+            for call in self.record.calls
+            if call.number not in troubled and not has_failed(call) and not was_aborted(call)
+            if any(attempt.outcome == "ok" for attempt in call.attempts)
+        ]
+
+    @cached_property
+    def _first_trouble(self) -> float:
+        """From here on, a call that meets no fault may still be degraded, as by an open breaker."""
+        return min((a.start_order for a in self.record.all_attempts if is_trouble(a)), default=inf)
+
+    @cached_property
+    def _samples(self) -> dict[str, list[Call[Any]]]:
+        early: dict[str, list[Call[Any]]] = defaultdict(list)
+        late: dict[str, list[Call[Any]]] = defaultdict(list)
+        for call in self.calls:
+            (early if call.end_order < self._first_trouble else late)[call.name].append(call)
+        return {name: calls[:_MOST_SAMPLES] for name, calls in (late | early).items()}
+
+    def samples(self, call: Call[Any]) -> list[Call[Any]]:
+        """Healthy calls of the same function. The one that is most like `call` comes first."""
+        if call.number not in self._ranked:
+            same, arguments = self.counterpart(call), text_arguments(call)
+            self._ranked[call.number] = sorted(
+                self._samples.get(call.name, []),
+                key=lambda each: (each is not same, text_arguments(each) != arguments),
+            )
+        return self._ranked[call.number]
+
+    def counterpart(self, call: Call[Any]) -> Call[Any] | None:
+        """The very same call in an exact control."""
+        return self._counterparts.get(call.number)
+
+    @cached_property
+    def _counterparts(self) -> dict[int, Call[Any]]:
+        if not self.is_exact:
+            return {}
+        waiting: dict[Hashable, list[Call[Any]]] = defaultdict(list)
+        for call in reversed(self.record.calls):
+            waiting[text_arguments(call)].append(call)
+        same = ((call, waiting[text_arguments(call)]) for call in self._judged.calls)
+        return {call.number: theirs.pop() for call, theirs in same if theirs}
+
+    def stages(self, call: Call[Any]) -> dict[Stage, list[Attempt]]:
+        """Each stage, with its requests in one healthy call. Empty if there is no such call."""
+        if call.number not in self._stages:
+            stages = self._stages[call.number] = {}
+            for sample in self.samples(call):
+                if sample.end_order > self._first_trouble:
+                    continue
+                known = {(stage.destination, stage.site) for stage in stages}
+                for attempt in sample.attempts:
+                    if (destination_of(attempt), attempt.site) not in known:
+                        stages.setdefault(Stage.of(attempt, sample), []).append(attempt)
+        return self._stages[call.number]
+
+    def stage_of(self, attempt: Attempt, call: Call[Any] | None) -> Stage | None:
+        """The stage whose place the attempt takes. None if the control cannot tell."""
+        if call is None:
+            return None
+        own = Stage.of(attempt, call)
+        stages = [stage for stage in self.stages(call) if stage.is_embedding == own.is_embedding]
+        best = max(map(own.likeness, stages), default=None)
+        likest = [stage for stage in stages if own.likeness(stage) == best]
+        return likest[0] if len(likest) == 1 else None
+
+    def stands_in(self, later: Attempt, failed: Attempt, call: Call[Any] | None) -> bool:
+        """Whether `later` may be doing the job of `failed`, and not the next one."""
+        if is_embedding(later) != is_embedding(failed):
+            return False
+        stages = {self.stage_of(later, call), self.stage_of(failed, call)}
+        return len(stages) == 1 or None in stages
+
+    def sends_once(self, attempt: Attempt, call: Call[Any] | None) -> bool | None:
+        """Whether a healthy call sends this request once, unlike a vote. None if unknown."""
+        if call is None:
+            return None
+        if not self.counterpart(call) and repeats_an_item(call):
+            return False
+        if not (stages := self.stages(call)):
+            return None
+        stage = self.stage_of(attempt, call)
+        for attempts in [stages[stage]] if stage else stages.values():
+            sent = Counter((conversation_of(each), instructions_of(each)) for each in attempts)
+            if max(sent.values()) > 1:
+                return False
+        return True

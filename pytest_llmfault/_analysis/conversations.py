@@ -1,0 +1,165 @@
+"""What each request holds of the calls' prompts, and of the request that it replaces."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from typing import Any, Literal
+
+from pytest_llmfault._analysis import Analysis, cached
+from pytest_llmfault._analysis.attempts import (
+    end_of,
+    fault_met,
+    is_embedding,
+    last_prompt_of,
+    system_prompt_of,
+    text_of,
+    unstamped,
+)
+from pytest_llmfault._analysis.provenance import words
+from pytest_llmfault._analysis.results import text_arguments
+from pytest_llmfault._model.events import Attempt, Call
+from pytest_llmfault._model.markers import find_markers
+
+Part = Literal["system", "history", "tools"]
+# Replies with no markers are looked for by their text, so only the latest are.
+_MOST_UNMARKED = 64
+# A shorter reply, such as a label or the stump of a cut-off one, turns up in other text by chance.
+_FEWEST_WORDS = 4
+
+
+def prompt_of(call: Call[Any]) -> str:
+    """The words of the call's longest argument. Its others are ids and options."""
+    return words(max(text_arguments(call), key=len, default=""))
+
+
+class Conversations:
+    """A prompt is its own marker: we look for its words, which outlive a template or a tidy-up."""
+
+    def __init__(self, analysis: Analysis) -> None:
+        self._record = analysis.record
+        self.prompts = {call.number: prompt_of(call) for call in analysis.record.calls}
+        self._known = set(filter(None, self.prompts.values()))
+        self._lengths: dict[str, set[int]] = defaultdict(set)
+        for prompt in self._known:
+            self._lengths[prompt.partition(" ")[0]].add(prompt.count(" ") + 1)
+        self._held: dict[str, list[str]] = {}
+
+    def held_in(self, text: str) -> list[str]:
+        """The prompts in a text, in order. One that is only part of a longer one does not count."""
+        if text not in self._held:
+            found, said, at = [], words(text).split(), 0
+            while at < len(said):
+                lengths = sorted(self._lengths.get(said[at], ()), reverse=True)
+                spans = (" ".join(said[at : at + length]) for length in lengths)
+                prompt = next((span for span in spans if span in self._known), "")
+                found += [prompt] if prompt else []
+                at += prompt.count(" ") + 1
+            self._held[text] = found
+        return self._held[text]
+
+    def held_by(self, attempt: Attempt) -> set[str]:
+        """The prompts that a request holds, or knows of through a reply such as a summary."""
+        return self._knowledge[attempt.number]
+
+    @cached_property
+    def _knowledge(self) -> dict[int, set[str]]:
+        knowledge: dict[int, set[str]] = {}
+        by_stamp: dict[str, set[str]] = {}
+        by_text: dict[str, set[str]] = {}
+        for attempt in self._record.attempts:
+            known = knowledge[attempt.number] = set()
+            for turn in attempt.request.messages:
+                known.update(self.held_in(turn.content))
+                known.update(*(by_stamp.get(m.stamp, ()) for m in find_markers(turn.content)))
+                known.update(*(held for text, held in by_text.items() if text in turn.content))
+            by_stamp[attempt.stamp] = known
+            text = "" if attempt.source == "synthetic" else text_of(attempt).strip()
+            if len(words(text).split()) >= _FEWEST_WORDS:
+                # A reply that several conversations got says nothing about any one of them.
+                by_text[text] = known & by_text.pop(text, known)
+                if len(by_text) > _MOST_UNMARKED:
+                    del by_text[next(iter(by_text))]
+        return knowledge
+
+    def others_in(self, attempt: Attempt) -> set[str]:
+        """The prompts of other calls that a request holds."""
+        own = self.prompts.get(attempt.call or 0, "")
+        return {prompt for prompt in self.held_by(attempt) if f" {prompt} " not in f" {own} "}
+
+
+@cached
+def conversations(analysis: Analysis) -> Conversations:
+    return Conversations(analysis)
+
+
+def overlapping(calls: Iterable[Call[Any]]) -> set[int]:
+    """The numbers of the calls that ran beside another."""
+    found: set[int] = set()
+    longest: Call[Any] | None = None
+    for call in calls:
+        if longest and call.start_order < longest.end_order:
+            found |= {call.number, longest.number}
+        if longest is None or call.end_order > longest.end_order:
+            longest = call
+    return found
+
+
+@cached
+def all_overlapping(analysis: Analysis) -> set[int]:
+    return overlapping(analysis.record.calls)
+
+
+@cached
+def remembers(analysis: Analysis) -> bool | None:
+    """Whether the control's calls, one after another, share a conversation. None if unknown."""
+    healthy, seen = analysis.healthy, conversations(analysis.healthy)
+    beside = all_overlapping(healthy)
+    alone = [call for call in analysis.control.calls if call.number not in beside]
+    if len({seen.prompts[call.number] for call in alone} - {""}) < 2:
+        return None
+    return any(seen.others_in(attempt) for call in alone for attempt in call.attempts)
+
+
+@cached
+def replacements(analysis: Analysis) -> list[tuple[Attempt, Attempt]]:
+    """Each failed request, with the different request that then asked the same question."""
+    pairs = []
+    openings = {leg.first.number for leg in analysis.legs}
+    for leg in analysis.legs:
+        failed, later = leg.last, analysis.next_in_call(leg.last)
+        if not later or later.number not in openings or not fault_met(failed):
+            continue
+        if is_embedding(failed) or later.start_order < end_of(failed).order:
+            continue
+        call = analysis.call_of(failed)
+        question = words(last_prompt_of(failed))
+        stage = analysis.control.stage_of(failed, call)
+        if call and stage and stage == analysis.control.stage_of(later, call):
+            # Within a stage, the template around the prompt may change with the provider.
+            question = prompt_of(call) if prompt_of(call) in question else question
+        if question and question in _all_words(later) and analysis.stands_in(later, failed):
+            pairs.append((failed, later))
+    return pairs
+
+
+def _all_words(attempt: Attempt) -> str:
+    return words(unstamped(" ".join(turn.content for turn in attempt.request.messages)))
+
+
+def dropped(failed: Attempt, later: Attempt) -> Iterator[tuple[Part, str]]:
+    """What `failed` held and `later` lacks, in any role and any API's form, with its name."""
+    held, before = _all_words(later), failed.request.messages
+    if any(words(unstamped(text)) not in held for text in system_prompt_of(failed)):
+        yield "system", "the system prompt"
+    stamps = {marker.stamp for marker in find_markers(held)}
+    is_summarized = not stamps <= {marker.stamp for marker in find_markers(_all_words(failed))}
+    last = max((at for at, turn in enumerate(before) if turn.role == "user"), default=0)
+    lost = [
+        turn.role
+        for at, turn in enumerate(before)
+        if turn.role != "system" and at != last and words(unstamped(turn.content)) not in held
+    ]
+    if lost and not is_summarized:
+        yield "history", "a finished tool's result" if "tool" in lost else "earlier turns"
+    if failed.request.tools.keys() - later.request.tools.keys():
+        yield "tools", "the tools"

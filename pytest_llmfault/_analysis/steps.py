@@ -1,0 +1,260 @@
+"""Groups attempts into legs (one request to one target, with its retries) and steps."""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from pytest_llmfault._analysis.attempts import (
+    Destination,
+    destination_of,
+    end_of,
+    fault_met,
+    instructions_of,
+    is_restamped,
+    resend_advice,
+    stalls,
+    system_prompt_of,
+)
+from pytest_llmfault._model.events import Attempt
+from pytest_llmfault._model.faults import ErrorStatus
+
+# Whether the control sends an attempt's request once. None if there is no control.
+SendsOnce = Callable[[Attempt], bool | None]
+# Whether the first attempt may be doing the job of the second.
+StandsIn = Callable[[Attempt, Attempt], bool]
+
+
+@dataclass(frozen=True, slots=True)
+class Resend:
+    """A retry: `attempt` repeats `failed`."""
+
+    failed: Attempt
+    attempt: Attempt
+    wait: float | None  # None: the application left `failed` hanging, at a time that we cannot see
+    direct: bool  # no other target was tried in between
+
+    @property
+    def by_sdk(self) -> bool:
+        return self.attempt.sdk_retry > 0
+
+    @property
+    def sender(self) -> str:
+        return "the SDK" if self.by_sdk else "the application"
+
+
+@dataclass(eq=False, slots=True)
+class Leg:
+    """The attempts of a step on one target."""
+
+    topic: int  # shared by the attempts of one call that carry one conversation
+    destination: Destination
+    attempts: list[Attempt]
+    resends: list[Resend] = field(default_factory=list)
+    # The leg may be a piece of a longer one, so it cannot show that too little was done.
+    maybe_longer: bool = False
+    # The leg may be several requests that look alike, so it cannot show that too much was done.
+    maybe_several: bool = False
+
+    @property
+    def first(self) -> Attempt:
+        return self.attempts[0]
+
+    @property
+    def last(self) -> Attempt:
+        return self.attempts[-1]
+
+    def sure_resends(self) -> Iterator[Resend]:
+        return (resend for resend in self.resends if resend.by_sdk or not self.maybe_several)
+
+
+@dataclass(eq=False, slots=True)
+class Step:
+    """One logical request. Each leg after the first is a fallback."""
+
+    legs: list[Leg]
+
+    @property
+    def attempts(self) -> list[Attempt]:
+        every = (attempt for leg in self.legs for attempt in leg.attempts)
+        return sorted(every, key=lambda attempt: attempt.number)
+
+
+def _left_behind(earlier: Attempt, later: Attempt) -> bool:
+    """Whether `earlier` had failed, or kept the application waiting in vain, as `later` began."""
+    if end_of(earlier).order < later.start_order:
+        return fault_met(earlier) is not None
+    return stalls(earlier) and later.started > earlier.started
+
+
+def _blames_the_key(failed: Attempt) -> bool:
+    """Whether another API key, with rights and limits of its own, might have fared better."""
+    effect = failed.fault.effect if failed.fault else None
+    return isinstance(effect, ErrorStatus) and effect.status in (401, 402, 403, 404, 429)
+
+
+def _in_one_call(earlier: Attempt, later: Attempt) -> bool:
+    """Whether two attempts on one topic are known to belong together."""
+    return later.call is not None or 0 != earlier.invocation == later.invocation
+
+
+def _asks_the_same(failed: Attempt, later: Attempt) -> bool:
+    """Whether two attempts on one topic and target are one request."""
+    if failed.request.body == later.request.body:
+        return True
+    if not _in_one_call(failed, later):
+        return False
+    if resend_advice(failed) == "wrong":  # any option may be the change that the fault calls for
+        return is_restamped(failed, later)
+    return instructions_of(failed) == instructions_of(later)
+
+
+class _LegFinder:
+    """Tells retries from requests that merely look alike, by who sent them and when."""
+
+    def __init__(
+        self,
+        attempts: Sequence[Attempt],
+        topics: Sequence[int],
+        sends_once: SendsOnce,
+        stands_in: StandsIn,
+        instant: float,
+    ) -> None:
+        self.legs: list[Leg] = []
+        self._instant = instant
+        self._sends_once = sends_once
+        self._stands_in = stands_in
+        # A key that ends in an actor covers that task or thread. One that ends in None covers all.
+        self._latest_leg: dict[Hashable, Leg] = {}
+        self._latest: dict[Hashable, Attempt] = {}
+        self._success: dict[Hashable, Attempt] = {}
+        self._final: dict[Hashable, Attempt] = {}
+        self._repeated: set[Hashable] = set()
+        self._find_repeated_topics(attempts, topics)
+        for attempt, topic in zip(attempts, topics, strict=True):
+            self._place(attempt, topic)
+
+    def _find_repeated_topics(self, attempts: Sequence[Attempt], topics: Sequence[int]) -> None:
+        """Finds the topics asked again after an answer: the sign of a batch of like prompts."""
+        answered: dict[Hashable, float] = {}
+        asked: set[Hashable] = set()
+        for attempt, topic in zip(attempts, topics, strict=True):
+            self._final[topic, attempt.actor] = attempt
+            for key in (topic, attempt.actor), (topic, None):
+                line = key, destination_of(attempt)
+                is_answered = key in answered and answered[key] < attempt.start_order
+                if is_answered and line in asked and not attempt.sdk_retry:
+                    self._repeated.add(key)
+                asked.add(line)
+                if attempt.outcome == "ok":
+                    answered.setdefault(key, end_of(attempt).order)
+
+    def _place(self, attempt: Attempt, topic: int) -> None:
+        destination = destination_of(attempt)
+        line = topic, destination, system_prompt_of(attempt), attempt.key_digest
+        own = self._latest_leg.get((line, attempt.actor))
+        if own and own.last.actor == attempt.actor and self._is_open(own, attempt, attempt.actor):
+            earlier: Leg | None = own
+        else:
+            earlier = self._latest_leg.get((topic, destination))
+            if earlier and not self._is_open(earlier, attempt, None):
+                earlier = None
+
+        if earlier and self._is_resend(earlier, attempt):
+            leg = earlier
+            self._extend(leg, attempt)
+        else:
+            leg = Leg(topic, destination, [attempt], maybe_longer=attempt.sdk_retry > 0)
+            self.legs.append(leg)
+            if earlier:
+                earlier.maybe_longer = leg.maybe_longer = True
+
+        self._latest_leg[line, attempt.actor] = self._latest_leg[topic, destination] = leg
+        for key in (topic, attempt.actor), (topic, None):
+            self._latest[key] = attempt
+            if attempt.outcome == "ok":
+                self._success[key] = attempt
+
+    def _is_open(self, leg: Leg, attempt: Attempt, actor: int | None) -> bool:
+        success = self._success.get((leg.topic, actor))
+        is_since = success and leg.last.start_order < end_of(success).order < attempt.start_order
+        if success and is_since and self._stands_in(success, leg.last):
+            return False
+        return _left_behind(leg.last, attempt)
+
+    def _looks_like_batch(self, leg: Leg, attempt: Attempt) -> bool:
+        actor = attempt.actor if attempt.actor == leg.last.actor else None
+        once = self._sends_once(attempt)
+        repeats = (leg.topic, actor) in self._repeated if once is None else not once
+        return repeats and _in_one_call(leg.last, attempt)
+
+    def _is_resend(self, leg: Leg, attempt: Attempt) -> bool:
+        failed = leg.last
+        if not _asks_the_same(failed, attempt):
+            return False
+        if attempt.sdk_retry:
+            return attempt.sdk_retry == failed.sdk_retry + 1
+        if failed.key_digest != attempt.key_digest and _blames_the_key(failed):
+            return False
+        if self._sends_once(attempt):
+            return True
+        if attempt.actor == failed.actor:
+            before = self._latest[leg.topic, attempt.actor]
+            in_doubt = not _in_one_call(failed, attempt) or self._looks_like_batch(leg, attempt)
+        elif self._final[leg.topic, failed.actor].number > attempt.number:
+            return False  # the task that failed goes on by itself
+        else:
+            # A timeout often runs each try in a task or thread of its own, but so does a batch.
+            before = failed
+            in_doubt = failed.outcome == "failed" and end_of(failed).order < attempt.start_order
+        # The next call or item follows at once, and a retry after a pause.
+        return not in_doubt or attempt.started - end_of(before).time > self._instant
+
+    def _extend(self, leg: Leg, attempt: Attempt) -> None:
+        failed, end = leg.last, end_of(leg.last)
+        if not attempt.sdk_retry and (
+            self._looks_like_batch(leg, attempt)
+            or (not _in_one_call(failed, attempt) and leg.maybe_longer)
+            or attempt.invocation != failed.invocation
+        ):
+            leg.maybe_several = leg.maybe_longer = True
+        wait = round(attempt.started - end.time, 9) if end.order < attempt.start_order else None
+        actor = attempt.actor if attempt.actor == failed.actor else None
+        leg.resends.append(Resend(failed, attempt, wait, self._latest[leg.topic, actor] is failed))
+        leg.attempts.append(attempt)
+
+
+def find_legs(
+    attempts: Sequence[Attempt],
+    topics: Sequence[int],
+    sends_once: SendsOnce,
+    stands_in: StandsIn,
+    instant: float,
+) -> list[Leg]:
+    """`topics` holds each attempt's topic. A gap of `instant` seconds or less counts as no wait."""
+    return _LegFinder(attempts, topics, sends_once, stands_in, instant).legs
+
+
+def find_steps(legs: Sequence[Leg], stands_in: StandsIn) -> list[Step]:
+    steps: list[Step] = []
+    latest: dict[Hashable, Step] = {}
+    for leg in legs:
+        own, anyones = (leg.topic, leg.first.actor), (leg.topic, None)
+        candidates = (latest.get(own), latest.get(anyones))
+        fitting = (step for step in candidates if step and _falls_back(step, leg))
+        step = next((step for step in fitting if stands_in(leg.first, step.legs[0].first)), None)
+        if step is None:
+            step = Step([])
+            steps.append(step)
+        step.legs.append(leg)
+        latest[own] = latest[anyones] = step
+    return steps
+
+
+def _falls_back(step: Step, leg: Leg) -> bool:
+    if any(other.destination == leg.destination for other in step.legs):
+        return False
+    if any(
+        other.last.outcome == "ok" and end_of(other.last).order < leg.first.start_order
+        for other in step.legs
+    ):
+        return False
+    return _left_behind(step.legs[-1].first, leg.first)

@@ -1,0 +1,209 @@
+"""The audit from start to end: survey, observe, infer, confirm, and gather the findings."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from pytest_llmfault._audit import cases, outside, readers, startup
+from pytest_llmfault._audit.behaviour import Behaviour, observe, with_tiers
+from pytest_llmfault._audit.inference import breakers, fallbacks, retries, tiers, timeouts
+from pytest_llmfault._audit.inference.drafts import Draft, confirm
+from pytest_llmfault._audit.keys import Keys
+from pytest_llmfault._audit.prober import Prober
+from pytest_llmfault._audit.progress import Progress
+from pytest_llmfault._audit.readers import Reader
+from pytest_llmfault._model.scenarios import AppProfile, Ask, Outage, Scenario
+from pytest_llmfault._model.targets import Target
+from pytest_llmfault._reports.baseline import Searched
+from pytest_llmfault._reports.findings import Case
+from pytest_llmfault._reports.printing import Import, PrintedTest, argument, block
+from pytest_llmfault._reports.source import Source
+from pytest_llmfault._simulation.simulation import Simulation
+from pytest_llmfault._specs import Spec, all_rules
+from pytest_llmfault._specs.defaults.requests import INVALID_REQUEST
+from pytest_llmfault._specs.defaults.scenarios import LIKE_FAULTS, default_scenarios
+from pytest_llmfault._specs.verdict import Policy
+from pytest_llmfault._verify import prompts as prompting
+from pytest_llmfault._verify.factories import Ready
+from pytest_llmfault._verify.isolation import IsolatedRunner
+from pytest_llmfault._verify.leaks import LeakWatch
+from pytest_llmfault._verify.runner import Runner, finish
+from pytest_llmfault._verify.search import Search
+
+# A printed policy reads best with its specs in this order.
+_SPEC_ORDER = ("Retry", "Timeouts", "Breaker", "Fallback", "Degradation")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Wishes:
+    """The command's options."""
+
+    prompts: Sequence[str] = ()
+    replies: Sequence[str] = ()  # The simulation has them already, and the printed test needs them.
+    ignore: Sequence[str] = ()
+    answer: str | None = None
+    tier: str | None = None
+    keys: Keys = field(default_factory=Keys)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Audit:
+    factory: str
+    behaviours: Sequence[Behaviour]
+    cases: Sequence[Case]  # The worst comes first.
+    specs: Sequence[Spec]
+    test: str
+    test_breaks: Sequence[str]  # The test fails with these rules until the findings are mended.
+    notes: Sequence[str]
+    scenarios: int
+    requests: int
+    known: Searched  # What a baseline accepted. It may come back from a fork.
+
+
+def audit(
+    simulation: Simulation,
+    make_app: Callable[..., Any],
+    factory: str,
+    wishes: Wishes | None = None,
+    progress: Progress | None = None,
+    *,
+    isolate: bool = False,
+) -> Audit:
+    """`factory` says where a test finds `make_app`, as `module:name`."""
+    wishes, progress = wishes or Wishes(), progress or Progress()
+    given = prompting.checked(wishes.prompts or None)
+    answer, tier = readers.reader("--answer", wishes.answer), readers.reader("--tier", wishes.tier)
+    with (IsolatedRunner if isolate else Runner)(simulation, make_app) as runner:
+        runner.ignore = tuple(wishes.ignore)
+        progress.begin("Finding its models" + ", with a process for each scenario" * isolate)
+        leaks = startup.watch_for_leaks(runner, given)
+        refused = _refused_when_healthy(runner, leaks, given[0])
+        if refused is not None:
+            # Nothing else could be seen of an application whose every call is refused.
+            runner.ignore += (INVALID_REQUEST.id,)
+            leaks = startup.watch_for_leaks(runner, given)
+        readers.require_readable(runner, given[0], {"--answer": answer, "--tier": tier})
+        prober = Prober(
+            Search(runner, Policy(answer=answer, ignore=runner.ignore), leaks), progress
+        )
+        profiles = startup.survey(prober.search, given, each_prompt=bool(wishes.prompts))
+        finish(leaks.provoke(profiles[0]))
+
+        progress.begin("Trying every fault")
+        behaviours = _observe(prober, profiles)
+        progress.begin("Inferring its policy")
+        models = [each for each in behaviours if not Target.parse(each.target).is_service]
+        drafts = _infer(prober, profiles, models, tier)
+        progress.begin("Running the policy as a test")
+        drafts, test_breaks = confirm(prober, drafts, profiles)
+        finish(leaks.check())
+        finish(prober.search.drop_known("audit"))
+        found = cases.worst_first([*(refused or ()), *cases.gather(prober.search)])
+
+    drafts.sort(key=lambda draft: _SPEC_ORDER.index(type(draft.spec).__name__))
+    specs, runs = [draft.spec for draft in drafts], prober.runs()
+    prober.notes += outside.refusals([simulation.provider.record(), *(run.record for run in runs)])
+    tier = tier or next(filter(None, (getattr(spec, "tier", None) for spec in specs)), None)
+    options = {"prompts": list(wishes.prompts), "answer": answer, "ignore": list(runner.ignore)}
+    return Audit(
+        factory=factory,
+        behaviours=[with_tiers(each, tier) for each in behaviours] if tier else behaviours,
+        cases=[_with_keys(case, wishes.keys) for case in found],
+        specs=specs,
+        test=_policy_test(factory, make_app, drafts, wishes, options | {"isolate": isolate}),
+        test_breaks=test_breaks,
+        notes=list(dict.fromkeys([*_key_notes(wishes.keys), *prober.notes, *runner.notes()])),
+        scenarios=len(runs),
+        requests=sum(len(run.record.all_attempts) for run in runs),
+        known=known.searched if (known := simulation.project.known) else Searched(),
+    )
+
+
+def _refused_when_healthy(runner: Runner, leaks: LeakWatch, prompt: str) -> list[Case] | None:
+    """None, unless a call with no fault fails because the provider refuses its request."""
+    others = [rule for rule in all_rules() if rule != INVALID_REQUEST.id]
+    search = Search(runner, Policy(), leaks)
+    search.ignored += tuple(others)
+    calls = finish(search.play(Scenario((Ask(prompt),)))).record.calls
+    if not any(call.error and attempt.defect for call in calls for attempt in call.attempts[-1:]):
+        return None
+    finish(search.drop_known("audit"))
+    note = "This happens with no fault. The rest of the audit ran as if the request were accepted."
+    return [replace(case, notes=(note,)) for case in cases.gather(search)]
+
+
+def _observe(prober: Prober, profiles: Sequence[AppProfile]) -> list[Behaviour]:
+    behaviours: dict[str, Behaviour] = {}
+    for profile in profiles:
+        prober.search.prompts = profile.prompts
+        for endpoint in (*profile.endpoints, *profile.services):
+            if endpoint.target not in behaviours:
+                behaviours[endpoint.target] = observe(prober, endpoint, profile)
+        for scenario in default_scenarios(profile):
+            if not _is_foregone(scenario, behaviours):
+                prober.trial(scenario)
+    return [behaviour for behaviour in behaviours.values() if behaviour.reactions]
+
+
+def _is_foregone(scenario: Scenario, behaviours: dict[str, Behaviour]) -> bool:
+    """Whether it compares two faults that have been seen to cause the same requests."""
+    if scenario.clause != LIKE_FAULTS:
+        return False
+    *_, one, other = (action for action in scenario.actions if isinstance(action, Outage))
+    reactions = behaviours[one.target].reactions if one.target in behaviours else ()
+    seen = [(r.attempts, r.then) for r in reactions if r.fault in (one.fault, other.fault)]
+    return len(seen) == 2 and seen[0] == seen[1]
+
+
+def _infer(
+    prober: Prober,
+    profiles: Sequence[AppProfile],
+    behaviours: Sequence[Behaviour],
+    tier: Reader | None,
+) -> list[Draft]:
+    patterns = {behaviour.target: retries.pattern_of(prober, behaviour) for behaviour in behaviours}
+    retrying = retries.drafts(prober, patterns)
+    excusing = timeouts.drafts(prober, behaviours, patterns) + breakers.drafts(prober, behaviours)
+    falling_back = fallbacks.drafts(prober, profiles, behaviours)
+    return excusing + retrying + falling_back + tiers.drafts(prober, behaviours, tier)
+
+
+def _key_notes(keys: Keys) -> Iterator[str]:
+    for name in keys.withheld:
+        yield (
+            f"{name} was left unset, since the application works without it and then asks another "
+            "provider. Set it to audit that route."
+        )
+    for name in keys.added:
+        yield f"{name} was given a dummy value, since the application does not work without one."
+
+
+def _setting_keys(test: PrintedTest, keys: Keys) -> PrintedTest:
+    lines = [f"monkeypatch.setenv({name!r}, {value!r})" for name, value in keys.values.items()]
+    lines += (f"monkeypatch.delenv({name!r})" for name in keys.withheld)
+    header = test.header.replace("(llmfault)", "(llmfault, monkeypatch)")
+    return replace(test, header=header, body=[*lines, *test.body]) if lines else test
+
+
+def _with_keys(case: Case, keys: Keys) -> Case:
+    return replace(case, reproduction=case.reproduction and _setting_keys(case.reproduction, keys))
+
+
+def _policy_test(
+    factory: str,
+    make_app: Callable[..., Any],
+    drafts: Sequence[Draft],
+    wishes: Wishes,
+    options: Mapping[str, object],
+) -> str:
+    module, _, name = factory.partition(":")
+    source = Source()
+    source.imports.add(Import(module, name.partition(".")[0]))
+    arguments = [f"{'lambda: ' * isinstance(make_app, Ready)}{name},"]
+    for draft in drafts:
+        arguments += (f"# {line}" for line in draft.remark.splitlines())
+        arguments.append(argument(source.write(draft.spec, "spec")))
+    arguments += (f"{key}={source.write(value, key)}," for key, value in options.items() if value)
+    body = [f"llmfault.reply({', '.join(map(repr, wishes.replies))})"] if wishes.replies else []
+    body += ["llmfault.verify(", block(arguments), ")"]
+    return str(_setting_keys(source.test("def test_policy(llmfault):", body), wishes.keys))

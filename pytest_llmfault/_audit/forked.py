@@ -1,0 +1,55 @@
+"""Does a piece of the audit in a fork, which leaves this process as it was."""
+
+import faulthandler
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TypeVar, cast
+
+from pytest_llmfault._simulation.forking import threads
+from pytest_llmfault._simulation.forking.children import PATIENCE, ChildLost, Children
+from pytest_llmfault._simulation.forking.parcels import Parcels
+from pytest_llmfault._simulation.simulation import Simulation
+
+T = TypeVar("T")
+_NAP = 0.1
+# A step may have to import all of the application's libraries.
+_LONGEST_STEP = 3 * PATIENCE
+
+
+def in_fork(simulation: Simulation, work: Callable[[Callable[[], None]], T]) -> T | None:
+    """What `work` returns, or None if it raises, dies or hangs.
+
+    It is given a function to call between its steps, as a sign of life.
+    """
+    parcels, executors = Parcels(), threads.executors_with_threads()
+
+    def live() -> bytes:
+        for executor in executors:
+            threads.revive(executor)
+        with _watchdog() as sign_of_life:
+            return parcels.pack(work(sign_of_life))
+
+    children = Children(1, kills_slow=False)
+    try:
+        children.start(work, live)
+        with simulation.provider.clock.real_work():
+            while (data := children.take(work)) is None:
+                children.gather(_NAP)
+    except ChildLost:
+        return None
+    finally:
+        children.forget()
+    return cast(T, parcels.unpack(data))
+
+
+@contextmanager
+def _watchdog() -> Iterator[Callable[[], None]]:
+    """Unlike an alarm, this ends the process even in native code, and no application resets it."""
+    with open(os.devnull, "w") as nowhere:
+
+        def postpone() -> None:
+            faulthandler.dump_traceback_later(_LONGEST_STEP, file=nowhere, exit=True)
+
+        postpone()
+        yield postpone

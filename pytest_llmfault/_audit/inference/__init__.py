@@ -1,0 +1,1 @@
+"""Infers each spec from experiments on the application."""

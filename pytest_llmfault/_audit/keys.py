@@ -1,0 +1,122 @@
+"""Leaves the application just the dummy keys that it needs.
+
+One that it lacks stops it, and one that it only looks for may send it to another provider.
+"""
+
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass, field
+from typing import Any
+from unittest import mock
+
+from pytest_llmfault._audit import startup
+from pytest_llmfault._model.keys import DUMMY_KEY
+from pytest_llmfault._model.scenarios import Ask, Scenario
+from pytest_llmfault._provider.owners import package_of
+from pytest_llmfault._simulation.simulation import Simulation
+from pytest_llmfault._verify.runner import Runner, finish
+
+_KEY = re.compile(r"[A-Z][A-Z0-9_]*_(API_KEY|TOKEN)")
+_PREFIXES = {"HF_TOKEN": "hf_"}  # Hugging Face's SDK takes any other for another provider's.
+_MOST_ADDED = 6
+
+
+@dataclass
+class Lookups:
+    """The key variables that were looked up, in order, and by whom."""
+
+    names: list[str] = field(default_factory=list)
+    by_sdks: set[str] = field(default_factory=set)
+    by_others: set[str] = field(default_factory=set)
+
+
+@dataclass(frozen=True)
+class Keys:
+    """How the environment must differ from the usual dummy keys."""
+
+    added: tuple[str, ...] = ()
+    withheld: tuple[str, ...] = ()
+
+    @property
+    def values(self) -> dict[str, str]:
+        return {name: _PREFIXES.get(name, "") + DUMMY_KEY for name in self.added}
+
+    @contextmanager
+    def applied(self, factory: str) -> Iterator[None]:
+        """The application is imported anew under other keys, since it may read them as it loads."""
+        withheld = {name: os.environ.pop(name) for name in self.withheld if name in os.environ}
+        before = {name: os.environ.get(name) for name in self.added}
+        os.environ.update(self.values)
+        try:
+            with startup.reimporting(factory) if self != Keys() else nullcontext():
+                yield
+        finally:
+            for name in self.added:
+                os.environ.pop(name, None)
+            os.environ.update(withheld | {k: v for k, v in before.items() if v is not None})
+
+
+@contextmanager
+def watching(seen: Lookups) -> Iterator[None]:
+    original = type(os.environ).__getitem__
+
+    def look_up(environment: Any, name: Any) -> Any:
+        if isinstance(name, str) and _KEY.fullmatch(name):
+            frame: Any = sys._getframe(1)
+            while frame.f_globals.get("__name__") in ("os", "collections.abc"):
+                frame = frame.f_back
+            role, package = package_of(frame.f_code.co_filename) or ("", "")
+            if not frame.f_globals.get("__name__", "").startswith(__name__.partition(".")[0]):
+                seen.names.append(name)
+                (seen.by_sdks if role == "sdk" or package == "litellm" else seen.by_others).add(
+                    name
+                )
+        return original(environment, name)
+
+    with mock.patch.object(type(os.environ), "__getitem__", look_up):
+        yield
+
+
+def settle(simulation: Simulation, factory: str, prompt: str, at_import: Lookups) -> Keys:
+    """This runs the application, so the process should be a fork."""
+
+    def route(keys: Keys, seen: Lookups) -> set[str]:
+        """The providers that a healthy call asks. None, if it fails before they have a say."""
+        with suppress(Exception, SystemExit), keys.applied(factory), watching(seen):
+            with Runner(simulation, startup.load(factory)) as runner:
+                record = finish(runner.play(Scenario((Ask(prompt),)))).record
+            if not record.calls[-1].error or any(each.defect for each in record.attempts):
+                return {attempt.provider for attempt in record.attempts}
+        return set()
+
+    keys, seen = Keys(), at_import
+    providers = route(keys, seen)
+    while not providers and len(keys.added) < _MOST_ADDED:
+        unset = (name for name in seen.names if not os.environ.get(name))
+        if not (missing := [name for name in unset if name not in keys.added]):
+            return keys
+        keys, seen = Keys((*keys.added, missing[-1])), Lookups()
+        providers = route(keys, seen)
+    for name in keys.added[:-1] if providers else ():
+        fewer = Keys(tuple(each for each in keys.added if each != name))
+        keys = fewer if route(fewer, Lookups()) else keys
+    return _without_optional(keys, providers, seen, route)
+
+
+def _without_optional(
+    keys: Keys, providers: set[str], seen: Lookups, route: Callable[[Keys, Lookups], set[str]]
+) -> Keys:
+    """Without an optional key, a call works, goes elsewhere, and no SDK misses the key."""
+    for name in dict.fromkeys(seen.names):
+        is_ours = os.environ.get(name) == DUMMY_KEY and name not in keys.withheld
+        is_used = name.lower().startswith(tuple(providers))
+        if not is_ours or not is_used or name not in seen.by_others:
+            continue
+        fewer, then = Keys(keys.added, (*keys.withheld, name)), Lookups()
+        others = route(fewer, then)
+        if others and others != providers and name not in then.by_sdks:
+            return _without_optional(fewer, others, then, route)
+    return keys

@@ -1,0 +1,114 @@
+"""Plays the audit's probes, and keeps every history as evidence."""
+
+import random
+from collections.abc import Iterable, Iterator
+from typing import Literal
+
+from pytest_llmfault._analysis import Analysis
+from pytest_llmfault._analysis.steps import Leg
+from pytest_llmfault._audit.progress import Progress
+from pytest_llmfault._clock import real_monotonic
+from pytest_llmfault._model.events import Attempt, Record
+from pytest_llmfault._model.scenarios import Action, Scenario
+from pytest_llmfault._model.targets import Target
+from pytest_llmfault._verify.runner import Run, finish
+from pytest_llmfault._verify.search import Search, Trial
+
+RandomEnd = Literal["lowest", "highest"]
+
+# The Mersenne Twister tempers these words into 1 and into 2**32 - 1. A state of zeros would never
+# change, and would hang a draw that rejects and tries again.
+_WORDS: dict[RandomEnd, int] = {"lowest": 0x102244C9, "highest": 0x12DD9BB3}
+_STATE_SIZE = 624
+
+
+def pin_random(end: RandomEnd) -> None:
+    """Makes the next 312 draws from `random` as low or as high as can be.
+
+    Setting the state reaches `from random import random` too, which a patch would miss.
+    """
+    version, _, _ = random.getstate()
+    random.setstate((version, (*[_WORDS[end]] * _STATE_SIZE, 0), None))
+
+
+class Prober:
+    def __init__(self, search: Search, progress: Progress) -> None:
+        self.search = search
+        self.notes: list[str] = []  # These say what could not be inferred, or does not add up.
+        self._progress = progress
+        self._pinned: dict[tuple[RandomEnd, tuple[Action, ...]], Run] = {}
+        self._analyses: dict[int, Analysis] = {}
+        self._began = real_monotonic()
+
+    def trial(self, scenario: Scenario, *, epilogue: bool = True) -> Trial | None:
+        """Returns None if one of the scenario's faults cannot apply to the request that it met."""
+        self._step()
+        trial = finish(self.search.attempt(scenario, epilogue=epilogue))
+        known = self.search.runner.simulation.project.known
+        self._progress.announce(
+            finding
+            for finding in (trial.verdict.findings if trial else ())
+            if not (known and trial and known.accepts("audit", trial.run.record, finding))
+        )
+        return trial
+
+    def _step(self) -> None:
+        self._progress.step(len(self.search.trials) + len(self._pinned))
+        self._progress.explain_if_slow(self._why_slow)
+
+    def _why_slow(self) -> str:
+        runner, runs = self.search.runner, self.runs()
+        began = real_monotonic()
+        finish(runner.play(Scenario(())))
+        building, each = real_monotonic() - began, (began - self._began) / max(len(runs), 1)
+        if building > each / 3:
+            what = "forking and building" if runner.is_isolated else "building"
+            return f"{what} the application takes {building:.2f} s, and each scenario does that"
+        sent = sum(len(run.record.all_attempts) for run in runs)
+        return (
+            f"a scenario takes {each:.2f} s, in which the application and its libraries make "
+            f"{sent / max(len(runs), 1):.0f} requests on average, retries included"
+        )
+
+    def play(self, *actions: Action, seed: int = 0) -> Analysis:
+        """Measures, with faults that can apply to any request. Other scenarios try recovery."""
+        trial = self.trial(Scenario(actions, seed), epilogue=False)
+        assert trial is not None
+        return self.analysis_of(trial.run.body)
+
+    def play_pinned(self, end: RandomEnd, *actions: Action) -> Analysis:
+        """Plays with `random` pinned to one end. No seed repeats that, so it yields no findings."""
+        if (end, actions) not in self._pinned:
+            self._step()
+            work = self.search.runner.play(Scenario(actions), prepare=lambda: pin_random(end))
+            run = self._pinned[end, actions] = finish(work)
+            run.compare_with(finish(self.search.controls.of(actions)))
+        return self.analysis_of(self._pinned[end, actions])
+
+    def analysis_of(self, run: Run) -> Analysis:
+        if id(run) not in self._analyses:
+            self._analyses[id(run)] = Analysis(run.record, self.search.policy.answer)
+        return self._analyses[id(run)]
+
+    def runs(self) -> list[Run]:
+        return [*(trial.run for trial in self.search.trials.values()), *self._pinned.values()]
+
+    def evidence(self) -> Iterator[Analysis]:
+        return (self.analysis_of(run) for run in self.runs() if not run.record.halt)
+
+
+def attempts_on(target: str, attempts: Iterable[Attempt]) -> list[Attempt]:
+    aim = Target.parse(target)
+    return [attempt for attempt in attempts if aim.matches(attempt.request)]
+
+
+def last_attempts(record: Record) -> list[Attempt]:
+    """Returns the last call's attempts, whether or not it has ended."""
+    return [attempt for attempt in record.attempts if attempt.call == record.attempts[-1].call]
+
+
+def longest_leg(target: str, analysis: Analysis) -> Leg | None:
+    """Returns the request to `target` that was sent most often, with its retries."""
+    aim = Target.parse(target)
+    legs = (leg for leg in analysis.legs if aim.matches(leg.first.request))
+    return max(legs, key=lambda leg: len(leg.attempts), default=None)

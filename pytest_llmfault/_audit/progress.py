@@ -1,0 +1,47 @@
+"""What the audit says while it works: its phase, its first findings, and why it is slow."""
+
+from collections.abc import Callable, Iterable
+from typing import Protocol
+
+from pytest_llmfault._clock import real_monotonic
+from pytest_llmfault._reports.findings import place
+from pytest_llmfault._specs.rules import Breach
+
+SLOW_PHASE = 10.0  # real seconds
+
+
+class Display(Protocol):
+    def __call__(self, stage: str, scenarios: int) -> None: ...
+
+    def say(self, line: str) -> None: ...
+
+
+class Progress:
+    def __init__(self, display: Display | None = None) -> None:
+        self.on_step: Callable[[], None] = lambda: None
+        self._display = display
+        self._phase, self._began = "", real_monotonic()
+        self._announced: set[object] = set()
+        self._has_explained = False
+
+    def begin(self, phase: str) -> None:
+        self._phase, self._began = phase, real_monotonic()
+        self.step(0)
+
+    def step(self, scenarios: int) -> None:
+        self.on_step()
+        if self._display:
+            self._display(self._phase, scenarios)
+
+    def announce(self, findings: Iterable[Breach]) -> None:
+        for finding in findings:
+            if self._display and finding.impact != "low" and finding.rule not in self._announced:
+                self._announced.add(finding.rule)
+                where = f" at {place(finding.at)}" if finding.at else ""
+                self._display.say(f"Found {finding.rule} ({finding.impact} impact){where}.")
+
+    def explain_if_slow(self, reason: Callable[[], str]) -> None:
+        is_slow = real_monotonic() - self._began > SLOW_PHASE
+        if self._display and is_slow and not self._has_explained:
+            self._has_explained = True
+            self._display.say(f"This is slow because {reason()}.")

@@ -1,0 +1,91 @@
+"""The application's reactions as the cells of a table."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, get_args
+
+from pytest_llmfault._analysis.wording import abridged
+from pytest_llmfault._audit.behaviour import Behaviour, Reaction
+from pytest_llmfault._model.faults import ErrorStatus, Fault, Severity, has_trait
+from pytest_llmfault._model.scenarios import Outage
+
+COLUMNS = ("Fault", "Attempts", "SDK retries", "Waits (s)", "Time", "Then asks", "Caller gets")
+_MOST_WAITS = 8
+_MOST_ERRORS = 3
+_WAITS_OF_ENDLESS = 3
+_FEWEST_UNNAMED = 3
+
+
+class Row(NamedTuple):
+    cells: tuple[str, ...]
+    breaks_a_rule: bool
+
+
+def heading(behaviour: Behaviour) -> str:
+    outages = (each for each in behaviour.endpoint.setup if isinstance(each, Outage))
+    before = " and ".join(outage.target or "every model" for outage in outages)
+    return f"When {behaviour.target} fails" + (f", after {before}" if before else "")
+
+
+def cells(reaction: Reaction) -> tuple[str, ...]:
+    return name_of(reaction.fault), *_traffic(reaction), _outcome([reaction])
+
+
+def grouped_rows(behaviour: Behaviour) -> list[Row]:
+    """Makes one row for each way to react.
+
+    The row that has most of a severity's faults names the severity, and not each of them.
+    """
+    alike: dict[object, list[Reaction]] = {}
+    for each in behaviour.reactions:
+        # The SDK's exceptions share a row. A built-in one suggests a bug, and gets its own.
+        bug = each.error if each.error and each.error.__module__ == "builtins" else None
+        key = _traffic(each), each.outcome, bug, each.breaks_a_rule
+        alike.setdefault(key, []).append(each)
+    groups = sorted(alike.values(), key=lambda group: -group[0].attempts)
+    labels: list[list[str]] = [[] for _ in groups]
+    unnamed = [[reaction.fault for reaction in group] for group in groups]
+    for severity in get_args(Severity):
+        counts = [sum(fault.severity == severity for fault in faults) for faults in unnamed]
+        if max(counts) >= _FEWEST_UNNAMED:
+            index = counts.index(max(counts))
+            labels[index].append("other " * (max(counts) < sum(counts)) + f"{severity} faults")
+            unnamed[index] = [fault for fault in unnamed[index] if fault.severity != severity]
+    rows = []
+    for group, severities, faults in zip(groups, labels, unnamed, strict=True):
+        names = ", ".join([*severities, *map(name_of, faults)])
+        rows.append(Row((names, *_traffic(group[0]), _outcome(group)), group[0].breaks_a_rule))
+    return rows
+
+
+def name_of(fault: Fault) -> str:
+    if fault.retry_after is not None:
+        return f"Retry-After={fault.retry_after:g}"
+    if isinstance(fault.effect, ErrorStatus) and has_trait(fault, "custom"):
+        return f"http({fault.effect.status})"
+    return repr(fault).removeprefix("faults.").removesuffix("()")
+
+
+def _traffic(reaction: Reaction) -> tuple[str, ...]:
+    # We stopped such a loop, so its own limit, if it has one, is not known.
+    attempts = f"{reaction.attempts}{' or more' * reaction.is_endless}"
+    waits = [*map(_number, reaction.waits[:_MOST_WAITS])]
+    if reaction.is_endless:
+        waits[_WAITS_OF_ENDLESS:] = ["..."]
+    elif len(reaction.waits) > _MOST_WAITS:
+        waits.append("...")
+    time = "stopped" if reaction.outcome == "nothing" else f"{_number(reaction.seconds)} s"
+    then = ", ".join(target.partition("/")[2] for target in reaction.then)
+    return attempts, str(reaction.by_sdk or "-"), " ".join(waits) or "-", time, then or "-"
+
+
+def _outcome(reactions: Sequence[Reaction]) -> str:
+    errors = list(dict.fromkeys(each.error.__name__ for each in reactions if each.error))
+    got = reactions[0].outcome
+    if got == "nothing":  # The call hung, so its error is only the harness stopping it.
+        return got
+    named = ", ".join(abridged(errors, _MOST_ERRORS, "{} other exceptions"))
+    return ", then ".join(filter(None, [got, named]))
+
+
+def _number(seconds: float) -> str:
+    return f"{seconds:.0f}" if seconds >= 10 else f"{round(seconds, 1 if seconds >= 0.1 else 3):g}"

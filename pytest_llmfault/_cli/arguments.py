@@ -1,0 +1,181 @@
+"""The arguments of every subcommand."""
+
+import argparse
+import ast
+import inspect
+from pathlib import Path
+
+from pytest_llmfault import faults  # noqa: F401  (fills the catalogue)
+from pytest_llmfault._model.catalogue import KINDS, as_fault
+from pytest_llmfault._model.errors import IMPACTS
+from pytest_llmfault._model.faults import Fault
+from pytest_llmfault._model.validation import check_choice
+from pytest_llmfault._simulation.project import host_mapping
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="llmfault",
+        description="Fault injection for code that calls LLMs.",
+        epilog="Exit status: 0 when clean, 1 on findings, 2 on bad usage.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND")
+    for name, configure in COMMANDS.items():
+        about = configure.__doc__
+        configure(commands.add_parser(name, help=about, description=about, allow_abbrev=False))
+    return parser
+
+
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        from importlib.metadata import version  # This loads more slowly than all the rest.
+
+        print(f"llmfault {version('pytest-llmfault')}")
+        parser.exit()
+
+
+def _audit(parser: argparse.ArgumentParser) -> None:
+    """Show what an application does under every fault, and write its policy as a test."""
+    parser.add_argument(
+        "factory",
+        metavar="MODULE:FACTORY",
+        help="ask(prompt), or a function that builds the application and returns it, as in app:ask",
+    )
+    parser.add_argument(
+        "--prompt",
+        action="append",
+        default=[],
+        metavar="TEXT",
+        help="ask this, in place of the built-in prompts; repeat it for more",
+    )
+    parser.add_argument(
+        "--reply", metavar="TEXT", help="the healthy reply, if it must have a certain form"
+    )
+    for option, what in ("--answer", "the text that the user sees"), ("--tier", "the tier"):
+        parser.add_argument(
+            option,
+            metavar="FIELD",
+            help=f"where a result holds {what}: a path such as a.0.b, or a MODULE:FUNCTION",
+        )
+    parser.add_argument(
+        "--fail-on",
+        choices=IMPACTS,
+        metavar="IMPACT",
+        help="exit 1 only for findings of this impact or worse: high, medium or low "
+        "(default: for every error)",
+    )
+    parser.add_argument(
+        "--map-host",
+        action="append",
+        default=[],
+        type=_host,
+        metavar="HOST=PROVIDER",
+        help="treat a gateway's host, or host:port, as a provider's; repeat it for more",
+    )
+    parser.add_argument(
+        "--allow-host",
+        action="append",
+        default=[],
+        type=str.lower,
+        metavar="HOST",
+        help="let the application really connect to this host or glob; repeat it for more",
+    )
+    parser.add_argument(
+        "--serve",
+        action="store_true",
+        help="audit through a socket, in real time, for a subprocess or an HTTP stack of its own",
+    )
+    parser.add_argument(
+        "--ignore", action="append", default=[], metavar="RULE", help="skip a rule; repeatable"
+    )
+    parser.add_argument("--json", type=Path, metavar="FILE", help="write the report there as JSON")
+    parser.add_argument("--html", type=Path, metavar="FILE", help="and as a page, with timelines")
+    parser.add_argument(
+        "--markdown",
+        type=Path,
+        metavar="FILE",
+        help="and as a summary for a job's page or a comment",
+    )
+    parser.add_argument(
+        "--baseline", type=Path, metavar="FILE", help="accept the findings that FILE lists"
+    )
+    parser.add_argument(
+        "--update-baseline", action="store_true", help="accept all findings, and write them there"
+    )
+
+
+def _serve(parser: argparse.ArgumentParser) -> None:
+    """Put the simulated provider behind a socket, until Ctrl-C."""
+    parser.add_argument(
+        "--fault",
+        action="append",
+        default=[],
+        type=parse_fault,
+        help="the next request's fault: a name from `llmfault faults`, or a call such as "
+        "'rate_limit(retry_after=2, times=3)'; repeat it to make a script",
+    )
+    parser.add_argument("--target", help="what the faults hit: provider, provider/model or */model")
+    parser.add_argument("--cassette", type=Path, metavar="FILE", help="replay healthy replies")
+    parser.add_argument("--host", default="127.0.0.1", help="where to bind (default: %(default)s)")
+    parser.add_argument("--port", type=_port, default=0, help="(default: any free port)")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="write the history there on exit")
+
+
+def _faults(parser: argparse.ArgumentParser) -> None:
+    """List the kinds of fault."""
+    parser.add_argument(
+        "names",
+        nargs="*",
+        metavar="NAME",
+        help="list only these: kinds, severities (transient, degraded, permanent) or resend "
+        "values (expected, allowed, wrong)",
+    )
+
+
+# The docstring of each function is the command's help.
+COMMANDS = {"audit": _audit, "serve": _serve, "faults": _faults}
+
+
+def _host(text: str) -> tuple[str, str]:
+    if (mapping := host_mapping(text)) is None:
+        raise argparse.ArgumentTypeError(
+            f"{text!r} must read HOST=PROVIDER, as in llm.example.com=openai."
+        )
+    return mapping
+
+
+def _port(text: str) -> int:
+    if not text.isdecimal() or int(text) > 65535:
+        raise argparse.ArgumentTypeError(f"{text!r} must be a number from 0 to 65535.")
+    return int(text)
+
+
+def parse_fault(text: str) -> Fault:
+    """Reads a kind's name, or a call with literal arguments as `repr` writes it."""
+    try:
+        return _parse(text.strip().removeprefix("faults."))
+    except (ValueError, TypeError) as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def _parse(text: str) -> Fault:
+    if "(" not in text:
+        return as_fault(text)
+    kind = text.partition("(")[0].strip()
+    check_choice("fault", kind, KINDS)
+    try:
+        call = ast.parse(text, mode="eval").body
+        if not isinstance(call, ast.Call) or not isinstance(call.func, ast.Name):
+            raise SyntaxError
+        args = [ast.literal_eval(node) for node in call.args]
+        kwargs = {str(each.arg): ast.literal_eval(each.value) for each in call.keywords}
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        raise ValueError(
+            f"Cannot read {text!r}. Write one fault with literal arguments, such as "
+            "'rate_limit(retry_after=2, times=3)'."
+        ) from None
+    for name in kwargs:
+        check_choice(f"argument of {kind}", name, inspect.signature(KINDS[kind]).parameters)
+    return KINDS[kind](*args, **kwargs)

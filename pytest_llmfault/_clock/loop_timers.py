@@ -1,0 +1,254 @@
+"""One asyncio event loop under one simulated clock."""
+
+from __future__ import annotations
+
+import asyncio
+import heapq
+import inspect
+import itertools
+import math
+from typing import Any
+from weakref import WeakSet
+
+from . import alarms, inspection, waits
+from .base import ENDED, NS, Aborted, Stack, to_ns
+from .loop_io import RealIO
+from .real import real_monotonic
+from .scheduler import LOCK, Kind, Participant, Scheduler, Waiter
+from .unwinding import silence_loop
+
+# A loop that never runs out of callbacks lets other threads run this often.
+_TURN_ITERATIONS = 256
+# Cancelled timers are dropped when the heap has doubled, and grown by this many more.
+_SPARE_TIMERS = 256
+# `asyncio.sleep` ends with this callback. `simulated` checks that it exists.
+_end_sleep = getattr(asyncio.futures, "_set_result_unless_cancelled", None)
+
+
+def end_provider_wait(future: asyncio.Future[None]) -> None:
+    """The timer callback by which the provider's waits are told from others."""
+    if not future.done():
+        future.set_result(None)
+
+
+def _is_sleep(handle: Any) -> bool:
+    callback = handle._callback
+    return callback is end_provider_wait or callback is _end_sleep
+
+
+def _abort_sleep(future: asyncio.Future[Any], reason: str) -> None:
+    if not future.done():
+        future.set_exception(Aborted(reason))
+
+
+class LoopTimers:
+    """Keeps the loop's timers in whole nanoseconds and in order of arrival, and does its waiting.
+
+    The loop's own heap has neither property: it compares floats, and shuffles equal ones.
+    """
+
+    def __init__(self, loop: Any, scheduler: Scheduler, outer: LoopTimers | None) -> None:
+        self.scheduler = scheduler
+        self.outer = outer
+        self.io = RealIO(loop)
+        self.tasks: WeakSet[asyncio.Task[Any]] = WeakSet()  # created under this clock
+        self._loop = loop
+        # A timer is (deadline, order of arrival, deadline in real time, handle).
+        self._timers: list[tuple[float, int, float, Any]] = []
+        self._arrivals = itertools.count()
+        self._compact_at = _SPARE_TIMERS
+        self._busy_iterations = 0
+        self._aborted = False
+        silence_loop(loop)
+        with LOCK:
+            scheduler.loops.add(self)
+
+    def call_at(
+        self, when: float, delay: float, callback: Any, args: Any, context: Any = None
+    ) -> Any:
+        loop = self._loop
+        loop._check_closed()
+        if loop._debug:
+            loop._check_thread()
+            loop._check_callback(callback, "call_at")
+        handle = asyncio.TimerHandle(when, callback, args, loop, context)
+        self.add(handle, delay)
+        return handle
+
+    def add(self, handle: Any, delay: float) -> None:
+        scheduler = self.scheduler
+        if scheduler.aborted is not None and _is_sleep(handle):
+            self._loop.call_soon(_abort_sleep, handle._args[0], scheduler.aborted)
+            return
+        if len(self._timers) > self._compact_at:
+            self._timers = [timer for timer in self._timers if not timer[-1].cancelled()]
+            heapq.heapify(self._timers)
+            self._compact_at = 2 * len(self._timers) + _SPARE_TIMERS
+        length = to_ns(delay)
+        deadline = math.inf if length is None else scheduler.now + length
+        timer = deadline, next(self._arrivals), real_monotonic() + delay, handle
+        heapq.heappush(self._timers, timer)
+
+    def take_over(self) -> None:
+        """Simulate the timers that were set in real time."""
+        now = real_monotonic()
+        for handle in sorted(self._loop._scheduled):
+            handle._scheduled = False
+            if not handle.cancelled():
+                self.add(handle, handle.when() - now)
+        self._loop._scheduled.clear()
+        self._loop._timer_cancelled_count = 0
+
+    def hand_back(self) -> None:
+        """Let what remains of each timer run in real time."""
+        now = real_monotonic()
+        for deadline, *_, handle in sorted(self._timers):
+            if not handle.cancelled():
+                handle._when = now + (deadline - self.scheduler.now) / NS
+                handle._scheduled = True
+                heapq.heappush(self._loop._scheduled, handle)
+        self._timers.clear()
+
+    def prepare_iteration(self, me: Participant) -> None:
+        """Wait until the loop has something to do, so that its own `select` need not block."""
+        loop, scheduler = self._loop, self.scheduler
+        if scheduler.closing:
+            self.abandon()
+        elif scheduler.aborted is not None and not self._aborted:
+            self._aborted = True
+            for future in self._sleeps():
+                _abort_sleep(future, scheduler.aborted)
+        deadline = self._run_due()
+        if loop._ready or loop._stopping:
+            self._note_busy(deadline)
+            return
+        self._busy_iterations = 0
+        self._wait(me, alarms.sooner(me, deadline))
+        alarms.ring_if_due(me)
+        if not scheduler.closing:
+            self._run_due()
+        if not loop._ready:
+            loop._ready.append(asyncio.Handle(lambda: None, (), loop))
+
+    def _run_due(self) -> int | None:
+        """Queue the timers that are due, and return the next deadline."""
+        timers, now = self._timers, self.scheduler.now
+        while timers:
+            deadline, _, _, handle = timers[0]
+            if not handle._cancelled:
+                if deadline > now:
+                    return None if deadline == math.inf else int(deadline)
+                self._loop._ready.append(handle)
+            heapq.heappop(timers)
+        return None
+
+    def _note_busy(self, deadline: int | None) -> None:
+        self._busy_iterations += 1
+        scheduler = self.scheduler
+        if self._busy_iterations > _TURN_ITERATIONS:
+            if self._busy_iterations % _TURN_ITERATIONS == 0 and len(scheduler.running) == 1:
+                waits.sleep(0, Kind.TURN)
+            waits.note_yield(scheduler, may_spin=deadline is not None)
+
+    def _wait(self, me: Participant, deadline: int | None) -> None:
+        loop, scheduler = self._loop, self.scheduler
+        waiter = Waiter(me, Kind.WORK, deadline)
+        waiter.loop = self
+        first = self._timers[0] if self._timers else None
+        waiter.is_sleep = first is not None and first[0] == deadline and _is_sleep(first[-1])
+        if self.io.refresh():
+            if loop._selector.select(0):
+                return
+            waiter.interrupt = loop._write_to_self
+        wakeup = loop._llmfault_wakeup = waits.Wakeup()
+        try:
+            with LOCK:
+                if loop._ready or wakeup.fired or scheduler.closed or self._must_unwind():
+                    waiter.resumed = True
+                    return
+                wakeup.waiter = waiter
+                scheduler.suspend(waiter)
+            if waiter.interrupt is not None and not waiter.resumed:
+                self._select(waiter)
+            scheduler.block(waiter)
+        finally:
+            loop._llmfault_wakeup = None
+            if not waiter.resumed:  # The wait was interrupted, as by Ctrl-C.
+                with LOCK:
+                    scheduler.resume(waiter)
+        if waiter.error is not None:
+            raise scheduler.exception(waiter.error)
+
+    def _must_unwind(self) -> bool:
+        scheduler = self.scheduler
+        return scheduler.aborted is not None and not self._aborted and not scheduler.closing
+
+    def _select(self, waiter: Waiter) -> None:
+        events = self._loop._selector.select(None)
+        with LOCK:
+            if all(self.io.is_wake_up(key) for key, _ in events):
+                self.scheduler.wake(waiter)
+                self.scheduler.dispatch()
+            else:  # Run out of turn, since whoever has the turn may be waiting for our answer.
+                self.scheduler.resume(waiter)
+
+    def holds(self, *, is_sleep: bool) -> bool:
+        return self.io.holds(is_sleep=is_sleep, provider_waits=self.scheduler.provider_waits > 0)
+
+    def real_expiry(self, deadline: int) -> float:
+        timers, latest, nodes = self._timers, 0.0, [0]
+        while nodes:  # Walk only the top of the heap, since a load test has thousands of timers.
+            index = nodes.pop()
+            if index < len(timers) and timers[index][0] <= deadline:
+                *_, expiry, handle = timers[index]
+                if not handle._cancelled and not _is_sleep(handle):
+                    latest = max(latest, expiry)
+                nodes += 2 * index + 1, 2 * index + 2  # its children
+        return latest
+
+    def expects_io(self) -> bool:
+        return self.io.expects_answer()
+
+    def stacks(self) -> list[Stack]:
+        # Tasks are named "Task-1" and so on, so this is the order in which they were made.
+        tasks = sorted(
+            asyncio.all_tasks(self._loop), key=lambda t: (len(t.get_name()), t.get_name())
+        )
+        return [Stack("task", task.get_name(), inspection.task_stack(task)) for task in tasks]
+
+    def _sleeps(self) -> dict[asyncio.Future[Any], bool]:
+        """The futures of the pending sleeps, and whether each is the provider's."""
+        return {
+            handle._args[0]: handle._callback is end_provider_wait
+            for *_, handle in sorted(self._timers)
+            if _is_sleep(handle)
+        }
+
+    def abandon(self) -> None:
+        """End this clock's tasks that sleep, or that queue behind those. Others may be services."""
+        loop = self._loop
+        if loop.is_closed() or (loop.is_running() and asyncio._get_running_loop() is not loop):
+            return
+        sleeps = self._sleeps()
+        for task in list(self.tasks):
+            awaited = getattr(task, "_fut_waiter", None)
+            if awaited in sleeps:
+                sleeps[awaited] = True
+            elif not task.done() and _has_yet_to_work(task):
+                self.tasks.discard(task)
+                task.cancel(ENDED)
+        for future, is_leftover in sleeps.items():
+            if is_leftover:
+                _abort_sleep(future, ENDED)
+
+
+def _has_yet_to_work(task: asyncio.Task[Any]) -> bool:
+    """Whether a task has not started, or waits for a lock or a semaphore."""
+    coroutine: Any = task.get_coro()
+    if not inspect.iscoroutine(coroutine):
+        return False
+    if inspect.getcoroutinestate(coroutine) == inspect.CORO_CREATED:
+        return True
+    while inspect.iscoroutine(coroutine.cr_await):
+        coroutine = coroutine.cr_await
+    return bool(coroutine.cr_code.co_name == "acquire")

@@ -1,5 +1,0 @@
-"""Carries the application's requests to the simulated provider, and plays its answers."""
-
-from pytest_llmfault._intercept.activation import intercepting
-
-__all__ = ["intercepting"]

@@ -1,0 +1,78 @@
+"""Services: the HTTP dependencies, other than models, that a test declares."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+from urllib.parse import urlsplit
+
+from pytest_llmfault._model.messages import Request
+
+# Stands in the place of a provider: "service" is every service, and "service/refunds" is one.
+SERVICE = "service"
+# These are the safe methods of RFC 9110.
+_READS = ("GET", "HEAD", "OPTIONS", "TRACE")
+
+
+class Headers(Mapping[str, str]):
+    """A request's headers, whose names are found in any case."""
+
+    def __init__(self, pairs: Iterable[tuple[str, str]] = ()) -> None:
+        self._values: dict[str, str] = {}
+        for name, value in pairs:
+            earlier = self._values.get(name.lower())
+            self._values[name.lower()] = value if earlier is None else f"{earlier}, {value}"
+
+    def __getitem__(self, name: str) -> str:
+        return self._values[name.lower()]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def __repr__(self) -> str:
+        return f"<Headers: {', '.join(self)}>"  # The values may be secrets.
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ServiceRequest(Request):
+    """A request to a service, whose name is in `model`.
+
+    `body` is the parsed JSON or form, or else the bytes, and `content` is always the bytes.
+    """
+
+    method: str
+    url: str = field(repr=False)
+    query: Mapping[str, str] = field(hash=False, repr=False)
+    headers: Headers = field(hash=False, repr=False)
+    content: bytes = field(repr=False)
+    body: Any = field(default=None, hash=False, repr=False)
+
+    @property
+    def line(self) -> str:
+        return f"{self.method} {self.path}"
+
+
+class Undeclared(NamedTuple):
+    """An HTTP request that went to neither a model nor a declared service."""
+
+    origin: str  # such as "https://pay.internal"
+    line: str  # such as "POST /refunds"
+
+    @property
+    def advice(self) -> str:
+        url = urlsplit(self.origin)
+        labels = (url.hostname or "").split(".")
+        name = next((each for each in labels if each not in ("api", "www")), "api")
+        if name == "localhost" or not name[:1].isalpha():
+            name = f"port-{url.port or 80}"
+        return (
+            f"Requests to {self.origin}, such as {self.line}, since it is not declared. Write"
+            f' llmfault.service("{name}", "{self.origin}", reply=...) in the test or in a factory'
+            " that takes llmfault."
+        )
+
+
+def is_write(request: Request) -> bool:
+    return isinstance(request, ServiceRequest) and request.method not in _READS

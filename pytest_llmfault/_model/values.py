@@ -1,0 +1,183 @@
+"""Reads the application's values, whatever their type, without running the application's code."""
+
+import json
+from collections import deque
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from enum import Enum
+from functools import cached_property
+from inspect import getattr_static
+from itertools import islice
+from types import FunctionType, MemberDescriptorType, ModuleType
+from typing import Any, NamedTuple
+
+from pytest_llmfault._safety.showing import message_of, show, stored_attributes
+
+# These limits keep the search out of a client or a framework that a result refers to.
+_MAX_DEPTH = 6
+_MAX_OBJECTS = 2000
+# A list of this many floats is taken for an embedding, and known by them.
+VECTOR_HEAD = 24
+_COLLECTIONS = (list, tuple, set, frozenset, deque)
+_PLAIN = (str, bytes, int, float, type(None), Enum, type, ModuleType)
+
+
+class Vector(tuple[float, ...]):
+    """The first numbers of an embedding."""
+
+
+class Member(str):
+    """The name of an enum's member."""
+
+
+class Leaf(NamedTuple):
+    path: str  # the names of the fields that lead to it, with dots and without indexes
+    value: object
+
+    @property
+    def name(self) -> str:
+        return self.path.rpartition(".")[2]
+
+
+@dataclass(frozen=True, slots=True)
+class Snapshot:
+    """A result as it was when its call ended. The application may change the object later."""
+
+    leaves: tuple[Leaf, ...]  # with the class of each object, and a response's body
+    status: int | None  # set if the result is an HTTP response
+    copy: Any
+
+    @classmethod
+    def of(cls, value: object) -> "Snapshot":
+        if status := _http_status(value):
+            return cls(tuple(leaves(_body(value), classes=True)), status, value)
+        return cls(tuple(leaves(value, classes=True)), None, _copy(value, 0, {}))
+
+    def restore(self, value: object) -> Any:
+        """The object itself if it is unchanged, since a user's function may test its identity."""
+        if self.copy is value or tuple(leaves(value, classes=True)) == self.leaves:
+            return value
+        return self.copy
+
+
+def _http_status(value: Any) -> int | None:
+    if issubclass(type(value), (*_PLAIN, *_COLLECTIONS, dict)):
+        return None
+    stored = stored_attributes(value)
+    if all(_is_plain_attribute(type(value), name, stored) for name in ("status_code", "headers")):
+        with suppress(Exception):
+            return value.status_code if isinstance(value.status_code, int) else None
+    return None
+
+
+def _is_plain_attribute(kind: type, name: str, stored: Mapping[str, object]) -> bool:
+    """Responses use attributes and properties. An ORM's column is a descriptor that may query."""
+    declared = type(getattr_static(kind, name, None))
+    if getattr_static(declared, "__get__", None):
+        return issubclass(declared, property | cached_property | MemberDescriptorType)
+    return name in stored or declared is not type(None)
+
+
+def _body(response: Any) -> object:
+    # A stream may be unread, JSON may be cut off, and a server's response has only `body`.
+    with suppress(Exception):
+        if "json" in response.headers.get("content-type", ""):
+            if not hasattr(response, "json"):
+                return json.loads(response.body)
+            return response.json() if callable(response.json) else response.json
+    with suppress(Exception):
+        return response.text
+    with suppress(Exception):
+        return {"body": response.body}
+    return None
+
+
+def leaves(value: object, *, classes: bool = False) -> Iterator[Leaf]:
+    """The plain values inside `value`, in order. With `classes`, each object's class too."""
+    stack: list[tuple[str, Any, int]] = [("", value, 0)]
+    seen: dict[int, object] = {}
+    objects = 0
+    while stack:
+        path, item, depth = stack.pop()
+        kind = type(item)
+        if classes and kind.__module__ != "builtins" and not issubclass(kind, Enum):
+            yield Leaf(f"{path}:class", kind)
+        if issubclass(kind, Enum):
+            yield Leaf(path, Member(item._name_))
+        elif issubclass(kind, bytes):
+            yield Leaf(path, bytes.decode(item, errors="replace"))
+        elif issubclass(kind, str):
+            yield Leaf(path, str.__str__(item))
+        elif item is None or issubclass(kind, int | float):
+            yield Leaf(path, item)
+        elif vector := _as_vector(item):
+            yield Leaf(path, vector)
+        elif depth < _MAX_DEPTH and id(item) not in seen and objects < _MAX_OBJECTS:
+            seen[id(item)] = item
+            objects += not issubclass(kind, dict | list | tuple)
+            with suppress(Exception):  # a mapping or an exception of its own may raise anything
+                for name, child in reversed(_children(item)):
+                    stack.append((".".join(filter(None, (path, name))), child, depth + 1))
+
+
+def _as_vector(item: Any) -> Vector | None:
+    head: Any = item[:VECTOR_HEAD] if type(item) in (list, tuple) else ()
+    if not head:
+        with suppress(TypeError, ValueError, NotImplementedError, BufferError):
+            array = memoryview(item)  # as NumPy's arrays and the standard library's allow
+            head = array.cast("B").cast(array.format[-1])[:VECTOR_HEAD].tolist()  # type: ignore[call-overload]
+    is_vector = len(head) == VECTOR_HEAD and all(type(number) is float for number in head)
+    return Vector(head) if is_vector else None
+
+
+def _children(item: Any) -> list[tuple[str, object]]:
+    kind = type(item)
+    if issubclass(kind, dict):
+        return [(_name(key), child) for key, child in dict.items(item)]
+    if issubclass(kind, Mapping):
+        if type(getattr_static(kind, "__getitem__")) is FunctionType:  # It may fetch its items.
+            return [("", child) for child in stored_attributes(item).values()]
+        return [(_name(key), child) for key, child in islice(item.items(), _MAX_OBJECTS)]
+    if issubclass(kind, BaseException):
+        return [("error", message_of(item) or kind.__name__)]
+    if issubclass(kind, tuple) and hasattr(kind, "_fields"):
+        return list(zip(kind._fields, item, strict=True))
+    if base := next((each for each in _COLLECTIONS if issubclass(kind, each)), None):
+        return [("", child) for child in base.__iter__(item)]
+    if issubclass(kind, type | ModuleType):
+        return []
+    return [pair for pair in stored_attributes(item).items() if not pair[0].startswith("_")]
+
+
+def _name(key: Any) -> str:
+    if issubclass(type(key), str):
+        return str.__str__(key)
+    return key._name_ or "" if issubclass(type(key), Enum) else show(key)
+
+
+def _copy(item: Any, depth: int, made: dict[int, Any]) -> Any:
+    """Copies what `leaves` would read. `deepcopy` would run the object's code, and copy clients."""
+    kind = type(item)
+    if issubclass(kind, _PLAIN) or depth >= _MAX_DEPTH or len(made) >= _MAX_OBJECTS:
+        return item
+    if id(item) in made:
+        return made[id(item)]
+    made[id(item)] = item
+    with suppress(Exception):  # a class that is written in C has no empty instance to fill
+        if issubclass(kind, dict):
+            made[id(item)] = {k: _copy(child, depth + 1, made) for k, child in dict.items(item)}
+        elif kind in _COLLECTIONS:
+            made[id(item)] = kind(
+                item if _as_vector(item) else (_copy(c, depth + 1, made) for c in item)
+            )
+        elif not hasattr(kind, "__del__"):  # a copy's finalizer would close what they share
+            twin = object.__new__(kind)
+            for name, child in stored_attributes(item).items():
+                kept = child if name.startswith("_") else _copy(child, depth + 1, made)
+                if isinstance(getattr_static(kind, name, None), MemberDescriptorType):
+                    object.__setattr__(twin, name, kept)
+                else:
+                    object.__getattribute__(twin, "__dict__")[name] = kept
+            made[id(item)] = twin
+    return made[id(item)]

@@ -1,0 +1,1 @@
+"""Runs a test under Hypothesis, with a fresh simulation for each example."""

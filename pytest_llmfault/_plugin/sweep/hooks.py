@@ -1,0 +1,254 @@
+"""`--llmfault-sweep`. The reruns come after the last ordinary test, so they cannot affect one.
+
+Each process sweeps the tests that it ran, and sends one more report for each. The process that
+owns the terminal gathers those.
+"""
+
+import itertools
+import json
+import shlex
+import sys
+import tempfile
+from collections.abc import Generator, Sequence
+from contextlib import ExitStack
+from functools import partial
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, Literal
+
+import pytest
+
+from pytest_llmfault._analysis.wording import count
+from pytest_llmfault._clock import real_monotonic
+from pytest_llmfault._model.faults import Fault
+from pytest_llmfault._plugin import pytest_private
+from pytest_llmfault._plugin.baseline import BaselineKeeper
+from pytest_llmfault._plugin.reports.gathering import ENTRY
+from pytest_llmfault._plugin.state import NOTES, PROJECT, command_for, name_of
+from pytest_llmfault._plugin.sweep.reruns import Reruns, clean_up
+from pytest_llmfault._plugin.sweep.watch import RequestWatcher, Watched
+from pytest_llmfault._safety.text import plain_lines
+from pytest_llmfault._sweep.known import add_sweep, sighting
+from pytest_llmfault._sweep.ledger import Ledger
+from pytest_llmfault._sweep.offline import offline
+from pytest_llmfault._sweep.report import SweepEntry, extent
+from pytest_llmfault._sweep.results import Problem, SweepResult
+from pytest_llmfault._sweep.sweeper import Sweeper, chosen_faults
+from pytest_llmfault._sweep.text import Summary, included_percent
+from pytest_llmfault._sweep.verdicts import Judge
+
+_Location = tuple[str, int | None, str]
+
+_FLAG = "--llmfault-sweep"
+_LEDGER = "llmfault_ledger"
+_NOTHING = (
+    "Nothing was swept, so this run says nothing about faults. A sweep needs a passing test that "
+    "sends an LLM request over HTTP, in this process: an SDK that is replaced by a mock sends none."
+)
+
+
+def register(config: pytest.Config) -> None:
+    faults = _faults(config)
+    if not 0 <= (least := config.option.llmfault_min_swept) <= 100:
+        raise pytest.UsageError(f"--llmfault-min-swept={least:g} must be from 0 to 100.")
+    if any(config.getoption(flag, False) for flag in ("collectonly", "setuponly", "setupplan")):
+        return
+
+    keeper: BaselineKeeper | None = config.pluginmanager.get_plugin("llmfault-baseline")
+
+    def accepts(problem: Problem, fault: str) -> bool:
+        updates: bool = config.option.llmfault_update_baseline
+        return keeper is not None and (updates or keeper.baseline.accepts(sighting(problem, fault)))
+
+    text = Summary(
+        [fault.kind for fault in faults],
+        accepts,
+        partial(_command, config),
+        config.option.llmfault_fail_on or "low",
+        is_verbose=config.option.verbose > 0,
+    )
+    config.pluginmanager.register(_SweepRunner(config, faults, text))
+    if not hasattr(config, "workerinput"):
+        config.pluginmanager.register(_SweepReporter(config, text, keeper))
+
+
+def _faults(config: pytest.Config) -> list[Fault]:
+    value: str | Literal[True] = config.option.llmfault_sweep
+    if value is True:
+        return chosen_faults(["all"])
+    is_path = value and (config.invocation_params.dir / value.partition("::")[0]).exists()
+    advice = pytest.UsageError(
+        f"{_FLAG} took the path {value!r} for its KINDS. Put the path first: "
+        f"pytest {shlex.quote(value)} {_FLAG}"
+    )
+    if is_path and (_FLAG, value) in pairwise(config.invocation_params.args):
+        raise advice
+    try:
+        return chosen_faults([name.strip() for name in value.split(",")])
+    except ValueError as error:
+        raise advice if is_path else pytest.UsageError(f"{_FLAG}: {error}") from None
+
+
+def _command(config: pytest.Config, test: str, kind: str) -> str:
+    return command_for(config, test, f"{_FLAG}={kind}")
+
+
+class _SweepRunner:
+    def __init__(self, config: pytest.Config, faults: Sequence[Fault], text: Summary) -> None:
+        self._config = config
+        self._text = text
+        self._folder = ""
+        shared = getattr(config, "workerinput", {}).get(_LEDGER)
+        ledger = Ledger(shared and Path(shared)) if config.option.llmfault_sweep is True else None
+        ignore, fail_on = config.stash[PROJECT].ignore, config.option.llmfault_fail_on
+        self._sweeper = Sweeper(faults, partial(Judge, ignore=ignore, fail_on=fail_on), ledger)
+        self._watch = RequestWatcher(config.stash[PROJECT])
+        config.pluginmanager.register(self._watch)
+        config.add_cleanup(self._watch.close)
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_configure_node(self, node: Any) -> None:
+        """Gives xdist's workers one folder, in which each tells the others what it has tried."""
+        if not self._folder:
+            folder = tempfile.TemporaryDirectory(prefix="llmfault-", ignore_cleanup_errors=True)
+            self._config.add_cleanup(folder.cleanup)
+            self._folder = folder.name
+        node.workerinput[_LEDGER] = self._folder
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
+        result = yield
+        self._config.pluginmanager.unregister(self._watch)
+        if self._watch.found and not (session.shouldfail or session.shouldstop):
+            failures, most = session.testsfailed, self._config.getoption("maxfail") or 0
+            with offline(self._config.stash[PROJECT]), ExitStack() as exits:
+                exits.callback(clean_up, session)
+                for watched in self._watch.found.values():
+                    if 0 < most <= failures:
+                        break
+                    failures += self._sweep_and_log(watched)
+        return result
+
+    def _sweep_and_log(self, watched: Watched) -> bool:
+        """Returns whether the sweep of this test fails."""
+        item = watched.item
+        test = name_of(item)
+        nodeid = test.replace("::", "::llmfault-sweep::", 1)
+        location = (*item.location[:2], f"llmfault-sweep.{item.location[2]}")
+        collector = self._config.pluginmanager.get_plugin("llmfault-collector")
+        builder = SweepEntry(test, self._text) if collector else None
+        item.ihook.pytest_runtest_logstart(nodeid=nodeid, location=location)
+        started = real_monotonic()
+        result = self._sweep(watched, builder)
+        setup, call, teardown = self._reports(nodeid, location, result, real_monotonic() - started)
+        if collector and builder and result.runs:
+            entry = builder.entry(
+                nodeid, call.outcome, result, collector.mask, self._config.rootpath
+            )
+            setattr(call, ENTRY, json.dumps(entry))
+        for report in setup, call, teardown:
+            pytest_private.log_late_report(item, report)
+        item.ihook.pytest_runtest_logfinish(nodeid=nodeid, location=location)
+        return call.failed
+
+    def _sweep(self, watched: Watched, builder: SweepEntry | None) -> SweepResult:
+        item, runs = watched.item, itertools.count(1)
+        if watched.exemption:
+            return SweepResult(test=name_of(item), shortfall=watched.exemption)
+        assert isinstance(item, pytest.Function)
+        reruns = Reruns(item, watched, lambda: self._show(f" run {next(runs)}"))
+        try:
+            with reruns.active():
+                return self._sweeper.sweep(name_of(item), reruns, builder.add if builder else None)
+        finally:
+            self._show(" " * 20)  # This erases the progress text.
+
+    def _show(self, text: str) -> None:
+        """Bypasses pytest's writer, which would count the text towards the line's width."""
+        if not hasattr(self._config, "workerinput") and sys.stdout.isatty():
+            print(text, end="\b" * len(text), flush=True)
+
+    def _reports(
+        self, nodeid: str, location: _Location, result: SweepResult, seconds: float
+    ) -> list[pytest.TestReport]:
+        outcome: Literal["passed", "failed", "skipped"] = "passed"
+        why: str | tuple[str, int, str] | None = None
+        if failure := self._text.failure(result):
+            outcome, why = "failed", failure
+        elif not result.runs:
+            where = str(self._config.rootpath / location[0]), (location[1] or 0) + 1
+            outcome, why = "skipped", (*where, f"not swept: {result.shortfall}")
+        tally = self._text.tally([result])
+        properties: list[tuple[str, object]] = [
+            (f"llmfault_{name.replace(' ', '_')}", number) for name, number in tally.items()
+        ]
+        if result.alike:
+            properties.append(("llmfault_alike", result.alike))
+        if result.shortfall:
+            properties.append(("llmfault_shortfall", result.shortfall))
+        report = partial(pytest.TestReport, nodeid, location, {}, user_properties=properties)
+        return [
+            report("passed", None, "setup"),
+            report(outcome, why, "call", duration=seconds, llmfault_swept=result.to_json()),
+            report("passed", None, "teardown"),
+        ]
+
+
+class _SweepReporter:
+    def __init__(self, config: pytest.Config, text: Summary, keeper: BaselineKeeper | None) -> None:
+        self._config = config
+        self._text = text
+        self._keeper = keeper
+        self._session: pytest.Session | None = None
+        self._awaited: set[str] = set()
+        self._results: list[SweepResult] = []
+        self._notes: list[str] = []
+
+    def pytest_sessionstart(self, session: pytest.Session) -> None:
+        self._session = session
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if hasattr(report, "llmfault_swept"):
+            self._results.append(SweepResult.from_json(report.llmfault_swept))
+        elif hasattr(report, "llmfault_awaits_sweep") and self._session:
+            self._awaited.add(report.llmfault_awaits_sweep)
+            self._session.testscollected += 1  # pytest's percentage must include the sweep.
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_report_teststatus(self, report: Any) -> tuple[str, str, str] | None:
+        # Only a sweep that fails is counted among the tests.
+        if not hasattr(report, "llmfault_swept") or report.failed:
+            return None
+        return ("", ".", "SWEPT") if report.passed else ("", "s", "NOT SWEPT")
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        status = pytest.ExitCode
+        if missing := self._awaited - {result.test for result in self._results}:
+            self._notes.append(
+                f"The sweep was cut short, with {count(len(missing), 'test')} to go."
+            )
+            session.exitstatus = session.exitstatus or status.INTERRUPTED
+        elif session.exitstatus not in (status.OK, status.TESTS_FAILED):
+            return
+        elif not any(result.runs for result in self._results):
+            self._notes.append(_NOTHING)
+            session.exitstatus = session.exitstatus or status.NO_TESTS_COLLECTED
+        else:
+            self._conclude(session)
+        self._config.stash.setdefault(NOTES, []).extend([*extent(self._results), *self._notes])
+
+    def _conclude(self, session: pytest.Session) -> None:
+        status = pytest.ExitCode
+        if included_percent(self._results) < (least := self._config.option.llmfault_min_swept):
+            self._notes.append(f"The run fails, because --llmfault-min-swept asks for {least:g}%.")
+            session.exitstatus = status.TESTS_FAILED
+        if self._keeper:
+            add_sweep(self._keeper.searched, self._results, self._text.kinds)
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        lines = [*self._text.summary(self._results), *self._notes]
+        if lines:
+            terminalreporter.section("llmfault sweep")
+            terminalreporter.write_line(plain_lines("\n".join(lines)))

@@ -1,0 +1,136 @@
+"""Runs a test again under a harness, out of sight of pytest's reports and of any provider."""
+
+import gc
+import warnings
+from collections.abc import Callable, Collection, Generator, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import pytest
+
+from pytest_llmfault._harness.harness import LLMFault, simulation_of
+from pytest_llmfault._model.events import Record
+from pytest_llmfault._model.targets import Target
+from pytest_llmfault._plugin import pytest_private
+from pytest_llmfault._plugin.state import IN_USE, name_of
+from pytest_llmfault._plugin.sweep.watch import Watched
+from pytest_llmfault._provider import Provider
+from pytest_llmfault._sweep.runner import Cell
+from pytest_llmfault._sweep.stacks import OwnCode, Stacks
+from pytest_llmfault._sweep.sweeper import prepare_rerun
+from pytest_llmfault._sweep.tracing import Trace, Tracer
+from pytest_llmfault._sweep.verdicts import Rerun, TimedOut
+
+__tracebackhide__ = True
+
+# A reply takes some time in an ordinary run too, and a test may assert that it did.
+_LATENCY = 0.005
+
+
+def clean_up(session: pytest.Session) -> None:
+    # Faults leave resources unclosed, which must not fail the session under `-W error`.
+    with warnings.catch_warnings(action="ignore"):
+        pytest_private.tear_down_to(session, None)
+        gc.collect()
+
+
+class Reruns:
+    """A plugin that takes over the running of one test."""
+
+    def __init__(
+        self, item: pytest.Function, watched: Watched, on_rerun: Callable[[], None]
+    ) -> None:
+        self.models: Collection[str] = watched.models
+        # Tracing slows what it follows, so it begins as late as the ordinary run allows.
+        self._traces_setup, self._asks_directly = watched.asks_in_setup, watched.asks_directly
+        self._on_rerun = on_rerun
+        self._was_simulated = IN_USE in item.stash
+        self._tracer: Tracer | None = None
+        self._item = item
+        functions = [item.function, *pytest_private.fixture_functions(item)]
+        self._own = OwnCode(name_of(item), functions, item.path, item.config.rootpath)
+        # The first node's fixtures outlive a rerun. `rebuild_more` moves on to the next node.
+        self._keep: list[Any] = [item.parent, item.session, None]
+        self._cell: Cell | None = None
+        self._delay: float = 0
+        self._stacks = Stacks(self._own)
+        self._provider: Provider | None = None
+        self._raised: list[BaseException] = []
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        item, plugins = self._item, self._item.config.pluginmanager
+        pytest_private.set_up_first(item, "llmfault")
+        pytest_private.tear_down_to(item.session, item)
+        plugins.register(self)
+        try:
+            with pytest_private.unreported(item):
+                yield
+        finally:
+            plugins.unregister(self)
+
+    def rerun(self, cell: Cell | None, *, delay: float) -> Rerun:
+        self._cell, self._delay = cell, delay
+        self._stacks, self._raised = Stacks(self._own), []
+        self._provider = self._tracer = None
+        self._on_rerun()
+        # The rerun goes through the hook, so that warning filters and timeouts apply as usual.
+        self._item.config.hook.pytest_runtest_protocol(item=self._item, nextitem=self._keep[0])
+        provider, tracer = self._provider, self._tracer
+        if provider is None or tracer is None:  # A wider fixture failed.
+            return Rerun(Record(), self._stacks, Trace(), self._raised, ())
+        return Rerun(provider.record(), self._stacks, tracer.trace, self._raised, provider.errors)
+
+    def rebuild_more(self) -> bool:
+        if len(self._keep) == 1:
+            return False
+        del self._keep[0]
+        pytest_private.tear_down_to(self._item.session, self._keep[0])
+        return True
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_protocol(self, item: pytest.Item, nextitem: Any) -> bool:
+        hooks = item.ihook
+        with pytest_private.fresh_run(item):
+            try:
+                if self._phase(hooks.pytest_runtest_setup, item=item):
+                    if self._tracer and self._asks_directly:
+                        self._tracer.start_at_request()
+                    elif self._tracer and not self._traces_setup:
+                        self._tracer.start()
+                    self._phase(hooks.pytest_runtest_call, item=item)
+            finally:
+                if self._tracer:
+                    self._tracer.stop()
+                self._phase(hooks.pytest_runtest_teardown, item=item, nextitem=nextitem)
+        return True
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_fixture_setup(self, fixturedef: Any) -> Generator[None, Any, Any]:
+        value = yield
+        if fixturedef.argname == "llmfault" and isinstance(value, LLMFault):
+            self._provider = simulation_of(value).provider
+            if not self._was_simulated:
+                self._provider.capacity.set(Target(), _LATENCY, None, None, None)
+            if self._delay:
+                self._provider.clock.advance(self._delay)
+            self._tracer = prepare_rerun(self._provider, self._stacks, self._cell)
+            if self._traces_setup:
+                self._tracer.start()
+        return value
+
+    def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> None:
+        """In a rerun, only subtests make reports."""
+        if call.excinfo and not isinstance(call.excinfo.value, pytest.skip.Exception):
+            self._raised.append(call.excinfo.value)
+
+    def _phase(self, hook: Any, **arguments: object) -> bool:
+        try:
+            hook(**arguments)
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:
+            is_timeout = isinstance(error, pytest.fail.Exception) and "pytest-timeout" in str(error)
+            self._raised.append(TimedOut("pytest-timeout stopped it") if is_timeout else error)
+            return False
+        return True

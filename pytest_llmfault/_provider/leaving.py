@@ -1,0 +1,45 @@
+"""A caller that goes away in the middle of its call."""
+
+from contextvars import ContextVar
+from typing import Literal
+
+from pytest_llmfault._model.events import Departure
+from pytest_llmfault._provider.journal import OpenCall
+
+
+class Leaving:
+    """Whoever is in a position to interrupt the call when the time comes calls `leave`."""
+
+    def __init__(self, call: OpenCall, after: float) -> None:
+        self.call = call
+        self.is_over = False  # The call has ended, and what it left running has no caller to lose.
+        self.is_closing = False  # Its generator is being closed, and may take time to clean up.
+        self.connections = 0  # its requests to an ASGI application that are being served
+        self._due = call.started + after
+
+    @property
+    def remaining(self) -> float:
+        """The seconds until the caller leaves, which are negative once that is overdue."""
+        return round(self._due - self.call.journal.clock.now, 9)
+
+    @property
+    def has_left(self) -> bool:
+        return self.call.departure is not None
+
+    def leave(self, how: Literal["cancelled", "closed", "disconnected"]) -> None:
+        call, journal = self.call, self.call.journal
+        with journal.lock:
+            journal.deserted.add(call.number)
+            if call.departure is None:
+                call.departure = Departure(journal.clock.now, journal.next_order(), how)
+            # A server stands between the caller and the application, however the caller left.
+            if how == "disconnected":
+                call.departure = call.departure._replace(how=how, noticed=False)
+
+    def notice(self) -> None:
+        """The ASGI application has been told of the disconnect."""
+        if self.call.departure:
+            self.call.departure = self.call.departure._replace(noticed=True)
+
+
+current_leaving: ContextVar[Leaving | None] = ContextVar("llmfault_leaving", default=None)

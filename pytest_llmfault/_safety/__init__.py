@@ -1,0 +1,1 @@
+"""What keeps our output harmless: no key, no control character and no half-written file."""

@@ -1,0 +1,176 @@
+"""Starts forked processes, gathers what they send back, and leaves none behind."""
+
+import faulthandler
+import gc
+import os
+import select
+import signal
+import sys
+import tempfile
+import traceback
+import warnings
+from collections.abc import Callable, Hashable, Iterable
+from contextlib import suppress
+from typing import NoReturn
+
+from pytest_llmfault._clock import real_monotonic
+
+__tracebackhide__ = True
+
+# A child is killed after so many real seconds, or many times the longest that one has needed.
+# The clock's watchdog ends the stalls that it understands well before that.
+PATIENCE = 30.0
+_TIMES_LONGEST = 10
+# The first children may have to import the application and all of its libraries.
+_FIRST_PATIENCE_FACTOR = 2
+_LENGTH_BYTES = 8
+
+
+class ChildLost(Exception):
+    """A child died or hung. Its arguments say how it ended, and where its threads were."""
+
+
+class _Child:
+    def __init__(self, work: Callable[[], bytes], siblings: Iterable["_Child"]) -> None:
+        self.received = bytearray()
+        self.started = real_monotonic()
+        self._stacks = tempfile.TemporaryFile()  # noqa: SIM115
+        self.results, results = os.pipe()
+        lifeline, self._lifeline = os.pipe()
+        _flush_output()
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+            self._pid = os.fork()  # The caller has looked at the threads that Python warns of.
+        if self._pid == 0:
+            for each in (self, *siblings):
+                each._close_pipes()
+            _live(work, results, lifeline, self._stacks.fileno())
+        os.close(results)
+        os.close(lifeline)
+        with suppress(OSError):  # The child does this too, and may have ended already.
+            os.setpgid(self._pid, self._pid)
+
+    @property
+    def result(self) -> bytes | None:
+        """The length comes first, since a process that the child started may keep the pipe open."""
+        size = int.from_bytes(self.received[:_LENGTH_BYTES])
+        is_whole = len(self.received) == _LENGTH_BYTES + size
+        return bytes(self.received[_LENGTH_BYTES:]) if is_whole else None
+
+    def has_exited(self) -> bool:
+        return os.waitid(os.P_PID, self._pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is not None
+
+    def dump_stacks(self) -> None:
+        os.kill(self._pid, signal.SIGUSR2)
+        select.select([], [], [], 0.5)
+
+    def end(self) -> tuple[int, str]:
+        """Kills it and all that it started. Returns its exit code, and the stacks that it wrote."""
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._pid, signal.SIGKILL)
+        self._close_pipes()
+        code = os.waitstatus_to_exitcode(os.waitpid(self._pid, 0)[1])
+        with self._stacks:
+            self._stacks.seek(0)
+            return code, self._stacks.read().decode(errors="replace")
+
+    def _close_pipes(self) -> None:
+        os.close(self.results)
+        os.close(self._lifeline)
+
+
+def _live(work: Callable[[], bytes], results: int, lifeline: int, stacks: int) -> NoReturn:
+    """The child's whole life. It must never return into the code that its parent runs."""
+    try:
+        import fcntl
+
+        os.setpgid(0, 0)
+        # However the parent ends, the pipe closes, and the kernel's SIGIO ends the whole group.
+        signal.signal(signal.SIGIO, signal.SIG_DFL)
+        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
+        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+        signal.set_wakeup_fd(-1)
+    except ValueError:
+        pass  # Only the main thread may set signals, and a fork of another has no handler to fear.
+    try:
+        faulthandler.enable(stacks)
+        faulthandler.register(signal.SIGUSR2, stacks)
+        gc.freeze()  # A collection would otherwise copy every page that the parent has.
+        data = work()
+        _flush_output()
+        with open(results, "wb") as pipe:
+            pipe.write(len(data).to_bytes(_LENGTH_BYTES) + data)
+    except BaseException:
+        os.write(stacks, traceback.format_exc().encode(errors="replace"))
+    finally:
+        os._exit(1)
+
+
+def _flush_output() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(AttributeError, OSError, ValueError):
+            stream.flush()
+
+
+class Children:
+    """Up to `most` children at work. Each is known by a key, until its result is taken."""
+
+    def __init__(self, most: int, *, kills_slow: bool = True) -> None:
+        self._kills_slow = kills_slow
+        self._most = most
+        self._working: dict[Hashable, _Child] = {}
+        self._ended: dict[Hashable, bytes | ChildLost] = {}
+        self._longest = 0.0
+
+    def __contains__(self, key: Hashable) -> bool:
+        return key in self._working or key in self._ended
+
+    @property
+    def has_room(self) -> bool:
+        return len(self._working) < self._most
+
+    def start(self, key: Hashable, work: Callable[[], bytes]) -> None:
+        self._working[key] = _Child(work, self._working.values())
+
+    def take(self, key: Hashable) -> bytes | None:
+        """None while the child is at work."""
+        ending = self._ended.pop(key, None)
+        if isinstance(ending, ChildLost):
+            raise ending
+        return ending
+
+    def gather(self, seconds: float) -> None:
+        """Reads what the children have sent, and waits so long if that is nothing."""
+        poll = select.poll()
+        for child in self._working.values():
+            poll.register(child.results, select.POLLIN)
+        ready = dict(poll.poll(seconds * 1000))
+        for key, child in list(self._working.items()):
+            data = os.read(child.results, 1 << 20) if child.results in ready else None
+            child.received += data or b""
+            if ending := self._ending(child, data):
+                self._ended[key] = ending
+                del self._working[key]
+
+    def _ending(self, child: _Child, data: bytes | None) -> bytes | ChildLost | None:
+        age = real_monotonic() - child.started
+        if (result := child.result) is not None:
+            self._longest = max(self._longest, age)
+            child.end()
+            return result
+        if data:
+            return None
+        if (child.has_exited() and not select.select([child.results], [], [], 0)[0]) or data == b"":
+            code, stacks = child.end()
+            how = f"with the exit code {code}" if code >= 0 else f"of {signal.Signals(-code).name}"
+            return ChildLost(f"died {how}", stacks)
+        limit = max(PATIENCE, _TIMES_LONGEST * self._longest)
+        if self._kills_slow and age > (limit if self._longest else _FIRST_PATIENCE_FACTOR * limit):
+            child.dump_stacks()
+            return ChildLost(f"hung, and was killed after {age:.0f} real seconds", child.end()[1])
+        return None
+
+    def forget(self) -> None:
+        """Ends the children whose results nobody will take."""
+        while self._working:
+            self._working.popitem()[1].end()
+        self._ended.clear()

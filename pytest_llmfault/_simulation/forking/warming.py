@@ -1,0 +1,96 @@
+"""Does once, in the parent, the slow first-time work that every fork would repeat.
+
+Only libraries are warmed. None of the application's code runs, so its state stays as it was.
+"""
+
+import asyncio
+import importlib
+import os
+import sys
+from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
+from functools import reduce
+from types import FunctionType
+from typing import Any, NamedTuple
+from unittest import mock
+
+from pytest_llmfault import faults
+from pytest_llmfault._model.events import Attempt
+from pytest_llmfault._model.keys import DUMMY_KEY
+from pytest_llmfault._model.messages import Request
+from pytest_llmfault._model.targets import Target
+from pytest_llmfault._provider.sites import Sources
+from pytest_llmfault._simulation.project import Project
+from pytest_llmfault._simulation.simulation import Options, Simulation
+
+# For each API: its SDK, the client's class, and the path to the method.
+_METHODS = {
+    "chat": ("openai", "OpenAI", "chat.completions.create"),
+    "responses": ("openai", "OpenAI", "responses.create"),
+    "embeddings": ("openai", "OpenAI", "embeddings.create"),
+    "messages": ("anthropic", "Anthropic", "messages.create"),
+}
+
+
+class Imports(NamedTuple):
+    """The libraries' modules that a fork imported, and the environment that it had by then."""
+
+    modules: tuple[str, ...]
+    environment: Mapping[str, str]
+
+    @classmethod
+    def since(cls, before: Collection[str], sources: Sources) -> "Imports":
+        if len(sys.modules) == len(before):
+            return cls((), {})
+        new = ((name, vars(m)) for name, m in list(sys.modules.items()) if m and name not in before)
+        modules = tuple(
+            name
+            for name, names in new
+            if names.get("__name__") == name and not sources.source_of(names.get("__file__") or "")
+        )
+        return cls(modules, dict(os.environ) if modules else {})
+
+
+class Warmer:
+    def __init__(self) -> None:
+        self._sent: set[object] = set()
+        self._tried: set[str] = set()
+
+    def warm(self, imports: Imports, attempts: Iterable[Attempt]) -> None:
+        if modules := [name for name in imports.modules if name not in self._tried]:
+            self._tried.update(modules)
+            with mock.patch.dict(os.environ, imports.environment, clear=True):
+                for name in modules:
+                    with suppress(Exception):
+                        importlib.import_module(name)
+        for request in (attempt.request for attempt in attempts):
+            shape = request.api, request.stream, frozenset(request.body)
+            if request.api in _METHODS and shape not in self._sent:
+                self._sent.add(shape)
+                _send(request)
+
+
+def _send(request: Request) -> None:
+    """Sends the request through clients of our own, since an SDK builds its types on first use."""
+    sdk, client, path = _METHODS[request.api]
+    if sdk not in sys.modules or asyncio._get_running_loop():
+        return
+    simulation = Simulation(Options(upstream="synthetic", allow_unfired=True), Project())
+    simulation.inject([faults.ok(), faults.unavailable()] * 2, Target())
+    simulation.start()
+    try:
+        for name in (client, f"Async{client}"):
+            made = getattr(sys.modules[sdk], name)(api_key=DUMMY_KEY, max_retries=0)
+            method: Any = reduce(getattr, path.split("."), made)
+            for _ in range(2 * _is_the_sdks_own(method, sdk)):
+                simulation.caller.run(method, (), request.body)
+    except Exception:
+        pass  # The forks will only be slower.
+    finally:
+        simulation.stop()
+
+
+def _is_the_sdks_own(method: Any, sdk: str) -> bool:
+    """A tracer or a cache that has wrapped the method has state, which must not be touched."""
+    function = getattr(method, "__func__", None)
+    return type(function) is FunctionType and function.__globals__["__name__"].startswith(f"{sdk}.")

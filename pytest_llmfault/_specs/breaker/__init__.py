@@ -1,0 +1,1 @@
+"""The `Breaker` spec, with its rules and its scenarios."""

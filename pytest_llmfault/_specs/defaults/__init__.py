@@ -1,0 +1,26 @@
+"""The rules that every history is judged by."""
+
+from collections.abc import Iterator
+
+from pytest_llmfault._analysis import Analysis
+from pytest_llmfault._specs.defaults import (
+    cancels,
+    conduct,
+    context,
+    endings,
+    recovery,
+    replies,
+    requests,
+    retries,
+    services,
+)
+from pytest_llmfault._specs.rules import Breach, Rule
+
+_MODULES = (conduct, requests, retries, replies, context, endings, recovery, cancels)
+RULES: tuple[Rule, ...] = tuple(rule for module in _MODULES for rule in module.RULES)
+
+
+def check(analysis: Analysis) -> Iterator[Breach]:
+    for module in _MODULES:
+        yield from module.check(analysis)
+    yield from services.check(analysis)

@@ -1,0 +1,148 @@
+"""Scenarios on what a failure leaves behind: in a conversation, a tool, a wait or a pool."""
+
+import glob
+import itertools
+from collections.abc import Iterator
+from dataclasses import replace
+
+from pytest_llmfault import faults
+from pytest_llmfault._model.faults import Fault
+from pytest_llmfault._model.scenarios import (
+    Action,
+    AppProfile,
+    AskTogether,
+    Cancel,
+    Endpoint,
+    Heal,
+    Inject,
+    Outage,
+    Scenario,
+    Turn,
+    scenario_for,
+)
+from pytest_llmfault._model.targets import TOOL
+from pytest_llmfault._specs.defaults.recovery import PROBES
+from pytest_llmfault._specs.spec import DOWN, PAUSE, SLOW
+
+# One fault stands for each way in which a request can fail, since each takes its own path
+# through the application's handlers.
+_WAYS_TO_FAIL = (
+    DOWN,
+    faults.connect_error(),
+    faults.hang(),
+    faults.bad_request(),
+    faults.malformed_body(),
+    faults.empty_reply(),
+    faults.stream_cut(),
+)
+# These leave a turn half made, or make the application rewrite its conversation.
+_SPOILERS = (
+    faults.context_overflow(),
+    faults.content_filter(),
+    faults.max_tokens(),
+    faults.stream_truncated(),
+    faults.bad_tool_arguments(),
+)
+_TOOL_FAULTS = (faults.tool_error(), faults.tool_hang())
+# Together these show a leak from a pool of up to 21 permits.
+_FAILURES, _CROWD = 10, 12
+_MOST_REQUESTS = 4  # of one call, each of which is given its own scenarios
+_LEAVE = Cancel(1)
+
+
+def aftermath_scenarios(profile: AppProfile) -> Iterator[Scenario]:
+    for turn in profile.turns:
+        yield from _in_a_conversation(turn, profile)
+    for trouble in _tool_troubles(profile):
+        yield scenario_for("a tool that fails or hangs", *trouble, profile.ask)
+    for trouble in _after_a_tool(profile):
+        yield scenario_for("a request that fails after a tool", *trouble, profile.ask)
+    for wait in _waits(profile) if profile.can_cancel else ():
+        yield scenario_for("a caller who leaves", *wait, _LEAVE, profile.ask)
+    if profile.can_cancel:  # this closes a generator at its first item
+        yield scenario_for("a caller who leaves", SLOW, Cancel(0), profile.ask)
+    yield from _many_failures(profile)
+
+
+def _at_each_request(
+    endpoints: tuple[Endpoint, ...],
+) -> Iterator[tuple[Endpoint, tuple[Fault, ...]]]:
+    """Each request of a call, with the script that lets the model's earlier ones through."""
+    for index, endpoint in enumerate(endpoints[:_MOST_REQUESTS]):
+        done = sum(other.target == endpoint.target for other in endpoints[:index])
+        yield endpoint, (faults.ok(times=done),) if done else ()
+
+
+def _in_a_conversation(turn: Turn, profile: AppProfile) -> Iterator[Scenario]:
+    troubles = [*_tool_troubles(profile), *_after_a_tool(profile)]
+    for endpoint, passed in _at_each_request(turn.endpoints):
+        for fault in (each for each in (*_WAYS_TO_FAIL, *_SPOILERS) if each in endpoint.faults):
+            troubles += [(endpoint.inject(*passed, replace(fault, times=n)),) for n in (1, None)]
+    troubles += [
+        (*each.setup[:-1], Outage(DOWN, each.setup[-1].target))
+        for each in profile.endpoints
+        if each.setup
+    ]
+    troubles += [(each.outage(DOWN),) for each in profile.services if not each.setup]
+    if profile.can_cancel:
+        troubles += [(*wait, _LEAVE) for wait in _waits(profile)]
+    for trouble in dict.fromkeys(troubles):
+        actions = *turn.before, *trouble, turn.ask, Heal(), *turn.after
+        yield scenario_for("a fault in a conversation", *actions)
+    # A turn that failed early may upset the summary or the trim that comes later.
+    for trouble in ((Outage(DOWN),), *_tool_troubles(profile)) if len(turn.before) > 1 else ():
+        first, second, *others = turn.before
+        actions = first, *trouble, second, Heal(), *others, turn.ask, *turn.after
+        yield scenario_for("a fault early in a long conversation", *actions)
+
+
+def _tool_troubles(profile: AppProfile) -> list[tuple[Action, ...]]:
+    targets = [f"{TOOL}/{glob.escape(name)}" for name in profile.tools]
+    return [(*profile.tool_setup, Outage(f, target)) for target in targets for f in _TOOL_FAULTS]
+
+
+def _after_a_tool(profile: AppProfile) -> Iterator[tuple[Action, ...]]:
+    """A model that calls its tools by itself has these among the faults in its later turns."""
+    for calling in profile.tool_setup:
+        fitting = profile.matching(calling.target)[0].faults
+        for fault in (each for each in (DOWN, *_SPOILERS) if each in fitting):
+            yield (replace(calling, faults=(*calling.faults, replace(fault, times=None))),)
+
+
+def _waits(profile: AppProfile) -> Iterator[tuple[Action, ...]]:
+    """What makes a call wait for a request, a backoff, a stream or a tool."""
+    slow = faults.latency(5)
+    for endpoint in (each for each in profile.endpoints if not each.setup):
+        scripts: list[tuple[Fault, ...]] = [(slow,), (faults.rate_limit(retry_after=5),)]
+        if endpoint.turns > 1:
+            scripts.append((faults.ok(times=endpoint.turns - 1), slow))
+        if endpoint.request.stream:
+            scripts.append((faults.stream_stall(),))
+        yield from ((endpoint.inject(*script),) for script in scripts)
+    for calling in profile.tool_setup:
+        yield (replace(calling, faults=(*calling.faults, slow)),)
+    for service in (each for each in profile.services if not each.setup):
+        yield (service.inject(slow),)
+    for name in profile.tools:
+        yield *profile.tool_setup, Inject((faults.tool_hang(),), f"{TOOL}/{glob.escape(name)}")
+
+
+def _many_failures(profile: AppProfile) -> Iterator[Scenario]:
+    healthy = [endpoint for endpoint in profile.endpoints if not endpoint.setup]
+    ways: list[tuple[Action, ...]] = [
+        (Outage(DOWN),),
+        *((each.outage(DOWN),) for each in healthy[1:]),
+    ]
+    ways += [(healthy[-1].outage(f),) for f in _WAYS_TO_FAIL[1:] if f in healthy[-1].faults]
+    for service in (each for each in profile.services if not each.setup):
+        ways += [(service.outage(fault),) for fault in (DOWN, faults.connect_error())]
+    ways += [(Outage(faults.tool_error(), TOOL), *profile.tool_setup)] if profile.tools else []
+    ways += [(Outage(faults.latency(5)), _LEAVE)] if profile.can_cancel else []
+    for outage, *each_time in ways:
+        new_calls = profile.new_calls()
+        calls = [a for ask in itertools.islice(new_calls, _FAILURES) for a in (*each_time, ask)]
+        probes = tuple(itertools.islice(new_calls, PROBES))
+        together = AskTogether(tuple(ask.prompt for ask in itertools.islice(new_calls, _CROWD)))
+        if profile.can_overlap:
+            calls += (Heal(), PAUSE, *probes, SLOW, together)
+        yield scenario_for("many failures, and then overlapping calls", outage, *calls)

@@ -1,0 +1,154 @@
+"""Default rules on how the application behaves around its requests."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from traceback import walk_tb
+from typing import Any
+
+from pytest_llmfault._analysis import Analysis
+from pytest_llmfault._analysis.attempts import end_of, stalls, start_of
+from pytest_llmfault._analysis.results import has_failed, was_aborted
+from pytest_llmfault._analysis.wording import describe_error, describe_failure, seconds
+from pytest_llmfault._model.events import Call
+from pytest_llmfault._specs.rules import Breach, Cause, Rule
+
+NO_TIMEOUT = Rule(
+    "no-timeout",
+    "A request or a tool would have waited for ever.",
+    "Give the client a timeout. Some frameworks switch the SDK's default off.",
+)
+UNEXPECTED_ERROR = Rule(
+    "unexpected-error",
+    "A call ended in an error that points to a bug, not to the provider.",
+    "Mend the line that raised it. Under faults a reply's content may be None, its choices may be"
+    " missing, and an SDK's exception may have no status_code.",
+    explained_by=(Cause("assertion-failed"),),
+)
+LOOP_BLOCKED = Rule(
+    "loop-blocked",
+    "A blocking sleep stopped the event loop, and every task on it.",
+    "In async code use `await asyncio.sleep(...)`, the async client and async retry helpers.",
+)
+STREAM_LEAKED = Rule(
+    "stream-leaked",
+    "A response was left open, and holds a connection.",
+    "Read the stream in a `with` block, or close it in a `finally`.",
+    "warning",
+)
+RULES = (NO_TIMEOUT, UNEXPECTED_ERROR, LOOP_BLOCKED, STREAM_LEAKED)
+# An application that crashed on a bug, or never stopped waiting, could not retry or fall back.
+NEVER_GOT_THERE = (
+    Cause(UNEXPECTED_ERROR.id),
+    Cause(NO_TIMEOUT.id),
+    Cause("assertion-failed"),
+    Cause("call-stuck"),
+)
+# No timer fires while the event loop is blocked, so a time limit is missed.
+TIMERS_BLOCKED = Cause(LOOP_BLOCKED.id, "verify")
+_ENDS_OF_ITERATION = (StopIteration, StopAsyncIteration)
+
+
+def check(analysis: Analysis) -> Iterator[Breach]:
+    yield from open_requests(analysis)
+    yield from _endless_tools(analysis)
+    for call in analysis.record.calls:
+        yield from _unexpected_error(call, analysis)
+    for block in analysis.record.blocked_loops:
+        yield LOOP_BLOCKED.broken(
+            (),
+            expected="a wait that lets other tasks run",
+            observed=f"a blocking sleep of {seconds(block.seconds)}, at {seconds(block.at)}",
+            call=block.call,
+            site=block.site,
+        )
+
+
+def loop_ran_freely(analysis: Analysis) -> tuple[Cause, ...]:
+    """What a missed time limit can rule out if nothing blocked the event loop."""
+    return () if analysis.record.blocked_loops else (TIMERS_BLOCKED,)
+
+
+def open_requests(analysis: Analysis) -> Iterator[Breach]:
+    for attempt in analysis.record.attempts:
+        if attempt.endless and analysis.let_go(attempt) == end_of(attempt):
+            waited = seconds(end_of(attempt).time - attempt.started)
+            yield NO_TIMEOUT.broken(
+                (attempt,),
+                expected=f"a timeout that ends {describe_failure(attempt)}",
+                observed=f"still waiting after {waited}, when the simulation reset the connection",
+            )
+        still_read = attempt.outcome == "pending" and (stalls(attempt) or attempt.status is None)
+        call = analysis.call_of(attempt)
+        if call and call.departure and attempt.number in call.departure.unread:
+            still_read = False
+        if call and not attempt.closed and not still_read:
+            yield STREAM_LEAKED.broken(
+                (attempt,),
+                expected=f"the response to #{attempt.number} is closed when its call ends",
+                observed="it is still open",
+            )
+
+
+def _endless_tools(analysis: Analysis) -> Iterator[Breach]:
+    for run in analysis.record.tool_runs:
+        call = analysis.call_of(run)
+        if not run.endless or run.end_order is None or run.ended is None:
+            continue
+        # If the application moved on while the tool hung on a thread, it did give the tool up.
+        attempts = call.attempts if call else analysis.record.attempts
+        signs = [attempt.start_order for attempt in attempts if attempt.started > run.started]
+        if min([*signs, call.end_order] if call else signs, default=0) > run.end_order:
+            yield NO_TIMEOUT.broken(
+                (),
+                expected=f"a timeout that ends the tool {run.name}",
+                observed=f"still waiting after {seconds(run.ended - run.started)}",
+                call=run.call,
+            )
+
+
+def describe_ending(call: Call[Any]) -> str:
+    """How a failed call ended."""
+    if call.error is None:
+        return f"call {call.number} answered with status {call.snapshot.status}"
+    return f"call {call.number} raised {describe_error(call.error)}"
+
+
+def _unexpected_error(call: Call[Any], analysis: Analysis) -> Iterator[Breach]:
+    # Cleaning up after a caller that left may run into a bug as well.
+    if not has_failed(call) or (was_aborted(call) and not (call.departure and bug_in(call.error))):
+        return
+    error = call.error
+    if bug := bug_in(error):
+        if any(run.fault and run.error is bug for run in analysis.record.tool_runs):
+            return  # the test injected it
+        error, expected = bug, "a result, or an exception that is raised on purpose"
+    elif call.end_order < analysis.first_trouble:
+        expected = "a result, since no fault had fired"
+    else:
+        return
+    met = sorted([*call.attempts[-1:], *analysis.failures_beside(call)], key=start_of)
+    yield UNEXPECTED_ERROR.broken(
+        met[-1:],
+        expected=expected,
+        observed=describe_ending(replace(call, error=error)),
+        call=call,
+        site=analysis.record.raised_at(error),
+    )
+
+
+def bug_in(error: BaseException | None) -> BaseException | None:
+    if isinstance(error, BaseExceptionGroup):
+        return next(filter(None, map(bug_in, error.exceptions)), None)
+    if type(error) is RuntimeError and isinstance(error.__cause__, _ENDS_OF_ITERATION):
+        # Python wraps one that leaves a generator or a coroutine, and so does a careful `except`.
+        is_pythons = str(error).endswith(f" raised {type(error.__cause__).__name__}")
+        return bug_in(error.__cause__) if is_pythons else None
+    if isinstance(error, _ENDS_OF_ITERATION):
+        modules = [frame.f_globals.get("__name__") for frame, _ in walk_tb(error.__traceback__)]
+        if modules[-1:] == ["unittest.mock"]:
+            return None  # The test's own mock has run out of side effects.
+    is_mistake = isinstance(
+        error, (AttributeError, TypeError, LookupError, NameError, *_ENDS_OF_ITERATION)
+    )
+    # An exception class that the application defines is raised on purpose.
+    return error if is_mistake and type(error).__module__ == "builtins" else None

@@ -1,0 +1,119 @@
+"""Default rules on calls that never end, or that end in one of the test's own assertions."""
+
+import re
+from collections.abc import Iterator
+from math import inf
+from traceback import walk_tb
+
+from pytest_llmfault._analysis import Analysis
+from pytest_llmfault._analysis.wording import count, describe_error, describe_trouble
+from pytest_llmfault._model.errors import HarnessError
+from pytest_llmfault._model.events import Attempt, Halt, Site
+from pytest_llmfault._specs.defaults import conduct, retries
+from pytest_llmfault._specs.rules import Breach, Cause, Rule, shown
+
+_MOST_FRAMES = 4
+# A loop that sends one request over and over breaks one of these.
+_TOO_MANY_RETRIES = (
+    *(retries.RETRY_STORM.id, retries.PERMANENT_RETRIED.id, "retry-permanent-fault"),
+    *("retry-too-many-attempts", "retry-multiplied-by-sdk", "tools-too-many-attempts"),
+)
+
+CALL_STUCK = Rule(
+    "call-stuck",
+    "A call can never end: it is in a deadlock, or in a wait that nothing will wake.",
+    "Release locks and permits in a `finally`, and have a worker that fails tell whoever waits for"
+    " it. Give each wait a timeout.",
+)
+ENDLESS_LOOP = Rule(
+    "endless-loop",
+    "A call kept making new requests, past any sensible limit.",
+    "Limit the turns of a tool loop, and the rounds of mending a request and sending it again.",
+    explained_by=tuple(map(Cause, _TOO_MANY_RETRIES)),
+    formerly=(retries.RETRY_STORM.id,),
+)
+ASSERTION_FAILED = Rule(
+    "assertion-failed",
+    "An assertion in the test's own code failed.",
+    "Mend the application, or the assertion if it does not hold under faults.",
+    formerly=(conduct.UNEXPECTED_ERROR.id, "degradation-raised"),
+)
+RULES = (CALL_STUCK, ENDLESS_LOOP, ASSERTION_FAILED)
+
+
+def check(analysis: Analysis) -> Iterator[Breach]:
+    record = analysis.record
+    if record.halt:
+        yield (_stuck if record.halt.reason == "stuck" else _endless)(record.halt, analysis)
+    failed: list[tuple[BaseException | None, int | None, float]] = [
+        *((c.error, c.number, c.end_order) for c in record.calls if _is_the_tests(c.error, c.name)),
+        *((r.error, r.call, r.start_order) for r in record.tool_runs if _is_the_tests(r.error)),
+        (record.failed_assertion, None, inf),
+    ]
+    for error, call, order in failed:
+        if error and (site := record.raised_at(error)):
+            cause = analysis.trouble_before(order)
+            after = f"after {describe_trouble(cause)}, " if cause else ""
+            yield ASSERTION_FAILED.broken(
+                shown(cause),
+                expected="every assertion holds",
+                observed=f"{after}it raised {describe_error(error)}",
+                call=call,
+                site=site,
+            )
+
+
+def _is_the_tests(error: BaseException | None, called: str = "") -> bool:
+    """Whether an `assert` failed in a test's file, in the function called, or beside a closure.
+
+    An application or a library may well use `assert` to reject a bad reply.
+    """
+    if not isinstance(error, AssertionError) or isinstance(error, HarnessError):
+        return False
+    frames = [frame for frame, _ in walk_tb(error.__traceback__)]
+    if not frames:
+        return False
+    code, is_rewritten = frames[-1].f_code, "@pytest_ar" in frames[-1].f_globals
+    called_codes = [frame.f_code for frame in frames if frame.f_code.co_name == called][:1]
+    return is_rewritten or any(
+        own is code or ("<locals>" in own.co_qualname and own.co_filename == code.co_filename)
+        for own in called_codes
+    )
+
+
+def _stuck(halt: Halt, analysis: Analysis) -> Breach:
+    cause = analysis.trouble_before(halt.order)
+    calls = (
+        call for call in analysis.record.calls if call.start_order < halt.order < call.end_order
+    )
+    stacks = list(dict.fromkeys(filter(None, halt.stacks)))
+    waits = [
+        " > ".join(f"{_file_name(s)}:{s.line} in {s.function}" for s in stack[-_MOST_FRAMES:])
+        for stack in stacks[:_MOST_FRAMES]
+    ]
+    after = f"after {describe_trouble(cause)}, " if cause else ""
+    return CALL_STUCK.broken(
+        shown(cause),
+        expected="the call ends",
+        observed=f"{after}it waits at {', and at '.join(waits) or 'no line of the application'}",
+        call=next(calls, None),
+        site=stacks[0][-1] if stacks else None,
+    )
+
+
+def _endless(halt: Halt, analysis: Analysis) -> Breach:
+    last = analysis.trouble_before(halt.order)
+    assert last
+    events = analysis.all_attempts if isinstance(last, Attempt) else analysis.record.tool_runs
+    made = sum(event.call == last.call and event.start_order < halt.order for event in events)
+    what = count(made, "request" if isinstance(last, Attempt) else "tool run")
+    return ENDLESS_LOOP.broken(
+        shown(last),
+        expected=f"an end to the loop that {describe_trouble(last)} keeps going",
+        observed=f"it was stopped after {what}",
+        call=last.call,
+    )
+
+
+def _file_name(site: Site) -> str:
+    return re.split(r"[/\\]", site.file)[-1]

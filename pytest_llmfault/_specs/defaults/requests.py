@@ -1,0 +1,91 @@
+"""Default rules on the form of the application's requests."""
+
+from collections.abc import Iterator
+
+from pytest_llmfault._analysis import Analysis
+from pytest_llmfault._analysis.wording import excerpt
+from pytest_llmfault._model.events import Attempt, Record, ToolRun
+from pytest_llmfault._model.messages import Defect
+from pytest_llmfault._specs.rules import Breach, Rule
+from pytest_llmfault._wire import orphaned_tool_calls
+
+INVALID_REQUEST = Rule(
+    "invalid-request",
+    "The provider refused a request for its form.",
+    "Mend the request where it is built. Keep only whole turns in a conversation, trim it between"
+    " exchanges, and translate it for a fallback's API.",
+)
+ORPHAN_TOOL_CALL = Rule(
+    "orphan-tool-call",
+    "A request holds a tool call without its result, which providers reject.",
+    "Answer every tool call under its id, with an error message if the tool failed, or drop the"
+    " assistant's turn from the conversation.",
+)
+RULES = (INVALID_REQUEST, ORPHAN_TOOL_CALL)
+_LONGEST_QUOTE = 200
+
+
+def check(analysis: Analysis) -> Iterator[Breach]:
+    yield from _orphans(analysis)
+    yield from _refused(analysis.record)
+
+
+def _orphans(analysis: Analysis) -> Iterator[Breach]:
+    reported: set[str] = set()
+    for leg in analysis.legs:
+        # An orphan stays in the conversation, and so in every later request.
+        if orphans := sorted(set(orphaned_tool_calls(leg.first.request)) - reported):
+            reported.update(orphans)
+            yield ORPHAN_TOOL_CALL.broken(
+                (leg.first,),
+                expected="a result for every tool call",
+                observed=f"#{leg.first.number} has none for {', '.join(map(repr, orphans))}",
+            )
+
+
+def _refused(record: Record) -> Iterator[Breach]:
+    reported: set[tuple[str, str, str]] = set()
+    for attempt in record.attempts:
+        defect = attempt.defect
+        # A bad turn stays in the conversation, and so in every later request.
+        if defect is None or (key := (attempt.provider, defect.condition, defect.turn)) in reported:
+            continue
+        reported.add(key)
+        if defect.is_orphan and orphaned_tool_calls(attempt.request):
+            continue  # Only one that the request itself does not show is left to report.
+        said = excerpt(defect.message, _LONGEST_QUOTE)
+        observed = f"{defect.condition}, so #{attempt.number} got {attempt.status} {said}"
+        if defect.place:
+            observed += f". {defect.place} is {excerpt(defect.turn, _LONGEST_QUOTE)}"
+        cause = _cause(attempt, defect, record)
+        if isinstance(cause, Attempt):
+            observed += f". It follows {cause.fault!r} at #{cause.number}"
+        elif cause:
+            observed += f". It follows {cause.fault!r} in the tool {cause.name}"
+        yield (ORPHAN_TOOL_CALL if defect.is_orphan else INVALID_REQUEST).broken(
+            (cause, attempt) if isinstance(cause, Attempt) else (attempt,),
+            expected=f"a request that {attempt.provider} accepts",
+            observed=observed,
+        )
+
+
+def _cause(refused: Attempt, defect: Defect, record: Record) -> Attempt | ToolRun | None:
+    """The fault whose reply is the bad turn, or else the latest, by preference in this call."""
+    events: list[Attempt | ToolRun] = [
+        *(a for a in record.attempts if a.fault and not a.defect and a.number < refused.number),
+        *(run for run in record.tool_runs if run.fault and run.start_order < refused.start_order),
+    ]
+
+    def closeness(event: Attempt | ToolRun) -> tuple[bool, bool, bool, int]:
+        reply = event.reply if isinstance(event, Attempt) else None
+        is_quoted = isinstance(event, Attempt) and event.stamp in defect.turn
+        # An empty reply leaves a turn that quotes nothing.
+        is_blank = reply is not None and not (reply.parts or reply.tool_calls)
+        return (
+            is_quoted,
+            is_blank and bool(defect.turn),
+            event.call == refused.call,
+            event.start_order,
+        )
+
+    return max(events, key=closeness, default=None)

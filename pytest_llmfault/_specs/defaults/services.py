@@ -1,0 +1,60 @@
+"""The default rules as they apply to services, and the scenarios that explore a service."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from pytest_llmfault import faults
+from pytest_llmfault._analysis import Analysis
+from pytest_llmfault._model.faults import Fault
+from pytest_llmfault._model.scenarios import (
+    Action,
+    AppProfile,
+    Scenario,
+    ServiceEndpoint,
+    scenario_for,
+)
+from pytest_llmfault._model.services import is_write
+from pytest_llmfault._specs.defaults import conduct, retries
+from pytest_llmfault._specs.rules import Breach
+from pytest_llmfault._specs.spec import DOWN, SETTLE
+
+_MOST_POSITIONS = 6  # of one call's requests to one service, each of which gets its own scenarios
+
+
+def check(analysis: Analysis) -> Iterator[Breach]:
+    if not analysis.record.service_attempts:
+        return
+    yield from conduct.open_requests(analysis.services)
+    for breach in retries.check(analysis.services):
+        # It is right to resend a write after a 503, and not after a 504, which may have done it.
+        if breach.rule != retries.TRANSIENT_UNHANDLED.id or not is_write(
+            breach.attempts[0].request
+        ):
+            yield breach
+
+
+def service_scenarios(profile: AppProfile) -> Iterator[Scenario]:
+    for service in profile.services:
+        for clause, trouble in _troubles(service):
+            yield service.scenario(clause, trouble, profile.ask, SETTLE)
+    for script in profile.tool_faults:
+        yield scenario_for(
+            "a tool whose connection fails", *profile.tool_setup, script, profile.ask
+        )
+
+
+def _troubles(service: ServiceEndpoint) -> Iterator[tuple[str, Action]]:
+    def after(done: int, *script: Fault) -> Action:
+        return service.inject(*[faults.ok(times=done)] if done else (), *script)
+
+    for fault in service.faults:
+        yield "every fault on every service", service.outage(fault)
+    for fault in (faults.rate_limit(retry_after=5), faults.unavailable(retry_after=30)):
+        yield "a service's Retry-After", service.outage(fault)
+    for done in range(min(service.turns, _MOST_POSITIONS)):
+        yield "a service's fault that passes", after(done, DOWN)
+        for fault in (DOWN, faults.connect_error(), faults.hang()) if done else ():
+            yield "a service that fails in mid-call", after(done, replace(fault, times=20))
+    for done in service.writes[:_MOST_POSITIONS]:
+        for fault in (faults.response_lost(), faults.stream_cut()):
+            yield "a write whose response is lost", after(done, fault)

@@ -1,0 +1,1 @@
+"""The `Degradation` spec, with its rules and its scenarios."""

@@ -1,0 +1,431 @@
+"""The `Fallback` spec."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+from math import inf
+from typing import Any, Literal, final, get_args
+
+from pytest_llmfault._analysis import Analysis
+from pytest_llmfault._analysis.attempts import (
+    Destination,
+    Moment,
+    destination_of,
+    end_of,
+    fault_met,
+    is_embedding,
+    scope_of,
+    start_of,
+    text_of,
+    triggers,
+)
+from pytest_llmfault._analysis.conversations import Part, dropped, replacements
+from pytest_llmfault._analysis.results import was_aborted
+from pytest_llmfault._analysis.steps import Leg, Step
+from pytest_llmfault._analysis.wording import describe_failure
+from pytest_llmfault._model.events import Attempt, Call
+from pytest_llmfault._model.faults import has_trait
+from pytest_llmfault._model.scenarios import AppProfile, Heal, Outage, Scenario, scenario_for
+from pytest_llmfault._model.targets import Target
+from pytest_llmfault._model.validation import check_choice, check_flag
+from pytest_llmfault._specs.defaults.conduct import NEVER_GOT_THERE
+from pytest_llmfault._specs.defaults.context import CONTEXT_LOST
+from pytest_llmfault._specs.defaults.retries import TRANSIENT_UNHANDLED
+from pytest_llmfault._specs.rules import Breach, Cause, Rule
+from pytest_llmfault._specs.spec import (
+    DOWN,
+    Complaint,
+    Evidence,
+    Excused,
+    Omission,
+    Spec,
+    required_target,
+    set_fields,
+    set_triggers,
+)
+
+Permanent = Literal["stop", "continue", "either"]
+
+# One breaker for all providers keeps a call from every target.
+_SHARED_BREAKER = Cause("breaker-blocks-others", "verify")
+MISSING = Rule(
+    "fallback-missing",
+    "The application gave up with a target left to try.",
+    "Fall back on every error that ends a target's attempts: each SDK has its own classes, and"
+    " retry and breaker libraries raise theirs. If this fault is left out on purpose, use on=.",
+    explained_by=(*NEVER_GOT_THERE, Cause(_SHARED_BREAKER.rule), _SHARED_BREAKER),
+)
+SKIPPED = Rule(
+    "fallback-skipped-target",
+    "A target was passed over.",
+    "Start each call at the first target. If a breaker keeps it out, add specs.Breaker.",
+)
+OUT_OF_ORDER = Rule(
+    "fallback-out-of-order",
+    "Targets were tried in another order.",
+    "Try them one at a time, in order. If they race or share the load, use ordered=False.",
+)
+AFTER_SUCCESS = Rule(
+    "fallback-after-success",
+    "Another target was asked after one had answered.",
+    "Return at the first whole reply. If the targets race, use ordered=False.",
+)
+AFTER_PERMANENT = Rule(
+    "fallback-after-permanent",
+    "The application fell back after a permanent fault, which hides it.",
+    'Let such errors reach the caller. If falling back is meant, use permanent="either".',
+)
+DROPPED_CONTEXT = Rule(
+    "fallback-dropped-context",
+    "A fallback request lacks part of what the failed request held.",
+    "Build each provider's request from the same conversation, and convert all of it.",
+)
+
+
+@final
+@dataclass(frozen=True, repr=False, init=False)
+class Fallback(Spec):
+    """`targets` are tried in order until one answers.
+
+    The next is required when an "expected" fault, or one in `on`, ends a target's attempts, and
+    when a request must change and is not resent. After a permanent fault the application must
+    `"stop"`, must `"continue"`, or may do `"either"`. `ordered=False` allows racing.
+    `keeps` lists what a fallback request must still hold, of "system", "history" and "tools".
+    """
+
+    targets: tuple[str, ...]
+    on: str | Iterable[str] | None = None
+    permanent: Permanent = "either"
+    ordered: bool = True
+    keeps: tuple[Part, ...] = ()
+
+    rules = (MISSING, SKIPPED, OUT_OF_ORDER, AFTER_SUCCESS, AFTER_PERMANENT, DROPPED_CONTEXT)
+    _positional = "targets"
+
+    def __init__(
+        self,
+        *targets: str,
+        on: str | Iterable[str] | None = None,
+        permanent: Permanent = "either",
+        ordered: bool = True,
+        keeps: Part | Iterable[Part] = (),
+    ) -> None:
+        if len({required_target(target) for target in targets}) < max(2, len(targets)):
+            raise ValueError(
+                f"Fallback needs two or more different targets, such as 'openai', 'anthropic':"
+                f" got {targets!r}."
+            )
+        check_choice("permanent value", permanent, get_args(Permanent))
+        check_flag("ordered", ordered)
+        parts = (keeps,) if isinstance(keeps, str) else tuple(keeps)
+        for part in parts:
+            check_choice("keeps value", part, get_args(Part))
+        set_fields(self, targets=targets, permanent=permanent, ordered=ordered, keeps=parts)
+        set_triggers(self, on)
+
+    def named_targets(self) -> Collection[Target]:
+        return [Target.parse(target) for target in self.targets]
+
+    def scenarios(self, profile: AppProfile) -> Iterator[Scenario]:
+        new_calls = profile.new_calls()
+        for count in range(1, len(self.targets) + 1):
+            down = [Outage(DOWN, target) for target in self.targets[:count]]
+            # The second call shows any state that the first has left behind.
+            calls = next(new_calls), next(new_calls)
+            yield scenario_for(
+                "the chain fails, and recovers", *down, *calls, Heal(), next(new_calls)
+            )
+        for target in self.targets[1:]:
+            yield scenario_for("a later target alone is down", Outage(DOWN, target), profile.ask)
+
+    def how_to_exercise(self) -> str:
+        return f"No target ever gave out. Try llmfault.outage(target={self.targets[0]!r})."
+
+    def excuses(self, complaint: Complaint, analysis: Analysis) -> bool:
+        """With `on=` or `keeps=`, the owner has said which faults and which parts matter."""
+        if not isinstance(complaint, Breach) or len(complaint.attempts) < 2:
+            return False
+        failed, later = complaint.attempts[0], complaint.attempts[-1]
+        if not any(target.matches(later.request) for target in self.named_targets()):
+            return False
+        if complaint.rule == TRANSIENT_UNHANDLED.id:
+            return not triggers(self.on, failed)
+        is_fallback = failed.call == later.call and destination_of(failed) != destination_of(later)
+        return complaint.rule == CONTEXT_LOST.id and bool(self.keeps) and is_fallback
+
+    def judge(self, analysis: Analysis, excused: Excused) -> Evidence:
+        return _Judge(self, analysis, excused).evidence()
+
+
+class _Judge:
+    def __init__(self, spec: Fallback, analysis: Analysis, excused: Excused) -> None:
+        self.spec, self.analysis, self.excused = spec, analysis, excused
+        self.targets = list(spec.named_targets())
+        ranks: dict[tuple[Destination, str], int | None] = {}
+        self.rank: dict[Leg, int] = {}
+        # A target's rank is its place in the chain. For each call and rank, these hold the number
+        # of the first attempt, and of the last attempt that began or resumed a step.
+        self.first_use: dict[object, int] = {}
+        self.last_opening: dict[object, int] = {}
+        self.on_topic: dict[int, dict[int, Leg]] = defaultdict(dict)
+        for leg in analysis.legs:
+            key = leg.destination, leg.first.api
+            if key not in ranks:
+                ranks[key] = self._rank_of(leg.first)
+            if (rank := ranks[key]) is not None and not self._is_another_job(leg.first):
+                self.rank[leg] = rank
+                self.first_use.setdefault((scope_of(leg.first), rank), leg.first.number)
+                self.on_topic[leg.topic].setdefault(rank, leg)
+        self.lost_for_good = {
+            rank: leg.last.start_order
+            for leg, rank in reversed(self.rank.items())
+            if (fault := fault_met(leg.last)) and fault.severity == "permanent"
+            if not has_trait(fault, "blames_caller")
+        }
+        self.callers = {call.name for leg in self.rank if (call := analysis.call_of(leg.first))}
+        for step in analysis.steps:
+            resumed = [b for a, b in pairwise(step.legs) if self._was_reworded_between(a, b)]
+            for leg in (step.legs[0], *resumed):
+                if leg in self.rank:
+                    place = scope_of(leg.first), self.rank[leg]
+                    self.last_opening[place] = max(
+                        self.last_opening.get(place, 0), leg.first.number
+                    )
+
+    def _was_reworded_between(self, earlier: Leg, later: Leg) -> bool:
+        """Whether a changed prompt was tried, after an overflow or a bad reply, before `later`."""
+        fault, sent = fault_met(earlier.last), self.analysis.next_in_call(earlier.last)
+        return bool(
+            fault
+            and (fault.severity == "degraded" or earlier.last.status == 200)
+            and sent
+            and sent.actor == earlier.last.actor
+            and earlier.last.number < sent.number < later.first.number
+        )
+
+    def _rank_of(self, attempt: Attempt) -> int | None:
+        matching = [
+            target
+            for target in self.targets
+            # Vectors of two models do not mix, so a provider's name alone does not cover them.
+            if target.matches(attempt.request)
+            and (target.model != "*" or not is_embedding(attempt))
+        ]
+        best = max(matching, key=lambda target: target.specificity, default=None)
+        return self.targets.index(best) if best else None
+
+    def _is_another_job(self, attempt: Attempt) -> bool:
+        """Whether the control asks a later target for a stage of its own, such as classifying."""
+        call, control = self.analysis.call_of(attempt), self.analysis.control
+        stage = control.stage_of(attempt, call)
+        if call is None or stage is None:
+            return False
+        opening = {each: sent[0] for each, sent in control.stages(call).items()}
+        firsts = {each: sent for each, sent in opening.items() if self._rank_of(sent) == 0}
+        # Each provider may have its own system prompt, so that alone marks only a step before.
+        return stage not in firsts and any(
+            stage.question != first.question
+            or (stage.system != first.system and opening[stage].start_order < sent.start_order)
+            for first, sent in firsts.items()
+        )
+
+    def _prepares_the_answer(self, attempt: Attempt) -> bool:
+        """Whether the call went on without a stage whose reply never reaches its result."""
+        analysis, call = self.analysis, self.analysis.call_of(attempt)
+        stage, later = analysis.control.stage_of(attempt, call), analysis.next_in_call(attempt)
+        if not call or not stage or not later or analysis.stands_in(later, attempt):
+            return False
+        used = [source for sample in analysis.samples(call) for source in sample.fresh]
+        return bool(used) and stage.destination not in map(destination_of, used)
+
+    def _dropped_context(self) -> Evidence:
+        for failed, later in replacements(self.analysis) if self.spec.keeps else ():
+            ranks = {self._rank_of(failed), self._rank_of(later)}
+            if len(ranks) < 2 or None in ranks:
+                continue
+            fault = fault_met(failed)
+            must_shrink = fault and (fault.severity, fault.resend) == ("degraded", "wrong")
+            kept = [part for part in self.spec.keeps if part != "history" or not must_shrink]
+            if lost := [name for part, name in dropped(failed, later) if part in kept]:
+                yield DROPPED_CONTEXT.broken(
+                    (failed, later),
+                    expected=f"the {' and '.join(kept)} of {describe_failure(failed)}",
+                    observed=f"#{later.number} lacks {' and '.join(lost)}",
+                )
+            else:
+                yield "keeps the context"
+
+    def evidence(self) -> Evidence:
+        yield from self._dropped_context()
+        answered: dict[int, Leg] = {}
+        for step in self.analysis.steps:
+            if legs := [leg for leg in step.legs if leg in self.rank]:
+                breach = self._needless(legs[0], answered.pop(legs[0].topic, None))
+                breach = breach or self._disorder(legs) or self._missing(step, legs)
+                yield from [breach] if breach else self._clauses(legs)
+                if legs[-1].last.outcome == "ok":
+                    answered[legs[0].topic] = legs[-1]
+        for call in self.analysis.record.calls:
+            is_idle = not call.attempts and not self.analysis.failures_beside(call)
+            if is_idle and (breach := self._nothing_tried(call)):
+                yield breach
+
+    def _clauses(self, legs: list[Leg]) -> Evidence:
+        last = legs[-1]
+        if len(legs) > 1 or (
+            self.rank[last] > 0 and self.analysis.first_trouble < last.first.start_order
+        ):
+            yield "falls back"
+        if fault_met(last.last) and self.analysis.lost_race(last):
+            yield "falls back"
+        if self.spec.permanent == "stop" and self._is_permanent(last.last):
+            yield "stops at a permanent fault"
+
+    def _needless(self, leg: Leg, winner: Leg | None) -> Breach | None:
+        if winner is None or self.rank[leg] <= self.rank[winner]:
+            return None
+        first, reply = leg.first, winner.last
+        overlaps = first.start_order < end_of(reply).order
+        if not self.spec.ordered and (overlaps or first.actor != reply.actor):
+            return None
+        if overlaps:
+            return self._raced(winner, leg)
+        if first.call is None and first.started - end_of(reply).time > self.analysis.instant:
+            return None
+        return AFTER_SUCCESS.broken(
+            (reply, first),
+            expected=f"no further target once #{reply.number} had answered",
+            observed=f"#{first.number} asked {leg.destination} the same",
+        )
+
+    def _raced(self, earlier: Leg, later: Leg) -> Breach:
+        return OUT_OF_ORDER.broken(
+            (earlier.first, later.first),
+            expected=f"{later.destination} only once {earlier.destination} has failed",
+            observed=f"#{later.first.number} was sent while #{earlier.first.number} was under way",
+        )
+
+    def _is_permanent(self, attempt: Attempt) -> bool:
+        fault = fault_met(attempt)
+        is_listed = self.spec.on is not None and triggers(self.spec.on, attempt)
+        return fault is not None and fault.severity == "permanent" and not is_listed
+
+    def _disorder(self, legs: list[Leg]) -> Breach | None:
+        for earlier, later in pairwise(legs):
+            is_after = end_of(earlier.last).order < later.first.start_order
+            in_turn = is_after and (self.spec.ordered or earlier.last.actor == later.first.actor)
+            if self.spec.permanent == "stop" and in_turn and self._is_permanent(earlier.last):
+                return AFTER_PERMANENT.broken(
+                    (earlier.last, later.first),
+                    expected=f"no further target after {describe_failure(earlier.last)}",
+                    observed=f"#{later.first.number} went to {later.destination}",
+                )
+            # Without `run`, a return to an earlier target may be the next call.
+            if self.spec.ordered and earlier.first.call and self.rank[later] < self.rank[earlier]:
+                return OUT_OF_ORDER.broken(
+                    (earlier.first, later.first),
+                    expected=" before ".join(self.spec.targets),
+                    observed=f"{earlier.destination} before {later.destination}",
+                )
+        return self._skipped(legs) if self.spec.ordered else None
+
+    def _skipped(self, legs: list[Leg]) -> Breach | None:
+        for earlier, leg in pairwise([None, *legs]):
+            assert leg
+            if earlier and not triggers(self.spec.on, earlier.last):
+                continue  # after an overflow or a bad key, some targets are of no use
+            first = leg.first
+            for rank in range(self.rank[earlier] + 1 if earlier else 0, self.rank[leg]):
+                rival = self.on_topic[leg.topic].get(rank)
+                if rival and self._began_together(rival.first, first):
+                    return self._raced(rival, leg)
+                # A call may stay with the target that it has fallen back to.
+                if self.first_use.get((scope_of(first), rank), first.number) < first.number:
+                    continue
+                after = earlier.last if earlier else None
+                if not self._is_excused(rank, self.analysis.call_of(first), after, start_of(first)):
+                    return (OUT_OF_ORDER if rival else SKIPPED).broken(
+                        (first,) if after is None else (after, first),
+                        expected=f"{self.targets[rank]} before {leg.destination}",
+                        observed=f"#{first.number} went to {leg.destination} without trying it",
+                    )
+        return None
+
+    def _began_together(self, earlier: Attempt, later: Attempt) -> bool:
+        overlap = earlier.start_order < later.start_order < end_of(earlier).order
+        return overlap and later.started - earlier.started <= self.analysis.instant
+
+    def _is_excused(
+        self, rank: int, call: Call[Any] | None, after: Attempt | None, until: Moment
+    ) -> bool:
+        since = until
+        if after:
+            since = min(until, end_of(after))
+        elif call:
+            since = start_of(call)
+        target = self.targets[rank]
+        # A target that has failed for good need not be tried by later calls.
+        if self.lost_for_good.get(rank, inf) < (call.start_order if call else since.order):
+            return True
+        return self.excused(Omission("target", target, call, after, since, until, due=until.time))
+
+    def _must_go_on(self, attempt: Attempt) -> bool:
+        fault = fault_met(attempt)
+        if fault is None or attempt.outcome != "failed":
+            return False
+        if self._is_permanent(attempt):
+            return self.spec.permanent == "continue"
+        must_change = (fault.severity, fault.resend) == ("degraded", "wrong")
+        if must_change and self.analysis.next_in_call(attempt):
+            return False
+        return triggers(self.spec.on, attempt) or (must_change and self.spec.on is None)
+
+    def _missing(self, step: Step, legs: list[Leg]) -> Breach | None:
+        leg = max(legs, key=lambda leg: leg.last.number)
+        last = leg.last
+        if not self._must_go_on(last) or self.analysis.was_interrupted(leg):
+            return None
+        if self._prepares_the_answer(last):
+            return None
+        if any(other.last.outcome != "failed" and not fault_met(other.last) for other in legs):
+            return None
+        if any(attempt.stream and text_of(attempt) for attempt in step.attempts):
+            return None  # the user may have seen the start of an answer
+        if leg.maybe_longer and self.analysis.next_on_topic(last):
+            return None
+        start = max(self.rank[other] for other in legs) + 1 if self.spec.ordered else 0
+        left = range(start, len(self.targets))
+        # A fallback that rewrites the conversation looks like a step of its own.
+        if any(self.last_opening.get((scope_of(last), rank), 0) > last.number for rank in left):
+            return None
+        until, call = self.analysis.moved_on(last), self.analysis.call_of(last)
+        for rank in left:
+            tried = self.on_topic[leg.topic].get(rank)
+            if tried and (not self.spec.ordered or tried.first.actor != last.actor):
+                if tried.last.outcome == "ok":
+                    return None
+            elif not self._is_excused(rank, call, last, until):
+                return MISSING.broken(
+                    (last,),
+                    expected=f"a request to {self.targets[rank]} after {describe_failure(last)}",
+                    observed="none was sent",
+                    ruled_out=(_SHARED_BREAKER,),
+                )
+        return None
+
+    def _nothing_tried(self, call: Call[Any]) -> Breach | None:
+        """Reports a call that tried no target, although a breaker shut out only some of them."""
+        if call.name not in self.callers or was_aborted(call):
+            return None
+        until = end_of(call)
+        shut = [self._is_excused(rank, call, None, until) for rank in range(len(self.targets))]
+        if not shut[0] or all(shut) or not self.analysis.provenance.is_new(call):
+            return None
+        return MISSING.broken(
+            (),
+            expected=f"a request to {self.targets[shut.index(False)]}, as {self.targets[0]} is"
+            " shut out",
+            observed=f"call {call.number} sent none",
+            call=call,
+        )

@@ -1,0 +1,391 @@
+"""The `Retry` spec."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Literal, final
+
+from pytest_llmfault import faults
+from pytest_llmfault._analysis import Analysis
+from pytest_llmfault._analysis.attempts import (
+    Destination,
+    Moment,
+    end_of,
+    fault_met,
+    header_of,
+    resend_advice,
+    retry_after_of,
+    start_of,
+    triggers,
+)
+from pytest_llmfault._analysis.steps import Leg, Resend
+from pytest_llmfault._analysis.wording import count, describe_failure, seconds
+from pytest_llmfault._model.events import Attempt
+from pytest_llmfault._model.scenarios import AppProfile, Endpoint, Heal, Scenario
+from pytest_llmfault._model.targets import Target
+from pytest_llmfault._model.validation import check_count, check_flag, check_seconds
+from pytest_llmfault._specs.backoff import Backoff, wait_range, with_jitter_past_the_cap
+from pytest_llmfault._specs.defaults import conduct, retries
+from pytest_llmfault._specs.rules import Breach, Cause, Rule
+from pytest_llmfault._specs.spec import (
+    DOWN,
+    LONGEST_WAIT,
+    Complaint,
+    Evidence,
+    Excused,
+    Omission,
+    Spec,
+    check_given,
+    set_triggers,
+)
+
+PERMANENT_FAULT = Rule(
+    "retry-permanent-fault",
+    retries.PERMANENT_RETRIED.message,
+    f"{retries.PERMANENT_RETRIED.fix} If this fault is retried on purpose, add it to on=.",
+    explained_by=(Cause(retries.PERMANENT_RETRIED.id, "audit"),),
+)
+TOO_MANY = Rule(
+    "retry-too-many-attempts",
+    "A request was sent more often than max_attempts allows.",
+    "Count the first try as an attempt: an SDK's max_retries=2 makes 3 attempts.",
+    explained_by=(Cause(PERMANENT_FAULT.id),),
+)
+MULTIPLIED = Rule(
+    "retry-multiplied-by-sdk",
+    "The SDK retries inside each of the application's tries, which passes max_attempts.",
+    retries.STACKED_RETRIES.fix,
+    explained_by=(Cause(PERMANENT_FAULT.id),),
+)
+# A breaker that opens too soon ends retries too soon, but only after other failures.
+_EARLY_BREAKER = Cause("breaker-opened-early", "verify")
+TOO_FEW = Rule(
+    "retry-too-few-attempts",
+    "The application gave up with attempts to spare.",
+    "Raise the application's limit. If a time limit or a breaker ends its retries, declare that"
+    " with deadline= or specs.Breaker.",
+    explained_by=(*conduct.NEVER_GOT_THERE, _EARLY_BREAKER),
+)
+# A new kind of fault may have met what the application takes for its last attempt.
+_OUT_OF_ATTEMPTS = Cause(TOO_FEW.id, "verify")
+MISSING = Rule(
+    "retry-missing",
+    "A fault that calls for a retry got none.",
+    "Retry timeouts, connection errors, 429 and every 5xx, for each SDK in use. If this fault is"
+    " left out on purpose, list those that are retried in on=.",
+    explained_by=(*conduct.NEVER_GOT_THERE, _EARLY_BREAKER, _OUT_OF_ATTEMPTS),
+)
+PAST_DEADLINE = Rule(
+    "retry-past-deadline",
+    "The application retried when its deadline had already passed.",
+    "Compare the time spent since the first attempt with the deadline before each retry.",
+    explained_by=(conduct.TIMERS_BLOCKED,),
+)
+WAIT_TOO_SHORT = Rule(
+    "retry-wait-too-short",
+    "A retry came sooner than the backoff allows.",
+    "Check the first wait and that waits grow. If they are scaled down at random, declare that"
+    " with Backoff(scale=...).",
+)
+WAIT_TOO_LONG = Rule(
+    "retry-wait-too-long",
+    "A retry came later than the backoff allows.",
+    "Check the first wait and the cap, and that each request starts its backoff afresh. If"
+    " random time is added, declare that with Backoff(jitter=...).",
+    explained_by=(Cause(conduct.LOOP_BLOCKED.id),),
+)
+# A single history cannot break this rule. `verify` compares several.
+NO_JITTER = Rule(
+    "retry-no-jitter",
+    "The waits are declared random, and are the same under every seed.",
+    "Add jitter from a generator that has no fixed seed, or clients that failed together will"
+    " retry together. If the waits are meant to be fixed, drop jitter= and scale=.",
+)
+_REPLACED = {retries.PERMANENT_RETRIED.id, retries.RETRY_STORM.id, retries.STACKED_RETRIES.id}
+
+
+@final
+@dataclass(frozen=True, repr=False)
+class Retry(Spec):
+    """Each request is tried up to `max_attempts` times on a target, SDK retries included.
+
+    Faults that are "expected" to be resent, or those in `on`, must be retried, and "wrong" ones
+    must not be. A wait lasts as long as Retry-After asks, unless `retry_after` is false, and
+    otherwise fits `backoff`. The application may give up rather than wait past `deadline`.
+    """
+
+    max_attempts: int
+    _: KW_ONLY
+    backoff: Backoff | None = None
+    deadline: float | None = None
+    on: str | Iterable[str] | None = None
+    retry_after: bool = True
+    target: str | None = None
+
+    rules = (
+        MISSING,
+        TOO_FEW,
+        TOO_MANY,
+        MULTIPLIED,
+        PERMANENT_FAULT,
+        WAIT_TOO_SHORT,
+        WAIT_TOO_LONG,
+        NO_JITTER,
+        PAST_DEADLINE,
+    )
+    takes_services = True
+
+    def __post_init__(self) -> None:
+        check_count("max_attempts", self.max_attempts)
+        if not isinstance(self.backoff, Backoff | None):
+            raise TypeError(f"backoff={self.backoff!r} must be a specs.Backoff(...).")
+        check_given(check_seconds, deadline=self.deadline)
+        check_flag("retry_after", self.retry_after)
+        set_triggers(self, self.on)
+        Target.parse(self.target)
+
+    def scenarios(self, profile: AppProfile) -> Iterator[Scenario]:
+        for endpoint in profile.matching(self.target):
+            yield from _attempts(self, endpoint, profile)
+            for wait in _limits(self):
+                told = endpoint.outage(faults.rate_limit(retry_after=wait))
+                yield endpoint.scenario("Retry-After near a limit", told, profile.ask)
+
+    def how_to_exercise(self) -> str:
+        where = f", target={self.target!r}" if self.target else ""
+        fault = "a fault of on=" if self.on else f"faults.unavailable(times={self.max_attempts})"
+        return f"No request met a fault to retry. Try llmfault.inject({fault}{where})."
+
+    def excuses(self, complaint: Complaint, analysis: Analysis) -> bool:
+        """On its target, the declared policy replaces the default rules that it speaks of."""
+        if not isinstance(complaint, Breach):
+            return False
+        rule, attempts = complaint.rule, complaint.attempts
+        replaced = (
+            rule in _REPLACED
+            or (rule == retries.TRANSIENT_UNHANDLED.id and not triggers(self.on, attempts[0]))
+            or (rule == retries.RETRY_AFTER_IGNORED.id and not self.retry_after)
+            or (rule == retries.NO_BACKOFF.id and self.backoff is not None)
+            or (rule == retries.SDK_RETRIED_PERMANENT.id and triggers(self.on, attempts[0]))
+        )
+        return replaced and self._target.matches(attempts[0].request)
+
+    def judge(self, analysis: Analysis, excused: Excused) -> Evidence:
+        legs = analysis.legs_on(self._target)
+        legs = [leg for leg in legs if leg.resends or leg.last.outcome == "failed"]
+        judge = _Judge(self, analysis, excused, self._left_to_the_sdk(legs))
+        for leg in legs:
+            yield from judge.excess(leg)
+            yield from judge.ending(leg)
+            yield from judge.waits(leg)
+
+    def random_waits(self, analysis: Analysis) -> list[Resend]:
+        """The retries whose waits `backoff` describes, and leaves room to vary."""
+        legs = self.view_of(analysis).legs_on(self._target)
+        left_to_the_sdk = self._left_to_the_sdk(legs)
+        found = []
+        for leg in legs:
+            ours = [r for r in leg.resends if r.by_sdk == (leg.destination in left_to_the_sdk)]
+            for n, resend in enumerate(ours):
+                low, high = wait_range(self.backoff, n) if self.backoff else (0, 0)
+                if resend.wait is not None and high - low > analysis.tolerance:
+                    found.append(resend)
+        return found
+
+    def _left_to_the_sdk(self, legs: list[Leg]) -> set[Destination]:
+        """The targets whose backoff is the SDK's: two rounds of its retries would not fit."""
+        resends = [(leg.destination, resend) for leg in legs for resend in leg.resends]
+        filled = {
+            destination
+            for destination, resend in resends
+            if 2 * (resend.attempt.sdk_retry + 1) > self.max_attempts
+        }
+        return filled - {destination for destination, resend in resends if not resend.by_sdk}
+
+
+@dataclass(frozen=True)
+class _Judge:
+    spec: Retry
+    analysis: Analysis
+    excused: Excused
+    left_to_the_sdk: set[Destination]
+
+    def _is_forbidden(self, attempt: Attempt) -> bool:
+        return resend_advice(attempt) == "wrong" and not triggers(self.spec.on, attempt)
+
+    def excess(self, leg: Leg) -> Evidence:
+        if leg.resends:
+            yield "retries"
+        if leg.maybe_several:
+            return
+        own = [resend for resend in leg.resends if not resend.by_sdk]
+        if futile := [resend for resend in own if self._is_forbidden(resend.failed)]:
+            yield retries.resent_in_vain(PERMANENT_FAULT, futile)
+        sent, limit = len(leg.attempts), self.spec.max_attempts
+        if sent > limit:
+            by_sdk = len(leg.resends) - len(own)
+            rule = MULTIPLIED if by_sdk and 0 < len(own) < limit else TOO_MANY
+            yield rule.broken(
+                leg.attempts,
+                expected=f"at most {count(limit, 'attempt')} on {leg.destination}",
+                observed=f"{sent} attempts" + f", {by_sdk} of them SDK retries" * bool(by_sdk),
+            )
+        if self.spec.deadline is None:
+            return
+        for resend in own:
+            spent = self.analysis.let_go(resend.failed).time - leg.first.started
+            if spent > self.analysis.at_most(self.spec.deadline):
+                yield PAST_DEADLINE.broken(
+                    (resend.failed, resend.attempt),
+                    ruled_out=conduct.loop_ran_freely(self.analysis),
+                    expected=f"no retry after the deadline of {seconds(self.spec.deadline)}",
+                    observed=f"{describe_failure(resend.failed)} ended {seconds(spent)} after"
+                    " the first attempt began, and was retried",
+                )
+                return
+
+    def ending(self, leg: Leg) -> Evidence:
+        last, sent = leg.last, len(leg.attempts)
+        if last.outcome != "failed" or self.analysis.was_interrupted(leg):
+            return
+        if self._is_forbidden(last):
+            yield "does not retry permanent faults"
+        elif not triggers(self.spec.on, last):
+            return
+        elif max(sent, _spent(leg)) >= self.spec.max_attempts:
+            yield "stops at max_attempts"
+        elif reason := self._reason_to_stop(leg):
+            yield reason
+        elif not (
+            leg.maybe_longer or self.analysis.lost_race(leg) or self.analysis.was_overtaken(leg)
+        ):
+            retried = {fault_met(resend.failed) for resend in leg.resends}
+            kinds = {fault.kind for fault in retried if fault}
+            fault = fault_met(last)
+            before = (a for a in self.analysis.record.attempts if a.number < last.number)
+            failed_before = any(attempt.outcome == "failed" for attempt in before)
+            rule = TOO_FEW if fault and fault.kind in kinds else MISSING
+            ruled_out = [] if failed_before else [_EARLY_BREAKER]
+            ruled_out += [] if leg.resends else [_OUT_OF_ATTEMPTS]
+            yield rule.broken(
+                leg.attempts,
+                ruled_out=ruled_out,
+                expected=f"up to {self.spec.max_attempts} attempts on {leg.destination}",
+                observed=f"{count(sent, 'attempt')}, and none after {describe_failure(last)}",
+            )
+
+    def _reason_to_stop(self, leg: Leg) -> str | None:
+        spec, last = self.spec, leg.last
+        fault, asked = fault_met(last), retry_after_of(last) or 0
+        if fault and header_of(fault, "x-should-retry") == "false":
+            return "obeys x-should-retry"
+        longest = spec.backoff.max if spec.backoff else None
+        if spec.retry_after and asked > (LONGEST_WAIT if longest is None else longest):
+            return "gives up on a long Retry-After"
+        # With no backoff declared, the next wait may be twice the longest so far, and 2 s more.
+        waited = max((resend.wait or 0 for resend in leg.resends), default=0)
+        wait = wait_range(spec.backoff, len(leg.resends))[1] if spec.backoff else 2 * waited + 2
+        until = self.analysis.moved_on(last)
+        due = max(end_of(last).time + max(wait, asked), until.time)
+        if spec.deadline is not None:
+            call = self.analysis.call_of(last)
+            began = call.started if call else leg.first.started
+            if self.analysis.at_most(due - began) >= spec.deadline:
+                return "gives up at the deadline"
+        return "yields to another spec" if self._is_excused("retry", last, until, due) else None
+
+    def _is_excused(
+        self, kind: Literal["retry", "wait"], failed: Attempt, until: Moment, due: float
+    ) -> bool:
+        target, call = Target(failed.provider, failed.model), self.analysis.call_of(failed)
+        return self.excused(Omission(kind, target, call, failed, end_of(failed), until, due))
+
+    def waits(self, leg: Leg) -> Evidence:
+        by_sdk = leg.destination in self.left_to_the_sdk
+        # Policies differ on whether a wait that we do not judge, such as a Retry-After, advances
+        # the backoff. Its position is therefore only known to lie between these two.
+        fewest = most = 0
+        for resend in leg.resends:
+            asked = retry_after_of(resend.failed)
+            if asked and self.spec.retry_after:
+                yield "waits for Retry-After"
+            if resend.by_sdk != by_sdk:
+                continue
+            if self._follows_backoff(resend, asked):
+                if self.spec.backoff and not leg.maybe_longer:
+                    yield "backs off"
+                    if breach := self._misfit(resend, self.spec.backoff, fewest, most):
+                        yield breach
+                        return
+                fewest += 1
+            most += 1
+
+    def _follows_backoff(self, resend: Resend, asked: float | None) -> bool:
+        if resend.wait is None or not resend.direct or not triggers(self.spec.on, resend.failed):
+            return False
+        if asked is None:
+            return True
+        return not self.spec.retry_after and resend.wait < asked - self.analysis.tolerance
+
+    def _misfit(self, resend: Resend, backoff: Backoff, fewest: int, most: int) -> Breach | None:
+        assert resend.wait is not None
+        low, high = wait_range(backoff, fewest)[0], wait_range(backoff, most)[1]
+        if resend.wait < low - self.analysis.tolerance:
+            rule = WAIT_TOO_SHORT
+        elif resend.wait > self.analysis.at_most(high):
+            rule, start = WAIT_TOO_LONG, start_of(resend.attempt)
+            if self.analysis.may_have_queued(resend.attempt):
+                return None
+            if self._is_excused("wait", resend.failed, start, start.time):
+                return None
+        else:
+            return None
+        span = seconds(low) if low == high else f"{seconds(low)} to {seconds(high)}"
+        breach = rule.broken(
+            (resend.failed, resend.attempt),
+            expected=f"a wait of {span} after {describe_failure(resend.failed)}",
+            observed=f"{resend.sender} waited {seconds(resend.wait)}",
+        )
+        wider = with_jitter_past_the_cap(backoff)
+        if rule is WAIT_TOO_LONG and resend.wait <= wait_range(wider, most)[1]:
+            fix = "max= bounds the jitter too. Apply the cap after the jitter, or if waits may"
+            return replace(breach, fix=f"{fix} pass it, declare {wider!r}.")
+        return breach
+
+
+def _attempts(spec: Retry, endpoint: Endpoint, profile: AppProfile) -> Iterator[Scenario]:
+    new_calls = profile.new_calls()
+    ask, other = next(new_calls), next(new_calls)
+    if spec.max_attempts > 1:
+        short = endpoint.inject(faults.unavailable(times=spec.max_attempts - 1))
+        yield endpoint.scenario("one failure short of max_attempts", short, ask, short, other)
+    exact = endpoint.inject(faults.unavailable(times=spec.max_attempts))
+    yield endpoint.scenario(
+        "exactly max_attempts failures", exact, ask, Heal(endpoint.target), other
+    )
+    if spec.max_attempts > 2:
+        # An application that counts each kind of error apart gives each a full set of attempts.
+        mixed = (DOWN, faults.rate_limit(), faults.connect_error()) * spec.max_attempts
+        yield endpoint.scenario("failures of mixed kinds", endpoint.inject(*mixed), ask)
+
+
+def _limits(spec: Retry) -> Iterator[float]:
+    """Retry-After values: the cap, one that fits the deadline only once, and one just past it."""
+    longest = spec.backoff.max if spec.backoff else None
+    if longest:
+        yield longest
+    if spec.deadline:
+        yield min(round(spec.deadline * 0.6, 3), longest or LONGEST_WAIT)
+        yield spec.deadline + 1
+
+
+def jitter_scenarios(spec: Retry, profile: AppProfile) -> Iterator[Scenario]:
+    """The scenario whose waits `verify` compares between seeds."""
+    for endpoint in profile.matching(spec.target)[:1]:
+        failures = endpoint.inject(faults.unavailable(times=spec.max_attempts))
+        yield endpoint.scenario("jitter", failures, profile.ask)
+
+
+def _spent(leg: Leg) -> int:
+    """Where the SDK gave up early, the application's next try forfeits the SDK's other retries."""
+    each = 1 + max(attempt.sdk_retry for attempt in leg.attempts)
+    return each * sum(not resend.by_sdk for resend in leg.resends) + leg.last.sdk_retry + 1

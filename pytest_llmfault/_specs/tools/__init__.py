@@ -1,0 +1,1 @@
+"""The `Tools` spec, with its rules and its scenarios."""

@@ -1,0 +1,140 @@
+"""Judges a history by the default rules and some specs."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from pytest_llmfault._analysis import Analysis
+from pytest_llmfault._model.events import Record
+from pytest_llmfault._model.scenarios import Action
+from pytest_llmfault._model.validation import check_choice, check_function, unknown
+from pytest_llmfault._specs import defaults
+from pytest_llmfault._specs.blame import attributed
+from pytest_llmfault._specs.rules import Breach, Rule, explanations
+from pytest_llmfault._specs.spec import Complaint, Spec
+
+
+@dataclass(frozen=True)
+class Verdict:
+    findings: list[Breach]  # errors first
+    failures: list[Breach]  # the findings that fail the test
+    unexercised: dict[Spec, str]  # each spec without evidence, and what to inject for it
+    clauses: dict[Spec, frozenset[str]]  # the clauses that the history put to the test
+
+    def without(self, accepts: Callable[[Breach], bool], *, warnings: bool = False) -> "Verdict":
+        """Drops the failures that a baseline accepts and, if asked to, the warnings."""
+        offered = self.findings if warnings else self.failures
+        gone = {id(breach) for breach in offered if accepts(breach)}
+        return replace(
+            self,
+            findings=[breach for breach in self.findings if id(breach) not in gone],
+            failures=[breach for breach in self.failures if id(breach) not in gone],
+        )
+
+
+def all_rules() -> dict[str, Rule]:
+    of_specs = (rule for kind in Spec.__subclasses__() for rule in kind.rules)
+    return {rule.id: rule for rule in (*defaults.RULES, *of_specs)}
+
+
+def check_rule_ids(ids: str | Iterable[str]) -> frozenset[str]:
+    """The ids, with those of the rules that now report what these once did."""
+    chosen = (ids,) if isinstance(ids, str) else tuple(ids)
+    for rule_id in chosen:
+        check_choice("rule id", rule_id, all_rules())
+    renamed = (rule.id for rule in defaults.RULES if not set(chosen).isdisjoint(rule.formerly))
+    return frozenset((*chosen, *renamed))
+
+
+def check_specs(specs: Iterable[object]) -> list[Spec]:
+    checked: list[Spec] = []
+    for spec in specs:
+        if isinstance(spec, type) and issubclass(spec, Spec):
+            raise TypeError(f"Call the spec: write specs.{spec.__name__}(...).")
+        if not isinstance(spec, Spec):
+            names = [f"specs.{kind.__name__}" for kind in Spec.__subclasses__()]
+            hint = unknown("spec", spec, names) if isinstance(spec, str) else ""
+            example = "specs.Retry(max_attempts=3, backoff=specs.Backoff(initial=1))"
+            raise TypeError(hint or f"Expected a spec, such as {example}: got {spec!r}.")
+        if spec not in checked:
+            checked.append(spec)
+    return checked
+
+
+def judge(
+    record: Record,
+    specs: Iterable[Spec],
+    *,
+    answer: Callable[[Any], object] | None = None,
+    strict: bool = False,
+    ignore: str | Iterable[str] = (),
+    excuses: Callable[[Breach], bool] = lambda breach: False,
+) -> Verdict:
+    """`excuses` lets an explorer allow a breach on the evidence of a run without faults."""
+    ignored, specs = check_rule_ids(ignore), check_specs(specs)
+    if answer is not None:
+        check_function("answer", answer, "from a call's result to its text")
+    for spec in specs:
+        spec.check_providers(record.providers)
+    analysis = Analysis(record, answer)
+
+    def excused(complaint: Complaint) -> bool:
+        return any(spec.excuses(complaint, spec.view_of(analysis)) for spec in specs)
+
+    breaches: list[Breach] = []
+    clauses: dict[Spec, frozenset[str]] = {}
+    unexercised: dict[Spec, str] = {}
+    for spec in specs:
+        evidence = list(spec.judge(spec.view_of(analysis), excused))
+        breaches += (item for item in evidence if isinstance(item, Breach))
+        clauses[spec] = frozenset(item for item in evidence if isinstance(item, str))
+        if not evidence:
+            unexercised[spec] = spec.advice(record)
+    breaches += (breach for breach in defaults.check(analysis) if not excused(breach))
+    reported = _unexplained([breach for breach in breaches if breach.rule not in ignored])
+    findings = [attributed(breach, analysis) for breach in reported if not excuses(breach)]
+    findings.sort(key=lambda finding: finding.level != "error")
+    failures = [finding for finding in findings if strict or finding.level == "error"]
+    return Verdict(findings, failures, unexercised, clauses)
+
+
+def _unexplained(breaches: list[Breach]) -> list[Breach]:
+    """Leaves out each breach that an error in the same call explains."""
+    errors: dict[Hashable, set[str]] = defaultdict(set)
+    for breach in breaches:
+        for place in _places(breach) if breach.level == "error" else ():
+            errors[place].add(breach.rule)
+    return [
+        breach
+        for breach in breaches
+        if not any(explanations(breach, "call", errors[place]) for place in _places(breach))
+    ]
+
+
+def _places(breach: Breach) -> list[Hashable]:
+    """The call of a breach or, if it has none, its attempts."""
+    if breach.call is not None:
+        return [("call", breach.call)]
+    return [attempt.number for attempt in breach.attempts]
+
+
+@dataclass(frozen=True)
+class Policy:
+    """The arguments of `check`."""
+
+    specs: tuple[Spec, ...] = ()
+    answer: Callable[[Any], str] | None = None
+    strict: bool = False
+    ignore: tuple[str, ...] = ()
+
+    def ignoring(self, rules: Iterable[str]) -> "Policy":
+        return replace(self, ignore=(*self.ignore, *rules))
+
+    def for_scenario(self, actions: Sequence[Action]) -> "Policy":
+        """A spec that needs no traffic is judged once, in the scenario that has none."""
+        specs = (spec for spec in self.specs if spec.needs_sdk_errors != bool(actions))
+        return replace(self, specs=tuple(specs))
+
+    def judge(self, record: Record) -> Verdict:
+        return judge(record, self.specs, answer=self.answer, strict=self.strict, ignore=self.ignore)

@@ -1,0 +1,152 @@
+"""What an ASGI application behind an in-process client gets when its caller leaves.
+
+As under uvicorn, the application is not cancelled. It receives `http.disconnect` if it listens, and
+what it sends is dropped. The client waits for it to end, and then raises `CancelledError`.
+"""
+
+import asyncio
+import copy
+from collections.abc import Awaitable, Callable, Iterator, MutableMapping
+from functools import partial
+from types import ModuleType
+from typing import Any
+
+from pytest_llmfault._provider.leaving import Leaving, current_leaving
+from pytest_llmfault._transports.patches import installed
+
+__tracebackhide__ = True
+
+Message = MutableMapping[str, Any]
+Receive = Callable[[], Awaitable[Message]]
+Send = Callable[[Message], Awaitable[None]]
+
+_CLIENT_CLOSED_REQUEST = 499
+
+
+def install_in_httpx(httpx: ModuleType) -> None:
+    installed.wrap(httpx.ASGITransport, "handle_async_request", _async_client)
+
+
+def install_in_starlette(testclient: ModuleType) -> None:
+    transport = testclient._TestClientTransport
+    installed.wrap(transport, "handle_request", partial(_sync_client, testclient.httpx))
+
+
+class _Connection:
+    """One request. It stands in for the application, in a copy of the client's transport."""
+
+    def __init__(self, transport: Any, leaving: Leaving) -> None:
+        self.transport = copy.copy(transport)
+        self.transport.app, self._app = self._serve, transport.app
+        self._leaving = leaving
+        self._ended = asyncio.Event()  # The response is complete, or the caller has gone.
+        self._is_dropped = self._has_body = self._has_started = False
+
+    @property
+    def caller_has_left(self) -> bool:
+        return self._leaving.has_left
+
+    def drop(self) -> None:
+        if not self._ended.is_set():
+            self._is_dropped = True
+            self._leaving.leave("disconnected")
+            self._ended.set()
+
+    def raise_if_dropped(self) -> None:
+        if self._is_dropped:
+            raise asyncio.CancelledError
+
+    async def _serve(self, scope: Message, receive: Receive, send: Send) -> None:
+        loop, leaving = asyncio._get_running_loop(), self._leaving
+        if loop is None:  # The client runs the application on trio.
+            await self._app(scope, receive, send)
+            return
+        timer = loop.call_later(max(leaving.remaining, 0), self.drop)
+        token = current_leaving.set(None)  # The application stays with the services that it calls.
+        leaving.connections += 1
+        try:
+            await self._app(scope, partial(self._receive, receive), partial(self._send, send))
+        finally:
+            leaving.connections -= 1
+            current_leaving.reset(token)
+            timer.cancel()
+        if self._is_dropped:  # The clients insist on a whole response.
+            if not self._has_started:
+                await send({"type": "http.response.start", "status": _CLIENT_CLOSED_REQUEST})
+            await send({"type": "http.response.body"})
+
+    async def _receive(self, receive: Receive) -> Message:
+        if not self._has_body and not self._is_dropped:
+            message = await receive()
+            self._has_body = not message.get("more_body")
+            return message
+        await self._ended.wait()
+        if self._is_dropped:
+            self._leaving.notice()
+        return {"type": "http.disconnect"}
+
+    async def _send(self, send: Send, message: Message) -> None:
+        if self._is_dropped:
+            return
+        self._has_started |= message["type"] == "http.response.start"
+        await send(message)
+        if message["type"] == "http.response.body" and not message.get("more_body"):
+            self._ended.set()
+
+
+def _connect(transport: Any) -> _Connection | None:
+    leaving = current_leaving.get()
+    if leaving is None or leaving.is_over or leaving.has_left:
+        return None
+    return _Connection(transport, leaving)
+
+
+def _async_client(original: Callable[..., Any]) -> Callable[..., Any]:
+    async def handle_async_request(transport: Any, request: Any) -> Any:
+        connection = _connect(transport) if asyncio._get_running_loop() else None
+        if connection is None:
+            return await original(transport, request)
+        # On the caller's task, the application would be cancelled along with the caller.
+        serving = asyncio.ensure_future(original(connection.transport, request))
+        try:
+            response = await asyncio.shield(serving)
+        except asyncio.CancelledError:
+            if connection.caller_has_left:
+                connection.drop()
+            else:
+                serving.cancel()
+            await serving
+            raise
+        connection.raise_if_dropped()
+        return response
+
+    return handle_async_request
+
+
+def _sync_client(httpx: Any, original: Callable[..., Any]) -> Callable[..., Any]:
+    def handle_request(transport: Any, request: Any) -> Any:
+        connection = _connect(transport)
+        if connection is None:
+            return original(transport, request)
+        response = original(connection.transport, request)
+        body = type("Body", (_Body, httpx.SyncByteStream), {})
+        response.stream = body(response.stream, connection)
+        return response
+
+    return handle_request
+
+
+class _Body:
+    """A response's stream, at whose end a caller that has left is unwound."""
+
+    def __init__(self, stream: Any, connection: _Connection) -> None:
+        self._stream = stream
+        self._connection = connection
+
+    def __iter__(self) -> Iterator[bytes]:
+        yield from self._stream
+        self._connection.raise_if_dropped()
+
+    def close(self) -> None:
+        self._stream.close()
+        self._connection.raise_if_dropped()

@@ -1,0 +1,74 @@
+"""Readies the cloud SDKs for a simulation.
+
+They get dummy credentials before they can ask a metadata server or STS for any.
+"""
+
+import os
+import sys
+from collections.abc import Callable
+from functools import partial
+from importlib import import_module
+from types import ModuleType
+from typing import Any
+from weakref import WeakKeyDictionary, WeakSet
+
+from pytest_llmfault._model.keys import AWS_KEY_VARIABLES, DUMMY_KEY
+from pytest_llmfault._transports.patches import active_provider, before, installed
+
+_PROJECT = "llmfault-dummy-project"
+_refilled: WeakKeyDictionary[object, WeakSet[object]] = WeakKeyDictionary()
+
+
+def install_in_botocore(session: ModuleType) -> None:
+    """A profile that is named in code makes botocore pass over the keys in the environment."""
+    before(session.Session, "get_credentials", partial(_give_keys, "botocore", "Credentials"))
+
+
+def install_in_aiobotocore(session: ModuleType) -> None:
+    hook = partial(_give_keys, "aiobotocore", "AioCredentials")
+    before(session.AioSession, "get_credentials", hook)
+
+
+def install_in_retry_quota(quota: ModuleType) -> None:
+    """A botocore client stops retrying once earlier calls have spent its budget.
+
+    That would look like a missing retry, or like state that leaks between scenarios.
+    """
+    before(quota.RetryQuota, "acquire", _refill_for_new_call)
+
+
+def install_in_google_auth(auth: ModuleType) -> None:
+    installed.wrap(auth, "default", _with_dummy_default)
+
+
+def _needs_none() -> bool:
+    provider = active_provider()
+    return provider is not None and not provider.may_go_live
+
+
+def _give_keys(package: str, name: str, session: Any) -> None:
+    if session._credentials is None and _needs_none():
+        keys = (os.environ.get(variable) or DUMMY_KEY for variable in AWS_KEY_VARIABLES)
+        make = getattr(sys.modules[f"{package}.credentials"], name)
+        session._credentials = make(*keys, os.environ.get("AWS_SESSION_TOKEN"))
+        # boto3 and anthropic keep their sessions, and a later test may need real credentials.
+        installed.on_undo(partial(setattr, session, "_credentials", None))
+
+
+def _refill_for_new_call(quota: Any, amount: int) -> None:
+    if provider := active_provider():
+        caller = provider.journal.call_behind() or provider.journal
+        if quota not in _refilled.setdefault(caller, WeakSet()):
+            _refilled[caller].add(quota)
+            quota._available_capacity = quota._max_capacity
+
+
+def _with_dummy_default(original: Callable[..., Any]) -> Callable[..., Any]:
+    def default(*args: Any, **kwargs: Any) -> Any:
+        if not _needs_none():
+            return original(*args, **kwargs)
+        credentials = import_module("google.oauth2.credentials").Credentials(DUMMY_KEY)
+        credentials.refresh = lambda request: None
+        return credentials, os.environ.get("GOOGLE_CLOUD_PROJECT", _PROJECT)
+
+    return default

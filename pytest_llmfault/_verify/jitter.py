@@ -1,0 +1,51 @@
+"""The one rule that no single history can show: waits declared random must differ by seed."""
+
+from collections.abc import Iterator
+
+from pytest_llmfault._analysis import Analysis
+from pytest_llmfault._analysis.wording import seconds
+from pytest_llmfault._model.scenarios import AppProfile, Scenario
+from pytest_llmfault._reports.findings import Case
+from pytest_llmfault._specs.retry import NO_JITTER, Retry, jitter_scenarios
+from pytest_llmfault._verify.reproduction import jitter_test
+from pytest_llmfault._verify.search import Search
+
+__tracebackhide__ = True
+
+# A jitter of one bit, on one wait, goes unseen once in two thousand times.
+_SEEDS = 12
+
+
+async def check(search: Search, profile: AppProfile) -> list[Case]:
+    if NO_JITTER.id in search.ignored:
+        return []
+    for spec, scenario in _candidates(search, profile):
+        if case := await _without_jitter(search, spec, scenario):
+            return [case]
+    return []
+
+
+def _candidates(search: Search, profile: AppProfile) -> Iterator[tuple[Retry, Scenario]]:
+    for spec in search.policy.specs:
+        if isinstance(spec, Retry):
+            yield from ((spec, scenario) for scenario in jitter_scenarios(spec, profile))
+
+
+async def _without_jitter(search: Search, spec: Retry, scenario: Scenario) -> Case | None:
+    seen = set()
+    for seed in range(_SEEDS):
+        run = await search.play(Scenario(scenario.actions, seed))
+        analysis = Analysis(run.record)
+        resends = spec.random_waits(analysis)
+        seen.add(tuple(resend.wait for resend in resends))
+        if len(seen) > 1 or not resends:
+            return None
+    waits = ", ".join(seconds(resend.wait or 0) for resend in resends)
+    breach = NO_JITTER.broken(
+        [resend.attempt for resend in resends],
+        expected=f"waits that vary, as {spec.backoff!r} declares",
+        observed=f"{waits}, under each of {_SEEDS} seeds",
+    )
+    positions = [analysis.timed_resends.index(resend) for resend in resends]
+    test = jitter_test(run.played, _SEEDS, positions, search.runner)
+    return Case(breach, run.record, fails=True, reproduction=test)

@@ -1,0 +1,105 @@
+"""Notices state that outlives `make_app()`, which would make every finding doubtful."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from pytest_llmfault import faults
+from pytest_llmfault._model.errors import HarnessError
+from pytest_llmfault._model.events import Call
+from pytest_llmfault._model.scenarios import AppProfile, Ask, Heal, Inject, Outage, Scenario
+from pytest_llmfault._safety.showing import fingerprint
+from pytest_llmfault._verify.runner import Run, Runner
+
+__tracebackhide__ = True
+
+# An application that picks its provider by chance will act as it first did within so many runs.
+_TRIES = 50
+_FAILED_CALLS = 10
+_SCENARIOS_BETWEEN_CHECKS = 40
+_ENDING, _WELL = (0, "ending"), "ended well"
+_INSIDE = (
+    "Something outlives make_app(): a breaker, cache, counter or conversation at module or class "
+    "level, or an object that it returns every time. Pass isolate=True, or build that inside "
+    "make_app(), or reset it there, as with breaker.close() or cache.clear()."
+)
+_OUTSIDE = (
+    "Each scenario has its own process, so the state is outside it: in a file, a database or a "
+    "server. Have make_app() give each scenario its own folder or prefix, or clear the store."
+)
+
+
+class LeakWatch:
+    """Replays the very first scenario, whose application was surely fresh, and compares."""
+
+    def __init__(self, runner: Runner, prompts: Sequence[str]) -> None:
+        self._runner = runner
+        first, last = Ask(prompts[0]), Ask(prompts[-1])
+        down = Inject((faults.unavailable(times=40),))
+        # The short one takes no time, so an open breaker stays open while it is repeated.
+        self._canaries = Scenario((first,)), Scenario((first, down, last, Heal(), last))
+        self._fresh: dict[tuple[int, str], str] = {}
+        self._replies: set[str] = set()
+
+    async def start(self) -> None:
+        run = await self._runner.play(self._canaries[-1])
+        self._replies = {a.reply.text for a in run.record.attempts if a.reply and a.reply.text}
+        self._fresh = dict(self._traits(run))
+        if self._fresh[_ENDING] != _WELL:  # The outage may be why, and the short canary has none.
+            del self._fresh[_ENDING]
+        await self.check()
+
+    async def provoke(self, profile: AppProfile) -> None:
+        """Fails enough calls to open a breaker, and looks whether it is still open."""
+        new_calls = [*map(Ask, (profile.prompts * _FAILED_CALLS)[-_FAILED_CALLS:])]
+        for target in (profile.endpoints[0].target, None):
+            await self._runner.play(Scenario((Outage(faults.unavailable(), target), *new_calls)))
+            await self.check()
+
+    async def check_now_and_then(self, played: int) -> None:
+        """Some state leaks only after a rare fault, and should not wait for the end to show."""
+        if played % _SCENARIOS_BETWEEN_CHECKS == 0 and not self._runner.is_isolated:
+            await self.check()
+
+    async def check(self) -> None:
+        for canary in self._canaries:
+            changed: dict[tuple[int, str], str] | None = None
+            for _ in range(_TRIES):
+                traits = self._traits(await self._runner.play(canary))
+                changed = {
+                    key: value
+                    for key, value in traits
+                    if value != self._fresh.get(key, value) and (changed is None or key in changed)
+                }
+                if not changed:
+                    break
+            if changed:
+                raise self._leak(*next(iter(changed.items())))
+
+    def _traits(self, run: Run) -> Iterator[tuple[tuple[int, str], str]]:
+        record = run.record
+        ending = "broke an assertion" if record.failed_assertion else _WELL
+        yield _ENDING, "got stuck" if record.halt else ending
+        for call in record.calls:
+            yield (call.number, "requests"), f"sent {len(call.attempts)} request(s)"
+            yield (call.number, "result"), self._result(call)
+            for first in call.attempts[:1]:
+                yield (call.number, "model"), f"began with {first.provider}/{first.model}"
+                yield (call.number, "size"), f"sent {len(first.request.messages)} message(s)"
+
+    def _result(self, call: Call[Any]) -> str:
+        if call.error is not None:
+            return "raised"
+        if any(attempt.outcome == "ok" for attempt in call.attempts):
+            return "got a reply"
+        shown = fingerprint(call.value)
+        remembered = any(reply in shown for reply in self._replies)
+        return "served a remembered reply" if remembered else "had no reply to serve"
+
+    def _leak(self, key: tuple[int, str], now: str) -> HarnessError:
+        what = {0: "a call", 2: "a call in an outage"}.get(key[0], "a call to a healthy provider")
+        return HarnessError(
+            "State leaks between scenarios, so no finding could be trusted.\n"
+            f"  On the first application from make_app(), {what} {self._fresh[key]}.\n"
+            f"  On a later one, the same call {now}.\n"
+            f"  {_OUTSIDE if self._runner.is_isolated else _INSIDE}"
+        )

@@ -1,0 +1,243 @@
+"""Plays one scenario on a fresh application, in a simulation of its own."""
+
+import asyncio
+import functools
+import inspect
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AsyncExitStack, suppress
+from dataclasses import dataclass, field, replace
+from textwrap import fill
+from typing import Any, Self, TypeVar
+
+from pytest_llmfault._clock import Stuck
+from pytest_llmfault._model.errors import HarnessError
+from pytest_llmfault._model.events import Record
+from pytest_llmfault._model.scenarios import (
+    Action,
+    Ask,
+    AskTogether,
+    Cancel,
+    Heal,
+    Inject,
+    Outage,
+    Scenario,
+    Wait,
+)
+from pytest_llmfault._model.services import Undeclared
+from pytest_llmfault._model.targets import Target
+from pytest_llmfault._reports import plain
+from pytest_llmfault._simulation.files import WrittenFiles
+from pytest_llmfault._simulation.simulation import Simulation
+from pytest_llmfault._verify.factories import Factory, NeedsLoop
+
+__tracebackhide__ = True
+
+T = TypeVar("T")
+_MOST_DEADLOCKS = 10  # in one scenario, whose teardown may run into more of them
+Play = tuple[Scenario, tuple[Action, ...]]  # a scenario and its epilogue
+
+
+@dataclass
+class Run:
+    """A scenario, and what came of it."""
+
+    scenario: Scenario
+    played: list[Action] = field(default_factory=list)  # with each wait as long as it proved to be
+    record: Record = field(default_factory=Record)
+    # The run as it was before its epilogue, if it had one and got that far.
+    _body: "Run | None" = None
+
+    @property
+    def body(self) -> "Run":
+        return self._body or self
+
+    def compare_with(self, control: Record | None) -> None:
+        for run in {id(run): run for run in (self, self.body)}.values():
+            run.record = replace(run.record, control=control)
+
+
+class Runner:
+    """`play` is a coroutine so that `verify` and `averify` can share all that is built on it.
+
+    It suspends only `on_running_loop`. Otherwise `finish` runs it, with no event loop.
+    """
+
+    is_isolated = False
+
+    def __init__(
+        self, simulation: Simulation, make_app: Callable[..., Any], *, on_running_loop: bool = False
+    ) -> None:
+        self.simulation = simulation
+        self.factory = Factory(make_app)
+        self.ignore: tuple[str, ...] = ()  # Ignoring `invalid-request` also changes the provider.
+        self.on_running_loop = on_running_loop
+        self.is_async = False  # known after the first call
+        self.usual_requests = 0  # the most that a healthy call was seen to make
+        self.files = WrittenFiles()
+        self.undeclared: dict[str, Undeclared] = {}  # by origin, from every scenario
+        self._has_called = False
+        # One loop for all scenarios: a module's semaphore or client is tied to the first it meets.
+        self._runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
+
+    @property
+    def uses_loop(self) -> bool:
+        return self.on_running_loop or self.is_async or self.factory.is_async
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._runner.close()
+        if isinstance(error, Exception):
+            for note in self.notes():
+                text = fill(plain(note), 96, break_long_words=False, break_on_hyphens=False)
+                error.add_note(f"\n{text}")
+
+    def notes(self) -> list[str]:
+        """What the application did to the world outside the simulation."""
+        hosts = [f"Not checked: {each}" for each in self.undeclared_hosts()]
+        return list(filter(None, [*hosts, self.files.note()]))
+
+    def undeclared_hosts(self) -> list[str]:
+        return [each.advice for each in self.undeclared.values()]
+
+    def expect(self, plays: Iterable[Play]) -> None:
+        """Says what will be played next, for a runner that can begin with it sooner."""
+
+    async def play(
+        self,
+        scenario: Scenario,
+        epilogue: tuple[Action, ...] = (),
+        prepare: Callable[[], object] | None = None,
+    ) -> Run:
+        """`prepare` is called in the scenario's simulation, before the application is built."""
+        run = Run(replace(scenario, actions=scenario.actions + epilogue))
+        work = functools.partial(self._play, run, scenario if epilogue else None, prepare)
+        if self.on_running_loop:
+            await work(on_loop=True)
+        elif self.uses_loop:
+            self._refuse_running_loop()
+            self._run_on_own_loop(work(on_loop=True))
+        else:
+            try:
+                await work(on_loop=False)
+            except NeedsLoop:
+                return await Runner.play(self, scenario, epilogue, prepare)
+        return run
+
+    def _run_on_own_loop(self, work: Coroutine[Any, Any, None]) -> None:
+        """A deadlock stops the loop with the scenario's task still waiting, to be cancelled."""
+        task = self._runner.get_loop().create_task(work)
+        for _ in range(_MOST_DEADLOCKS):
+            with suppress(Stuck):
+                task.get_loop().run_until_complete(task)
+            if not task.cancel():
+                break
+        task.result()
+
+    async def _play(
+        self, run: Run, body: Scenario | None, prepare: Callable[[], object] | None, on_loop: bool
+    ) -> None:
+        fork, failed_assertion = self.simulation.fork(run.scenario.seed, self.ignore), None
+        try:
+            with self.files, fork:
+                if self.usual_requests:
+                    fork.provider.runaways.expect(self.usual_requests)
+                if prepare:
+                    prepare()
+                async with AsyncExitStack() as exits:
+                    ask = await self.factory.build(exits, lambda: fork.face(fork), on_loop)
+                    for action in run.scenario.actions:
+                        if body and len(run.played) == len(body.actions):
+                            run._body = Run(body, list(run.played), fork.provider.record())
+                        run.played.append(action := _resolved(action, fork))
+                        await _act(action, fork, self._watched(ask), on_loop)
+        except (HarnessError, Stuck):
+            if fork.provider.record().halt is None:
+                raise
+        except AssertionError as error:
+            if fork.provider.sources.raised_at(error) is None:
+                raise
+            failed_assertion = error
+        finally:
+            if fork.has_started:
+                self.undeclared = fork.provider.services.undeclared | self.undeclared
+        run.record = replace(fork.provider.record(), failed_assertion=failed_assertion)
+
+    def _watched(self, ask: Callable[[str], Any]) -> Callable[[str], Any]:
+        if self._has_called:
+            return ask
+
+        # Only its result tells whether `lambda prompt: agent.ask(prompt)` is async.
+        @functools.wraps(ask, updated=())
+        def watched(prompt: str) -> Any:
+            self._has_called = True
+            value = ask(prompt)
+            self.is_async = inspect.isawaitable(value) or isinstance(value, AsyncIterator)
+            if self.is_async and not self.on_running_loop and not self.factory.is_async:
+                self._refuse_running_loop(value)
+            return value
+
+        watched.__name__ = getattr(ask, "__name__", type(ask).__name__)
+        return watched
+
+    def _refuse_running_loop(self, value: object = None) -> None:
+        if asyncio._get_running_loop():
+            if inspect.iscoroutine(value):
+                value.close()
+            raise _WrongLoop
+
+
+class _WrongLoop(BaseException):
+    """Not an `Exception`, which `run` would capture as the application's."""
+
+
+def finish(work: Coroutine[Any, Any, T]) -> T:
+    """Runs a coroutine that never suspends."""
+    try:
+        work.send(None)
+    except StopIteration as done:
+        return done.value  # type: ignore[no-any-return]
+    except _WrongLoop:
+        raise HarnessError(
+            "verify() was given an async application while an event loop is running. "
+            "Write `await llmfault.averify(...)` instead."
+        ) from None
+    raise AssertionError("a scenario suspended outside an event loop")
+
+
+async def _act(action: Action, fork: Simulation, ask: Callable[[str], Any], on_loop: bool) -> None:
+    match action:
+        case Inject(faults, target):
+            fork.inject(faults, fork.target(target))
+        case Outage(fault, target):
+            fork.outage(fault, fork.target(target))
+        case Heal(target):
+            fork.heal(fork.target(target))
+        case Cancel(after):
+            fork.cancel(after)
+        case Wait(seconds) if on_loop:
+            await asyncio.sleep(seconds)
+        case Wait(seconds):
+            fork.provider.clock.advance(seconds)
+        case Ask(prompt):
+            await fork.arun(ask, prompt) if on_loop else fork.run(ask, prompt)
+        case AskTogether(prompts) if on_loop:
+            await asyncio.gather(*(fork.arun(ask, prompt) for prompt in prompts))
+        case AskTogether(prompts):
+            with ThreadPoolExecutor(len(prompts)) as threads:
+                list(threads.map(functools.partial(fork.run, ask), prompts))
+
+
+def _resolved(action: Action, fork: Simulation) -> Action:
+    """Turns a wait that counts from a target's last failure into one that counts from now."""
+    if not isinstance(action, Wait) or not action.since:
+        return action
+    target, now = Target.parse(action.since), fork.provider.clock.now
+    failures = (
+        attempt.ended or 0
+        for attempt in fork.provider.journal.attempts
+        if attempt.outcome != "ok" and target.matches(attempt.request)
+    )
+    return Wait(max(round(max(failures, default=now) + action.seconds - now, 6), 0))

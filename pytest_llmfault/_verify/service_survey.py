@@ -1,0 +1,76 @@
+"""Learns which declared services an application reaches, and how."""
+
+from collections.abc import Sequence
+
+from pytest_llmfault import faults
+from pytest_llmfault._analysis.attempts import REQUEST_TIMEOUT
+from pytest_llmfault._model.catalogue import plain_faults
+from pytest_llmfault._model.events import Record
+from pytest_llmfault._model.scenarios import (
+    Ask,
+    Endpoint,
+    Inject,
+    Outage,
+    ServiceEndpoint,
+    scenario_for,
+)
+from pytest_llmfault._model.services import SERVICE, ServiceRequest, is_write
+from pytest_llmfault._specs.spec import DOWN, SETTLE
+from pytest_llmfault._verify.search import Search
+from pytest_llmfault._wire.services import why_inapplicable
+
+__tracebackhide__ = True
+
+_Setup = tuple[Outage | Inject, ...]
+# A 404 is left out: to a service it is an answer, which the application may rightly believe.
+_FAULTS = tuple(
+    fault
+    for fault in (*plain_faults(), REQUEST_TIMEOUT, faults.http(520))
+    if fault.severity and fault != faults.overloaded() and not why_inapplicable(fault)
+)
+
+
+async def find_services(
+    search: Search, ask: Ask, healthy: Record, models: Sequence[Endpoint]
+) -> tuple[ServiceEndpoint, ...]:
+    """Those that a healthy call reaches, then those behind a tool or behind a failure."""
+
+    async def requests(setup: _Setup) -> dict[str, list[ServiceRequest]]:
+        trial = await search.attempt(scenario_for("reaching each service", *setup, ask, SETTLE))
+        record = trial.run.body.record if trial else Record()
+        began = min((call.start_order for call in record.calls), default=0)
+        found: dict[str, list[ServiceRequest]] = {}
+        for attempt in record.service_attempts:
+            if isinstance(attempt.request, ServiceRequest) and attempt.start_order > began:
+                found.setdefault(f"{SERVICE}/{attempt.model}", []).append(attempt.request)
+        return found
+
+    services: dict[str, ServiceEndpoint] = {}
+    setups: list[_Setup] = [(), *((each,) for each in calling_every_tool(models)), (Outage(DOWN),)]
+    while setups and len(services) < len(healthy.services):
+        setup = setups.pop(0)
+        for target, sent in (await requests(setup)).items():
+            if target in services:
+                continue
+            setups.append(down := (*setup, Outage(DOWN, target)))
+            writes = tuple(done for done, request in enumerate(sent) if is_write(request))
+            services[target] = ServiceEndpoint(
+                target=target,
+                request=sent[0],
+                setup=setup,
+                faults=(*_FAULTS, faults.response_lost()) if writes else _FAULTS,
+                turns=len(sent),
+                attempts=len((await requests(down)).get(target, sent)),
+                sdk_attempts=1,
+                writes=writes,
+            )
+    return tuple(services.values())
+
+
+def calling_every_tool(models: Sequence[Endpoint]) -> list[Inject]:
+    """A simulated model calls no tool by itself. Made to, it calls one after another."""
+    return [
+        model.inject(faults.tool_loop(times=len(model.request.tools)))
+        for model in models
+        if not model.setup and faults.tool_loop() in model.faults
+    ]

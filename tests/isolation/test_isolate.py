@@ -1,0 +1,287 @@
+"""`verify(..., isolate=True)`: the same verdicts, from scenarios that share no state."""
+
+import asyncio
+import collections
+import contextlib
+import dataclasses
+import enum
+import os
+import signal
+import sqlite3
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import httpx2
+import hypothesis
+import openai
+import pytest
+
+from pytest_llmfault import HarnessError, LLMFault, ResilienceWarning, SpecViolation, faults
+from pytest_llmfault._model.scenarios import Ask, Inject, Scenario
+from pytest_llmfault._simulation.forking import children
+from pytest_llmfault._verify import verify as verifying
+from pytest_llmfault._verify.isolation import IsolatedRunner
+from pytest_llmfault._verify.runner import Runner, finish
+from tests.verify.pasting import reproductions, run_pasted
+
+pytestmark = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+
+QUICK = hypothesis.settings(database=None, derandomize=True, max_examples=2)
+HI = Scenario((Ask("Hi"),))
+client = openai.OpenAI(max_retries=0, timeout=10)
+cache = {}
+
+
+def complete(prompt):
+    reply = client.chat.completions.create(
+        model="m", messages=[{"role": "user", "content": prompt}]
+    )
+    return reply.choices[0].message.content
+
+
+def cached(prompt):
+    if prompt not in cache:
+        cache[prompt] = complete(prompt)
+    return cache[prompt]
+
+
+def make_cached():
+    cache.clear()
+    return cached
+
+
+@pytest.fixture(autouse=True)
+def few_scenarios(monkeypatch):
+    """Each fork costs time, and what is tested here does not depend on how many there are."""
+    every = verifying.default_scenarios
+    monkeypatch.setattr(verifying, "default_scenarios", lambda profile: [*every(profile)][:60:3])
+    cache.clear()
+
+
+def played(llmfault, make_app, scenario=HI, runner=IsolatedRunner):
+    with runner(llmfault._simulation, make_app) as playing:
+        return finish(playing.play(scenario)).record
+
+
+def verdict(llmfault, make_app, **options):
+    with pytest.raises(SpecViolation) as caught:
+        llmfault.verify(make_app, settings=QUICK, **options)
+    return str(caught.value)
+
+
+def test_findings_and_reproductions_are_the_same(llmfault):
+    plain = verdict(llmfault, make_cached)
+    assert "unexpected-error" in plain
+    assert "in complete" in plain
+    assert verdict(llmfault, make_cached, isolate=True, workers=2) == plain
+
+
+def test_state_at_module_level_needs_no_reset(llmfault):
+    with pytest.raises(SpecViolation) as caught:
+        llmfault.verify(lambda: cached, settings=QUICK, isolate=True)
+    assert cache == {}
+    # A control would fill the cache with good replies, and so must not be in this reproduction.
+    with pytest.raises(SpecViolation, match="no-recovery"):
+        run_pasted(reproductions(caught.value)["no-recovery"])
+    cache.clear()
+    with pytest.raises(HarnessError, match="Pass isolate=True"):
+        llmfault.verify(lambda: cached)
+
+
+def test_a_leak_is_reported_soon_after_it_begins(llmfault, monkeypatch):
+    monkeypatch.undo()
+    built, gave_up = [], []
+
+    def ask(prompt):
+        with contextlib.suppress(Exception):
+            try:
+                return "Sorry." if gave_up else complete(prompt)
+            except openai.APITimeoutError:
+                gave_up.append(len(built))
+        return "Sorry."
+
+    with pytest.raises(HarnessError, match="State leaks"):
+        llmfault.verify(
+            lambda: built.append(1) or ask, ignore=["no-recovery", "bad-reply-accepted"]
+        )
+    assert len(built) - gave_up[0] < 150
+
+
+def test_state_outside_the_process_is_still_a_leak(llmfault, tmp_path):
+    def ask(prompt):
+        if not (file := tmp_path / "cache").exists():
+            file.write_text(complete(prompt))
+        return file.read_text()
+
+    with pytest.raises(HarnessError, match="in a file, a database or a server"):
+        llmfault.verify(lambda: ask, isolate=True)
+
+
+@pytest.mark.asyncio
+async def test_averify_isolates_too(llmfault):
+    permit = asyncio.Semaphore()
+
+    async def ask(prompt):
+        await permit.acquire()
+        text = await asyncio.to_thread(complete, prompt)
+        permit.release()
+        return text
+
+    with pytest.raises(SpecViolation, match="call-stuck"):
+        await llmfault.averify(lambda: ask, settings=QUICK, isolate=True)
+    assert not permit.locked()
+
+
+def test_results_and_errors_arrive_as_they_were(llmfault):
+    @dataclasses.dataclass
+    class Known:
+        text: str
+        lock: object = dataclasses.field(default_factory=threading.Lock, repr=False)
+
+    def make_app():
+        Tier = enum.Enum("Tier", "FULL STATIC")
+        Pair = collections.namedtuple("Pair", "tier known")
+
+        class Refused(LookupError):
+            def __init__(self, *, why):
+                super().__init__(f"because {why}")
+
+        def ask(prompt):
+            try:
+                return [Pair(Tier.FULL, Known(complete(prompt))), httpx2.Response(200, json=[1])]
+            except openai.APIError as error:
+                raise ExceptionGroup("both", [Refused(why="it is down"), error]) from error
+
+        return ask
+
+    scenario = Scenario((Ask("Hi"), Inject((faults.rate_limit(),)), Ask("Hi")))
+    (fine, failed), (same, same_failure) = (
+        (record := played(llmfault, make_app, scenario, runner)).calls
+        for runner in (IsolatedRunner, Runner)
+    )
+    pair, response = fine.value
+    assert repr(fine.value) == repr(same.value)
+    assert (pair.tier.name, type(pair.known), response.json()) == ("FULL", Known, [1])
+    assert repr(failed.error) == repr(same_failure.error)
+    own, sdks = failed.error.exceptions
+    assert isinstance(own, LookupError)
+    assert (type(sdks), sdks.response.status_code) == (openai.RateLimitError, 429)
+    assert failed.error.__cause__ is sdks
+    assert record.raised_at(sdks) == record.raised_at(same_failure.error.__cause__)
+
+
+def test_an_error_of_the_factory_is_raised_here(llmfault):
+    with pytest.raises(ZeroDivisionError) as caught:
+        llmfault.verify(lambda: 1 / 0, isolate=True)
+    assert "1 / 0" in str(caught.getrepr(style="short"))
+
+
+def is_alive(pid):
+    with contextlib.suppress(OSError):
+        return ") Z " not in Path(f"/proc/{pid}/stat").read_text()
+    return False
+
+
+def assert_ends(pids):
+    for _ in range(3000):
+        if not any(map(is_alive, pids)):
+            return
+        time.sleep(0.01)
+    pytest.fail(f"{pids} were left behind")
+
+
+@pytest.mark.parametrize(
+    ("ending", "message"),
+    [
+        (lambda: os._exit(3), "died with the exit code 3"),
+        (lambda: os.kill(os.getpid(), signal.SIGSEGV), r"(?s)died of SIGSEGV.*in ask"),
+        (lambda: 9**9**99, r"(?s)hung, and was killed.*Ask\(prompt='Hi'\).*in ask"),
+    ],
+    ids=["exit", "crash", "hang"],
+)
+def test_a_lost_child_is_a_clear_error(monkeypatch, tmp_path, ending, message):
+    monkeypatch.setattr(children, "PATIENCE", 1.5 if "hung" in message else 30)
+
+    def ask(prompt):
+        helper = subprocess.Popen(["sleep", "600"], close_fds=False)
+        (tmp_path / "pids").write_text(f"{os.getpid()} {helper.pid}")
+        ending()
+
+    with LLMFault() as llmfault, pytest.raises(HarnessError, match=message):
+        played(llmfault, lambda: ask)
+    assert_ends((tmp_path / "pids").read_text().split())
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only there does SIGIO end a process")
+def test_a_child_ends_with_a_parent_that_is_killed():
+    script = """if True:
+        import os
+        from pytest_llmfault._simulation.forking.children import Children
+        family = Children(1)
+        family.start("key", lambda: print(os.getpid(), flush=True) or 9**9**99)
+        family.gather(600)
+    """
+    with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as parent:
+        child = int(parent.stdout.readline())
+        parent.kill()
+    assert_ends([child])
+
+
+def test_a_thread_of_the_application_is_refused():
+    stop = threading.Event()
+    worker = threading.Thread(target=lambda: stop.wait(), name="mailer")
+    worker.start()
+    try:
+        with LLMFault() as llmfault, pytest.raises(HarnessError, match=r"mailer .*Start them in"):
+            llmfault.verify(lambda: complete, isolate=True)
+    finally:
+        stop.set()
+        worker.join()
+
+
+def test_an_executor_that_has_been_used_works_in_a_fork():
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(int).result()
+        with LLMFault() as llmfault:
+            record = played(llmfault, lambda: lambda prompt: pool.submit(complete, prompt).result())
+    assert record.calls[0].result().startswith("Simulated reply")
+
+
+def test_where_it_cannot_work_the_remedy_is_given(llmfault, monkeypatch, tmp_path):
+    with pytest.raises(ValueError, match="needs isolate=True"):
+        llmfault.verify(make_cached, workers=2)
+    recording = LLMFault(cassette=tmp_path / "new.yaml", record="once")
+    with recording, pytest.raises(HarnessError, match="Record first"):
+        recording.verify(make_cached, isolate=True)
+    monkeypatch.delattr(os, "fork")
+    with pytest.raises(HarnessError, match=r"has no fork.*inside make_app"):
+        llmfault.verify(make_cached, isolate=True)
+
+
+@pytest.mark.parametrize("isolate", [False, True])
+def test_files_outside_the_temporary_folder_are_named(llmfault, monkeypatch, tmp_path, isolate):
+    (scratch := tmp_path / "scratch").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(scratch))
+    (tmp_path / "read.txt").write_text("")
+
+    def ask(prompt):
+        (tmp_path / "read.txt").read_text()
+        (scratch / "fine.txt").write_text(prompt)
+        (scratch / "draft").write_text(prompt)
+        (scratch / "draft").replace(tmp_path / "last.txt")
+        with contextlib.closing(sqlite3.connect(tmp_path / "cache.db")) as database:
+            database.execute("create table if not exists replies (text)")
+        return complete(prompt)
+
+    quiet = ["unexpected-error", "bad-reply-accepted"]
+    with pytest.warns(ResilienceWarning) as caught:
+        llmfault.verify(lambda: ask, settings=QUICK, isolate=isolate, ignore=quiet, prompts=["Hi"])
+    # The garbage of earlier tests may add a ResourceWarning.
+    (warning,) = (each for each in caught if each.category is ResilienceWarning)
+    assert f"wrote {tmp_path}/cache.db, {tmp_path}/last.txt. If" in str(warning.message)
+    assert warning.filename == __file__
