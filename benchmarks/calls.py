@@ -22,26 +22,41 @@ SCENES = {
 }
 
 
-def healthy_call(client):
-    """Returns the floor, in seconds."""
+def over_the_floor(client, messages, calls, rounds):
+    """Seconds for one call: with a bare transport, and with ours."""
     with LLMFault():
-        raw = client.chat.completions.with_raw_response.create(model="gpt-4o", messages=[])
+        raw = client.chat.completions.with_raw_response.create(model="gpt-4o", messages=messages)
     # The floor's answer is the same bytes, so the SDK has as much to parse.
     transport = httpx2.MockTransport(
         lambda request: httpx2.Response(200, headers=raw.headers, content=raw.content)
     )
     bare = client.with_options(http_client=httpx2.Client(transport=transport))
 
+    def timed(client):
+        ask = partial(client.chat.completions.create, model="gpt-4o", messages=messages)
+        ask()  # From here on, the conversation is one that the provider has seen.
+        return cpu_seconds(ask, calls)
+
     def simulated():
         with LLMFault():
-            return cpu_seconds(partial(scenes.ask, client), 100)
+            return timed(client)
 
-    floor, ours = side_by_side(
-        partial(cpu_seconds, partial(scenes.ask, bare), 100), simulated, rounds=21
-    )
-    detail = f"{ours * 1e6:.0f} us against {floor * 1e6:.0f} us"
-    judge("a healthy call, over the floor", ours / floor, detail, at_most=1.2)
-    return floor
+    return side_by_side(partial(timed, bare), simulated, rounds=rounds)
+
+
+def healthy_call(client):
+    """Returns the floor of the short one, in seconds."""
+    conversation = [*scenes.MESSAGES, {"role": "assistant", "content": "It went well."}] * 500
+    floors = []
+    for name, messages, calls in (
+        ("a healthy call", scenes.MESSAGES, 100),
+        ("a call with 1,000 earlier turns", conversation + scenes.MESSAGES, 3),
+    ):
+        floor, ours = over_the_floor(client, messages, calls, rounds=21)
+        detail = f"{ours * 1e3:.2f} ms against {floor * 1e3:.2f} ms"
+        judge(f"{name}, over the floor", ours / floor, detail, at_most=1.2)
+        floors.append(floor)
+    return floors[0]
 
 
 def play(client, scene, fault):

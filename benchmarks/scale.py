@@ -12,7 +12,7 @@ import openai
 
 from benchmarks.measuring import cpu_seconds, judge, peak_bytes, side_by_side
 from fixtures import hardened_agent
-from pytest_llmfault import LLMFault, _checks, faults
+from pytest_llmfault import LLMFault, _specs, faults
 from tests.offline import block_network
 
 
@@ -62,7 +62,7 @@ def long_history():
         while attempts < 100_000:
             number += 1
             attempts += len(harness.run(agent.ask, f"Question {number}").attempts)
-    return harness._record()
+    return harness._simulation.provider.record()
 
 
 def beginning(record, size):
@@ -79,7 +79,7 @@ def beginning(record, size):
 def check():
     def verdict(record):
         specs = [spec for spec in hardened_agent.SPECS if not spec.needs_sdk_errors]
-        found = _checks.judge(record, specs)
+        found = _specs.judge(record, specs)
         assert not found.failures, found.failures[0]
 
     long = long_history()

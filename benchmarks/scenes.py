@@ -6,10 +6,11 @@ import time
 import openai
 import pybreaker
 
+MESSAGES = [{"role": "user", "content": "Summarize the Q3 report."}]
+
 
 def ask(client):
-    messages = [{"role": "user", "content": "Summarize the Q3 report."}]
-    return client.chat.completions.create(model="gpt-4o", messages=messages).choices[0].message
+    return client.chat.completions.create(model="gpt-4o", messages=MESSAGES).choices[0].message
 
 
 def rate_limited(client):
