@@ -172,7 +172,7 @@ def _scalar(event: Any) -> Any:
 
 @lru_cache(maxsize=1024)
 def _plain(text: str) -> Any:
-    tag = _SCALARS.resolve(yaml.ScalarNode, text, (True, False))  # type: ignore[no-untyped-call]
+    tag = _SCALARS.resolve(yaml.ScalarNode, text, (True, False))
     if tag not in _TYPED:
         return text
     return _SCALARS.yaml_constructors[tag](_SCALARS, yaml.ScalarNode(tag, text))
