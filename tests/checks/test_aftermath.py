@@ -156,6 +156,22 @@ def test_a_fault_in_the_second_turn(llmfault, app, fault, rules):
     assert found(llmfault) == rules
 
 
+@pytest.mark.filterwarnings("ignore::pytest_llmfault.ResilienceWarning")
+@pytest.mark.parametrize(("app", "lost"), [(StartsAfresh, True), (Chat, False)])
+def test_the_latest_turn_is_owed_though_its_prompt_came_before(llmfault, app, lost):
+    with llmfault.control():
+        ask = app()
+        for prompt in (FIRST, SECOND):
+            llmfault.run(ask, prompt)
+    ask = app()
+    *_, latest = (llmfault.run(ask, prompt) for prompt in (FIRST, SECOND, FIRST))
+    llmfault.inject(DOWN)
+    for prompt in (THIRD, "When does it arrive?"):
+        llmfault.run(ask, prompt)
+    observed = [each.observed.rpartition(" lacks ")[2] for each in llmfault.check()]
+    assert observed == ([f"the turn of call {latest.number}"] if lost else [])
+
+
 @pytest.mark.parametrize(
     ("app", "keeps", "rules"),
     [
