@@ -9,7 +9,7 @@ import anthropic
 import openai
 import pytest
 
-from pytest_llmfault import HarnessError, faults, specs
+from pytest_llmfault import HarnessError, SpecViolation, faults, specs
 from tests.checks.apps import ERRORS, async_gpt, claude, create, found, gpt, retrying, sorry, user
 
 SYSTEM = {"role": "system", "content": "You answer questions about orders."}
@@ -156,9 +156,8 @@ def test_a_fault_in_the_second_turn(llmfault, app, fault, rules):
     assert found(llmfault) == rules
 
 
-@pytest.mark.filterwarnings("ignore::pytest_llmfault.ResilienceWarning")
-@pytest.mark.parametrize(("app", "lost"), [(StartsAfresh, True), (Chat, False)])
-def test_the_latest_turn_is_owed_though_its_prompt_came_before(llmfault, app, lost):
+def past_the_control(llmfault, app):
+    """Repeats a prompt, then plays a fault. Returns the last call that was answered before it."""
     with llmfault.control():
         ask = app()
         for prompt in (FIRST, SECOND):
@@ -168,8 +167,18 @@ def test_the_latest_turn_is_owed_though_its_prompt_came_before(llmfault, app, lo
     llmfault.inject(DOWN)
     for prompt in (THIRD, "When does it arrive?"):
         llmfault.run(ask, prompt)
-    observed = [each.observed.rpartition(" lacks ")[2] for each in llmfault.check()]
-    assert observed == ([f"the turn of call {latest.number}"] if lost else [])
+    return latest
+
+
+def test_the_latest_turn_is_owed_though_its_prompt_came_before(llmfault):
+    latest = past_the_control(llmfault, StartsAfresh)
+    with pytest.raises(SpecViolation, match=f"lacks the turn of call {latest.number}"):
+        llmfault.check(strict=True)
+
+
+def test_a_repeated_prompt_is_no_lost_turn(llmfault):
+    past_the_control(llmfault, Chat)
+    assert found(llmfault) == []
 
 
 @pytest.mark.parametrize(
