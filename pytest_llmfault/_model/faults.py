@@ -145,5 +145,10 @@ class Fault:
         return f"faults.{self.kind}({', '.join(self.arguments + times)})"
 
 
+def needs_another_request(fault: Fault | None) -> bool:
+    """Whether a changed request may succeed where this one cannot, as after an overflow."""
+    return fault is not None and fault.severity == "degraded" and fault.resend == "wrong"
+
+
 def has_trait(fault: Fault | None, trait: Trait) -> bool:
     return fault is not None and trait in TRAITS.get(fault.kind, ())

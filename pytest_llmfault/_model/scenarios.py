@@ -135,6 +135,11 @@ class AppProfile:
         return Ask(self.prompts[0])
 
     @property
+    def healthy_endpoints(self) -> list[Endpoint]:
+        """The endpoints that a call reaches when nothing fails."""
+        return [endpoint for endpoint in self.endpoints if not endpoint.setup]
+
+    @property
     def faults(self) -> tuple[Fault, ...]:
         return tuple(
             dict.fromkeys(fault for endpoint in self.endpoints for fault in endpoint.faults)

@@ -25,7 +25,7 @@ from pytest_llmfault._analysis.results import was_aborted
 from pytest_llmfault._analysis.steps import Leg, Step
 from pytest_llmfault._analysis.wording import describe_failure
 from pytest_llmfault._model.events import Attempt, Call
-from pytest_llmfault._model.faults import has_trait
+from pytest_llmfault._model.faults import has_trait, needs_another_request
 from pytest_llmfault._model.scenarios import AppProfile, Heal, Outage, Scenario, scenario_for
 from pytest_llmfault._model.targets import Target
 from pytest_llmfault._model.validation import check_choice, check_flag
@@ -244,8 +244,7 @@ class _Judge:
             ranks = {self._rank_of(failed), self._rank_of(later)}
             if len(ranks) < 2 or None in ranks:
                 continue
-            fault = fault_met(failed)
-            must_shrink = fault and (fault.severity, fault.resend) == ("degraded", "wrong")
+            must_shrink = needs_another_request(fault_met(failed))
             kept = [part for part in self.spec.keeps if part != "history" or not must_shrink]
             if lost := [name for part, name in dropped(failed, later) if part in kept]:
                 yield DROPPED_CONTEXT.broken(
@@ -376,7 +375,7 @@ class _Judge:
             return False
         if self._is_permanent(attempt):
             return self.spec.permanent == "continue"
-        must_change = (fault.severity, fault.resend) == ("degraded", "wrong")
+        must_change = needs_another_request(fault)
         if must_change and self.analysis.next_in_call(attempt):
             return False
         return triggers(self.spec.on, attempt) or (must_change and self.spec.on is None)

@@ -34,7 +34,7 @@ def _chains(
     prober: Prober, profile: AppProfile, behaviours: Sequence[Behaviour]
 ) -> Iterator[Fallback]:
     """Yields a `Fallback` for each model of a healthy call that others stand in for."""
-    firsts = [endpoint.target for endpoint in profile.endpoints if not endpoint.setup]
+    firsts = [endpoint.target for endpoint in profile.healthy_endpoints]
     if racing := _racing_models(prober, profile):
         yield Fallback(*racing, ordered=False)
     for first in (first for first in firsts if first not in racing):

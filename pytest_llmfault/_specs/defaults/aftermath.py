@@ -112,7 +112,7 @@ def _after_a_tool(profile: AppProfile) -> Iterator[tuple[Action, ...]]:
 def _waits(profile: AppProfile) -> Iterator[tuple[Action, ...]]:
     """What makes a call wait for a request, a backoff, a stream or a tool."""
     slow = faults.latency(5)
-    for endpoint in (each for each in profile.endpoints if not each.setup):
+    for endpoint in profile.healthy_endpoints:
         scripts: list[tuple[Fault, ...]] = [(slow,), (faults.rate_limit(retry_after=5),)]
         if endpoint.turns > 1:
             scripts.append((faults.ok(times=endpoint.turns - 1), slow))
@@ -128,7 +128,7 @@ def _waits(profile: AppProfile) -> Iterator[tuple[Action, ...]]:
 
 
 def _many_failures(profile: AppProfile) -> Iterator[Scenario]:
-    healthy = [endpoint for endpoint in profile.endpoints if not endpoint.setup]
+    healthy = profile.healthy_endpoints
     ways: list[tuple[Action, ...]] = [
         (Outage(DOWN),),
         *((each.outage(DOWN),) for each in healthy[1:]),

@@ -28,7 +28,7 @@ from pytest_llmfault._analysis.results import text_arguments
 from pytest_llmfault._analysis.tiers import inferred_tier
 from pytest_llmfault._analysis.wording import count, describe_failure, describe_trouble, excerpt
 from pytest_llmfault._model.events import Attempt, Call
-from pytest_llmfault._model.faults import Fault, ReplyEdit, has_trait
+from pytest_llmfault._model.faults import Fault, ReplyEdit, has_trait, needs_another_request
 from pytest_llmfault._specs.defaults.replies import WRONG_ANSWER
 from pytest_llmfault._specs.rules import Breach, Cause, Rule, shown
 
@@ -286,8 +286,7 @@ def _first_reason_to_trim(analysis: Analysis) -> float:
 
 def _calls_for_a_trim(fault: Fault | None) -> bool:
     """An overflow or a filter does, and so do turns of a tool that the control does not have."""
-    is_too_much = bool(fault and fault.resend == "wrong" and fault.severity == "degraded")
-    return is_too_much or has_trait(fault, "repeats_tool_call")
+    return needs_another_request(fault) or has_trait(fault, "repeats_tool_call")
 
 
 def _session_of(call: Call[Any]) -> Hashable:

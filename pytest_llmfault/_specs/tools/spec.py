@@ -94,7 +94,7 @@ class Tools(Spec):
         return advice
 
     def scenarios(self, profile: AppProfile) -> Iterator[Scenario]:
-        healthy = [endpoint for endpoint in profile.endpoints if not endpoint.setup]
+        healthy = profile.healthy_endpoints
         names = dict.fromkeys(name for endpoint in healthy for name in endpoint.request.tools)
         # A model that calls no tool by itself is made to call one.
         openings: list[tuple[Action, ...]] = [()]

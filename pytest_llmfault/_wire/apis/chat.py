@@ -46,7 +46,7 @@ class Chat(Api):
     def parse(self, path: str, body: Json) -> ParsedRequest | None:
         if not isinstance(body.get("messages"), list):
             return None
-        functions = [as_object(tool.get("function")) for tool in as_objects(body.get("tools"))]
+        functions = content.openai_functions(body)
         tools = content.declared(functions or as_objects(body.get("functions")), "parameters")
         choice = body.get("tool_choice", body.get("function_call"))
         return ParsedRequest(

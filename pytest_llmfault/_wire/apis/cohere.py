@@ -62,7 +62,7 @@ class CohereChat(_Cohere):
     def parse(self, path: str, body: Json) -> ParsedRequest | None:
         if not isinstance(body.get("messages"), list):
             return None
-        functions = [as_object(tool.get("function")) for tool in as_objects(body.get("tools"))]
+        functions = content.openai_functions(body)
         tools = content.declared(functions, "parameters")
         return ParsedRequest(
             as_text(body.get("model")),

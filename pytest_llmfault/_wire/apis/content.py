@@ -86,6 +86,10 @@ def declared(tools: Iterable[Json], schema_key: str) -> dict[str, Json]:
     }
 
 
+def openai_functions(body: Json) -> list[Json]:
+    return [as_object(tool.get("function")) for tool in as_objects(body.get("tools"))]
+
+
 def openai_required(choice: object, tools: Mapping[str, Json]) -> list[str]:
     """The tools of which a `tool_choice` of Chat Completions or Responses demands one."""
     if not isinstance(choice, dict):

@@ -51,7 +51,7 @@ class OllamaChat(_Ollama):
         messages = list(self._parse_turns(body))
         if not messages:
             return None
-        functions = [as_object(tool.get("function")) for tool in as_objects(body.get("tools"))]
+        functions = content.openai_functions(body)
         return ParsedRequest(
             as_text(body.get("model")),
             body.get("stream") is not False,
