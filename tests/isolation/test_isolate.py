@@ -195,14 +195,21 @@ def assert_ends(pids):
     pytest.fail(f"{pids} were left behind")
 
 
+def crash_among_threads():
+    for _ in range(20):
+        threading.Thread(target=threading.Event().wait, daemon=True).start()
+    signal.raise_signal(signal.SIGSEGV)
+
+
 @pytest.mark.parametrize(
     ("ending", "message"),
     [
         (lambda: os._exit(3), "died with the exit code 3"),
         (lambda: os.kill(os.getpid(), signal.SIGSEGV), r"(?s)died of SIGSEGV.*in ask"),
+        (crash_among_threads, r"(?s)died of SIGSEGV.*in ask"),
         (lambda: 9**9**99, r"(?s)hung, and was killed.*Ask\(prompt='Hi'\).*in ask"),
     ],
-    ids=["exit", "crash", "hang"],
+    ids=["exit", "crash", "crash among threads", "hang"],
 )
 def test_a_lost_child_is_a_clear_error(monkeypatch, tmp_path, ending, message):
     monkeypatch.setattr(children, "PATIENCE", 1.5 if "hung" in message else 30)

@@ -92,7 +92,9 @@ def _live(work: Callable[[], bytes], results: int, lifeline: int, stacks: int) -
     except ValueError:
         pass  # Only the main thread may set signals, and a fork of another has no handler to fear.
     try:
-        faulthandler.enable(stacks)
+        # Newer threads would come before the one that crashed, and one that has not yet run ends
+        # the whole dump.
+        faulthandler.enable(stacks, all_threads=False)
         faulthandler.register(signal.SIGUSR2, stacks)
         gc.freeze()  # A collection would otherwise copy every page that the parent has.
         data = work()
