@@ -140,6 +140,10 @@ class AppProfile:
         return [endpoint for endpoint in self.endpoints if not endpoint.setup]
 
     @property
+    def healthy_services(self) -> list[ServiceEndpoint]:
+        return [service for service in self.services if not service.setup]
+
+    @property
     def faults(self) -> tuple[Fault, ...]:
         return tuple(
             dict.fromkeys(fault for endpoint in self.endpoints for fault in endpoint.faults)

@@ -83,7 +83,7 @@ def _in_a_conversation(turn: Turn, profile: AppProfile) -> Iterator[Scenario]:
         for each in profile.endpoints
         if each.setup
     ]
-    troubles += [(each.outage(DOWN),) for each in profile.services if not each.setup]
+    troubles += [(each.outage(DOWN),) for each in profile.healthy_services]
     if profile.can_cancel:
         troubles += [(*wait, _LEAVE) for wait in _waits(profile)]
     for trouble in dict.fromkeys(troubles):
@@ -121,7 +121,7 @@ def _waits(profile: AppProfile) -> Iterator[tuple[Action, ...]]:
         yield from ((endpoint.inject(*script),) for script in scripts)
     for calling in profile.tool_setup:
         yield (replace(calling, faults=(*calling.faults, slow)),)
-    for service in (each for each in profile.services if not each.setup):
+    for service in profile.healthy_services:
         yield (service.inject(slow),)
     for name in profile.tools:
         yield *profile.tool_setup, Inject((faults.tool_hang(),), f"{TOOL}/{glob.escape(name)}")
@@ -134,7 +134,7 @@ def _many_failures(profile: AppProfile) -> Iterator[Scenario]:
         *((each.outage(DOWN),) for each in healthy[1:]),
     ]
     ways += [(healthy[-1].outage(f),) for f in _WAYS_TO_FAIL[1:] if f in healthy[-1].faults]
-    for service in (each for each in profile.services if not each.setup):
+    for service in profile.healthy_services:
         ways += [(service.outage(fault),) for fault in (DOWN, faults.connect_error())]
     ways += [(Outage(faults.tool_error(), TOOL), *profile.tool_setup)] if profile.tools else []
     ways += [(Outage(faults.latency(5)), _LEAVE)] if profile.can_cancel else []
