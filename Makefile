@@ -20,8 +20,8 @@ lint: .venv/test.installed .venv/lint.installed
 # The frameworks have an environment of their own, because they slow every start of pytest.
 test-slow: .venv/test.installed .venv/lint.installed .venv-frameworks/installed
 	npm install --no-audit --no-fund --no-package-lock --prefix tests/server/node
-	$(BIN)/pytest -n auto -m slow --ignore tests/frameworks --ignore-glob 'tests/test_*docs.py'
-	.venv-frameworks/bin/pytest -n auto tests/frameworks tests/test_*docs.py
+	$(BIN)/pytest -n auto -m slow --ignore tests/frameworks --ignore tests/test_docs.py
+	.venv-frameworks/bin/pytest -n auto tests/frameworks tests/test_docs.py
 
 bench: .venv/test.installed .venv-llmock/installed
 	$(BIN)/python -m benchmarks

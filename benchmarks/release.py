@@ -13,9 +13,9 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.measuring import judge, side_by_side
-from tests import released
 
 ROOT = Path(__file__).parents[1]
+FIRST_RELEASE = "97ab575"
 OFFLINE = f"{(ROOT / 'tests' / 'offline.py').read_text()}\nblock_network()\n"
 VERIFY = """
 import hypothesis, logging
@@ -37,6 +37,13 @@ WORK = {
 }
 
 
+def extract_from_first_release(folder, path):
+    """Needs the repository's whole history, which a shallow clone lacks."""
+    Path(folder).mkdir()
+    archive = subprocess.check_output(["git", "archive", FIRST_RELEASE, path], cwd=ROOT)
+    subprocess.run(["tar", "-x"], input=archive, cwd=folder, check=True)
+
+
 def cpu_of(folder, package, code, expecting):
     """A busy machine stretches CPU seconds less than the wall's, and nothing waits for I/O."""
     # pip compiles what it installs, which an editable checkout or another installer may not.
@@ -52,8 +59,8 @@ def cpu_of(folder, package, code, expecting):
 
 def main():
     with tempfile.TemporaryDirectory() as folder:
-        released.extract(f"{folder}/agents", "fixtures")
-        released.extract(f"{folder}/old", "pytest_llmfault")
+        extract_from_first_release(f"{folder}/agents", "fixtures")
+        extract_from_first_release(f"{folder}/old", "pytest_llmfault")
         for name, work in WORK.items():
             sides = (partial(cpu_of, folder, package, *work) for package in (ROOT, f"{folder}/old"))
             now, then = side_by_side(*sides, rounds=3)

@@ -19,8 +19,6 @@ jobs:
     timeout-minutes: 90
     steps:
       - uses: actions/checkout@v4
-        with:
-          fetch-depth: 0 # The first release's manual is run too.
       - uses: actions/setup-node@v4
         with:
           node-version: 22
