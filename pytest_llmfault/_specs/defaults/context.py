@@ -51,7 +51,6 @@ CONTEXT_LEAKED = Rule(
     "Keep each call's messages in a local variable. Do not keep them on an object or in a buffer"
     " that other calls use, and clear what a failed call leaves.",
     explained_by=(Cause(WRONG_ANSWER.id),),
-    formerly=(WRONG_ANSWER.id,),
 )
 CONTEXT_LOST = Rule(
     "context-lost",
