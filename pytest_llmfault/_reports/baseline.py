@@ -10,13 +10,14 @@ from pytest_llmfault._analysis.wording import count
 from pytest_llmfault._model.validation import check_choice
 from pytest_llmfault._safety.files import replace_file
 from pytest_llmfault._safety.text import plain
-from pytest_llmfault._specs import all_rules
 
 VERSION = 2
 MAX_BYTES = 10_000_000
 _MARK = "llmfault_baseline"
 _FINDERS = ("sweep", "check", "verify", "audit")
 _TEXTS = ("file", "function", "code", "rule", "error", "found_by")
+# Release 0.1.0, which wrote version 1, reported the second rule of each pair as the first.
+_SPLIT_SINCE_VERSION_1 = {"retry-storm": "endless-loop", "wrong-answer": "context-leaked"}
 
 
 class BadBaseline(Exception):
@@ -65,22 +66,24 @@ class Searched:
 @dataclass(frozen=True)
 class Baseline:
     entries: Mapping[Bug, Known] = field(default_factory=dict)
+    # Each entry that reading a version 1 file added, with the entry that the file holds.
+    derived: Mapping[Bug, Bug] = field(default_factory=dict)
 
     def accepts(self, seen: Sighting) -> bool:
         listed = (self.entries[bug].faults for bug in self._covering(seen.bug))
         return any(not seen.faults or seen.faults & faults for faults in listed)
 
     def _covering(self, bug: Bug) -> Iterator[Bug]:
-        for rule in (bug.rule, *all_rules()[bug.rule].formerly):
-            for callers in (bug.callers, None):
-                if (each := bug._replace(rule=rule, callers=callers)) in self.entries:
-                    yield each
+        return (each for each in (bug, bug._replace(callers=None)) if each in self.entries)
+
+    def _as_written(self, bugs: Iterable[Bug]) -> set[Bug]:
+        return {self.derived.get(bug, bug) for bug in bugs}
 
     def updated(self, searched: Searched, root: Path) -> "Baseline":
         """Adds what the run found, and drops what it looked for and did not find."""
         found: dict[Bug, list[Sighting]] = {}
         for seen in searched.sightings:
-            # An entry for any callers, or under a rule's former id, stays as it was written.
+            # An entry for any callers stays as it was written.
             found.setdefault(next(self._covering(seen.bug), seen.bug), []).append(seen)
         entries = {}
         for bug in {*self.entries, *found}:
@@ -102,7 +105,7 @@ class Baseline:
     ) -> list[str]:
         """Writes the file if the run `updates` it, and says what became of the known findings."""
         after = self.updated(searched, root)
-        gone = len(self.entries.keys() - after.entries.keys())
+        gone = len(self._as_written(self.entries) - self._as_written(after.entries))
         if updates:
             after.write(path)
             added = len(after.entries.keys() - self.entries.keys())
@@ -119,7 +122,9 @@ class Baseline:
     def read(cls, path: Path, flag: str = "--llmfault-update-baseline") -> "Baseline":
         try:
             with path.open("rb") as file:
-                return cls(_entries(_document(file.read(MAX_BYTES + 1))))
+                document = _document(file.read(MAX_BYTES + 1))
+            entries = _entries(document)
+            return _from_version_1(entries) if document[_MARK] == 1 else cls(entries)
         except FileNotFoundError:
             cause = f"it does not exist. Add {flag} to write it."
         except OSError as error:
@@ -216,6 +221,19 @@ def _entries(document: Any) -> dict[Bug, Known]:
         twin = entries.get(bug, known)  # A merge may have left the same bug in the file twice.
         entries[bug] = Known(twin.faults | known.faults, twin.test)
     return entries
+
+
+def _from_version_1(entries: Mapping[Bug, Known]) -> Baseline:
+    """An entry under a rule that has since been split may mean either part, so it becomes two.
+
+    An update drops the part that the entry's test does not show.
+    """
+    derived = {
+        bug._replace(rule=_SPLIT_SINCE_VERSION_1[bug.rule]): bug
+        for bug in entries
+        if bug.rule in _SPLIT_SINCE_VERSION_1
+    }
+    return Baseline({**{new: entries[old] for new, old in derived.items()}, **entries}, derived)
 
 
 def _entry(entry: Any) -> tuple[Bug, Known]:

@@ -182,11 +182,13 @@ def test_a_file_of_the_first_release_covers_a_finding_under_its_new_rule(project
     shutil.copytree(Path(__file__).with_name("baseline-v1"), project.path, dirs_exist_ok=True)
     command = "suite.py", "--llmfault-sweep=tool_loop,refusal"
     project.runpytest(*command).stdout.fnmatch_lines(["*endless-loop*"])
-    before = [(each["rule"], each["faults"]) for each in entries()]
-    assert ("retry-storm", ["tool_loop"]) in before
-    assert project.runpytest(*command, USE).ret == 0
+    assert [each["rule"] for each in entries()] == ["retry-storm", "unexpected-error"]
+    result = project.runpytest(*command, USE)
+    assert result.ret == 0
+    result.stdout.no_fnmatch_line("*no longer shows*")
     project.runpytest(*command, *UPDATE).stdout.fnmatch_lines(["*: 0 added, 0 dropped."])
-    assert [(each["rule"], each["faults"]) for each in entries()] == before
+    assert [each["rule"] for each in entries()] == ["endless-loop", "unexpected-error"]
+    assert project.runpytest(*command, USE).ret == 0
 
 
 @pytest.mark.slow

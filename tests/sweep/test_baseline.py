@@ -2,7 +2,14 @@ import json
 
 import pytest
 
-from pytest_llmfault._reports.baseline import MAX_BYTES, BadBaseline, Baseline
+from pytest_llmfault._reports.baseline import (
+    MAX_BYTES,
+    BadBaseline,
+    Baseline,
+    Bug,
+    Searched,
+    Sighting,
+)
 
 USE = ("--llmfault-baseline=known.json",)
 UPDATE = (*USE, "--llmfault-update-baseline")
@@ -95,6 +102,25 @@ def test_a_file_saved_otherwise_reads_the_same(file, data):
     expected = Baseline.read(file)
     file.write_bytes(data)
     assert Baseline.read(file) == expected != Baseline()
+
+
+def accepts_under(rule, file):
+    bug = Bug("app.py", "shout", ENTRY["code"], rule, "", "sweep", ())
+    return Baseline.read(file).accepts(Sighting(bug, frozenset(["refusal"]), ENTRY["test"]))
+
+
+@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize(
+    ("old", "new"), [("retry-storm", "endless-loop"), ("wrong-answer", "context-leaked")]
+)
+def test_only_version_1_covers_a_rule_that_was_split_off(write, file, version, old, new):
+    write(TESTS)
+    entry = {**ENTRY, "rule": old, "error": ""}
+    file.write_text(json.dumps({"llmfault_baseline": version, "findings": [entry]}))
+    assert (accepts_under(old, file), accepts_under(new, file)) == (True, version == 1)
+    # An update that did not run the entry's test cannot tell which rule was meant.
+    Baseline.read(file).updated(Searched(), file.parent).write(file)
+    assert (accepts_under(old, file), accepts_under(new, file)) == (True, version == 1)
 
 
 BAD = {
