@@ -6,6 +6,7 @@ from typing import Literal
 
 from pytest_llmfault._model.events import Attempt
 from pytest_llmfault._safety.text import SafeMessage
+from pytest_llmfault._safety.urls import hide_in_urls
 
 Impact = Literal["high", "medium", "low"]
 IMPACTS: tuple[Impact, ...] = ("high", "medium", "low")  # The worst comes first.
@@ -32,6 +33,11 @@ class Finding:
     fix: str = ""
     impact: Impact = "medium"
     owner: str = "application"
+
+    def __post_init__(self) -> None:
+        # A test may print a finding itself, and pytest does when an assertion about one fails.
+        for name in ("expected", "observed"):
+            object.__setattr__(self, name, hide_in_urls(getattr(self, name)))
 
 
 class SpecViolation(SafeMessage, AssertionError):

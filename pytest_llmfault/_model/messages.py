@@ -41,7 +41,7 @@ class Request:
 
     provider: str
     host: str  # with its port, unless that is the scheme's default
-    path: str
+    path: str = field(repr=False)  # A gateway may take its key in the path.
     api: str
     model: str
     stream: bool

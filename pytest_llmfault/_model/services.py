@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from pytest_llmfault._model.messages import Request
+from pytest_llmfault._safety.urls import hide_in_urls
 
 # Stands in the place of a provider: "service" is every service, and "service/refunds" is one.
 SERVICE = "service"
@@ -35,7 +36,7 @@ class Headers(Mapping[str, str]):
         return f"<Headers: {', '.join(self)}>"  # The values may be secrets.
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(frozen=True, slots=True, kw_only=True, repr=False)
 class ServiceRequest(Request):
     """A request to a service, whose name is in `model`.
 
@@ -43,15 +44,23 @@ class ServiceRequest(Request):
     """
 
     method: str
-    url: str = field(repr=False)
-    query: Mapping[str, str] = field(hash=False, repr=False)
-    headers: Headers = field(hash=False, repr=False)
-    content: bytes = field(repr=False)
-    body: Any = field(default=None, hash=False, repr=False)
+    url: str
+    query: Mapping[str, str] = field(hash=False)
+    headers: Headers = field(hash=False)
+    content: bytes
+    body: Any = field(default=None, hash=False)
 
     @property
     def line(self) -> str:
-        return f"{self.method} {self.path}"
+        return request_line(self.method, self.url)
+
+    def __repr__(self) -> str:
+        return f"<ServiceRequest to {self.model}: {hide_in_urls(self.line)}>"
+
+
+def request_line(method: str, url: str) -> str:
+    """Such as "POST /refunds". The path stays encoded, so that a mask can tell where it ends."""
+    return f"{method} {urlsplit(url).path or '/'}"
 
 
 class Undeclared(NamedTuple):

@@ -10,6 +10,7 @@ from pytest_llmfault._model.services import ServiceRequest
 from pytest_llmfault._provider.exchange import Exchange
 from pytest_llmfault._provider.healthy import Fetch
 from pytest_llmfault._provider.services import Services
+from pytest_llmfault._safety import secrets
 from pytest_llmfault._wire import services as wire
 
 __tracebackhide__ = True
@@ -31,6 +32,7 @@ class ServiceExchange(Exchange):
 
     def _respond(self, fault: Fault | None) -> Generator[Fetch, None, Response]:
         assert isinstance(self._request, ServiceRequest)
+        secrets.note_url(self._request.url)
         healthy = None
         if fault is None or wire.reaches_service(fault):
             healthy, source = yield from self._services.answer(self._request, self._fetch)

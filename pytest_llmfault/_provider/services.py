@@ -13,9 +13,11 @@ from urllib.parse import unquote, urlsplit
 from pytest_llmfault._model.errors import HarnessError
 from pytest_llmfault._model.events import Source
 from pytest_llmfault._model.responses import Response
-from pytest_llmfault._model.services import ServiceRequest, Undeclared
+from pytest_llmfault._model.services import ServiceRequest, Undeclared, request_line
 from pytest_llmfault._provider.asgi import call_asgi
 from pytest_llmfault._provider.healthy import FAULT_OF, Fetch, Fetched
+from pytest_llmfault._safety import secrets
+from pytest_llmfault._safety.urls import hide_in_urls, tagged
 from pytest_llmfault._wire import services as wire
 
 __tracebackhide__ = True
@@ -37,15 +39,27 @@ class Service:
             raise ValueError(f"name={name!r} must be a plain name, such as 'refunds'.")
         parts = urlsplit(str(url))
         if parts.scheme not in _DEFAULT_PORTS or not parts.hostname or parts.query:
+            # Without a scheme, nothing tells which part of the text is the host.
+            given = f"={hide_in_urls(str(url))!r}" if parts.scheme and parts.netloc else ""
             raise ValueError(
-                f"url={url!r} must be a scheme, a host and perhaps the start of a path, such as "
+                f"url{given} must be a scheme, a host and perhaps the start of a path, such as "
                 "'https://pay.internal/v1'."
             )
         if not callable(reply):
             _as_response(name, reply)
         port = None if parts.port == _DEFAULT_PORTS[parts.scheme] else parts.port
         host = f"{parts.hostname}:{port}" if port else parts.hostname
+        secrets.note_url(str(url), with_path=True)
         return cls(name, str(url), host, unquote(parts.path).rstrip("/"), reply)
+
+    def holds(self, host: str, path: str) -> bool:
+        """Whether a request lies under the URL. A reproduction gives a secret segment `tagged`."""
+        if self.host != host.lower():
+            return False
+        declared, sent = self.prefix.split("/"), path.split("/")
+        return len(declared) <= len(sent) and all(
+            own == other or own == tagged(other) for own, other in zip(declared, sent, strict=False)
+        )
 
     @property
     def is_loopback(self) -> bool:
@@ -71,24 +85,23 @@ class Services:
             if (other.host, other.prefix) == (service.host, service.prefix) and (
                 other.name != service.name
             ):
-                raise ValueError(f"{service.url} is declared already, as {other.name!r}.")
+                url = hide_in_urls(service.url)
+                raise ValueError(f"{url} is declared already, as {other.name!r}.")
         self.declared[service.name] = service
 
     def find(self, host: str, path: str) -> Service | None:
         """The service with the longest URL that the request lies under."""
         if not self.declared:
             return None
-        fitting = (
-            service
-            for service in self.declared.values()
-            if service.host == host.lower() and f"{path}/".startswith(f"{service.prefix}/")
-        )
+        fitting = (service for service in self.declared.values() if service.holds(host, path))
         return max(fitting, key=lambda service: len(service.prefix), default=None)
 
     def note_undeclared(self, method: str, url: str) -> None:
         parts = urlsplit(url)
         origin = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}"
-        self.undeclared.setdefault(origin, Undeclared(origin, f"{method} {parts.path or '/'}"))
+        if origin not in self.undeclared:
+            secrets.note_url(url)
+            self.undeclared[origin] = Undeclared(origin, hide_in_urls(request_line(method, url)))
 
     def answer(
         self, request: ServiceRequest, fetch: Fetch

@@ -253,9 +253,11 @@ def _entry(entry: Any) -> tuple[Bug, Known]:
         raise ValueError("'callers' must be a list of functions, such as 'app.py::ask'.")
     given["code"] = code_of(given["code"])
     given["file"] = given["file"].replace("\\", "/")
-    texts = {name: given[name].strip() for name in _TEXTS}
+    # An earlier release may have masked less than this one does.
+    texts = {name: plain(given[name].strip()) for name in (*_TEXTS, "test")}
+    test = texts.pop("test")
     callers = None if callers is None else tuple(c.replace("\\", "/").strip() for c in callers)
-    return Bug(**texts, callers=callers), Known(frozenset(given["faults"]), given["test"].strip())
+    return Bug(**texts, callers=callers), Known(frozenset(given["faults"]), test)
 
 
 def _is_list_of_text(value: object) -> bool:

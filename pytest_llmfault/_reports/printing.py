@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from pytest_llmfault._model.plans import Script
 from pytest_llmfault._safety.text import plain
+from pytest_llmfault._safety.urls import HIDDEN, hide_in_urls
 
 # These widths leave room for the indentation of the test and of the report around it.
 _STATEMENT_WIDTH, _ARGUMENT_WIDTH, _MARKER_WIDTH = 84, 88, 96
@@ -27,7 +28,14 @@ class PrintedTest:
 
     @property
     def function(self) -> str:
-        return "\n".join(map(plain, f"{self.header}\n{block(self.body)}".split("\n")))
+        whole = f"{self.header}\n{block(self.body)}"
+        # `llmfault.service` understands the tags, so its URL works without its secret.
+        lines = [plain(line) for line in hide_in_urls(whole, tag=True).split("\n")]
+        if "".join(lines).count(HIDDEN) > whole.count(HIDDEN):
+            lines.append(
+                f"    # {HIDDEN} hides what may be a secret. Only a service's URL works without it."
+            )
+        return "\n".join(lines)
 
     def __str__(self) -> str:
         return "\n".join([*import_lines(self.imports), "", self.function])

@@ -5,6 +5,7 @@ import re
 from collections import deque
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
+from urllib.parse import parse_qsl, unquote, urlsplit
 
 _SHORTEST = 8  # Anything shorter is a placeholder such as "test", which is also a word.
 _SHORTEST_WORD = _SHORTEST_TOKEN = 16
@@ -70,9 +71,21 @@ def looks_random(value: str) -> bool:
 def note_sent(headers: Iterable[str | None]) -> None:
     """Remembers the keys in a request's credential headers, so that our output can hide them."""
     for header in filter(None, headers):
-        key = header.rpartition(" ")[2]  # without "Bearer"
-        if key not in _sent and looks_random(key) and not key.startswith(_OURS):
-            _sent.append(key)
+        _note(header.rpartition(" ")[2])  # without "Bearer"
+
+
+def note_url(url: str, *, with_path: bool = False) -> None:
+    """Remembers the credentials in a URL, since an application may quote one by itself."""
+    parts = urlsplit(url)
+    in_query = [value for name, value in parse_qsl(parts.query) if is_credential(name)]
+    in_path = parts.path.split("/") if with_path else []
+    for each in (parts.username or "", parts.password or "", *in_query, *in_path):
+        _note(unquote(each))
+
+
+def _note(key: str) -> None:
+    if key not in _sent and looks_random(key) and not key.startswith(_OURS):
+        _sent.append(key)
 
 
 def known() -> list[str]:

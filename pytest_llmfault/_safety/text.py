@@ -6,6 +6,7 @@ from functools import lru_cache
 
 from pytest_llmfault._safety import secrets
 from pytest_llmfault._safety.showing import show
+from pytest_llmfault._safety.urls import hide_in_urls
 
 _KEY = re.compile(
     rf"{secrets.KEY_START}({secrets.KEY_PREFIX}|(?i:bearer |api[-_]?key[\"']?\s*[=:]\s*[\"']?))"
@@ -26,7 +27,8 @@ def plain_lines(text: str) -> str:
 
 
 def masked(text: str, *, also: Iterable[str] = (), keep_prefix: bool = True) -> str:
-    """The text with `***` for each known secret, and for whatever looks like a key."""
+    """The text with `***` for known secrets, whatever looks like a key, and parts of URLs."""
+    text = hide_in_urls(text)
     if keys := frozenset((*secrets.known(), *also)):
         text = _pattern(keys).sub("***", text)
     return _KEY.sub(r"\1***" if keep_prefix else "***", text)

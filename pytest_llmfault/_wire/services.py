@@ -23,7 +23,7 @@ from pytest_llmfault._model.faults import (
 )
 from pytest_llmfault._model.messages import Message
 from pytest_llmfault._model.responses import Chunk, Response, decoded_headers
-from pytest_llmfault._model.services import SERVICE, Headers, ServiceRequest
+from pytest_llmfault._model.services import SERVICE, Headers, ServiceRequest, request_line
 from pytest_llmfault._wire.classification import retry_after_in
 from pytest_llmfault._wire.damage import PAGE, keep_alives
 from pytest_llmfault._wire.documents import JSON_TYPE, dump, load
@@ -68,7 +68,7 @@ def read_request(
         model=name,
         stream=False,
         # As one turn, a request is told from its retries in the same way as a model's.
-        messages=(Message("user", f"{method} {path}", attachments=(digest,)),),
+        messages=(Message("user", request_line(method, url), attachments=(digest,)),),
         method=method,
         url=url,
         query=dict(parse_qsl(parts.query, keep_blank_values=True)),

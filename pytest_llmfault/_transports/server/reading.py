@@ -9,6 +9,7 @@ from pytest_llmfault._model.events import RequestTimeouts
 from pytest_llmfault._model.messages import Request
 from pytest_llmfault._model.responses import Response
 from pytest_llmfault._model.validation import unknown
+from pytest_llmfault._safety.urls import shown_path
 from pytest_llmfault._transports.server.connection import (
     MAX_BODY,
     Incoming,
@@ -36,11 +37,13 @@ def read(incoming: Incoming, host: str, providers: frozenset[str]) -> Request | 
         return side
     if _wire.may_be_llm(incoming.method, path):
         raise RequestError(
-            400, f"The body must be a JSON object with the model and input for {path}."
+            400, f"The body must be a JSON object with the model and input for {shown_path(path)}."
         )
     endings = ", ".join(ending for api in APIS.values() for ending in api.paths)
     raise RequestError(
-        404, f"{incoming.method} {path} is not simulated. POST to a path that ends in {endings}."
+        404,
+        f"{incoming.method} {shown_path(path)} is not simulated. "
+        f"POST to a path that ends in {endings}.",
     )
 
 
