@@ -81,10 +81,11 @@ class Cassette:
 
     def _groups(self, request: Request) -> Iterator[Hashable]:
         """Where to look, closest first, so that a retry without a bad parameter finds its 200."""
-        *same_mode, either_mode = self._matcher.match(request).groups()
-        yield from same_mode
-        if not self.records:  # When recording, a real reply is better than a converted one.
-            yield either_mode
+        for match in self._matcher.matches(request):
+            *same_mode, either_mode = match.groups()
+            yield from same_mode
+            if not self.records:  # When recording, a real reply is better than a converted one.
+                yield either_mode
         yield (unknown_conversation(request),)
 
     def _next(self, key: Hashable, group: list[Recording]) -> Recording | None:
@@ -156,7 +157,11 @@ class Cassette:
         with contents.lock, errors_named_for(self.path):
             if not contents.unsaved:
                 return
-            conversations = {recording.match.conversation for recording in contents.unsaved}
+            conversations = {
+                match.conversation
+                for recording in contents.unsaved
+                for match in self._matcher.matches(recording.request)
+            }
             superseded = conversations - contents.saved if self._rerecords else ()
             write(self.path, contents.unsaved, superseded, self._matcher, contents.secrets)
             contents.saved |= conversations

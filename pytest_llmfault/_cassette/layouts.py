@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 
 from pytest_llmfault._cassette.compression import DECODERS, GZIP_MAGIC, decompress
 from pytest_llmfault._cassette.limits import Unusable
+from pytest_llmfault._safety.urls import shown_path
 
 Headers = tuple[tuple[str, str], ...]
 
@@ -34,7 +35,7 @@ class Interaction:
         return next((value for key, value in self.headers if key.lower() == name), "")
 
     def decompressed(self, limit: int) -> "Interaction":
-        body, where = self.body, f" in the response to {urlsplit(self.url).path}"
+        body, where = self.body, f" in the response to {shown_path(urlsplit(self.url).path)}"
         encoding = self.header("content-encoding").lower()
         # Recorders drop the header and keep the compression, or the other way round.
         if body.startswith(GZIP_MAGIC):

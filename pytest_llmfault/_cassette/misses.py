@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from pytest_llmfault._cassette.aws_accounts import hidden_in_arns
 from pytest_llmfault._cassette.recordings import Conversation, Recording
 from pytest_llmfault._safety.text import masked
 
@@ -53,7 +54,7 @@ def _lines(conversation: Conversation) -> list[str]:
         said = [repr(line) for line in turn.content.splitlines(keepends=True)]
         first, *others = said + [repr(extra)[1:-1] for extra in turn.extras]
         lines += [f"{turn.role}: {first}", *(f"{' ' * len(turn.role)}  {line}" for line in others)]
-    return lines
+    return [hidden_in_arns(line) for line in lines]
 
 
 def _words(lines: list[str]) -> set[str]:

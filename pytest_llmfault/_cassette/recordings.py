@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from urllib.parse import unquote, urlsplit
 
 from pytest_llmfault import _wire
-from pytest_llmfault._cassette import limits
+from pytest_llmfault._cassette import aws_accounts, limits
 from pytest_llmfault._cassette.ignored_fields import IgnoredFields
 from pytest_llmfault._cassette.layouts import Headers, Interaction, without
 from pytest_llmfault._model.markers import stamp_for
@@ -119,6 +119,16 @@ class Matcher:
         stored = [Turn(name, _canonical(body[name]), ()) for name in _STORED if body.get(name)]
         conversation = Conversation(request.api, stable.model, (*stored, *_turns(stable.messages)))
         return Match(conversation, request.stream, hash(_canonical(body)), request.host)
+
+    def matches(self, request: Request) -> Iterator[Match]:
+        """The request as it is, and then as it may have been recorded, without an AWS account."""
+        yield self.match(request)
+        body = json.dumps(request.body, ensure_ascii=False)
+        for accounts in aws_accounts.guesses(f"{request.path} {body}"):
+            path, text = (aws_accounts.hidden(each, accounts) for each in (request.path, body))
+            data = text.encode(errors="surrogatepass")
+            if recorded := _wire.recognize("POST", request.host, path, data, self.hosts):
+                yield self.match(recorded)
 
     def _reread(self, request: Request, body: Mapping[str, Any]) -> Request:
         # A body that lacked `model` or `messages` altogether would not be recognised.

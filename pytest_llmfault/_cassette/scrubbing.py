@@ -4,14 +4,14 @@ import base64
 import contextlib
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 from urllib.parse import parse_qsl, quote, unquote, unquote_plus, urlsplit
 
 from pytest_llmfault._cassette.ignored_fields import map_strings
 from pytest_llmfault._cassette.layouts import Headers, Interaction
-from pytest_llmfault._safety import secrets
+from pytest_llmfault._safety import secrets, urls
 from pytest_llmfault._wire.documents import as_object, load
 
 _REDACTED = "REDACTED"
@@ -25,7 +25,8 @@ _RESPONSE_HEADERS = re.compile(
     r"|(x-|anthropic-)?ratelimit-(?!key)[a-z-]+|openai-(model|processing-ms|version)"
     r"|x-amzn-(errortype|requestid|bedrock-[a-z-]+)|x-ms-(deployment-name|region)"
 )
-_PARAMETERS = {"alt", "api-version", "beta"}
+# An API's own part of a path starts where it names the model, or else is the last segment.
+_API_PATH = re.compile(r"/(?:models?|deployments|endpoints)/.*|/[^/]*/?$")
 
 _ID_NAME = re.compile(
     r"(cookie2?|(organi[sz]ation|project|workspace|account|(^|[-_])org)([-_]?id)?)$", re.IGNORECASE
@@ -40,7 +41,7 @@ _KEY_SHAPE = re.compile(
 )
 
 # Changing one of these fields would make the request miss its own recording.
-_CONVERSATION = {
+CONVERSATION = {
     *("chat_history", "contents", "documents", "input", "inputs", "instructions", "message"),
     *("messages", "model", "preamble", "previous_response_id", "prompt", "query", "system"),
     *("system_instruction", "systemInstruction", "texts"),
@@ -53,7 +54,6 @@ _CREDENTIALS_BENEATH = re.compile(
 # Beneath these, a JSON schema's names are the application's own and hold no values.
 _SCHEMA = {"properties", "$defs", "definitions"}
 _URL = re.compile(r"(https?|wss?)://\S+")
-_PLAIN_SEGMENT = re.compile(r"[a-z]{0,12}|v\d+")
 
 
 class Scrubber:
@@ -112,7 +112,7 @@ class Scrubber:
             return tuple((n, self._id.sub(_REDACTED, v)) for n, v in headers if keeps(allowed, n))
 
         fields = self._cleaned_fields(interaction.request_body)
-        for name in fields.keys() - _CONVERSATION:
+        for name in fields.keys() - CONVERSATION:
             fields[name] = map_strings(fields[name], lambda _, v: self._secret.sub(_REDACTED, v))
         is_same = fields == as_object(load(interaction.request_body))
         return replace(
@@ -126,14 +126,15 @@ class Scrubber:
 
     def _url(self, url: str, is_model_call: bool) -> str:
         parts = urlsplit(url)
-        named = ((unquote_plus(pair.partition("=")[0]), pair) for pair in parts.query.split("&"))
-        query = [p for n, p in named if (n in _PARAMETERS if is_model_call else not _is_private(n))]
-        return parts._replace(
-            netloc=parts.netloc.rpartition("@")[2],
-            path=self._secret.sub(_REDACTED, _PROJECT_IN_PATH.sub(_REDACTED, parts.path)),
-            query=self._id.sub(_REDACTED, "&".join(query)),
-            fragment="",
-        ).geturl()
+        path, query = parts.path, parts.query
+        if is_model_call:
+            start = api.start() if (api := _API_PATH.search(path)) else 0
+            path = _plain_path(path[:start]) + path[start:]
+            query = _parameters(query, lambda name: name in urls.PUBLIC_PARAMETERS)
+        clean = parts._replace(
+            path=self._secret.sub(_REDACTED, path), query=self._id.sub(_REDACTED, query)
+        )
+        return without_named_secrets(clean.geturl())
 
     def _error(self, body: bytes) -> bytes:
         """Providers name the account in their errors. A successful reply is never changed."""
@@ -145,7 +146,7 @@ class Scrubber:
 
     def _cleaned_fields(self, body: bytes) -> dict[str, Any]:
         return {
-            name: value if name in _CONVERSATION else self._field((name,), value)
+            name: value if name in CONVERSATION else self._field((name,), value)
             for name, value in as_object(load(body)).items()
         }
 
@@ -178,8 +179,7 @@ class Scrubber:
         self._learn("password", login.partition(":")[2])
         for part in [*segments, *(value for _, value in parse_qsl("".join(tail)))]:
             self._learn("a server's URL", part, is_suspect=True)
-        kept = (each if _PLAIN_SEGMENT.fullmatch(each) else _REDACTED for each in segments)
-        return "/".join([f"{scheme}://{host}", *kept])
+        return f"{scheme}://{host}{_plain_path(address.removeprefix(authority))}"
 
     def leak(self, interaction: Interaction, reply: str) -> str | None:
         """Which key is where, if one is left. A stream's `reply` may spell one across events."""
@@ -200,6 +200,25 @@ class Scrubber:
             if shaped := _KEY_SHAPE.search(text):
                 return f"what looks like a key ({shaped[0][:4]}...) appears in {place}"
         return None
+
+
+def without_named_secrets(url: str) -> str:
+    """What every URL loses: its login, its fragment, a project, and parameters named as private."""
+    parts = urlsplit(url)
+    return parts._replace(
+        netloc=parts.netloc.rpartition("@")[2],
+        path=_PROJECT_IN_PATH.sub(_REDACTED, parts.path),
+        query=_parameters(parts.query, lambda name: not _is_private(name)),
+        fragment="",
+    ).geturl()
+
+
+def _parameters(query: str, keeps: Callable[[str], bool]) -> str:
+    return "&".join(p for p in query.split("&") if keeps(unquote_plus(p.partition("=")[0])))
+
+
+def _plain_path(path: str) -> str:
+    return "/".join(each if urls.is_plain(each) else _REDACTED for each in path.split("/"))
 
 
 def _named_values(interaction: Interaction) -> Iterator[tuple[str, str]]:

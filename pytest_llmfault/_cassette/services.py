@@ -1,14 +1,15 @@
 """Plays the recordings of a cassette that belong to a declared service."""
 
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from functools import lru_cache
 from pathlib import Path
 from urllib.parse import parse_qsl, unquote, urlsplit
 
-from pytest_llmfault._cassette import limits
+from pytest_llmfault._cassette import aws_accounts, limits
 from pytest_llmfault._cassette.documents import read_document
 from pytest_llmfault._cassette.layouts import Interaction, read_interactions
+from pytest_llmfault._cassette.scrubbing import without_named_secrets
 from pytest_llmfault._model.responses import Response
 from pytest_llmfault._model.services import ServiceRequest
 from pytest_llmfault._wire import services
@@ -27,8 +28,9 @@ class ServiceRecordings:
         if not self._path.exists():
             return None
         with limits.errors_named_for(self._path):
-            address = _address(request.method, request.url)
-            found = _read(self._path, self._path.stat().st_mtime_ns).get(address, [])
+            recorded = _read(self._path, self._path.stat().st_mtime_ns)
+            addresses = (_address(request.method, url) for url in _spellings(request.url))
+            found = next((recorded[each] for each in addresses if each in recorded), [])
             body = load(request.content) or request.content
             alike = [e for e in found if (load(e.request_body) or e.request_body) == body] or found
             if not alike:
@@ -37,6 +39,13 @@ class ServiceRecordings:
             played = alike[min(self._played[key], len(alike) - 1)].decompressed(limits.MAX_BYTES)
         self._played[key] += 1
         return services.adopt(played.status, played.headers, played.body)
+
+
+def _spellings(url: str) -> Iterator[str]:
+    """The URL as it is, and then as it may stand in a file that has been cleaned."""
+    yield url
+    yield (clean := without_named_secrets(url))
+    yield from (aws_accounts.hidden(clean, accounts) for accounts in aws_accounts.guesses(clean))
 
 
 def _address(method: str, url: str) -> Hashable:

@@ -12,11 +12,11 @@ from typing import Any
 
 import yaml
 
-from pytest_llmfault._cassette import limits
+from pytest_llmfault._cassette import aws_accounts, limits
 from pytest_llmfault._cassette.documents import read_document
 from pytest_llmfault._cassette.layouts import Headers, Interaction, read_interactions
 from pytest_llmfault._cassette.recordings import Conversation, Matcher, Recording
-from pytest_llmfault._cassette.scrubbing import Scrubber
+from pytest_llmfault._cassette.scrubbing import CONVERSATION, Scrubber
 from pytest_llmfault._safety import secrets
 from pytest_llmfault._safety.files import replace_file
 
@@ -40,6 +40,7 @@ def write(
             *_kept(read_interactions(document), superseded, matcher),
             *((recording.interaction, recording) for recording in new),
         ]
+        entries = _without_aws_accounts(entries, matcher)
         clean = _scrubbed(entries, matcher, {**environment, **secrets.in_environment()})
         data = _serialize(clean, document.get("metadata"), ".json" in path.suffixes)
         if len(data) > limits.MAX_BYTES:
@@ -60,6 +61,16 @@ def _kept(
             interaction = interaction.decompressed(room)
         room = max(room - len(interaction.body), 0)
         yield interaction, recording
+
+
+def _without_aws_accounts(entries: list[_Entry], matcher: Matcher) -> list[_Entry]:
+    """Unlike other cleaning, this may change a conversation. The matcher allows for that."""
+    calls = (interaction for interaction, recording in entries if recording)
+    accounts = {each for call in calls for each in aws_accounts.accounts_of(call, CONVERSATION)}
+    if not accounts:
+        return entries
+    clean = (aws_accounts.without_accounts(interaction, accounts) for interaction, _ in entries)
+    return [(each, next(matcher.recordings([each]), None)) for each in clean]
 
 
 def _scrubbed(

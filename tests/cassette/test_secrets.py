@@ -8,7 +8,7 @@ import pytest
 
 from pytest_llmfault import LLMFault
 from pytest_llmfault._model.errors import HarnessError
-from tests.cassette.support import completion, error, question
+from tests.cassette.support import ask, completion, error, interaction, question
 
 SECRET = "Tr0ub4dor9dummy3horse7battery"
 BASIC = base64.b64encode(f"me:{SECRET}".encode()).decode()
@@ -138,3 +138,32 @@ def test_a_schema_and_a_filter_are_written_as_they_were(path, post):
     tools = [{"function": {"name": "a", "parameters": schema}}, {"filters": {"key": "region"}}]
     post(tools=tools, prompt_cache_key="support-2026-v1")
     assert "REDACTED" not in path.read_text()
+
+
+@pytest.mark.parametrize(
+    ("given", "written"),
+    [
+        (f"me:{SECRET}@HOST/v1", "HOST/v1"),
+        (f"HOST/v1/{SECRET}/support/openai", "HOST/v1/REDACTED/support/openai"),
+        (f"HOST/{SECRET}/deployments/gpt4o-eastus2", "HOST/REDACTED/deployments/gpt4o-eastus2"),
+    ],
+    ids=["a login", "a gateway's token", "a deployment"],
+)
+def test_a_gateways_url_keeps_only_what_is_harmless(provider, path, given, written):
+    url = f"http://{given.replace('HOST', provider.host)}/chat/completions"
+    for _ in range(2):
+        with LLMFault(cassette=path, record="once"):
+            httpx2.post(url, json=question("Hello"))
+    assert f"http://{written.replace('HOST', provider.host)}/chat/completions" in path.read_text()
+    assert len(provider.seen) == 1
+
+
+def test_a_services_recording_still_plays_once_it_has_lost_its_token(provider, cassette):
+    url = f"https://maps.test/projects/shop-1234/find?q=Oslo&access_token={SECRET}"
+    path = cassette(interaction(None, '"Norway"', url=url))
+    with LLMFault(cassette=path, record="new_episodes"):
+        ask("Hello", provider.client)
+    assert SECRET not in path.read_text()
+    with LLMFault(cassette=path) as llmfault:
+        llmfault.service("maps", "https://maps.test")
+        assert httpx2.post(url).json() == "Norway"

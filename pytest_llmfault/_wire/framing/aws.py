@@ -8,6 +8,7 @@ import base64
 import binascii
 import struct
 import zlib
+from collections.abc import Callable
 
 from pytest_llmfault._wire.documents import as_object, as_text, dump, load
 from pytest_llmfault._wire.framing.base import Framing
@@ -52,6 +53,15 @@ class AwsFrames(Framing):
 
     def is_whole(self, event: bytes) -> bool:
         return _length(event) == len(event)
+
+    def edited(self, body: bytes, edit: Callable[[bytes], bytes]) -> bytes:
+        """Applies an edit that keeps the length to each frame. A sound frame stays sound."""
+
+        def frame(event: bytes) -> bytes:
+            content = event[:-_CHECKSUM_SIZE]
+            return _checked(edit(content)) if _checked(content) == event else edit(event)
+
+        return b"".join(map(frame, self.split(body)))
 
 
 class AwsChunks(AwsFrames):
