@@ -20,7 +20,6 @@ from pytest_llmfault._sweep.ledger import Ledger
 from pytest_llmfault._sweep.results import CellResult, Problem, SweepResult
 from pytest_llmfault._sweep.runner import Cell, Memory, Rerunnable, Runner, Unsweepable
 from pytest_llmfault._sweep.stacks import Stacks
-from pytest_llmfault._sweep.thrift import Thrift
 from pytest_llmfault._sweep.tracing import Tracer
 from pytest_llmfault._sweep.verdicts import Judge, Rerun
 
@@ -59,7 +58,7 @@ def prepare_rerun(provider: Provider, stacks: Stacks, cell: Cell | None) -> Trac
 
     def on_request(request: Request) -> None:
         stacks.note_request()
-        tracer.note_request(request)
+        tracer.note_request()
         # The fault is added just in time, so that it shadows none of the test's own scripts.
         if cell and next(numbers) == cell.request:
             provider.schedule.add_script([cell.fault], Target(), drawn=True)
@@ -72,37 +71,32 @@ Observer = Callable[[Cell, Record, dict[Problem, Breach]], None]
 
 
 class Sweeper:
-    """Sweeps tests in turn. With a `ledger`, it makes only the runs that may show something new."""
+    """Sweeps each test by itself, since any value may make another test fare differently."""
 
     def __init__(
         self, chosen: Sequence[Fault], judge_for: Callable[[Rerun], Judge], ledger: Ledger | None
     ) -> None:
         self._faults = chosen
         self._judge_for = judge_for
-        self._ledger = ledger
+        self._skips_alike = ledger is not None
         self._memory = Memory()
 
     def sweep(self, name: str, test: Rerunnable, observer: Observer | None) -> SweepResult:
         runner = Runner(test, self._memory, self._judge_for)
         try:
             control = runner.find_control()
-            if self._ledger is None:
-                runner.require_repeatable()
+            runner.require_repeatable()
         except Unsweepable as error:
             return SweepResult(test=name, shortfall=error.reason, failed_at=error.line)
         requests, shortfall = _requests_to_break(control.record)
         faults = {number: self._faults_for(control, number) for number in requests}
-        total, inferred = 2 * sum(map(len, faults.values())), {}
+        total = 2 * sum(map(len, faults.values()))
+        inferred: dict[Cell, Cell] = {}  # Each has the result of another cell, which was run.
         if requests and not total:
             shortfall = "none of the chosen faults applies to its requests"
         try:
-            if self._ledger is None:
-                runner.play(partial(_every_cell, runner, faults))
-            else:
-                thrift = Thrift(runner, self._ledger)
-                inferred = thrift.inferred
-                runner.play(partial(thrift.sweep, faults))
-            alike = total - len(runner.results)
+            runner.play(partial(self._play, runner, faults, inferred))
+            alike = len(inferred)
         except Unsweepable as error:
             shortfall, alike = f"it stopped after {len(runner.results)} of {total} runs", 0
             shortfall += f", because {error.reason}"
@@ -114,6 +108,20 @@ class Sweeper:
             alike=alike,
             is_cut_short=runner.is_cut_short,
         )
+
+    def _play(
+        self, runner: Runner, faults: Mapping[int, Sequence[Fault]], inferred: dict[Cell, Cell]
+    ) -> None:
+        inferred.clear()  # The runner may be starting the test again.
+        for cell in _cells(faults):
+            if cell in inferred:
+                continue
+            rerun = runner.run(cell)
+            # If no request follows the faulted one, a fault that lasts would play out the same.
+            is_last_request = rerun is not None and len(rerun.record.attempts) == cell.request
+            if self._skips_alike and is_last_request and cell.fault.times is not None:
+                inferred[_lasting(cell)] = cell
+        runner.check_health()
 
     def _faults_for(self, control: Rerun, number: int) -> list[Fault]:
         request = control.record.attempts[number - 1].request
@@ -142,13 +150,11 @@ def _cells(faults: Mapping[int, Sequence[Fault]]) -> Iterator[Cell]:
     for number, each in faults.items():
         for fault in each:
             yield Cell(number, fault)
-            yield Cell(number, replace(fault, times=None))
+            yield _lasting(Cell(number, fault))
 
 
-def _every_cell(runner: Runner, faults: Mapping[int, Sequence[Fault]]) -> None:
-    for cell in _cells(faults):
-        runner.run(cell)
-    runner.check_health()
+def _lasting(cell: Cell) -> Cell:
+    return Cell(cell.request, replace(cell.fault, times=None))
 
 
 def _results(

@@ -78,11 +78,9 @@ class Summary:
         yield from self._gaps(results)
         if alike := sum(result.alike for result in results):
             yield fill(
-                f"The sweep skipped {count(alike, 'run')} as alike: the same path through the "
-                "application had already met that fault, or one that it cannot tell apart. "
-                "Use --llmfault-sweep=all to make every run.",
+                f"The sweep skipped {count(alike, 'run')} as alike: where no request follows "
+                "a fault, it makes no difference whether that fault lasts.",
                 WIDTH,
-                break_on_hyphens=False,
             )
         if swept := sum(bool(result.runs) for result in results):
             tally = self.tally(results)

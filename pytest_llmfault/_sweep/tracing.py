@@ -1,4 +1,4 @@
-"""Follows one rerun through the application: the calls into it, and the lines that it runs.
+"""Follows one rerun through the application: the calls into it, and what they return.
 
 A test that was not written for this plugin does not say where its application begins or what it
 returned, so a trace function finds out.
@@ -9,23 +9,19 @@ import gc
 import inspect
 import sys
 import threading
-from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from itertools import takewhile
 from math import inf
 from traceback import walk_stack
 from types import CodeType, FrameType
-from typing import Any, NamedTuple
+from typing import Any
 
 from pytest_llmfault._model.events import Attempt
-from pytest_llmfault._model.messages import Request
 from pytest_llmfault._model.values import Leaf, Snapshot
 from pytest_llmfault._provider.journal import Journal
 from pytest_llmfault._sweep.signs import signs_in
 from pytest_llmfault._sweep.stacks import OwnCode
-
-Line = tuple[str, int]
 
 _RETURNS = {code for name, code in dis.opmap.items() if name in ("RETURN_VALUE", "RETURN_CONST")}
 _PAUSES = {dis.opmap["YIELD_VALUE"], dis.opmap["RESUME"]}
@@ -56,21 +52,10 @@ class Entry:
     signs: frozenset[Leaf] = frozenset()
 
 
-class Stretch(NamedTuple):
-    """The lines that ran until the next request or entry, in the order of their first run."""
-
-    order: int
-    entry: str  # This names the function of the latest entry.
-    lines: dict[Line, None]
-
-
 @dataclass
 class Trace:
     entries: list[Entry] = field(default_factory=list)
-    stretches: list[Stretch] = field(default_factory=list)
     senders: list[tuple[int, Entry | None]] = field(default_factory=list)  # One for each request.
-    # A thread that began before the rerun is not traced, and a debugger takes the tracing over.
-    has_gaps: bool = False
 
     def sender_of(self, attempt: Attempt) -> Entry | None:
         earlier = (entry for order, entry in reversed(self.senders) if order < attempt.start_order)
@@ -84,10 +69,6 @@ class Trace:
         readers = (each for each in reversed(self.entries) if not each.is_helper)
         return next((each for each in readers if each.start_order < end < each.end_order), None)
 
-    def after(self, attempt: Attempt, until: float = inf) -> Iterator[Stretch]:
-        start = max(order for order, _ in self.senders if order < attempt.start_order)
-        return (each for each in self.stretches if start <= each.order < until)
-
 
 # A task inherits this, so it is part of the call that started it.
 _current: ContextVar[Entry | None] = ContextVar("llmfault_entry", default=None)
@@ -98,12 +79,11 @@ class Tracer:
         self.trace = Trace()
         self._own = own
         self._journal = journal
-        self._lines: dict[Line, None] = {}
         self._open: dict[FrameType, Entry] = {}
         self._running: dict[Entry, int] = {}  # Each is given with the id of its thread.
         self._is_on, self._thread = False, threading.get_ident()
         self._is_waiting = False
-        self._on_call, self._on_line = self._trace_functions()
+        self._on_call = self._trace_function()
 
     def start(self) -> None:
         self._before = sys.gettrace(), threading.gettrace()
@@ -128,46 +108,37 @@ class Tracer:
         self._is_waiting = False
         if not self._is_on:
             return
-        self.trace.has_gaps |= sys.gettrace() is not self._on_call
         sys.settrace(self._before[0])
         threading.settrace(self._before[1])
         self._is_on = False
         self._open.clear()
         _current.set(None)
 
-    def note_request(self, request: Request) -> None:
+    def note_request(self) -> None:
         if self._is_waiting and threading.get_ident() == self._thread:
             self._join()
         latest = self._journal.attempts[-_LONGEST_LOOP:]
         is_looping = len(latest) == _LONGEST_LOOP and all(each.fault for each in latest)
         if is_looping and threading.get_ident() == self._thread:
             self.stop()
-        self.trace.has_gaps |= sys.gettrace() is not self._on_call
-        # What an earlier fault has done to the conversation shows only in a request that holds it.
-        self._lines["", sum(turn.role == "assistant" for turn in request.messages) > 0] = None
-        order, stretches = self._journal.next_order(), self.trace.stretches
-        self.trace.senders.append((order, self._surrounding_entry()))
-        self._begin_stretch(order, stretches[-1].entry if stretches else "")
+        self.trace.senders.append((self._journal.next_order(), self._surrounding_entry()))
 
-    def _begin_stretch(self, order: int, entry: str) -> None:
-        self._lines = {}
-        self.trace.stretches.append(Stretch(order, entry, self._lines))
-
-    def _trace_functions(self) -> tuple[Any, Any]:
-        """The first runs for each call in the process, so it is a closure that does little."""
+    def _trace_function(self) -> Any:
+        """This runs for each call in the process, so it is a closure that does little."""
         libraries = self._own.library_files
 
         def on_call(frame: FrameType, event: str, arg: Any) -> Any:
             return None if frame.f_code.co_filename in libraries else self._enter(frame)
 
-        def on_line(frame: FrameType, event: str, arg: Any) -> Any:
-            if event == "line":
-                self._lines[frame.f_code.co_filename, frame.f_lineno] = None
-            elif event != "opcode" and (entry := self._open.get(frame)):
-                (self._note_error if event == "exception" else self._leave)(entry, frame, arg)
-            return on_line
+        return on_call
 
-        return on_call, on_line
+    def _on_event(self, frame: FrameType, event: str, arg: Any) -> Any:
+        if entry := self._open.get(frame):
+            if event == "exception":
+                self._note_error(entry, arg[1])
+            elif event == "return":
+                self._leave(entry, frame, arg)
+        return self._on_event
 
     def _surrounding_entry(self) -> Entry | None:
         if entry := _current.get():
@@ -178,7 +149,7 @@ class Tracer:
 
     def _enter(self, frame: FrameType) -> Any:
         code = frame.f_code
-        # The line that holds a comprehension has been seen, and tracing a long one is slow.
+        # A comprehension belongs to the call that holds it, and tracing a long one is slow.
         if code.co_name in _COMPREHENSIONS and frame not in self._open and _current.get():
             return None
         role = self._own.role_of(code) if self._is_on else None
@@ -188,21 +159,21 @@ class Tracer:
         if entry is None:
             outer = self._surrounding_entry()
             if outer and (role == "helper" or not outer.is_helper):
-                return self._on_line
+                return None
             now, order = self._journal.clock.now, self._journal.next_order()
             entry = Entry(code, _arguments(frame), role == "helper", outer, now, order)
             entry.value = [] if code.co_flags & _YIELDS else None
             self._open[frame] = entry
             self.trace.entries.append(entry)
-            self._begin_stretch(order, f"{code.co_filename} {code.co_qualname}")
+            frame.f_trace_lines = False
         if entry not in self._running:
             self._running[entry] = threading.get_ident()
             _current.set(entry)
         entry.is_raising = False
-        return self._on_line
+        return self._on_event
 
-    def _note_error(self, entry: Entry, frame: FrameType, raised: Any) -> None:
-        entry.error = raised[1]
+    def _note_error(self, entry: Entry, error: BaseException) -> None:
+        entry.error = error
         # An `await` or a loop that ends well is reported with one of these too.
         entry.is_raising = not isinstance(entry.error, StopIteration | StopAsyncIteration)
 

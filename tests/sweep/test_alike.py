@@ -4,121 +4,143 @@ import re
 
 import pytest
 
-from pytest_llmfault._sweep.ledger import Ledger
-
-KINDS = [
-    *("rate_limit", "server_error", "unavailable", "hang", "html_body"),
-    *("refusal", "max_tokens", "auth_error", "permission_denied"),
-]
-# Each function hides a bug behind a request that the plain `ask` has been swept for already.
+# In each pair of tests the second shows a bug, on the lines through which the first passes safely.
 APP = """
-import tenacity
+import os
 
-def by_mode(mode):
-    text = ask()
-    if mode == "title":
-        return text.title()
-    return text
+def choose(prompt="Hi"):
+    return client().chat.completions.create(model="gpt-4o", messages=user(prompt)).choices[0]
 
-def tidy(text):
-    return text.strip()
+def whole(choice, is_cut):
+    if is_cut:
+        raise RuntimeError("The reply is not whole.")
+    return choice.message.content
 
-def configured(tries):
-    for _ in range(tries):
-        try:
-            return ask()
-        except openai.APIError as error:
-            last = error
-    raise last
+def flag_first(strict):
+    choice = choose()
+    return whole(choice, strict and choice.finish_reason != "stop")
 
-def one_status():
+def flag_last(strict):
+    choice = choose()
+    return whole(choice, choice.finish_reason != "stop" and strict)
+
+def allowing(*reasons):
+    choice = choose()
+    return whole(choice, choice.finish_reason not in reasons)
+
+def by_prompt(prompt):
+    choice = choose(prompt)
+    return whole(choice, choice.finish_reason != "stop" and len(prompt) < 5)
+
+def by_environment():
+    choice = choose()
+    return whole(choice, choice.finish_reason != "stop" and "LENIENT" not in os.environ)
+
+class Strict:
+    refused = ("length",)
+    def ask(self):
+        choice = choose()
+        return whole(choice, choice.finish_reason in self.refused)
+
+class Lenient(Strict):
+    refused = ()
+
+def finish(convert):
+    return convert(choose().message.content)
+
+def retrying(errors):
     try:
-        return ask()
-    except openai.InternalServerError as error:
-        raise {500: ValueError()}[error.status_code] from error
-
-@tenacity.retry(
-    retry=tenacity.retry_if_exception_type(openai.RateLimitError),
-    stop=tenacity.stop_after_attempt(2),
-    reraise=True,
-)
-def decorated():
-    return ask()
+        return choose().message.content
+    except errors:
+        time.sleep(1)
+        return choose().message.content
 """
-TESTS = """
-def test_plain(): app.ask()
-def test_new_caller(): app.shout()
-def test_usual_branch(): app.by_mode("plain")
-def test_new_branch(): app.by_mode("title")
-def test_stops_at_its_assertion():
-    text = app.ask()
-    assert text
-    app.tidy(text)
-def test_later_call(): app.tidy(app.ask())
-def test_one_try(): app.configured(1)
-def test_more_tries(): app.configured(2)
-def test_new_handler(): app.one_status()
-def test_no_timeout(): app.ask(timeout=None)
-"""
-FOUND = {
-    *("ask: bad-reply-accepted", "ask: unexpected-error (AttributeError)"),
-    *("shout: unexpected-error (AttributeError)", "by_mode: unexpected-error (AttributeError)"),
-    *("tidy: unexpected-error (AttributeError)", "one_status: unexpected-error (KeyError)"),
-    *("ask: permanent-retried", "ask: retry-after-ignored", "ask: no-backoff", "ask: no-timeout"),
+CUT = "max_tokens", "bad-reply-accepted"
+PAIRS = {
+    "a flag before the check": ("app.flag_first(True)", "app.flag_first(False)", *CUT),
+    "a flag after the check": ("app.flag_last(True)", "app.flag_last(False)", *CUT),
+    "a setting": ("app.allowing('stop')", "app.allowing('stop', 'length')", *CUT),
+    "the prompt": ("app.by_prompt('Hi')", "app.by_prompt('Hi there')", *CUT),
+    "the environment": (
+        "app.by_environment()",
+        "monkeypatch.setenv('LENIENT', '1'); app.by_environment()",
+        *CUT,
+    ),
+    "a subclass": ("app.Strict().ask()", "app.Lenient().ask()", *CUT),
+    "the use of the result": (
+        "app.finish(bool)",
+        "app.finish(len)",
+        "refusal",
+        "unexpected-error (TypeError)",
+    ),
+    "the errors that are retried": (
+        "app.retrying(openai.APITimeoutError)",
+        "app.retrying(openai.AuthenticationError)",
+        "auth_error",
+        "permanent-retried",
+    ),
 }
 
 
 @pytest.fixture
-def few_kinds(monkeypatch):
+def choose_kinds(monkeypatch):
+    """Narrows the default sweep, which naming the kinds in its flag would make exhaustive."""
     from pytest_llmfault._plugin.sweep import hooks
     from pytest_llmfault._sweep.sweeper import chosen_faults
 
-    monkeypatch.setattr(hooks, "chosen_faults", lambda names: chosen_faults(KINDS))
+    return lambda *kinds: monkeypatch.setattr(
+        hooks, "chosen_faults", lambda names: chosen_faults(kinds)
+    )
 
 
-def found(result):
-    summary = result.stdout.str().partition("= llmfault sweep =")[2]
-    return set(re.findall(r"^(?:Warning: )?app.py:\d+ in (\w+: [^,\n]+)", summary, re.MULTILINE))
+def summary(result):
+    return result.stdout.str().partition("= llmfault sweep =")[2]
+
+
+def findings_and_table(result):
+    return summary(result).partition("The fault does not apply.")[0]
 
 
 def runs(result):
     return int(re.search(r"swept in (\d+) run", result.stdout.str())[1])
 
 
-def test_each_new_path_is_swept(project, write, few_kinds):
-    write(TESTS, APP)
+@pytest.mark.parametrize(("safe", "buggy", "kind", "rule"), PAIRS.values(), ids=PAIRS)
+def test_a_safe_test_hides_no_bug_in_either_order(
+    project, write, choose_kinds, safe, buggy, kind, rule
+):
+    choose_kinds(kind)
+    write(f"def test_safe(): {safe}\ndef test_buggy(monkeypatch): {buggy}", APP)
+    tests = "test_it.py::test_safe", "test_it.py::test_buggy"
+    exhaustive = project.runpytest("--llmfault-sweep=all")
+    assert f"{rule}, in 1 test" in summary(exhaustive)
+    for order in tests, tests[::-1]:
+        default = project.runpytest(*order, "--llmfault-sweep")
+        assert findings_and_table(default) == findings_and_table(exhaustive)
+        default.assert_outcomes(passed=2, failed=1)
+
+
+def test_a_lasting_fault_is_skipped_if_no_request_follows(project, write, choose_kinds):
+    choose_kinds("auth_error", "refusal")
+    write("def test_it(): app.shout()")
+    default = project.runpytest("--llmfault-sweep")
+    exhaustive = project.runpytest("--llmfault-sweep=all")
+    assert (runs(default), runs(exhaustive)) == (2, 4)
+    default.stdout.fnmatch_lines(["The sweep skipped 2 runs as alike: *"])
+    exhaustive.stdout.no_fnmatch_line("*as alike*")
+
+
+def test_a_lasting_fault_is_run_if_a_request_follows(project, write, choose_kinds):
+    choose_kinds("server_error")
+    write("def test_it(): app.ask(max_retries=1)")
     result = project.runpytest("--llmfault-sweep")
-    assert found(result) == FOUND
-    skipped = 10 * 2 * len(KINDS) - runs(result)
-    result.stdout.fnmatch_lines([f"The sweep skipped {skipped} runs as alike: *"])
-    assert skipped > runs(result)
+    assert runs(result) == 2
+    result.stdout.fnmatch_lines(["  .x  server_error"])
 
 
-@pytest.mark.slow
-def test_all_makes_every_run_and_finds_no_more(project, write, few_kinds):
-    write(TESTS, APP)
-    result = project.runpytest("--llmfault-sweep=all")
-    assert (found(result), runs(result)) == (FOUND, 10 * 2 * len(KINDS))
-    result.stdout.no_fnmatch_line("*as alike*")
-
-
-def test_a_handler_in_a_library_makes_a_new_path(project, write, few_kinds):
-    write("def test_plain(): app.ask()\ndef test_it(): app.decorated()", APP)
-    assert "ask: retry-after-ignored" in found(project.runpytest("--llmfault-sweep"))
-
-
-def test_a_test_on_a_known_path_costs_one_faulted_run(project, write, few_kinds):
-    write("@pytest.mark.parametrize('p', 'abcd')\ndef test_it(p): assert app.shout(p)")
-    one = project.runpytest("test_it.py::test_it[a]", "--llmfault-sweep")
-    four = project.runpytest("--llmfault-sweep")
-    assert runs(four) == runs(one) + 3
-    assert found(four) == found(one)
-
-
-@pytest.mark.slow
-def test_its_baseline_holds_for_the_exhaustive_sweep(project, write, few_kinds):
-    tests = "def test_a(): app.shout()\ndef test_b(): app.by_mode('plain')\n"
-    write(tests + "def test_c(): app.configured(2)", APP)
+def test_its_baseline_holds_for_the_exhaustive_sweep(project, write, choose_kinds):
+    choose_kinds("auth_error", "refusal", "max_tokens")
+    write("def test_a(): app.shout()\ndef test_b(): app.retrying(openai.APIError)", APP)
     baseline = "--llmfault-baseline=b.json"
     project.runpytest("--llmfault-sweep", baseline, "--llmfault-update-baseline")
     result = project.runpytest("--llmfault-sweep=all", baseline)
@@ -141,32 +163,18 @@ def loud(): return sticky() if time.time() < down_until else sticky().upper()
 """
 
 
-def test_state_that_a_probe_leaves_hides_nothing_from_the_next_test(project, write, few_kinds):
-    tests = "@pytest.mark.parametrize('n', 'ab')\ndef test_a(n): app.sticky()\n"
-    write(tests + "def test_b(): app.loud()", STICKY)
+def test_state_that_a_fault_leaves_hides_nothing_from_the_next_test(project, write, choose_kinds):
+    choose_kinds("server_error", "refusal")
+    write("def test_a(): app.sticky()\ndef test_b(): app.loud()", STICKY)
     result = project.runpytest("--llmfault-sweep")
-    assert "loud: unexpected-error (AttributeError)" in found(result)
+    assert "loud: unexpected-error (AttributeError)" in summary(result)
     result.stdout.no_fnmatch_line("* swept: *")
 
 
 @pytest.mark.slow
-def test_xdists_workers_share_what_they_have_tried(project, write):
-    write("@pytest.mark.parametrize('p', 'abcd')\ndef test_it(p): assert app.shout(p)")
+def test_xdist_changes_nothing(project, write):
+    write("@pytest.mark.parametrize('on', [True, False])\ndef test_it(on): app.flag_last(on)", APP)
     alone = project.runpytest("--llmfault-sweep")
     shared = project.runpytest_subprocess("--llmfault-sweep", "-n2")
-    assert found(shared) == found(alone) != set()
-    assert runs(shared) < 1.5 * runs(alone)
-
-
-def test_a_ledger_reads_only_the_whole_lines_of_another(tmp_path):
-    one, other = Ledger(tmp_path), Ledger(tmp_path)
-    one.add("key", [1, 1, "a"])
-    [file] = tmp_path.iterdir()
-    with file.open("a") as unfinished:
-        unfinished.write('["key", [2')
-    other.catch_up()
-    assert other["key"] == {1: 2, "a": 1}
-    with file.open("a") as unfinished:
-        unfinished.write("]]\n")
-    other.catch_up()
-    assert other["key"] == {1: 2, "a": 1, 2: 1}
+    assert "max_tokens" in summary(alone).partition("Faults:")[2].partition("Rerun:")[0]
+    assert (findings_and_table(shared), runs(shared)) == (findings_and_table(alone), runs(alone))

@@ -167,8 +167,8 @@ def test_the_sample_suite(project):
     result = project.runpytest("suite/test_tutorial.py", "--llmfault-sweep")
     result.stdout.fnmatch_lines(
         [
-            "*tutorial_agent.py:* in ask_openai: permanent-retried, in 1 test",
-            "*tutorial_agent.py:* in ask_openai: retry-after-ignored, in 1 test",
+            "*tutorial_agent.py:* in ask_openai: permanent-retried, in 2 tests",
+            "*tutorial_agent.py:* in ask_openai: retry-after-ignored, in 2 tests",
         ]
     )
     result = project.runpytest("suite/test_hardened.py", "--llmfault-sweep")
