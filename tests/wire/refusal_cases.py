@@ -281,10 +281,8 @@ responses(
 responses("No tool call found", items(USER, OUTPUT), items(OUTPUT, previous_response_id="resp_1"))
 responses(
     "not persisted",
+    replaying(UNSTORED, lambda output: [output[0] | {"encrypted_content": None}, output[1], USER]),
     replaying(UNSTORED, lambda output: [*output, USER]),
-    replaying(
-        UNSTORED | {"include": ["reasoning.encrypted_content"]}, lambda output: [*output, USER]
-    ),
     model="o3",
     status=404,
 )

@@ -112,7 +112,8 @@ class Chat(Api):
     def _thought(self, request: Request, reply: Reply) -> Json:
         """The fields of a message that hold its reasoning, which OpenAI itself does not show."""
         body, text = request.body, reasoning.TEXT
-        is_hidden = (
+        # DeepSeek has no option to hide its reasoning, and wants it back.
+        is_hidden = request.provider != "deepseek" and (
             body.get("reasoning_format") == "hidden" or body.get("include_reasoning") is False
         )
         if is_hidden or not (self.reasons(request) and reasoning.precedes(reply)):

@@ -258,7 +258,8 @@ def _last_document(request: Request, reply: Reply, thoughts: list[Json], text: s
         elif reason == "STOP":  # Gemini withholds a call that does not parse.
             reason = _MALFORMED
     thinks = _thinks(request) and reasoning.precedes(reply)
-    if calls and thinks:
+    # Gemini 3 signs its calls however little it thinks.
+    if calls and (thinks or models.base_name(request.model) in models.GEMINI_3):
         calls[0]["thoughtSignature"] = reasoning.sign(Gemini.name, reply.id)
     parts = [*thoughts, *([{"text": text}] if text else []), *calls]
     document = _document(request, reply, parts, finishReason=reason)

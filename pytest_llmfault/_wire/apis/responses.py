@@ -227,8 +227,8 @@ def _reasoning_item(request: Request, reply: Reply) -> Json:
     item: Json = {"id": reasoning_id(reply), "type": "reasoning", "summary": []}
     if as_object(request.body.get("reasoning")).get("summary"):
         item["summary"] = [{"type": "summary_text", "text": reasoning.TEXT}]
-    if "reasoning.encrypted_content" in str(request.body.get("include")):
-        item["encrypted_content"] = reasoning.sign(Responses.name, item["id"])
+    # OpenAI sends it whether or not `include` asks for it.
+    item["encrypted_content"] = reasoning.sign(Responses.name, item["id"])
     return item
 
 
