@@ -18,7 +18,7 @@ class AuditBaseline:
         self._name, self._updates = str(arguments.baseline), arguments.update_baseline
         try:
             is_read = self._path.exists() or not self._updates
-            self._baseline = Baseline.read(self._path, _FLAG) if is_read else Baseline()
+            self._baseline = Baseline.read(self._path, self._root, _FLAG) if is_read else Baseline()
         except BadBaseline as error:
             raise UsageError(str(error)) from None
         if self._updates:

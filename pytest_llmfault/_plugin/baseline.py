@@ -26,7 +26,7 @@ class BaselineKeeper:
         must_exist = config.option.llmfault_sweep is not None and not self._updates
         try:
             is_read = must_exist or self._path.exists()
-            self.baseline = Baseline.read(self._path) if is_read else Baseline()
+            self.baseline = Baseline.read(self._path, config.rootpath) if is_read else Baseline()
         except BadBaseline as error:
             raise pytest.UsageError(str(error)) from None
         self.known = KnownFindings(self.baseline, config.rootpath, updates=self._updates)

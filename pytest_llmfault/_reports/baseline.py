@@ -1,6 +1,7 @@
 """The file of known findings. docs/ci.md describes its format."""
 
 import json
+import os
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple
 
 from pytest_llmfault._analysis.wording import count
 from pytest_llmfault._model.validation import check_choice
+from pytest_llmfault._reports.folders import Folders, moved
 from pytest_llmfault._safety.files import replace_file
 from pytest_llmfault._safety.text import plain
 
@@ -65,6 +67,8 @@ class Searched:
 
 @dataclass(frozen=True)
 class Baseline:
+    """Its paths start from the run's root, as those of a sighting do."""
+
     entries: Mapping[Bug, Known] = field(default_factory=dict)
     # Each entry that reading a version 1 file added, with the entry that the file holds.
     derived: Mapping[Bug, Bug] = field(default_factory=dict)
@@ -96,7 +100,9 @@ class Baseline:
             faults |= old.faults - _ruled_out(bug, old, searched, is_seen=bool(tests))
             if tests:
                 entries[bug] = Known(faults, old.test if old.test in tests else min(tests))
-            elif _is_still_in_source(bug, root) and (faults or _may_recur(bug, old, searched)):
+            elif _is_still_in_source(bug, root.resolve()) and (
+                faults or _may_recur(bug, old, searched)
+            ):
                 entries[bug] = Known(faults, old.test)
         return Baseline(entries)
 
@@ -107,7 +113,7 @@ class Baseline:
         after = self.updated(searched, root)
         gone = len(self._as_written(self.entries) - self._as_written(after.entries))
         if updates:
-            after.write(path)
+            after.write(path, root)
             added = len(after.entries.keys() - self.entries.keys())
             total = count(len(after.entries), "known finding")
             return [plain(f"Wrote {total} to {name}: {added} added, {gone} dropped.")]
@@ -119,11 +125,13 @@ class Baseline:
         return [*map(plain, notes)]
 
     @classmethod
-    def read(cls, path: Path, flag: str = "--llmfault-update-baseline") -> "Baseline":
+    def read(
+        cls, path: Path, root: Path | None = None, flag: str = "--llmfault-update-baseline"
+    ) -> "Baseline":
         try:
             with path.open("rb") as file:
                 document = _document(file.read(MAX_BYTES + 1))
-            entries = _entries(document)
+            entries = _entries(document, Folders(path, root or path.parent))
             return _from_version_1(entries) if document[_MARK] == 1 else cls(entries)
         except FileNotFoundError:
             cause = f"it does not exist. Add {flag} to write it."
@@ -133,10 +141,12 @@ class Baseline:
             cause = str(error)
         raise BadBaseline(plain(f"The baseline {path} cannot be read: {cause}"))
 
-    def write(self, path: Path) -> None:
+    def write(self, path: Path, root: Path | None = None) -> None:
+        folders = Folders(path, root or path.parent)
+        entries = dict(_moved(*e, folders.root, folders.written) for e in self.entries.items())
         findings = []
-        for bug in sorted(self.entries, key=lambda bug: (*bug[:-1], bug.callers or ())):
-            known = self.entries[bug]
+        for bug in sorted(entries, key=lambda bug: (*bug[:-1], bug.callers or ())):
+            known = entries[bug]
             findings.append({**bug._asdict(), "faults": sorted(known.faults), "test": known.test})
             if not bug.error:
                 del findings[-1]["error"]
@@ -175,13 +185,31 @@ def _may_recur(bug: Bug, old: Known, searched: Searched) -> bool:
 
 
 def _is_still_in_source(bug: Bug, root: Path) -> bool:
-    if not bug.code:  # No line identifies it.
-        return True
+    return not bug.code or _may_hold(root / bug.file, bug.code)
+
+
+def _may_hold(file: Path, code: str) -> bool:
     try:
-        lines = (root / bug.file).read_text(encoding="utf-8", errors="replace").splitlines()
+        lines = file.read_text(encoding="utf-8", errors="replace").splitlines()
     except OSError:
-        return False
-    return any(bug.code in code_of(line) for line in lines)
+        return os.path.exists(file)  # A file that cannot be read may still hold it.
+    return any(code in code_of(line) for line in lines)
+
+
+def _start_of(bug: Bug, folders: Folders) -> Path:
+    """The folder that the paths of a stored entry start from."""
+    found = list(folders.holding(bug.file))
+    if len(found) > 1:
+        found.sort(key=lambda pair: not _may_hold(pair[1], bug.code))
+    return found[0][0] if found else folders.written
+
+
+def _moved(bug: Bug, known: Known, start: Path, to: Path) -> tuple[Bug, Known]:
+    callers = bug.callers and tuple(moved(each, start, to) for each in bug.callers)
+    return (
+        bug._replace(file=moved(bug.file, start, to), callers=callers),
+        known._replace(test=moved(known.test, start, to)),
+    )
 
 
 def _document(data: bytes) -> Any:
@@ -203,7 +231,7 @@ def _document(data: bytes) -> Any:
         raise ValueError(f"it is not JSON, or is cut off ({error}).") from None
 
 
-def _entries(document: Any) -> dict[Bug, Known]:
+def _entries(document: Any, folders: Folders) -> dict[Bug, Known]:
     if not isinstance(document, dict) or _MARK not in document:
         raise ValueError(f"it has no {_MARK!r} key, so it is some other file.")
     if document[_MARK] not in range(1, VERSION + 1):
@@ -218,6 +246,7 @@ def _entries(document: Any) -> dict[Bug, Known]:
             bug, known = _entry(entry)
         except ValueError as error:
             raise ValueError(f"finding {number}: {error}") from None
+        bug, known = _moved(bug, known, _start_of(bug, folders), folders.root)
         twin = entries.get(bug, known)  # A merge may have left the same bug in the file twice.
         entries[bug] = Known(twin.faults | known.faults, twin.test)
     return entries
