@@ -203,3 +203,14 @@ def test_last(): pass
 """
     run(tests, *UPDATE)
     run(tests, USE, "--llmfault-sweep=bad_request").stdout.fnmatch_lines(["1 test swept in *"])
+
+
+@pytest.mark.slow
+def test_a_version_2_file_of_an_earlier_release_accepts_its_findings(project):
+    """Release 0.2.0 wrote the file for this suite, and did not mask the URL in one entry."""
+    shutil.copytree(Path(__file__).with_name("baseline-v2"), project.path, dirs_exist_ok=True)
+    command = "suite.py", "--llmfault-sweep=auth_error"
+    result = project.runpytest(*command, USE)
+    result.stdout.fnmatch_lines(["known.json accepted 2 known findings."])
+    assert result.ret == 0
+    project.runpytest(*command, *UPDATE).stdout.fnmatch_lines(["*: 0 added, 0 dropped."])
