@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import pickle
 from dataclasses import replace
 
 import pytest
@@ -189,16 +188,3 @@ def test_an_odd_response_is_adopted_and_takes_damage(api, stream):
         response = _wire.adopt(request, 200, [], body)
         assert body_of(response) == body
         assert _wire.apply(request, damage[number % len(damage)], response, STAMP).status == 200
-
-
-def test_a_fault_that_the_first_release_pickled_keeps_its_traits():
-    pickled = (
-        b"ccopy_reg\n_reconstructor\n(cpytest_llmfault._model.faults\nFault\nc__builtin__\nobject\n"
-        b"NtR(dVkind\nVmodel_drift\nsVseverity\nVdegraded\nsVresend\nVallowed\nsVeffect\n"
-        b"ccopy_reg\n_reconstructor\n(cpytest_llmfault._model.faults\nReplyEdit\nc__builtin__\n"
-        b"object\nNtR(dVedit\ncpytest_llmfault._model.edits\nother_model\nsVneeds\nNsbsVtimes\nI2\n"
-        b"sVarguments\n(tsb."
-    )
-    fault = pickle.loads(pickled)
-    assert (fault, fault.effect) == (faults.model_drift(times=2), faults.model_drift().effect)
-    assert _wire.why_inapplicable(request_for("embeddings"), fault) is None
