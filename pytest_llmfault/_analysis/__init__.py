@@ -13,9 +13,12 @@ from pytest_llmfault._analysis.attempts import (
     conversation_of,
     end_of,
     fault_met,
+    has_other_ids,
+    is_restamped,
     is_trouble,
     retry_after_of,
     scope_of,
+    stamps_of,
     start_of,
 )
 from pytest_llmfault._analysis.control import Control
@@ -23,6 +26,7 @@ from pytest_llmfault._analysis.provenance import Provenance, Served, quotes
 from pytest_llmfault._analysis.steps import Leg, Resend, Step, find_legs, find_steps
 from pytest_llmfault._model.events import Attempt, Call, Record, ToolRun
 from pytest_llmfault._model.targets import Target
+from pytest_llmfault._model.values import leaves
 
 # A batch may lose thousands of requests, and a few of them suffice to show a sibling.
 _MOST_SIBLINGS = 8
@@ -79,15 +83,19 @@ class Analysis:
         for each in self.record.attempts:
             scope = scope_of(each)
             key, before = (scope, conversation_of(each)), latest.get(scope)
-            if key not in numbers and before and self._has_caught_up(before, each):
+            if key not in numbers and before and self._is_brought_up_to_date(before, each):
                 numbers[key] = topics[before.number]
             topics[each.number] = numbers.setdefault(key, len(numbers))
             latest[scope] = each
         return topics
 
-    def _has_caught_up(self, failed: Attempt, later: Attempt) -> bool:
-        """Whether `later` asks again, with what another call has added to their conversation."""
-        if not fault_met(failed) or failed.request.messages[-1:] != later.request.messages[-1:]:
+    def _is_brought_up_to_date(self, failed: Attempt, later: Attempt) -> bool:
+        """Whether `later` asks again, with the time now or with what another call has added."""
+        if not fault_met(failed):
+            return False
+        if is_restamped(failed, later) and not has_other_ids(failed, later):
+            return True
+        if failed.request.messages[-1:] != later.request.messages[-1:]:
             return False
         return any(
             other.call != later.call and quotes(later, other)
@@ -101,11 +109,19 @@ class Analysis:
 
     @cached_property
     def legs(self) -> list[Leg]:
-        def sends_once(attempt: Attempt) -> bool | None:
-            return self.control.sends_once(attempt, self.call_of(attempt))
+        attempts, topics = self.record.attempts, [*self._topics.values()]
+        return find_legs(attempts, topics, self.is_one_request, self.stands_in, self.instant)
 
-        topics = [*self._topics.values()]
-        return find_legs(self.record.attempts, topics, sends_once, self.stands_in, self.instant)
+    def is_one_request(self, earlier: Attempt, later: Attempt) -> bool | None:
+        """Whether a healthy call has one request in the place of two like ones. None if unknown."""
+        call = self.call_of(later)
+        if not has_other_ids(earlier, later):
+            return self.control.sends_once(later, call)
+        # An id that the caller gave names a record. It was not made for one try.
+        given = {str(leaf.value) for leaf in leaves((call.args, call.kwargs))} if call else set()
+        if given.intersection(stamps_of(later)).difference(stamps_of(earlier)):
+            return False
+        return self.control.sends_once(later, call, whatever_its_ids=True)
 
     def legs_on(self, target: Target) -> list[Leg]:
         return [leg for leg in self.legs if target.matches(leg.first.request)]

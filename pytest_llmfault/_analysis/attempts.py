@@ -1,7 +1,6 @@
 """What can be told from one attempt alone, and where an event lies in the history."""
 
 import json
-import re
 from collections.abc import Hashable, Iterable
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -18,17 +17,15 @@ from pytest_llmfault._model.faults import (
     Trickle,
     has_trait,
 )
-from pytest_llmfault._model.services import SERVICE
+from pytest_llmfault._model.services import SERVICE, ServiceRequest
+from pytest_llmfault._model.stamps import STAMP, differ_only_by_the_clock
 from pytest_llmfault._model.values import leaves
 from pytest_llmfault._wire import asks_to_wait
 from pytest_llmfault._wire.apis import APIS
+from pytest_llmfault._wire.services import payload_of
 
 _WORDED_AS_RATE_LIMIT = ("anthropic", "bedrock", "cohere", "gemini", "ollama", "vertex")
 _HANG = faults.hang()
-_STAMP = re.compile(
-    r"(\d{4}-\d\d-\d\d[T ])?\d\d?:\d\d(:\d\d(\.\d+)?)?"  # a time
-    r"|[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12}"  # a UUID
-)
 # Generated scenarios demand no retry of a 408. The SDKs resend one, but neither OpenAI nor
 # Anthropic is known to send it, and "retry 429 and 5xx" is a sound policy.
 REQUEST_TIMEOUT = faults.http(408, resend="allowed")
@@ -97,7 +94,7 @@ def last_prompt_of(attempt: Attempt) -> str:
 
 
 def is_restamped(earlier: Attempt, later: Attempt) -> bool:
-    """Whether two bodies differ only in what is made anew for each try, such as the time."""
+    """Whether two bodies differ only in their stamps and their metadata."""
     if later.provider == SERVICE:
         return earlier.request.messages == later.request.messages  # Their digests leave that out.
 
@@ -109,7 +106,23 @@ def is_restamped(earlier: Attempt, later: Attempt) -> bool:
 
 
 def unstamped(text: str) -> str:
-    return _STAMP.sub("", text)
+    return STAMP.sub("", text)
+
+
+def has_other_ids(earlier: Attempt, later: Attempt) -> bool:
+    """Whether the stamps of two like requests differ in more than the time at which each was sent.
+
+    They may then be about two records, or be two tries that each have an id of their own.
+    """
+    elapsed = later.started - earlier.started
+    return not differ_only_by_the_clock(stamps_of(earlier), stamps_of(later), elapsed)
+
+
+def stamps_of(attempt: Attempt) -> list[str]:
+    request = attempt.request
+    if isinstance(request, ServiceRequest):
+        return STAMP.findall(payload_of(request.url, request.headers, request.content))
+    return [stamp for turn in request.messages for stamp in STAMP.findall(turn.content)]
 
 
 def instructions_of(attempt: Attempt) -> Hashable:

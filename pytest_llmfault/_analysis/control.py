@@ -1,8 +1,9 @@
 """The control: the same calls with no fault, which show what the application means to do."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Hashable
 from functools import cached_property
+from itertools import pairwise
 from math import inf
 from typing import Any, NamedTuple
 
@@ -10,10 +11,12 @@ from pytest_llmfault._analysis.attempts import (
     Destination,
     conversation_of,
     destination_of,
+    has_other_ids,
     instructions_of,
     is_embedding,
     is_trouble,
     last_prompt_of,
+    stamps_of,
     system_prompt_of,
     unstamped,
 )
@@ -145,8 +148,13 @@ class Control:
         stages = {self.stage_of(later, call), self.stage_of(failed, call)}
         return len(stages) == 1 or None in stages
 
-    def sends_once(self, attempt: Attempt, call: Call[Any] | None) -> bool | None:
-        """Whether a healthy call sends this request once, unlike a vote. None if unknown."""
+    def sends_once(
+        self, attempt: Attempt, call: Call[Any] | None, *, whatever_its_ids: bool = False
+    ) -> bool | None:
+        """Whether a healthy call sends this request once, unlike a vote. None if unknown.
+
+        With `whatever_its_ids`, a like request for another record counts as a second one.
+        """
         if call is None:
             return None
         if not self.counterpart(call) and repeats_an_item(call):
@@ -155,7 +163,16 @@ class Control:
             return None
         stage = self.stage_of(attempt, call)
         for attempts in [stages[stage]] if stage else stages.values():
-            sent = Counter((conversation_of(each), instructions_of(each)) for each in attempts)
-            if max(sent.values()) > 1:
+            alike = defaultdict(list)
+            for each in attempts:
+                alike[conversation_of(each), instructions_of(each)].append(each)
+            several = (group for group in alike.values() if len(group) > 1)
+            if any(whatever_its_ids or _holds_a_repeat(group) for group in several):
                 return False
         return True
+
+
+def _holds_a_repeat(alike: list[Attempt]) -> bool:
+    if len({tuple(stamps_of(each)) for each in alike}) < len(alike):
+        return True
+    return not all(has_other_ids(earlier, later) for earlier, later in pairwise(alike))

@@ -8,6 +8,7 @@ from pytest_llmfault._analysis.attempts import (
     destination_of,
     end_of,
     fault_met,
+    has_other_ids,
     instructions_of,
     is_restamped,
     resend_advice,
@@ -16,9 +17,10 @@ from pytest_llmfault._analysis.attempts import (
 )
 from pytest_llmfault._model.events import Attempt
 from pytest_llmfault._model.faults import ErrorStatus
+from pytest_llmfault._model.services import SERVICE
 
-# Whether the control sends an attempt's request once. None if there is no control.
-SendsOnce = Callable[[Attempt], bool | None]
+# Whether a healthy call has one request in the place of two like attempts. None if unknown.
+IsOneRequest = Callable[[Attempt, Attempt], bool | None]
 # Whether the first attempt may be doing the job of the second.
 StandsIn = Callable[[Attempt, Attempt], bool]
 
@@ -85,10 +87,14 @@ def _left_behind(earlier: Attempt, later: Attempt) -> bool:
     return stalls(earlier) and later.started > earlier.started
 
 
-def _blames_the_key(failed: Attempt) -> bool:
-    """Whether another API key, with rights and limits of its own, might have fared better."""
+def _has_new_credentials(failed: Attempt, later: Attempt) -> bool:
+    """Whether `later` may come with rights or limits that `failed` was refused for lacking."""
     effect = failed.fault.effect if failed.fault else None
-    return isinstance(effect, ErrorStatus) and effect.status in (401, 402, 403, 404, 429)
+    status = effect.status if isinstance(effect, ErrorStatus) else None
+    if failed.key_digest != later.key_digest:
+        return status in (401, 402, 403, 404, 429)
+    # A service may take its token in the query or the body.
+    return status in (401, 403) and later.provider == SERVICE and has_other_ids(failed, later)
 
 
 def _in_one_call(earlier: Attempt, later: Attempt) -> bool:
@@ -114,13 +120,13 @@ class _LegFinder:
         self,
         attempts: Sequence[Attempt],
         topics: Sequence[int],
-        sends_once: SendsOnce,
+        is_one_request: IsOneRequest,
         stands_in: StandsIn,
         instant: float,
     ) -> None:
         self.legs: list[Leg] = []
         self._instant = instant
-        self._sends_once = sends_once
+        self._is_one_request = is_one_request
         self._stands_in = stands_in
         # A key that ends in an actor covers that task or thread. One that ends in None covers all.
         self._latest_leg: dict[Hashable, Leg] = {}
@@ -135,17 +141,20 @@ class _LegFinder:
     def _find_repeated_topics(self, attempts: Sequence[Attempt], topics: Sequence[int]) -> None:
         """Finds the topics asked again after an answer: the sign of a batch of like prompts."""
         answered: dict[Hashable, float] = {}
+        latest_answered: dict[Hashable, Attempt] = {}
         asked: set[Hashable] = set()
         for attempt, topic in zip(attempts, topics, strict=True):
             self._final[topic, attempt.actor] = attempt
             for key in (topic, attempt.actor), (topic, None):
                 line = key, destination_of(attempt)
                 is_answered = key in answered and answered[key] < attempt.start_order
-                if is_answered and line in asked and not attempt.sdk_retry:
+                is_again = is_answered and line in asked and not attempt.sdk_retry
+                if is_again and not has_other_ids(latest_answered[key], attempt):
                     self._repeated.add(key)
                 asked.add(line)
                 if attempt.outcome == "ok":
                     answered.setdefault(key, end_of(attempt).order)
+                    latest_answered[key] = attempt
 
     def _place(self, attempt: Attempt, topic: int) -> None:
         destination = destination_of(attempt)
@@ -182,7 +191,9 @@ class _LegFinder:
 
     def _looks_like_batch(self, leg: Leg, attempt: Attempt) -> bool:
         actor = attempt.actor if attempt.actor == leg.last.actor else None
-        once = self._sends_once(attempt)
+        once = self._is_one_request(leg.last, attempt)
+        if once is None and has_other_ids(leg.last, attempt):
+            return True
         repeats = (leg.topic, actor) in self._repeated if once is None else not once
         return repeats and _in_one_call(leg.last, attempt)
 
@@ -192,9 +203,9 @@ class _LegFinder:
             return False
         if attempt.sdk_retry:
             return attempt.sdk_retry == failed.sdk_retry + 1
-        if failed.key_digest != attempt.key_digest and _blames_the_key(failed):
+        if _has_new_credentials(failed, attempt):
             return False
-        if self._sends_once(attempt):
+        if self._is_one_request(failed, attempt):
             return True
         if attempt.actor == failed.actor:
             before = self._latest[leg.topic, attempt.actor]
@@ -225,12 +236,12 @@ class _LegFinder:
 def find_legs(
     attempts: Sequence[Attempt],
     topics: Sequence[int],
-    sends_once: SendsOnce,
+    is_one_request: IsOneRequest,
     stands_in: StandsIn,
     instant: float,
 ) -> list[Leg]:
     """`topics` holds each attempt's topic. A gap of `instant` seconds or less counts as no wait."""
-    return _LegFinder(attempts, topics, sends_once, stands_in, instant).legs
+    return _LegFinder(attempts, topics, is_one_request, stands_in, instant).legs
 
 
 def find_steps(legs: Sequence[Leg], stands_in: StandsIn) -> list[Step]:

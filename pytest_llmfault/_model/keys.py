@@ -1,5 +1,6 @@
 """The variables and headers in which SDKs look for API keys and send them."""
 
+import re
 from collections.abc import Mapping
 
 from pytest_llmfault._safety import secrets
@@ -22,11 +23,30 @@ KEY_VARIABLES = (
 )
 AWS_KEY_VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY")
 KEY_HEADERS = ("authorization", "x-api-key", "api-key", "x-goog-api-key")
+# Protocols and SDKs define these headers to describe one request, so they hold no credential.
+_ABOUT_ONE_REQUEST = re.compile(
+    r"content-.*|date|idempotency-key|(x-)?((ms-)?client-)?request-id|x-correlation-id"
+    r"|traceparent|tracestate|baggage|b3|x-b3-.*|sentry-trace|uber-trace-id|newrelic"
+    r"|x-datadog-.*|x-amzn-trace-id|x-cloud-trace-context"
+    r"|x-stainless-.*|amz-sdk-.*|x-amz-date|x-amz-content-sha256"
+)
+_COUNT_OR_TIME = re.compile(r"[\d.:TZ +-]*")
 
 
 def key_digest(headers: Mapping[str, str]) -> int:
-    """Tells one API key from another, so that the history need not hold either."""
+    """Tells one set of credentials from another, so that the history need not hold either.
+
+    A service or a gateway may take them in any header, such as a cookie.
+    """
     keys = tuple(map(headers.get, KEY_HEADERS))
     secrets.note_sent(keys)
     # AWS's header goes on from the key's id to a date and a signature, which vary.
-    return hash(tuple(k.partition("/")[0] if k and k.startswith("AWS4-") else k for k in keys))
+    ids = tuple(k.partition("/")[0] if k and k.startswith("AWS4-") else k for k in keys)
+    others = frozenset(
+        value
+        for name, value in headers.items()
+        if name.lower() not in KEY_HEADERS
+        and not _ABOUT_ONE_REQUEST.fullmatch(name.lower())
+        and not _COUNT_OR_TIME.fullmatch(value)
+    )
+    return hash((ids, others))

@@ -8,7 +8,7 @@ from typing import final
 
 from pytest_llmfault import faults
 from pytest_llmfault._analysis import Analysis
-from pytest_llmfault._analysis.attempts import end_of, fault_met
+from pytest_llmfault._analysis.attempts import end_of, fault_met, has_other_ids
 from pytest_llmfault._analysis.wording import describe_failure
 from pytest_llmfault._model.events import Attempt
 from pytest_llmfault._model.scenarios import AppProfile, Scenario
@@ -96,9 +96,15 @@ class Once(Spec):
         # They may differ in a time or a UUID that is made for each try, or in the id of an order.
         if analysis.topic_of(first) != analysis.topic_of(later):
             return False
-        if (once := analysis.control.sends_once(later, analysis.call_of(later))) is not None:
+        if (once := analysis.is_one_request(first, later)) is not None:
             return once
-        return bool(fault_met(first)) and later.started - end_of(first).time > analysis.instant
+        if not any(first in leg.attempts and later in leg.attempts for leg in analysis.legs):
+            return False
+        # A retry follows a pause that the failure caused. A paced batch pauses after each write.
+        pause = later.started - end_of(first).time
+        next_pause = analysis.moved_on(later).time - end_of(later).time
+        is_paced = not fault_met(later) and abs(next_pause - pause) <= analysis.tolerance
+        return not (is_paced and has_other_ids(first, later))
 
     def _key_of(self, attempt: Attempt) -> object:
         request = _request(attempt)

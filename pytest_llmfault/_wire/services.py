@@ -24,6 +24,7 @@ from pytest_llmfault._model.faults import (
 from pytest_llmfault._model.messages import Message
 from pytest_llmfault._model.responses import Chunk, Response, decoded_headers
 from pytest_llmfault._model.services import SERVICE, Headers, ServiceRequest, request_line
+from pytest_llmfault._model.stamps import STAMP
 from pytest_llmfault._wire.classification import retry_after_in
 from pytest_llmfault._wire.damage import PAGE, keep_alives
 from pytest_llmfault._wire.documents import JSON_TYPE, dump, load
@@ -42,12 +43,6 @@ _BY_STATUS = {
     413: faults.request_too_large,
 }
 _STATUS_KINDS = {*(make().kind for make in _BY_STATUS.values()), faults.overloaded().kind}
-# A client may make these anew for each try: a UUID, a time of day, or seconds since 1970.
-_STAMP = re.compile(
-    rb"[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12}"
-    rb"|\d\d(:|%3A)\d\d((:|%3A)\d\d(\.\d+)?)?"
-    rb"|\b[12]\d{9}(\d{3}|\.\d+)?\b"
-)
 _BOUNDARY = re.compile(r'boundary="?([^";]+)')
 
 
@@ -56,10 +51,8 @@ def read_request(
 ) -> ServiceRequest:
     parts, named = urlsplit(url), Headers(headers)
     path, method = unquote(parts.path) or "/", method.upper()
-    asked = parts.query.encode() + b"\n" + content
-    if boundary := _BOUNDARY.search(named.get("content-type", "")):
-        asked = asked.replace(boundary[1].encode(), b"")
-    digest = hashlib.sha256(name.encode() + _STAMP.sub(b"", asked)).hexdigest()[:16]
+    asked = STAMP.sub("", payload_of(url, named, content))
+    digest = hashlib.sha256(f"{name} {path} {asked}".encode()).hexdigest()[:16]
     return ServiceRequest(
         provider=SERVICE,
         host=host,
@@ -76,6 +69,14 @@ def read_request(
         content=content,
         body=_parsed(named, content),
     )
+
+
+def payload_of(url: str, headers: Headers, content: bytes) -> str:
+    """A request's query and body as text in which stamps can be found."""
+    text = f"{urlsplit(url).query}\n{content.decode('latin-1')}"
+    if boundary := _BOUNDARY.search(headers.get("content-type", "")):
+        text = text.replace(boundary[1], "")
+    return text.replace("%3A", ":")
 
 
 def _parsed(headers: Headers, content: bytes) -> object:

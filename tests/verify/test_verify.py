@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import random
 import threading
 import time
@@ -259,13 +260,14 @@ def test_a_loop_that_never_repeats_its_request_is_endless(llmfault):
     class Rewording(Plain):
         def ask(self, prompt):
             messages = [{"role": "user", "content": prompt}]
+            tries = itertools.count(2)
             while True:
                 try:
                     return self.read(
                         self.openai.chat.completions.create(model=GPT, messages=messages)
                     )
                 except openai.AuthenticationError:
-                    messages[1:] = [{"role": "user", "content": f"Again, at {time.time()}"}]
+                    messages[1:] = [{"role": "user", "content": f"This is try {next(tries)}."}]
                     time.sleep(1)
 
     with pytest.raises(SpecViolation, match=r"1 rule broken .*: endless-loop"):
