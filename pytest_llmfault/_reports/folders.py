@@ -26,7 +26,7 @@ class Folders:
 
         A baseline may have been moved, and earlier releases wrote paths from each run's own root.
         """
-        near = self.written, self.root, self._beside, *self._beside.parents, *self.root.parents
+        near = self.written, self._beside, self.root, *self._beside.parents, *self.root.parents
         found = {folder: file for folder in near if (file := _source(folder, name))}
         if found:
             return iter(found.items())
