@@ -1,12 +1,16 @@
-"""Guessing whether an event loop waits for real I/O, which a jump would falsely time out."""
+"""Follows an event loop's real I/O, which a jump would falsely time out."""
 
 import asyncio
 import selectors
+from collections.abc import Callable, Iterator
 from typing import Any
 
+from .awaiting import has_main_task
+from .channels import Channel, Timeout, Traffic
 from .real import real_monotonic
 
-# Real seconds for which I/O holds a jump back: (an answer is owed, data has just arrived).
+# Real seconds for which I/O holds back a jump that is not known to cut it short:
+# (an answer is owed, data has just arrived).
 # Ending a sleep early for I/O does little harm, while firing a timeout does.
 _BEFORE_SLEEP = (1.0, 0.02)
 _BEFORE_TIMEOUT_OF_PROVIDER = (5.0, 0.05)
@@ -19,17 +23,28 @@ _PATIENCE = 30.0
 class RealIO:
     """The sockets and subprocesses of one loop."""
 
-    def __init__(self, loop: Any) -> None:
+    def __init__(
+        self, loop: Any, now: Callable[[], int], main_task_sleeps: Callable[[], bool]
+    ) -> None:
         self._loop = loop
+        self._now, self._main_task_sleeps = now, main_task_sleeps
+        # The key is a transport if there is one, since the number of a closed file is used again.
+        self._traffic: dict[object, Traffic] = {}
+        self._channels: list[Channel] | None = None
         self._requested: dict[int, float] = {}
         self._processes: dict[asyncio.SubprocessTransport, float] = {}
         self._received = self._connecting = 0.0
 
     def note_request(self, fd: int) -> None:
         self._requested[fd] = real_monotonic()
+        self.note_traffic(fd)
+
+    def note_traffic(self, fd: int) -> None:
+        self._traffic[self._loop._transports.get(fd, fd)] = Traffic(self._now())
 
     def note_process(self, process: asyncio.SubprocessTransport) -> None:
         self._processes[process] = real_monotonic()
+        self._traffic[process] = Traffic(self._now())
 
     def note_events(self, events: list[tuple[selectors.SelectorKey, int]]) -> None:
         for key, mask in events:
@@ -37,6 +52,7 @@ class RealIO:
                 self._received = real_monotonic()
                 if mask & selectors.EVENT_READ:
                     self._requested.pop(key.fd, None)
+                    self.note_traffic(key.fd)
 
     def is_wake_up(self, key: selectors.SelectorKey) -> bool:
         """Whether this is the pipe through which other threads and signals wake the loop."""
@@ -52,6 +68,9 @@ class RealIO:
             self._processes = {
                 p: t for p, t in self._processes.items() if p.get_returncode() is None
             }
+        if self._traffic:
+            alive = {*keys, *self._processes, *self._open_transports().values()}
+            self._traffic = {key: each for key, each in self._traffic.items() if key in alive}
         if len(keys) == 1 and not self._processes:
             self._requested.clear()
             return bool(getattr(self._loop, "_signal_handlers", None))
@@ -63,6 +82,43 @@ class RealIO:
             self._connecting = 0.0
         return True
 
+    def channels(self) -> list[Channel]:
+        """Call this only while the loop is blocked. The answer stands until `end_wait`."""
+        if self._channels is None:
+            self._channels = list(self._find_channels())
+        return self._channels
+
+    def end_wait(self, expired: Callable[[], list[Timeout]]) -> None:
+        channels, self._channels = self._channels, None
+        if not channels:
+            return
+        tasks = {timeout.task for timeout in expired()}
+        for channel in channels:
+            traffic = channel.traffic
+            if tasks and traffic and traffic.silent_at is None and tasks & channel.readers:
+                traffic.silent_at = self._now()
+
+    def _find_channels(self) -> Iterator[Channel]:
+        for process in self._processes:
+            yield Channel([process], self._traffic.get(process), self._main_task_sleeps)
+        transports = self._open_transports()
+        for key in self._loop._selector.get_map().values():
+            handles = [handle for handle in key.data if handle is not None]
+            is_listener = any(each._callback == self._loop._accept_connection for each in handles)
+            if is_listener or self.is_wake_up(key):
+                continue
+            transport = transports.pop(key.fd, None)
+            traffic = self._traffic.get(transport or key.fd)
+            if key.events & selectors.EVENT_WRITE:  # It is still connecting or sending.
+                traffic = Traffic(self._now())
+            handlers = [(handle._callback, handle._args) for handle in handles]
+            yield Channel(handlers, traffic, self._main_task_sleeps, _addresses(transport))
+        for paused in transports.values():
+            yield Channel([], None, self._main_task_sleeps, _addresses(paused))
+
+    def _open_transports(self) -> dict[int, asyncio.BaseTransport]:
+        return {fd: each for fd, each in self._loop._transports.items() if not each.is_closing()}
+
     def holds(self, *, is_sleep: bool, provider_waits: bool) -> bool:
         if is_sleep:
             owed, received = _BEFORE_SLEEP
@@ -71,8 +127,17 @@ class RealIO:
         return self._is_owed(owed) or real_monotonic() - self._received < received
 
     def expects_answer(self) -> bool:
-        return bool(self._processes) or self._is_owed(_PATIENCE)
+        if self._processes or self._is_owed(_PATIENCE):
+            return True
+        is_recent = real_monotonic() - self._received < _PATIENCE
+        return is_recent and any(has_main_task(each.recipients) for each in self.channels())
 
     def _is_owed(self, within: float) -> bool:
         latest = max([self._connecting, *self._requested.values(), *self._processes.values()])
         return latest > 0 and real_monotonic() - latest < within
+
+
+def _addresses(transport: asyncio.BaseTransport | None) -> tuple[object, object] | None:
+    if transport is None:
+        return None
+    return transport.get_extra_info("sockname"), transport.get_extra_info("peername")

@@ -7,11 +7,13 @@ import heapq
 import inspect
 import itertools
 import math
-from typing import Any
-from weakref import WeakSet
+from typing import Any, NamedTuple
+from weakref import WeakSet, ref
 
 from . import alarms, inspection, waits
+from .awaiting import has_main_task, woken_by
 from .base import ENDED, NS, Aborted, Stack, to_ns
+from .channels import Channel, Timeout
 from .loop_io import RealIO
 from .real import real_monotonic
 from .scheduler import LOCK, Kind, Participant, Scheduler, Waiter
@@ -41,6 +43,21 @@ def _abort_sleep(future: asyncio.Future[Any], reason: str) -> None:
         future.set_exception(Aborted(reason))
 
 
+class _Timer(NamedTuple):
+    deadline: float
+    arrival: int
+    started: int
+    real_expiry: float
+    task: ref[asyncio.Task[Any]] | None  # The task that set it.
+    handle: Any
+
+    def as_timeout(self) -> Timeout:
+        task = self.task() if self.task else None
+        return Timeout(
+            None if task is None or task.done() else task, self.started, self.real_expiry
+        )
+
+
 class LoopTimers:
     """Keeps the loop's timers in whole nanoseconds and in order of arrival, and does its waiting.
 
@@ -50,11 +67,10 @@ class LoopTimers:
     def __init__(self, loop: Any, scheduler: Scheduler, outer: LoopTimers | None) -> None:
         self.scheduler = scheduler
         self.outer = outer
-        self.io = RealIO(loop)
+        self.io = RealIO(loop, lambda: scheduler.now, self.main_task_sleeps)
         self.tasks: WeakSet[asyncio.Task[Any]] = WeakSet()  # created under this clock
         self._loop = loop
-        # A timer is (deadline, order of arrival, deadline in real time, handle).
-        self._timers: list[tuple[float, int, float, Any]] = []
+        self._timers: list[_Timer] = []
         self._arrivals = itertools.count()
         self._compact_at = _SPARE_TIMERS
         self._busy_iterations = 0
@@ -81,12 +97,14 @@ class LoopTimers:
             self._loop.call_soon(_abort_sleep, handle._args[0], scheduler.aborted)
             return
         if len(self._timers) > self._compact_at:
-            self._timers = [timer for timer in self._timers if not timer[-1].cancelled()]
+            self._timers = [timer for timer in self._timers if not timer.handle.cancelled()]
             heapq.heapify(self._timers)
             self._compact_at = 2 * len(self._timers) + _SPARE_TIMERS
         length = to_ns(delay)
         deadline = math.inf if length is None else scheduler.now + length
-        timer = deadline, next(self._arrivals), real_monotonic() + delay, handle
+        task = asyncio.current_task(self._loop)
+        owner, expiry = ref(task) if task else None, real_monotonic() + delay
+        timer = _Timer(deadline, next(self._arrivals), scheduler.now, expiry, owner, handle)
         heapq.heappush(self._timers, timer)
 
     def take_over(self) -> None:
@@ -134,7 +152,7 @@ class LoopTimers:
         """Queue the timers that are due, and return the next deadline."""
         timers, now = self._timers, self.scheduler.now
         while timers:
-            deadline, _, _, handle = timers[0]
+            deadline, handle = timers[0].deadline, timers[0].handle
             if not handle._cancelled:
                 if deadline > now:
                     return None if deadline == math.inf else int(deadline)
@@ -155,7 +173,9 @@ class LoopTimers:
         waiter = Waiter(me, Kind.WORK, deadline)
         waiter.loop = self
         first = self._timers[0] if self._timers else None
-        waiter.is_sleep = first is not None and first[0] == deadline and _is_sleep(first[-1])
+        waiter.is_sleep = (
+            first is not None and first.deadline == deadline and _is_sleep(first.handle)
+        )
         if self.io.refresh():
             if loop._selector.select(0):
                 return
@@ -176,6 +196,7 @@ class LoopTimers:
             if not waiter.resumed:  # The wait was interrupted, as by Ctrl-C.
                 with LOCK:
                     scheduler.resume(waiter)
+            self.io.end_wait(lambda: self.timeouts(scheduler.now))
         if waiter.error is not None:
             raise scheduler.exception(waiter.error)
 
@@ -195,16 +216,22 @@ class LoopTimers:
     def holds(self, *, is_sleep: bool) -> bool:
         return self.io.holds(is_sleep=is_sleep, provider_waits=self.scheduler.provider_waits > 0)
 
-    def real_expiry(self, deadline: int) -> float:
-        timers, latest, nodes = self._timers, 0.0, [0]
+    def timeouts(self, until: float) -> list[Timeout]:
+        timers, found, nodes = self._timers, [], [0]
         while nodes:  # Walk only the top of the heap, since a load test has thousands of timers.
             index = nodes.pop()
-            if index < len(timers) and timers[index][0] <= deadline:
-                *_, expiry, handle = timers[index]
-                if not handle._cancelled and not _is_sleep(handle):
-                    latest = max(latest, expiry)
+            if index < len(timers) and timers[index].deadline <= until:
+                timer = timers[index]
+                if not timer.handle._cancelled and not _is_sleep(timer.handle):
+                    found.append(timer.as_timeout())
                 nodes += 2 * index + 1, 2 * index + 2  # its children
-        return latest
+        return found
+
+    def channels(self) -> list[Channel]:
+        return self.io.channels()
+
+    def main_task_sleeps(self) -> bool:
+        return has_main_task(woken_by(future for future in self._sleeps() if not future.done()))
 
     def expects_io(self) -> bool:
         return self.io.expects_answer()

@@ -1,5 +1,6 @@
 """The patches that put asyncio's event loops on a `LoopTimers`, whoever created them."""
 
+import sys
 from asyncio import BaseEventLoop, base_subprocess, selector_events
 from threading import get_ident
 from typing import Any
@@ -120,6 +121,25 @@ def _transport_write(original: Any, self: Any, *args: Any, **kwargs: Any) -> Non
     original(self, *args, **kwargs)
     if args and self._server is None:  # What a server writes is itself an answer.
         _expect_answer(self._loop, self._sock_fd)
+
+
+@around("asyncio.selector_events:_SelectorDatagramTransport", "sendto")
+def _datagram_send(original: Any, self: Any, *args: Any, **kwargs: Any) -> None:
+    original(self, *args, **kwargs)
+    _note_traffic(self._loop, self._sock_fd)
+
+
+if sys.platform != "win32":
+
+    @around("asyncio.unix_events:_UnixWritePipeTransport", "write")
+    def _pipe_write(original: Any, self: Any, *args: Any, **kwargs: Any) -> None:
+        original(self, *args, **kwargs)
+        _note_traffic(self._loop, self._fileno)
+
+
+def _note_traffic(loop: Any, fd: int) -> None:
+    if process.active is not None and loop and (timers := timers_of(loop)) is not None:
+        timers.io.note_traffic(fd)
 
 
 def _expect_answer(loop: Any, file: Any) -> None:

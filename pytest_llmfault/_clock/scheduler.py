@@ -11,6 +11,7 @@ import enum
 import heapq
 import inspect
 import itertools
+import math
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -21,6 +22,7 @@ from weakref import WeakKeyDictionary, WeakSet
 
 from . import inspection
 from .base import ENDED, NS, Aborted, Stack, Stuck, divide_up, real_acquire
+from .channels import Channel, Channels, Timeout
 from .frames import top_frames
 from .real import real_monotonic
 from .unwinding import silence_thread
@@ -74,8 +76,14 @@ class EventLoop(Protocol):
     def holds(self, *, is_sleep: bool) -> bool:
         """Whether real I/O should be given more time before a sleep, or a timeout, falls due."""
 
-    def real_expiry(self, deadline: int) -> float:
-        """When the loop's timeouts with this deadline would all have expired in real time."""
+    def timeouts(self, until: float) -> list[Timeout]:
+        """The loop's timeouts that fall due by this instant."""
+
+    def channels(self) -> list[Channel]:
+        """Its connections, pipes and subprocesses."""
+
+    def main_task_sleeps(self) -> bool:
+        """Whether the task for which it runs awaits a sleep or the provider."""
 
     def expects_io(self) -> bool:
         """Whether a socket or a subprocess has yet to answer."""
@@ -143,13 +151,15 @@ class Waiter:
         self.started = self.participant.scheduler.now
         real_acquire(self.gate)
 
-    def real_expiry(self) -> float:
-        """When, by the real clock, the timeouts that it stands for would expire. 0 for a sleep."""
+    def timeouts(self) -> list[Timeout]:
+        """Those that expire at its deadline. A sleep has none."""
         if self.deadline is None:
-            return 0.0
+            return []
         if self.loop is not None:
-            return self.loop.real_expiry(self.deadline)
-        return 0.0 if self.is_sleep else self.since + (self.deadline - self.started) / NS
+            return self.loop.timeouts(self.deadline)
+        if self.is_sleep:
+            return []
+        return [Timeout(None, self.started, self.since + (self.deadline - self.started) / NS)]
 
 
 class Scheduler:
@@ -345,21 +355,47 @@ class Scheduler:
         if self.real_work and not self.is_overdue(waiter):
             return True
         loops = [w.loop for w in self.io_waiters if w.loop]
-        if not any(loop.holds(is_sleep=False) for loop in loops):
+        if not loops:
             return False
         # Sleeps may have used up most of a timeout in no real time, so it counts from its start.
         now = real_monotonic()
-        if any(w.real_expiry() > now for w in self.due_with(waiter)):
+        early = [t for w in self.due_with(waiter) for t in w.timeouts() if t.real_expiry > now]
+        if early and any(loop.holds(is_sleep=False) for loop in loops):
+            return True
+        channels, is_slow = self._channels(), self.provider_waits > 0
+        if any(channels.are_bounded_by(timeout, provider_waits=is_slow) for timeout in early):
+            return True
+        if not self.is_overdue(waiter, at_least=0) and self._keeps_real_pace(loops, channels):
             return True
         return not self.is_overdue(waiter) and any(
             loop.holds(is_sleep=waiter.is_sleep) for loop in loops
         )
 
-    def is_overdue(self, waiter: Waiter) -> bool:
+    def _channels(self) -> Channels:
+        return Channels(each for w in self.io_waiters if w.loop for each in w.loop.channels())
+
+    def _keeps_real_pace(self, loops: list[EventLoop], channels: Channels) -> bool:
+        """Whether a main task awaits real I/O under a timeout, which sleeps must not use up."""
+        now = real_monotonic()
+        return any(
+            timeout.real_expiry > now and timeout.task in channel.readers
+            for channel in channels.outside
+            if channel.blocks_main_task
+            for loop in loops
+            for timeout in loop.timeouts(math.inf)
+        )
+
+    def expects_io(self) -> bool:
+        """Whether a socket or a subprocess has yet to answer, so that waiting is no deadlock."""
+        if any(channel.blocks_main_task for channel in self._channels().outside):
+            return True
+        return any(w.loop and w.loop.expects_io() for w in self.io_waiters)
+
+    def is_overdue(self, waiter: Waiter, at_least: float = _MIN_HOLD) -> bool:
         """Whether the wait would have ended by now in real time too."""
         assert waiter.deadline is not None
         waited = real_monotonic() - max(waiter.since, self._jumped_at)
-        return waited >= max(_MIN_HOLD, (waiter.deadline - self.now) / NS)
+        return waited >= max(at_least, (waiter.deadline - self.now) / NS)
 
     def jump_to(self, waiter: Waiter) -> None:
         assert waiter.deadline is not None

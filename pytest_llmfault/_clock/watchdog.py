@@ -5,14 +5,16 @@ it slows down with the threads that it watches.
 """
 
 import _thread
+import math
 import sys
 from collections.abc import Callable
 from types import FrameType
 
 from . import forks, inspection, waits
+from .channels import Timeout
 from .frames import top_frames
 from .nesting import process
-from .real import real_sleep, real_time
+from .real import real_monotonic, real_sleep, real_time
 from .scheduler import LOCK, Participant, Scheduler, Waiter
 
 # Outside Linux the kernel does not tell which threads are blocked, so samples lie further apart.
@@ -246,9 +248,24 @@ class _Observation:
         elif self._may_outlast(busy, timer):
             scheduler.jump_to(timer)
         elif self._is_stalled(busy, is_awaited):
-            self._stall(busy, "is blocked in {}, a wait that the simulated clock does not know")
+            timeouts = self._timeouts_over(busy)
+            if not timeouts:
+                self._stall(busy, "is blocked in {}, a wait that the simulated clock does not know")
+            elif scheduler.is_overdue(timer) or _have_expired(timeouts):
+                scheduler.jump_to(timer)
         elif self._computed > STALL_COMPUTING and not _any(inspection.imports, busy):
             self._stall(busy, "keeps the CPU busy in {}, which may be a busy wait")
+
+    def _timeouts_over(self, busy: _Stacks) -> list[Timeout]:
+        """The timeouts under which the test may be waiting for these threads' slow calls."""
+        scheduler = self.scheduler
+        test = scheduler.test.waiter
+        if test is None or scheduler.provider_waits or any(p.may_be_background for p in busy):
+            return []
+        if test.loop.main_task_sleeps() if test.loop else test.is_sleep:
+            return []
+        loops = [waiter.loop for waiter in scheduler.waiters() if waiter.loop]
+        return test.timeouts() + [each for loop in loops for each in loop.timeouts(math.inf)]
 
     def _is_stalled(self, busy: _Stacks, is_awaited: bool) -> bool:
         """A series of real calls may be real work, so it may go on while only heartbeats wait."""
@@ -273,7 +290,7 @@ class _Observation:
         """
         if not timer.is_sleep or self._resting < _BRIEF or not self.scheduler.is_overdue(timer):
             return False
-        if any(waiter.real_expiry() for waiter in self.scheduler.due_with(timer)):
+        if any(waiter.timeouts() for waiter in self.scheduler.due_with(timer)):
             return False
         for participant, frame in busy.items():
             place = frame and (frame.f_code, frame.f_lasti)
@@ -300,7 +317,7 @@ class _Observation:
     def _judge_untimed(self, busy: _Stacks, background: _Stacks, is_dormant: bool) -> None:
         """No participant has a deadline."""
         scheduler = self.scheduler
-        if scheduler.real_work or any(w.loop and w.loop.expects_io() for w in scheduler.io_waiters):
+        if scheduler.real_work or scheduler.expects_io():
             self._resting = 0.0
         elif is_dormant and not scheduler.io_waiters:
             self._deadlock("This is a deadlock.")
@@ -355,6 +372,10 @@ class _Observation:
 
 def _any(test: Callable[[FrameType], bool], stacks: _Stacks) -> bool:
     return any(frame is not None and test(frame) for frame in stacks.values())
+
+
+def _have_expired(timeouts: list[Timeout]) -> bool:
+    return all(timeout.real_expiry <= real_monotonic() for timeout in timeouts)
 
 
 def _is_daemon(participant: Participant) -> bool:
