@@ -1,7 +1,7 @@
 """What each request holds of the calls' prompts, and of the request that it replaces."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, Literal
 
@@ -27,9 +27,35 @@ _MOST_UNMARKED = 64
 _FEWEST_WORDS = 4
 
 
-def prompt_of(call: Call[Any]) -> str:
-    """The words of the call's longest argument. Its others are ids and options."""
-    return words(max(text_arguments(call), key=len, default=""))
+def _prompt_places(calls: Sequence[Call[Any]]) -> dict[int, int]:
+    """For each call that has text arguments, the index of the one that is its prompt.
+
+    That is the one that reached a request as the user's turn. A call that sent none, as when a
+    cache answered it, has its prompt where other calls of the same function have theirs.
+    """
+    given = {call.number: text_arguments(call) for call in calls}
+    places: dict[int, int] = {}
+    usual: dict[Hashable, int] = {}
+    for call in calls:
+        texts = given[call.number]
+        if len(texts) > 1 and (sent := _sent_as_a_turn(texts, call)):
+            places[call.number] = usual[call.name, len(texts)] = _wordiest(texts, sent)
+    for call in calls:
+        if (texts := given[call.number]) and call.number not in places:
+            guess = _wordiest(texts, range(len(texts)))
+            places[call.number] = usual.get((call.name, len(texts)), guess)
+    return places
+
+
+def _sent_as_a_turn(texts: Sequence[str], call: Call[Any]) -> list[int]:
+    turns = {f" {words(last_prompt_of(attempt))} " for attempt in call.attempts}
+    said = (f" {words(text)} " for text in texts)
+    return [index for index, text in enumerate(said) if any(text in turn for turn in turns)]
+
+
+def _wordiest(texts: Sequence[str], indexes: Iterable[int]) -> int:
+    """An id may stand beside the prompt in one turn."""
+    return max(indexes, key=lambda index: (len(texts[index].split()), len(texts[index])))
 
 
 class Conversations:
@@ -37,12 +63,24 @@ class Conversations:
 
     def __init__(self, analysis: Analysis) -> None:
         self._record = analysis.record
-        self.prompts = {call.number: prompt_of(call) for call in analysis.record.calls}
+        self._places = _prompt_places(analysis.record.calls)
+        self.prompts = {call.number: words(self.prompt_of(call)) for call in analysis.record.calls}
         self._known = set(filter(None, self.prompts.values()))
         self._lengths: dict[str, set[int]] = defaultdict(set)
         for prompt in self._known:
             self._lengths[prompt.partition(" ")[0]].add(prompt.count(" ") + 1)
         self._held: dict[str, list[str]] = {}
+
+    def prompt_of(self, call: Call[Any]) -> str:
+        """The call's prompt as it was given. `prompts` has its words."""
+        place = self._places.get(call.number)
+        return "" if place is None else text_arguments(call)[place]
+
+    def session_of(self, call: Call[Any]) -> Hashable:
+        """The function, and its text arguments other than the prompt."""
+        place = self._places.get(call.number)
+        others = (text for index, text in enumerate(text_arguments(call)) if index != place)
+        return call.name, *sorted(others)
 
     def held_in(self, text: str) -> list[str]:
         """The prompts in a text, in order. One that is only part of a longer one does not count."""
@@ -86,6 +124,14 @@ class Conversations:
         own = self.prompts.get(attempt.call or 0, "")
         return {prompt for prompt in self.held_by(attempt) if f" {prompt} " not in f" {own} "}
 
+    def mixes_calls(self, attempt: Attempt) -> bool:
+        """Whether a request holds another call's prompt beside its own call's.
+
+        A request for another call's prompt alone may be that call's work, done late.
+        """
+        own = self.prompts.get(attempt.call or 0, "")
+        return own in self.held_by(attempt) and bool(self.others_in(attempt))
+
 
 @cached
 def conversations(analysis: Analysis) -> Conversations:
@@ -117,7 +163,7 @@ def remembers(analysis: Analysis) -> bool | None:
     alone = [call for call in analysis.control.calls if call.number not in beside]
     if len({seen.prompts[call.number] for call in alone} - {""}) < 2:
         return None
-    return any(seen.others_in(attempt) for call in alone for attempt in call.attempts)
+    return any(seen.mixes_calls(attempt) for call in alone for attempt in call.attempts)
 
 
 @cached
@@ -136,7 +182,8 @@ def replacements(analysis: Analysis) -> list[tuple[Attempt, Attempt]]:
         stage = analysis.control.stage_of(failed, call)
         if call and stage and stage == analysis.control.stage_of(later, call):
             # Within a stage, the template around the prompt may change with the provider.
-            question = prompt_of(call) if prompt_of(call) in question else question
+            prompt = conversations(analysis).prompts[call.number]
+            question = prompt if prompt in question else question
         if question and question in _all_words(later) and analysis.stands_in(later, failed):
             pairs.append((failed, later))
     return pairs

@@ -38,12 +38,22 @@ class OpenCall:
     attempts: list[int] = field(default_factory=list)
     departure: Departure | None = None
 
-    def is_quoted_in(self, request: Request) -> bool:
-        texts = [arg for arg in (*self.args, *self.kwargs.values()) if isinstance(arg, str) and arg]
+    @property
+    def texts(self) -> list[str]:
+        given = (*self.args, *self.kwargs.values())
+        return [each.casefold() for each in given if isinstance(each, str) and each]
+
+    def is_quoted_in(self, request: Request, *, apart_from: "OpenCall | None" = None) -> bool:
+        """A text does not count where it is only a part of a longer one of `apart_from`."""
         if isinstance(request, ServiceRequest):
-            sent = f"{request.path} {request.query} {request.body}"
-            return any(text in sent for text in texts)
-        return any(text in message.content for text in texts for message in request.messages)
+            sent = f"{request.path} {request.query} {request.body}".casefold()
+        else:
+            sent = "\n".join(message.content for message in request.messages).casefold()
+        others = apart_from.texts if apart_from else []
+        return any(
+            sent.count(text) > sum(sent.count(o) * o.count(text) for o in others if o != text)
+            for text in self.texts
+        )
 
 
 class Journal:
@@ -155,7 +165,9 @@ class Journal:
         # This is a worker older than the call that it serves, or a straggler of a finished call.
         candidates = list(self._open_calls.values())
         if request is not None:
-            quoted = [call for call in candidates if call.is_quoted_in(request)]
+            quoted = [
+                call for call in candidates if call.is_quoted_in(request, apart_from=inherited)
+            ]
             if len(quoted) == 1:
                 return quoted[0]
             if not quoted and inherited is not None and inherited.is_quoted_in(request):

@@ -24,7 +24,6 @@ from pytest_llmfault._analysis.conversations import (
 )
 from pytest_llmfault._analysis.marks import mark_of, text_in
 from pytest_llmfault._analysis.provenance import Served, words
-from pytest_llmfault._analysis.results import text_arguments
 from pytest_llmfault._analysis.tiers import inferred_tier
 from pytest_llmfault._analysis.wording import count, describe_failure, describe_trouble, excerpt
 from pytest_llmfault._model.events import Attempt, Call
@@ -38,6 +37,8 @@ _ERROR_WORDS = 6
 _PAUSE = 120
 
 _Calls = defaultdict[Hashable, list[Call[Any]]]
+# The words in which a request holds a prompt, and the line that introduces them.
+_Wording = tuple[str, str]
 
 TURN_DUPLICATED = Rule(
     "turn-duplicated",
@@ -78,23 +79,63 @@ def check(analysis: Analysis) -> Iterator[Breach]:
         yield from _leaks(analysis)
 
 
-def _copies(attempt: Attempt, seen: Conversations) -> Counter[str]:
-    """How often a request holds each prompt in the same words. A reminder has other words."""
+def _wordings(attempt: Attempt, seen: Conversations) -> Counter[_Wording]:
+    """How often a request holds a prompt in each wording."""
     turns = (turn.content for turn in attempt.request.messages if turn.role == "user")
-    pieces: Counter[tuple[str, str]] = Counter()
+    wordings: Counter[_Wording] = Counter()
     for turn in turns:
         held, lines = seen.held_in(turn), turn.splitlines()
         if words(turn) == " ".join(held):
-            pieces.update((each, "") for each in held)
+            wordings.update((each, "") for each in held)
         else:
-            pieces.update(_quotes(lines, seen) or [(turn, "")])
+            wordings.update(_quotes(lines, seen) or [(turn, "")])
+    return wordings
+
+
+def _copies(wordings: Counter[_Wording], seen: Conversations) -> Counter[str]:
+    """How often each prompt is held in the same words. A reminder has other words."""
     copies: Counter[str] = Counter()
-    for (piece, _), times in pieces.items():
-        copies |= Counter(dict.fromkeys(seen.held_in(piece), times))
+    for (text, _), times in wordings.items():
+        copies |= Counter(dict.fromkeys(seen.held_in(text), times))
     return copies
 
 
-def _quotes(lines: list[str], seen: Conversations) -> list[tuple[str, str]]:
+def _users_turns(analysis: Analysis) -> Iterator[tuple[Attempt, Counter[_Wording]]]:
+    """Each request with its wordings, less those in which the application restates a question."""
+    seen = conversations(analysis)
+    reminders: set[_Wording] = set()  # the application's own words, added to a request
+    asked_again: Counter[_Wording] = Counter()  # the user's words, added in answer to a reply
+    latest: dict[int, tuple[Attempt, Counter[_Wording]]] = {}
+    for attempt in analysis.record.attempts:
+        if attempt.call not in seen.prompts or attempt.sdk_retry or is_embedding(attempt):
+            continue
+        wordings = _wordings(attempt, seen)
+        before, had = latest.get(attempt.call, (attempt, Counter()))
+        latest[attempt.call] = attempt, wordings
+        if had and had <= wordings:
+            for wording, times in (wordings - had).items():
+                if seen.prompts[attempt.call] not in seen.held_in(wording[0]):
+                    continue
+                if wording not in had:
+                    reminders.add(wording)
+                elif _responds_to(before, attempt, seen):
+                    asked_again[wording] += times
+        left = wordings - asked_again
+        yield attempt, Counter({each: left[each] for each in left if each not in reminders})
+
+
+def _responds_to(earlier: Attempt, later: Attempt, seen: Conversations) -> bool:
+    """Whether `earlier` got a reply in words, and `later` adds more than the question to it."""
+
+    def other_lines(attempt: Attempt) -> int:
+        lines = (line for turn in attempt.request.messages for line in turn.content.splitlines())
+        return sum(bool(words(line)) and not seen.held_in(line) for line in lines)
+
+    reply = earlier.reply
+    return reply is not None and not reply.tool_calls and other_lines(later) > other_lines(earlier)
+
+
+def _quotes(lines: list[str], seen: Conversations) -> list[_Wording]:
     """The lines that hold a prompt. One that holds nothing else comes with what introduces it."""
     found, before = [], ""
     for line in filter(str.strip, lines):
@@ -110,11 +151,11 @@ def _duplicates(analysis: Analysis) -> Iterator[Breach]:
     for each in analysis.record.calls:
         sent[seen.prompts[each.number]].append(each)
     reported = set()
-    for attempt in analysis.record.attempts:
+    for attempt, wordings in _users_turns(analysis):
         call, cause = analysis.call_of(attempt), analysis.trouble_before(attempt.start_order)
-        if call is None or cause is None or attempt.sdk_retry or is_embedding(attempt):
+        if call is None or cause is None:
             continue
-        for prompt, held in _copies(attempt, seen).items():
+        for prompt, held in _copies(wordings, seen).items():
             times = _begun(sent[prompt], attempt.start_order)
             if (
                 prompt not in reported
@@ -122,7 +163,7 @@ def _duplicates(analysis: Analysis) -> Iterator[Breach]:
                 and held > times * _usual_copies(call, analysis)
             ):
                 reported.add(prompt)
-                text = excerpt(max(text_arguments(sent[prompt][0]), key=len))
+                text = excerpt(seen.prompt_of(sent[prompt][0]))
                 yield TURN_DUPLICATED.broken(
                     (*shown(cause), attempt),
                     expected=f"{text} {count(times, 'time')}, as the user sent it",
@@ -138,7 +179,8 @@ def _usual_copies(call: Call[Any], analysis: Analysis) -> int:
     first = min(samples, key=lambda each: each.number, default=call)
     seen = conversations(healthy)
     attempts = first.attempts if samples else first.attempts[:1]
-    return max([1, *(_copies(each, seen)[seen.prompts[first.number]] for each in attempts)])
+    prompt = seen.prompts[first.number]
+    return max([1, *(_copies(_wordings(each, seen), seen)[prompt] for each in attempts)])
 
 
 def _leaks(analysis: Analysis) -> Iterator[Breach]:
@@ -150,9 +192,7 @@ def _leaks(analysis: Analysis) -> Iterator[Breach]:
             # Embeddings of several calls are often sent as one batch.
             others = set() if is_embedding(attempt) else seen.others_in(attempt)
             cause = analysis.trouble_before(attempt.start_order)
-            # A request for another call's prompt alone may be that call's work, done late.
-            is_mixed = cause and seen.prompts[call.number] in seen.held_by(attempt)
-            if others and (call.number in beside or is_mixed):
+            if others and (call.number in beside or (cause and seen.mixes_calls(attempt))):
                 owner = min(n for n, prompt in seen.prompts.items() if prompt in others)
                 after = f"after {describe_trouble(cause)}, " if cause else ""
                 yield CONTEXT_LEAKED.broken(
@@ -243,7 +283,7 @@ def _lost_turns(call: Call[Any], analysis: Analysis) -> str:
         cause = analysis.trouble_before(last.start_order)
         if not before or not cause or cause.start_order < before.start_order:
             return ""
-        turn = _latest(by_session[_session_of(call)], call)
+        turn = _latest(by_session[seen.session_of(call)], call)
         if not turn or seen.prompts[turn.number] in seen.held_by(last) or seen.others_in(last):
             return ""
         owed = [turn]
@@ -263,7 +303,7 @@ def _answered(analysis: Analysis) -> tuple[_Calls, _Calls]:
         is_ok = call.attempts and call.attempts[-1].outcome == "ok"
         if is_ok and inferred_tier(served, analysis) == "full":
             by_prompt[conversations(analysis).prompts[call.number]].append(call)
-            by_session[_session_of(call)].append(call)
+            by_session[conversations(analysis).session_of(call)].append(call)
     return by_prompt, by_session
 
 
@@ -286,11 +326,6 @@ def _first_reason_to_trim(analysis: Analysis) -> float:
 def _calls_for_a_trim(fault: Fault | None) -> bool:
     """An overflow or a filter does, and so do turns of a tool that the control does not have."""
     return needs_another_request(fault) or has_trait(fault, "repeats_tool_call")
-
-
-def _session_of(call: Call[Any]) -> Hashable:
-    """The function, and its text arguments other than the longest, which is the prompt."""
-    return call.name, *sorted(text_arguments(call), key=len)[:-1]
 
 
 def _may_have_expired(earlier: Call[Any], call: Call[Any], analysis: Analysis) -> bool:
