@@ -1,5 +1,6 @@
 """The epilogue that ends each scenario, and the control that each is compared with."""
 
+import re
 from collections.abc import Sequence
 
 from pytest_llmfault._model.errors import HarnessError
@@ -22,6 +23,9 @@ from pytest_llmfault._verify.runner import Runner
 __tracebackhide__ = True
 
 LONG_PAUSE = Wait(RECOVERY_TIME)
+# A limiter that adapts needs both successes and time to widen again.
+_MORE_CROWDS, _BETWEEN_CROWDS = 5, Wait(600)
+_NUMBERED = re.compile(r"^(?=\d+\. )")
 
 
 def epilogue_for(actions: Sequence[Action], prompts: Sequence[str]) -> tuple[Action, ...]:
@@ -35,7 +39,14 @@ def epilogue_for(actions: Sequence[Action], prompts: Sequence[str]) -> tuple[Act
 
 
 def with_long_pause(actions: tuple[Action, ...]) -> tuple[Action, ...]:
-    return tuple(LONG_PAUSE if action == PAUSE else action for action in actions)
+    """Gives the application longer to recover and, if overlapping calls end it, more of those."""
+    longer = [LONG_PAUSE if action == PAUSE else action for action in actions]
+    if PAUSE in actions and isinstance(crowd := actions[-1], AskTogether):
+        for number in range(1, _MORE_CROWDS + 1):
+            # A cache must not answer. Prompts are numbered only if the application takes any.
+            prompts = (_NUMBERED.sub(str(number), prompt) for prompt in crowd.prompts)
+            longer += (_BETWEEN_CROWDS, AskTogether(tuple(prompts)))
+    return tuple(longer)
 
 
 def without_faults(actions: Sequence[Action]) -> tuple[Action, ...]:

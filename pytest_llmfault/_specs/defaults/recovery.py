@@ -27,6 +27,8 @@ from pytest_llmfault._specs.rules import Breach, Cause, Rule, shown
 RECOVERY_TIME = 7200
 # A half-open breaker may refuse calls that overlap, until so many have succeeded.
 PROBES = 5
+# A limiter that adapts may widen only as calls succeed. It does so within this many calls.
+_CALLS_TO_WIDEN = 20
 
 NO_RECOVERY = Rule(
     "no-recovery",
@@ -43,7 +45,10 @@ RULES = (NO_RECOVERY,)
 
 
 def check(analysis: Analysis, pause: float = RECOVERY_TIME) -> Iterator[Breach]:
-    """Judges the calls that began `pause` seconds or more after the last trouble had ended."""
+    """Judges the calls that began `pause` seconds or more after the last trouble had ended.
+
+    With a shorter pause than the default, a breach only means that recovery is not complete yet.
+    """
     # A tool that fails with no fault may be the very thing that has not recovered.
     troubles = [each for each in analysis.troubles if each.fault or isinstance(each, Attempt)]
     if not troubles:
@@ -56,6 +61,9 @@ def check(analysis: Analysis, pause: float = RECOVERY_TIME) -> Iterator[Breach]:
     alone = [served for served in later if served.call.number not in beside]
     warm = alone[PROBES - 1].call.end_order if len(alone) >= PROBES else inf
     later = [s for s in later if s.call.number not in beside or s.call.start_order > warm]
+    if pause >= RECOVERY_TIME:
+        widening = _while_capacity_may_grow([served.call for served in later])
+        later = [served for served in later if served.call.number not in widening]
     may_stay_away = any(
         isinstance(each, Attempt) and each.fault and each.fault.severity == "permanent"
         for each in troubles
@@ -71,6 +79,25 @@ def check(analysis: Analysis, pause: float = RECOVERY_TIME) -> Iterator[Breach]:
             call=call,
             site=analysis.record.raised_at(call.error),
         )
+
+
+def _while_capacity_may_grow(calls: Sequence[Call[Any]]) -> set[int]:
+    """The numbers of the calls that begin together, before capacity is seen to stand still."""
+    crowds = _crowds(calls)
+    if crowds:
+        first, last = crowds[0], crowds[-1]
+        between = sum(first[0].number <= call.number < last[0].number for call in calls)
+        is_wider = _at_once(last) > _at_once(first)
+        if between >= _CALLS_TO_WIDEN and not is_wider and not _gets_faster(crowds):
+            crowds.pop()
+    return {call.number for crowd in crowds for call in crowd}
+
+
+def _gets_faster(crowds: Sequence[Sequence[Call[Any]]]) -> bool:
+    """Whether like crowds take ever less time, as when a limiter shortens its pauses."""
+    alike = (crowd for crowd in crowds if _sent(crowd) == _sent(crowds[-1]))
+    times = [round(max(call.duration for call in crowd), 6) for crowd in alike]
+    return times[-1] < times[0] and times == sorted(times, reverse=True)
 
 
 def _degraded(later: Sequence[Served], analysis: Analysis) -> Iterator[tuple[Call[Any], str]]:
@@ -169,8 +196,10 @@ def _narrowed(later: Sequence[Served], analysis: Analysis) -> Iterator[tuple[Cal
 
 def _crowds(calls: Sequence[Call[Any]]) -> list[list[Call[Any]]]:
     by_start: dict[float, list[Call[Any]]] = defaultdict(list)
+    beside = overlapping(calls)
     for call in calls:
-        by_start[call.started] += [call] if call.duration else []
+        if call.number in beside:
+            by_start[call.started].append(call)
     return [group for group in by_start.values() if len(group) > 1]
 
 
