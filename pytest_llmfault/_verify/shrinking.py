@@ -10,11 +10,13 @@ from pytest_llmfault._model.scenarios import (
     Action,
     Ask,
     AskTogether,
+    Cancel,
     Inject,
     Outage,
     Scenario,
     Wait,
 )
+from pytest_llmfault._specs.defaults.aftermath import after_leaving
 from pytest_llmfault._verify.controls import prompts_of
 
 __tracebackhide__ = True
@@ -50,12 +52,15 @@ def size(scenario: Scenario) -> Size:
 
 async def shrink(scenario: Scenario, still_fails: Callable[[Scenario], Awaitable[bool]]) -> None:
     """Offers `still_fails` ever smaller scenarios, until none is left that it accepts."""
+    scenario = await _completed(scenario, still_fails)
     tried = {scenario}
 
     async def adopt(actions: tuple[Action, ...], seed: int | None = None) -> bool:
         nonlocal scenario
         candidate = replace(scenario, actions=actions, seed=scenario.seed if seed is None else seed)
         if candidate in tried or len(tried) > _MOST_TRIES or size(candidate) >= size(scenario):
+            return False
+        if _stops_at_a_cancel(actions) and not _stops_at_a_cancel(scenario.actions):
             return False
         tried.add(candidate)
         if await still_fails(candidate):
@@ -77,6 +82,27 @@ async def shrink(scenario: Scenario, still_fails: Callable[[Scenario], Awaitable
                 if not await _any(adopt((*head, each, *tail)) for each in _simpler(action)):
                     break
         await adopt(scenario.actions, seed=0)
+
+
+async def _completed(
+    scenario: Scenario, still_fails: Callable[[Scenario], Awaitable[bool]]
+) -> Scenario:
+    """A drawn scenario may stop at a call that is cancelled."""
+    if not _stops_at_a_cancel(scenario.actions):
+        return scenario
+    last = [prompt for action in scenario.actions for prompt in prompts_of(action)][-1]
+    longer = replace(scenario, actions=(*scenario.actions, *after_leaving(Ask(last))))
+    return longer if await still_fails(longer) else scenario
+
+
+def _stops_at_a_cancel(actions: tuple[Action, ...]) -> bool:
+    """Whether the last call that is cancelled lacks the wait or the call of `after_leaving`."""
+    cancels = [index for index, action in enumerate(actions) if isinstance(action, Cancel)]
+    later = actions[cancels[-1] :] if cancels else ()
+    calls = [index for index, action in enumerate(later) if prompts_of(action)]
+    if not calls:
+        return False
+    return len(calls) == 1 or not any(isinstance(action, Wait) for action in later[calls[0] :])
 
 
 def _around(

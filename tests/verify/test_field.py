@@ -55,8 +55,14 @@ FOUND = {
     "tool_error_ends_run": "tools-failure-not-fed-back",
     "unbounded_tool_loop": "endless-loop",
 }
-# Its job is meant to outlive the call, and work in the background is a warning all the same.
-WARNED = {"refused_batch_requeued": ["cancel-ignored"]}
+XFAIL = {
+    "refused_batch_requeued": pytest.mark.xfail(
+        reason="cancel-ignored warns of a job that is meant to outlive its call, since every"
+        " healthy call waits for that job, as it would for one that it forgot to cancel",
+        raises=AssertionError,
+        strict=True,
+    )
+}
 
 
 def broken(llmfault, name, *, buggy):
@@ -71,9 +77,9 @@ def broken(llmfault, name, *, buggy):
     return []
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", [pytest.param(n, marks=XFAIL.get(n, ())) for n in CASES])
 def test_the_fixed_form_passes(llmfault, name):
-    assert broken(llmfault, name, buggy=False) == WARNED.get(name, [])
+    assert broken(llmfault, name, buggy=False) == []
 
 
 @pytest.mark.parametrize("name", FOUND)

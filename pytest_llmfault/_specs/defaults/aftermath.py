@@ -10,6 +10,7 @@ from pytest_llmfault._model.faults import Fault
 from pytest_llmfault._model.scenarios import (
     Action,
     AppProfile,
+    Ask,
     AskTogether,
     Cancel,
     Endpoint,
@@ -22,7 +23,7 @@ from pytest_llmfault._model.scenarios import (
 )
 from pytest_llmfault._model.targets import TOOL
 from pytest_llmfault._specs.defaults.recovery import PROBES
-from pytest_llmfault._specs.spec import DOWN, PAUSE, SLOW
+from pytest_llmfault._specs.spec import DOWN, PAUSE, SETTLE, SLOW
 
 # One fault stands for each way in which a request can fail, since each takes its own path
 # through the application's handlers.
@@ -57,11 +58,21 @@ def aftermath_scenarios(profile: AppProfile) -> Iterator[Scenario]:
         yield scenario_for("a tool that fails or hangs", *trouble, profile.ask)
     for trouble in _after_a_tool(profile):
         yield scenario_for("a request that fails after a tool", *trouble, profile.ask)
-    for wait in _waits(profile) if profile.can_cancel else ():
-        yield scenario_for("a caller who leaves", *wait, _LEAVE, profile.ask)
-    if profile.can_cancel:  # this closes a generator at its first item
-        yield scenario_for("a caller who leaves", SLOW, Cancel(0), profile.ask)
+    if profile.can_cancel:
+        # The last of these closes a generator at its first item.
+        for leaving in (*((*wait, _LEAVE) for wait in _waits(profile)), (SLOW, Cancel(0))):
+            actions = *leaving, profile.ask, *after_leaving(profile.ask)
+            yield scenario_for("a caller who leaves", *actions)
     yield from _many_failures(profile)
+
+
+def after_leaving(ask: Ask) -> tuple[Action, ...]:
+    """What must follow a cancelled call, for a reproduction to tell the bug from its fix.
+
+    Work that the call left running shows only if time passes. Once it is fixed, the call may stop
+    before its first request, and `check` fails if no call has sent any.
+    """
+    return SETTLE, Heal(), ask
 
 
 def _at_each_request(

@@ -1,11 +1,11 @@
 """The default rule on calls whose caller went away."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any
 
-from pytest_llmfault._analysis import Analysis
-from pytest_llmfault._analysis.attempts import end_of
+from pytest_llmfault._analysis import Analysis, cached
+from pytest_llmfault._analysis.attempts import destination_of, end_of
 from pytest_llmfault._analysis.tools import describe_run
 from pytest_llmfault._analysis.wording import seconds
 from pytest_llmfault._model.events import Attempt, Call, Departure, ToolRun
@@ -78,14 +78,35 @@ def _judge(
         return broken(defiant[0], "it went on, and started {} at {}", "error")
     if own:
         return broken(own[0], "it started {} at {}, before it ended", "warning")
-    if later:
-        return broken(later[0], "it ended, but started {} in the background at {}", "warning")
+    if strays := [each for each in later if _job_of(each) not in _background_jobs(analysis)]:
+        return broken(strays[0], "it ended, but started {} in the background at {}", "warning")
     # Nothing can stop a thread, and a tool is often best left to finish.
     for attempt in call.attempts:
+        if _job_of(attempt) in _background_jobs(analysis):
+            continue
         is_read = attempt.number in departure.awaited
         if is_read and end_of(attempt).time > call.ended + analysis.tolerance:
             return broken(attempt, "it ended, but {} went on in a task of its own", "warning")
     return None
+
+
+@cached
+def _background_jobs(analysis: Analysis) -> set[Hashable]:
+    """The work that outlives a healthy call too, and so is not done for the caller."""
+    healthy = analysis.control.record
+    ends = {call.number: call.end_order for call in analysis.control.calls}
+    everything: tuple[_Work, ...] = (*healthy.all_attempts, *healthy.tool_runs)
+    return {
+        _job_of(each)
+        for each in everything
+        if each.call in ends and end_of(each).order > ends[each.call]
+    }
+
+
+def _job_of(work: _Work) -> Hashable:
+    if isinstance(work, ToolRun):
+        return work.name
+    return destination_of(work), work.site
 
 
 def _named(work: _Work) -> str:
