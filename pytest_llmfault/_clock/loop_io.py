@@ -3,6 +3,7 @@
 import asyncio
 import selectors
 from collections.abc import Callable, Iterator
+from functools import cache
 from typing import Any
 
 from .awaiting import has_main_task
@@ -99,8 +100,9 @@ class RealIO:
                 traffic.silent_at = self._now()
 
     def _find_channels(self) -> Iterator[Channel]:
+        main_task_sleeps = cache(self._main_task_sleeps)
         for process in self._processes:
-            yield Channel([process], self._traffic.get(process), self._main_task_sleeps)
+            yield Channel([process], self._traffic.get(process), main_task_sleeps)
         transports = self._open_transports()
         for key in self._loop._selector.get_map().values():
             handles = [handle for handle in key.data if handle is not None]
@@ -112,9 +114,9 @@ class RealIO:
             if key.events & selectors.EVENT_WRITE:  # It is still connecting or sending.
                 traffic = Traffic(self._now())
             handlers = [(handle._callback, handle._args) for handle in handles]
-            yield Channel(handlers, traffic, self._main_task_sleeps, _addresses(transport))
+            yield Channel(handlers, traffic, main_task_sleeps, _addresses(transport))
         for paused in transports.values():
-            yield Channel([], None, self._main_task_sleeps, _addresses(paused))
+            yield Channel([], None, main_task_sleeps, _addresses(paused))
 
     def _open_transports(self) -> dict[int, asyncio.BaseTransport]:
         return {fd: each for fd, each in self._loop._transports.items() if not each.is_closing()}

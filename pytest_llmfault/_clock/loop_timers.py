@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from weakref import WeakSet, ref
 
 from . import alarms, inspection, waits
-from .awaiting import has_main_task, woken_by
+from .awaiting import Future, has_main_task, woken_by
 from .base import ENDED, NS, Aborted, Stack, to_ns
 from .channels import Channel, Timeout
 from .loop_io import RealIO
@@ -230,8 +230,11 @@ class LoopTimers:
     def channels(self) -> list[Channel]:
         return self.io.channels()
 
+    def sleepers(self) -> set[Future]:
+        return woken_by(future for future in self._sleeps() if not future.done())
+
     def main_task_sleeps(self) -> bool:
-        return has_main_task(woken_by(future for future in self._sleeps() if not future.done()))
+        return has_main_task(self.sleepers())
 
     def expects_io(self) -> bool:
         return self.io.expects_answer()

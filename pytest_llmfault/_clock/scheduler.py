@@ -21,6 +21,7 @@ from typing import Any, NamedTuple, Protocol
 from weakref import WeakKeyDictionary, WeakSet
 
 from . import inspection
+from .awaiting import Future
 from .base import ENDED, NS, Aborted, Stack, Stuck, divide_up, real_acquire
 from .channels import Channel, Channels, Timeout
 from .frames import top_frames
@@ -82,8 +83,11 @@ class EventLoop(Protocol):
     def channels(self) -> list[Channel]:
         """Its connections, pipes and subprocesses."""
 
+    def sleepers(self) -> set[Future]:
+        """The tasks that await a sleep or the provider, however indirectly."""
+
     def main_task_sleeps(self) -> bool:
-        """Whether the task for which it runs awaits a sleep or the provider."""
+        """Whether the task for which it runs is among the sleepers."""
 
     def expects_io(self) -> bool:
         """Whether a socket or a subprocess has yet to answer."""
@@ -160,6 +164,16 @@ class Waiter:
         if self.is_sleep:
             return []
         return [Timeout(None, self.started, self.since + (self.deadline - self.started) / NS)]
+
+
+def _have_recent_io(loops: list[EventLoop], due: list[Timeout]) -> bool:
+    """Whether to give I/O some more time, in case it is awaited in a way that cannot be seen."""
+    if not any(loop.holds(is_sleep=False) for loop in loops):
+        return False
+    # A timeout that cuts a simulated wait short is as harmless to I/O as the end of a sleep.
+    sleepers = {task for loop in loops for task in loop.sleepers()} if due else set()
+    is_sleep = all(timeout.task in sleepers for timeout in due)
+    return any(loop.holds(is_sleep=is_sleep) for loop in loops)
 
 
 class Scheduler:
@@ -357,19 +371,16 @@ class Scheduler:
         loops = [w.loop for w in self.io_waiters if w.loop]
         if not loops:
             return False
+        due = [timeout for each in self.due_with(waiter) for timeout in each.timeouts()]
         # Sleeps may have used up most of a timeout in no real time, so it counts from its start.
         now = real_monotonic()
-        early = [t for w in self.due_with(waiter) for t in w.timeouts() if t.real_expiry > now]
-        if early and any(loop.holds(is_sleep=False) for loop in loops):
-            return True
+        early = [timeout for timeout in due if timeout.real_expiry > now]
         channels, is_slow = self._channels(), self.provider_waits > 0
         if any(channels.are_bounded_by(timeout, provider_waits=is_slow) for timeout in early):
             return True
         if not self.is_overdue(waiter, at_least=0) and self._keeps_real_pace(loops, channels):
             return True
-        return not self.is_overdue(waiter) and any(
-            loop.holds(is_sleep=waiter.is_sleep) for loop in loops
-        )
+        return bool(early or not self.is_overdue(waiter)) and _have_recent_io(loops, due)
 
     def _channels(self) -> Channels:
         return Channels(each for w in self.io_waiters if w.loop for each in w.loop.channels())

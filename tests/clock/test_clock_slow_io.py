@@ -252,6 +252,19 @@ def test_an_idle_connection_holds_no_other_timeout(clock, serve, listener, wait)
     assert clock.now == DAY
 
 
+def test_a_write_that_needs_no_answer_holds_no_timeout_of_the_provider(clock, serve, monkeypatch):
+    for name in "_BEFORE_TIMEOUT_OF_PROVIDER", "_BEFORE_TIMEOUT":
+        monkeypatch.setattr(loop_io, name, (DAY, DAY))
+
+    async def main():
+        async with connected(serve()):
+            await asyncio.wait_for(clock.await_(2 * DAY), DAY)
+
+    with pytest.raises(TimeoutError):
+        asyncio.run(main())
+    assert clock.now == DAY
+
+
 def test_a_listener_that_never_heard_anything_holds_no_timeout(clock, serve):
     async def main():
         address = serve(speaks_first=True)
