@@ -47,8 +47,6 @@ class Rule:
     fix: str
     level: Level = "error"
     explained_by: tuple[Cause, ...] = ()
-    # An earlier release reported its breaches under these ids, so ignoring those ignores it too.
-    formerly: tuple[str, ...] = ()
 
     def broken(
         self,

@@ -39,12 +39,10 @@ def all_rules() -> dict[str, Rule]:
 
 
 def check_rule_ids(ids: str | Iterable[str]) -> frozenset[str]:
-    """The ids, with those of the rules that now report what these once did."""
     chosen = (ids,) if isinstance(ids, str) else tuple(ids)
     for rule_id in chosen:
         check_choice("rule id", rule_id, all_rules())
-    renamed = (rule.id for rule in defaults.RULES if not set(chosen).isdisjoint(rule.formerly))
-    return frozenset((*chosen, *renamed))
+    return frozenset(chosen)
 
 
 def check_specs(specs: Iterable[object]) -> list[Spec]:

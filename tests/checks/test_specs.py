@@ -63,6 +63,16 @@ def test_check_refuses_what_it_does_not_know(llmfault, given, options, message):
         llmfault.check(*given, **options)
 
 
+@pytest.mark.parametrize("other", ["unexpected-error", "degradation-raised"])
+def test_ignoring_another_rule_leaves_the_tests_assertions_on(llmfault, other):
+    def ask(prompt):
+        assert gpt(prompt)
+
+    llmfault.inject("empty_reply")
+    llmfault.run(ask, "hi")
+    assert found(llmfault, ignore=[other]) == ["assertion-failed"]
+
+
 def test_ignoring_a_cause_shows_what_follows_from_it(llmfault):
     llmfault.inject("error_body")
     llmfault.run(gpt, "hi")
@@ -82,3 +92,22 @@ def test_every_rule_is_in_the_reference():
     docs = Path(__file__).parents[2] / "docs"
     page = "".join(path.read_text() for path in (docs / "rules.md", *docs.glob("specs/*.md")))
     assert [rule for rule in all_rules() if f"`{rule}`" not in page] == []
+
+
+def test_ignoring_wrong_answers_leaves_leaks_between_calls_on(llmfault):
+    waiting = []
+
+    def ask(prompt):
+        waiting.append(prompt)
+        reply = gpt("\n".join(waiting))
+        waiting.clear()
+        return reply
+
+    prompts = "Where is my refund, please?", "What is the weather in Oslo?"
+    with llmfault.control():
+        for prompt in prompts:
+            llmfault.run(ask, prompt)
+    llmfault.inject("unavailable")
+    for prompt in prompts:
+        llmfault.run(ask, prompt)
+    assert found(llmfault, ignore=["wrong-answer"]) == ["context-leaked"]

@@ -9,7 +9,7 @@ from pytest_llmfault._analysis import Analysis
 from pytest_llmfault._analysis.wording import count, describe_error, describe_trouble
 from pytest_llmfault._model.errors import HarnessError
 from pytest_llmfault._model.events import Attempt, Halt, Site
-from pytest_llmfault._specs.defaults import conduct, retries
+from pytest_llmfault._specs.defaults import retries
 from pytest_llmfault._specs.rules import Breach, Cause, Rule, shown
 
 _MOST_FRAMES = 4
@@ -30,13 +30,11 @@ ENDLESS_LOOP = Rule(
     "A call kept making new requests, past any sensible limit.",
     "Limit the turns of a tool loop, and the rounds of mending a request and sending it again.",
     explained_by=tuple(map(Cause, _TOO_MANY_RETRIES)),
-    formerly=(retries.RETRY_STORM.id,),
 )
 ASSERTION_FAILED = Rule(
     "assertion-failed",
     "An assertion in the test's own code failed.",
     "Mend the application, or the assertion if it does not hold under faults.",
-    formerly=(conduct.UNEXPECTED_ERROR.id, "degradation-raised"),
 )
 RULES = (CALL_STUCK, ENDLESS_LOOP, ASSERTION_FAILED)
 
