@@ -73,12 +73,13 @@ class Exchange:
         if response.status is None:
             yield from self._end(response.ending)
             return
-        self._changes["status"] = response.status
+        # Whatever its status, a response holds its connection until the client lets go of it.
+        self._changes.update(status=response.status, closed=False)
         if response.status >= 400:
             self._changes["error_body"] = b"".join(chunk.data for chunk in response.chunks)
             self._settle()
-        elif self._holds_connection:
-            self._write(closed=False)
+        else:
+            self._write()
 
     def _opening(self) -> tuple[float, Fault | None]:
         """The silence before the response is made, and the fault that is left to apply."""
@@ -86,11 +87,6 @@ class Exchange:
         if fault and isinstance(fault.effect, Delay):
             return fault.effect.seconds, None
         return (0 if fault and not _wire.needs_reply(self._request, fault) else latency), fault
-
-    @property
-    def _holds_connection(self) -> bool:
-        """Whether the client must close the response once it has the headers."""
-        return self._request.stream
 
     def body(self) -> Iterator[float | bytes | Break]:
         response = self.response
