@@ -1,12 +1,23 @@
-"""Where each framework's tool object keeps the code that it runs.
+"""Where each framework's tool object keeps the code that it runs, and what it passes to that code.
 
-That is beneath the framework's validation, error handling and timeout, so they all stay in play.
+The code lies beneath the framework's validation, error handling and timeout, so they stay in play.
 No framework is imported here: one whose object we are given has been imported already.
 """
 
 import sys
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
+
+# The classes of what a framework passes beside the model's arguments, or of its annotation.
+_INJECTED = (
+    ("agents", "RunContextWrapper"),
+    ("langchain_core.callbacks.base", "BaseCallbackManager"),
+    ("langchain_core.callbacks.manager", "BaseRunManager"),
+    ("langchain_core.runnables.config", "RunnableConfig"),
+    ("langchain_core.tools.base", "InjectedToolArg"),
+    ("langgraph.prebuilt", "ToolRuntime"),
+    ("pydantic_ai", "RunContext"),
+)
 
 
 class Slot(NamedTuple):
@@ -22,6 +33,17 @@ def slots_of(tool: object) -> list[Slot]:
         if isinstance(tool, getattr(sys.modules.get(module), name, ())):
             return find(tool)
     return []
+
+
+def is_injected(value: object, annotation: object = None) -> bool:
+    """Whether an argument comes from a framework, and not from the model."""
+    known = [getattr(sys.modules.get(module), name, None) for module, name in _INJECTED]
+    # The arguments of an annotation are those of a union, or the marks in `Annotated`.
+    for each in (value, annotation, *get_args(annotation)):
+        cls: Any = each if issubclass(type(each), type) else type(each)
+        if any(base in known for base in cls.__mro__):
+            return True
+    return False
 
 
 def _langchain(tool: Any) -> list[Slot]:

@@ -5,24 +5,18 @@ A wrapper reports to whichever harness is active when it is called, and to none 
 
 import functools
 import inspect
-import re
 from collections.abc import AsyncGenerator, Callable, Generator, Iterator, Mapping
 from contextlib import aclosing, contextmanager, suppress
 from contextvars import ContextVar
-from types import CellType, FunctionType, MethodType
-from typing import Any
+from types import CellType, FunctionType, MethodType, SimpleNamespace
+from typing import Any, get_type_hints
 
 from pytest_llmfault._model.tools import Function, Watch
 from pytest_llmfault._provider.tool_runs import ToolExchange, running_tool
+from pytest_llmfault._simulation.tools.frameworks import is_injected
 from pytest_llmfault._transports.patches import active_provider
 
 __tracebackhide__ = True
-
-# What a framework passes beside the model's arguments, by the name of its type.
-_INJECTED = re.compile(
-    r"RunContext|ToolContext|ToolRuntime|RunnableConfig|Injected|CallbackManager"
-)
-_IMPLICIT = ("self", "cls", "run_manager", "callbacks")
 
 _enclosing: ContextVar[ToolExchange | None] = ContextVar("llmfault_tool", default=None)
 
@@ -41,12 +35,13 @@ def _rebuilt(function: Function, name: str, preset: Mapping[str, Any]) -> Functi
     """
     if isinstance(function, functools.partial):
         given = _named(function.func, function.args, function.keywords) or {}
-        inner = _rebuilt(function.func, name, given)
+        inner = _rebuilt(function.func, name, {**preset, **given})
         partial = functools.partial(inner, *function.args, **function.keywords)
         vars(partial).update(vars(function))
         return partial
     if isinstance(function, MethodType):
-        return MethodType(_rebuilt(function.__func__, name, preset), function.__self__)
+        given = _named(function.__func__, (function.__self__,), {}) or {}
+        return MethodType(_rebuilt(function.__func__, name, {**preset, **given}), function.__self__)
     if isinstance(function, FunctionType):
         cells = function.__closure__ or ()
         if decorated := getattr(function, "__wrapped__", None):
@@ -78,7 +73,7 @@ def _with_closure(function: FunctionType, closure: tuple[CellType, ...]) -> Func
 
 
 def _named(function: Function, args: Any, kwargs: Mapping[str, Any]) -> dict[str, Any] | None:
-    """The arguments by name, less those that a framework adds. None if they do not fit."""
+    """The arguments by name, less those that Python or a framework adds. None if they misfit."""
     try:
         signature = inspect.signature(function)
         bound = signature.bind_partial(*args, **kwargs).arguments
@@ -87,13 +82,33 @@ def _named(function: Function, args: Any, kwargs: Mapping[str, Any]) -> dict[str
     except TypeError:
         return None
     named: dict[str, Any] = {}
-    for name, value in bound.items():
+    for position, (name, value) in enumerate(bound.items()):
         parameter = signature.parameters[name]
         if parameter.kind is parameter.VAR_KEYWORD:
-            named |= value
-        elif not _INJECTED.search(f"{parameter.annotation} {type(value).__name__}"):
+            named |= {key: each for key, each in value.items() if not is_injected(each)}
+        elif position == 0 and args and _is_method_of(function, value):
+            continue
+        elif not is_injected(value, _annotation_of(parameter, function)):
             named[name] = value
-    return {name: value for name, value in named.items() if name not in _IMPLICIT}
+    return named
+
+
+def _is_method_of(function: Function, value: object) -> bool:
+    """Whether the function was defined in the class of `value`, or in `value` if it is a class."""
+    defined_in = getattr(function, "__qualname__", "").rpartition(".")[0]
+    cls: Any = value if issubclass(type(value), type) else type(value)
+    return any(base.__qualname__ == defined_in for base in cls.__mro__)
+
+
+def _annotation_of(parameter: inspect.Parameter, function: Function) -> object:
+    """Resolves one annotation by itself, since another may name what only a type checker sees."""
+    if not isinstance(parameter.annotation, str):
+        return parameter.annotation
+    holder = SimpleNamespace(__annotations__={parameter.name: parameter.annotation})
+    scope = getattr(inspect.unwrap(function), "__globals__", {})
+    with suppress(Exception):
+        return get_type_hints(holder, scope, include_extras=True)[parameter.name]
+    return None
 
 
 class _Runs:

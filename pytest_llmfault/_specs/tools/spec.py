@@ -317,6 +317,9 @@ class _Judge:
                 yield rules.SIDE_EFFECT_REPEATED.broken_by(use, run, expected, observed)
             elif had_trouble:
                 yield "runs a tool once"
+            elif any(use.turn and len(tool_calls_of(use.turn)) > 1 for use, _ in works):
+                # A loop over several calls can repeat one of them with no fault at all.
+                yield "runs each of a reply's tool calls once"
 
 
 def _holds_result(attempt: Attempt, run: ToolRun) -> bool:
