@@ -5,18 +5,20 @@ A handler would not do: it misses loggers that do not propagate, and it silences
 """
 
 import logging
-import re
+import os
+import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from functools import partial
+from functools import lru_cache, partial
 from types import ModuleType
 from typing import Any
 
+from pytest_llmfault._provider.owners import package_of
 from pytest_llmfault._safety.showing import message_of, show
 from pytest_llmfault._transports.patches import active_provider, before, installed
 
 # What the SDKs and what lies beneath them say is not the application's record of an event.
-_PLUMBING = re.compile(r"(http(x|core)2?|asyncio|vcr|urllib3|anthropic)(\.|$)|openai(\._|$)")
+_BENEATH_THE_SDKS = ("asyncio", "httpcore", "httpcore2", "httpx", "httpx2", "urllib3", "vcr")
 _STANDARD_FIELDS = {*vars(logging.makeLogRecord({})), "message", "asctime"}
 _STRUCTLOG_LEVELS = {"exception": "ERROR", "err": "ERROR", "failure": "ERROR", "msg": "INFO"}
 
@@ -29,14 +31,23 @@ def install_structlog(structlog: ModuleType) -> None:
     installed.wrap(structlog.BoundLoggerBase, "_process_event", partial(_copying_events, structlog))
 
 
+@lru_cache(maxsize=1024)
+def _is_in_or_beneath_an_sdk(file: str) -> bool:
+    package = package_of(file)
+    if package and package[0] == "sdk":
+        return True
+    modules = (sys.modules.get(name) for name in _BENEATH_THE_SDKS)
+    folders = (folder for module in modules for folder in getattr(module, "__path__", ()))
+    return any(file.startswith(folder + os.sep) for folder in folders)
+
+
 def _copy_record(logger: logging.Logger, record: logging.LogRecord) -> None:
-    if _PLUMBING.match(record.name):
+    # The file tells who wrote a record. An application may use any logger, even an SDK's.
+    if _is_in_or_beneath_an_sdk(str(record.pathname)):
         return
     fields = {k: v for k, v in vars(record).items() if k not in _STANDARD_FIELDS}
     message: Any = record.msg
-    if issubclass(
-        type(record.msg), dict
-    ):  # structlog passes its event on to a formatter like this.
+    if issubclass(type(message), dict):  # structlog passes its event on to a formatter like this.
         fields = dict(dict.items(message))
         message = fields.pop("event", "")
     else:

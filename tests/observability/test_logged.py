@@ -90,7 +90,6 @@ def test_a_record_satisfies_the_spec_and_shows_once_on_the_timeline(llmfault, ru
     [
         lambda: None,
         lambda: structlog.get_logger().info("too quiet"),
-        lambda: logging.getLogger("httpx").warning("not the application's"),
     ],
 )
 def test_silence_is_found(llmfault, rule, report):
