@@ -18,6 +18,7 @@ from pytest_llmfault._analysis.attempts import (
     start_of,
     triggers,
 )
+from pytest_llmfault._analysis.results import was_cut_short
 from pytest_llmfault._analysis.steps import Leg
 from pytest_llmfault._model.events import Attempt, Call
 from pytest_llmfault._model.faults import has_trait
@@ -137,7 +138,7 @@ def _traffic(
             continue
         tally: Tally = "either"
         # A call that is cancelled while it waits to retry never tells the breaker of its failure.
-        was_cut_off = last is leg.last and call is not None and call.departure is not None
+        was_cut_off = last is leg.last and call is not None and was_cut_short(call)
         if let_go == end and not in_background:
             if last.outcome == "ok":
                 tally = "success"
@@ -218,6 +219,8 @@ def _refusals(
         others = [a for a in call.attempts if destination_of(a) not in before]
         fallbacks = [a for a in others if destination_of(a) in after]
         instead = next(iter(fallbacks or others), None)
+        if was_cut_short(call) and not fallbacks:
+            continue  # the call may have been on its way to the target
         if earlier and not _leads_on(earlier[-1], known_to_lead):
             continue  # the call never got as far as the target
         if instead and destination_of(instead) not in after and instead.outcome != "ok":

@@ -28,16 +28,26 @@ def was_aborted(call: Call[Any]) -> bool:
     return call.departure is not None or not isinstance(call.error, Exception | None)
 
 
+def was_cut_short(call: Call[Any]) -> bool:
+    """Whether the call was aborted, or cancelled by its own deadline, as `asyncio.timeout` does."""
+    is_timeout = isinstance(call.error, TimeoutError)
+    cause = call.error.__context__ if call.error and is_timeout else None
+    return was_aborted(call) or not isinstance(cause, Exception | None)
+
+
 def read_result(call: Call[Any], answer: Callable[[Any], object] | None) -> Result:
     if answer is not None and not has_failed(call):
         return Result(_strings(leaves(answer(call.returned))), is_text=True)
+    return Result(_strings(call.snapshot.leaves), is_plain_text(call))
+
+
+def is_plain_text(call: Call[Any]) -> bool:
+    """Whether the result is a string, a list of strings, or a response whose body is text."""
     found, value = call.snapshot.leaves, call.snapshot.copy
     if call.snapshot.status:
-        is_text = [leaf.path for leaf in found if isinstance(leaf.value, str)] == [""]
-    else:
-        items = value if type(value) is list else [value]
-        is_text = all(issubclass(type(item), str) for item in items)
-    return Result(_strings(found), is_text)
+        return [leaf.path for leaf in found if isinstance(leaf.value, str)] == [""]
+    items = value if type(value) is list else [value]
+    return all(issubclass(type(item), str) for item in items)
 
 
 def _strings(found: Iterable[Leaf]) -> tuple[str, ...]:

@@ -14,6 +14,7 @@ from pytest_llmfault._analysis.breakers import (
     neighbours,
     route_around,
 )
+from pytest_llmfault._analysis.results import was_cut_short
 from pytest_llmfault._analysis.wording import count, describe_failure, seconds
 from pytest_llmfault._model.events import Attempt
 from pytest_llmfault._model.scenarios import (
@@ -212,7 +213,7 @@ class Breaker(Spec):
             if not route or call.attempts or any(each.provider in failed for each in route):
                 continue
             is_open = seen.may_refuse_between(call.start_order, call.end_order)
-            if is_open and analysis.provenance.is_new(call):
+            if is_open and analysis.provenance.is_new(call) and not was_cut_short(call):
                 yield rules.BLOCKS_OTHERS.broken(
                     self._evidence(seen),
                     expected=f"a request to {destination_of(route[0])}, which has never failed",
