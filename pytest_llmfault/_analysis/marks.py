@@ -1,6 +1,5 @@
 """Whether a result tells its caller that something is amiss, by anything beside its text."""
 
-import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from typing import Literal
@@ -13,23 +12,18 @@ from pytest_llmfault._model.values import Leaf, Member, Vector
 
 Mark = Literal["marked", "maybe", "unmarked"]
 
-# With no control to compare with, the field names that 0.1.0 knew still count, so that the tests
-# which relied on them keep passing. They can only excuse a result or point to its text.
-_TEXT = re.compile(r"(\w+_)?(text|content|answer|reply|output|summary)")
-_FLAW = re.compile(
-    r"partial|truncat|incomplete|cut.?off|interrupt|degraded|error|fail|filter|refus"
-    r"|^length$|max_(output_)?tokens",
-    re.IGNORECASE,
-)
-_SOUND = re.compile(r"(is_)?(complete|completed|whole|finished|done|final|ok|success)|\w+_reason")
-_STATUS = re.compile(r"(\w+_)?(status|state|reason|tier|quality|type|kind|event)")
+
+def is_readable(served: Served, analysis: Analysis) -> bool:
+    """Whether it is known where the result holds its reply. Only a control or `answer=` can say."""
+    is_plain = served.result.is_text or served.call.value is None
+    return is_plain or bool(analysis.samples(served.call))
 
 
 def mark_of(served: Served, analysis: Analysis) -> Mark:
     samples = analysis.samples(served.call)
     if not samples:
-        return _by_names(served.call.snapshot.leaves)
-    texts = _text_paths(samples) | _text_paths([served])
+        return _without_control(served)
+    texts = text_paths(samples) | text_paths([served])
     own, usual = _fields(served, texts), [_fields(sample, texts) for sample in samples]
     marks = set()
     for path in own.keys() | usual[0].keys():
@@ -39,6 +33,19 @@ def mark_of(served: Served, analysis: Analysis) -> Mark:
             continue
         marks.add(_difference(values, healthy))
     return "marked" if "marked" in marks else "maybe" if "maybe" in marks else "unmarked"
+
+
+def _without_control(served: Served) -> Mark:
+    """Goes by the types of the values, since nothing shows what they are in a healthy call."""
+    values = [leaf.value for leaf in served.call.snapshot.leaves]
+    if any(isinstance(value, type) and issubclass(value, BaseException) for value in values):
+        return "marked"
+    if not served.result.is_text:
+        return "unmarked"  # as far as can be told of a result that is not readable
+    has_flag = any(isinstance(value, bool | Member) for value in values)
+    # The events of a stream may differ in their type, and the last one may report an error.
+    varies = any(len(each) > 1 for each in _fields(served, text_paths([served])).values())
+    return "maybe" if has_flag or varies else "unmarked"
 
 
 def _difference(values: set[Hashable], healthy: list[set[Hashable]]) -> Mark:
@@ -73,42 +80,54 @@ def _fields(served: Served, texts: set[str]) -> dict[str, set[Hashable]]:
     return fields
 
 
-def _text_paths(results: Iterable[Served]) -> set[str]:
+def text_paths(results: Iterable[Served]) -> set[str]:
     """Where the results hold a reply."""
     paths = set()
     for served in results:
         replies = [squeeze(text_of(source)) for source in (*served.fresh, *served.reused)]
+        whole = {*replies, *(squeeze(text_of(attempt)) for attempt in served.call.attempts)} - {""}
         for path, value in served.call.snapshot.leaves:
-            text = squeeze(value) if isinstance(value, str) else ""
-            is_reply = text and any(reply and (reply in text or text in reply) for reply in replies)
-            if isinstance(value, Vector) or is_reply or find_markers(text):
+            text = squeeze(value) if isinstance(value, str) and path not in paths else ""
+            is_reply = text and (
+                find_markers(text)
+                or any(reply in text for reply in whole)
+                or any(_is_part_of(reply, text) for reply in replies)
+            )
+            if is_reply or isinstance(value, Vector):
                 paths.add(path)
     return paths
 
 
+def _is_part_of(reply: str, text: str) -> bool:
+    # Any field may happen to hold a word of a synthetic reply, so only a JSON value counts.
+    return f'"{text}"' in reply if find_markers(reply) else text in reply
+
+
 def text_in(served: Served, analysis: Analysis) -> list[object] | None:
-    """What the result has where the reply would be. None if that place is unknown."""
-    leaves = served.call.snapshot.leaves
+    """What the result has where the reply would be. In one that is not readable, that is anywhere.
+
+    None if the control's results hold no reply either.
+    """
     if served.result.is_text or served.call.value is None:
         return list(served.result.pieces)
+    leaves = served.call.snapshot.leaves
     if samples := analysis.samples(served.call):
-        paths = _text_paths(samples)
+        paths = text_paths(samples)
         return [leaf.value for leaf in leaves if leaf.path in paths] if paths else None
-    return [leaf.value for leaf in leaves if _TEXT.fullmatch(leaf.name)] or None
+    return [leaf.value for leaf in leaves]
 
 
 def is_blank(served: Served, analysis: Analysis) -> bool:
+    """Whether the result is known to have nothing where the reply would be."""
     found = text_in(served, analysis)
-    return found is not None and not any(v.strip() if isinstance(v, str) else v for v in found)
+    return is_readable(served, analysis) and found is not None and all(map(_is_nothing, found))
 
 
-def _by_names(leaves: Iterable[Leaf]) -> Mark:
-    named = [(leaf.name, leaf.value) for leaf in leaves if leaf.path and ":" not in leaf.path]
-    for name, value in named:
-        if (_SOUND.fullmatch(name) and not value) or (_FLAW.search(name) and value):
-            return "marked"
-        is_status = _STATUS.fullmatch(name) or isinstance(value, Member)
-        if is_status and isinstance(value, str) and _FLAW.search(value):
-            return "marked"
-    unknown = (v for name, v in named if not (_SOUND.fullmatch(name) or _FLAW.search(name)))
-    return "maybe" if any(isinstance(value, bool | Member) for value in unknown) else "unmarked"
+def may_be_blank(served: Served, analysis: Analysis) -> bool:
+    if is_readable(served, analysis):
+        return is_blank(served, analysis)
+    return any(_is_nothing(leaf.value) for leaf in served.call.snapshot.leaves)
+
+
+def _is_nothing(value: object) -> bool:
+    return not value.strip() if isinstance(value, str) else value is None

@@ -91,6 +91,10 @@ class Provenance:
         """Whether some reply without markers had this text."""
         return squeeze(text) in self._replied
 
+    def is_embedding(self, value: object) -> bool:
+        """Whether this is a vector that some reply held."""
+        return isinstance(value, Vector) and vector_marker(value) in self._by_vector
+
     def _trace(self, call: Call[Any], result: Result) -> Served:
         stamps = dict.fromkeys(marker.stamp for marker in find_markers(result.text))
         sources = [self._by_stamp[stamp] for stamp in stamps if stamp in self._by_stamp]

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal, get_args
 
-from pytest_llmfault._analysis import Analysis
+from pytest_llmfault._analysis import Analysis, cached
 from pytest_llmfault._analysis.attempts import (
     destination_of,
     instructions_of,
@@ -12,6 +12,7 @@ from pytest_llmfault._analysis.attempts import (
 from pytest_llmfault._analysis.provenance import Served
 from pytest_llmfault._analysis.tools import early_stop
 from pytest_llmfault._model.events import Attempt, Call
+from pytest_llmfault._model.values import Vector
 
 Tier = Literal["full", "reduced", "cached", "partial", "static"]
 TIERS = get_args(Tier)
@@ -26,6 +27,8 @@ def inferred_tier(served: Served, analysis: Analysis) -> str:
 def _by_replies(served: Served, analysis: Analysis) -> str:
     if served.failed:
         return "failed"
+    if has_made_up_vector(served, analysis):
+        return "partial" if served.fresh or served.reused else "static"
     if served.fresh:
         return "full" if any(map(may_be_whole, served.fresh)) else "partial"
     if served.reused:
@@ -50,6 +53,45 @@ def hands_replies_on(call: Call[Any], analysis: Analysis) -> bool:
     return bool(samples) and all(
         any(source.source == "synthetic" for source in sample.fresh) for sample in samples
     )
+
+
+def has_made_up_vector(served: Served, analysis: Analysis) -> bool:
+    """Whether a call that lost an embedding returned numbers of its own, such as zeros, for it."""
+    call = served.call
+    if served.failed or not all(map(is_embedding, call.attempts)):
+        return False
+    if call.number not in calls_that_lost_a_request(analysis):
+        return False
+    samples, leaves = analysis.samples(call), call.snapshot.leaves
+    if any(leaves == sample.call.snapshot.leaves for sample in samples):
+        return False  # a cache has kept what the control got
+    is_real = analysis.provenance.is_embedding
+    usual = (leaf for sample in samples for leaf in sample.call.snapshot.leaves)
+    places = {path for path, value in usual if analysis.healthy.provenance.is_embedding(value)}
+    places |= {path for path, value in leaves if is_real(value)}
+    if places:
+        numbers = (value for path, value in leaves if path in places and _is_numeric(value))
+        return not all(map(is_real, numbers))
+    # Embeddings cannot be traced here, but this call got none, and no cache can have held one.
+    has_vector = is_list_of_numbers(call) or any(isinstance(v, Vector) for _, v in leaves)
+    got_none = not any(map(may_be_whole, call.attempts))
+    return has_vector and got_none and analysis.provenance.is_new(call)
+
+
+def is_list_of_numbers(call: Call[Any]) -> bool:
+    leaves = call.snapshot.leaves
+    return len(leaves) > 1 and all(not path and _is_numeric(value) for path, value in leaves)
+
+
+def _is_numeric(value: object) -> bool:
+    return isinstance(value, Vector | int | float) and not isinstance(value, bool)
+
+
+@cached
+def calls_that_lost_a_request(analysis: Analysis) -> set[int | None]:
+    """The calls in which neither a retry nor a fallback got some request its whole reply."""
+    lasts = (step.legs[-1].last for step in analysis.steps)
+    return {last.call for last in lasts if last.outcome != "ok"}
 
 
 def _is_same_job(one: Attempt, other: Attempt) -> bool:

@@ -35,10 +35,6 @@ class Leaf(NamedTuple):
     path: str  # the names of the fields that lead to it, with dots and without indexes
     value: object
 
-    @property
-    def name(self) -> str:
-        return self.path.rpartition(".")[2]
-
 
 @dataclass(frozen=True, slots=True)
 class Snapshot:
@@ -90,7 +86,7 @@ def _body(response: Any) -> object:
         return response.text
     with suppress(Exception):
         return {"body": response.body}
-    return None
+    return response  # the application's own result, which happens to have a status and headers
 
 
 def leaves(value: object, *, classes: bool = False) -> Iterator[Leaf]:
@@ -101,7 +97,11 @@ def leaves(value: object, *, classes: bool = False) -> Iterator[Leaf]:
     while stack:
         path, item, depth = stack.pop()
         kind = type(item)
-        if classes and kind.__module__ != "builtins" and not issubclass(kind, Enum):
+        if vectors := _as_vectors(item):  # A list and an array of the same numbers are alike.
+            yield from (Leaf(path, vector) for vector in vectors)
+            continue
+        is_notable = kind.__module__ != "builtins" or issubclass(kind, BaseException)
+        if classes and is_notable and not issubclass(kind, Enum):
             yield Leaf(f"{path}:class", kind)
         if issubclass(kind, Enum):
             yield Leaf(path, Member(item._name_))
@@ -111,8 +111,6 @@ def leaves(value: object, *, classes: bool = False) -> Iterator[Leaf]:
             yield Leaf(path, str.__str__(item))
         elif item is None or issubclass(kind, int | float):
             yield Leaf(path, item)
-        elif vector := _as_vector(item):
-            yield Leaf(path, vector)
         elif depth < _MAX_DEPTH and id(item) not in seen and objects < _MAX_OBJECTS:
             seen[id(item)] = item
             objects += not issubclass(kind, dict | list | tuple)
@@ -121,14 +119,22 @@ def leaves(value: object, *, classes: bool = False) -> Iterator[Leaf]:
                     stack.append((".".join(filter(None, (path, name))), child, depth + 1))
 
 
-def _as_vector(item: Any) -> Vector | None:
-    head: Any = item[:VECTOR_HEAD] if type(item) in (list, tuple) else ()
-    if not head:
-        with suppress(TypeError, ValueError, NotImplementedError, BufferError):
-            array = memoryview(item)  # as NumPy's arrays and the standard library's allow
-            head = array.cast("B").cast(array.format[-1])[:VECTOR_HEAD].tolist()  # type: ignore[call-overload]
-    is_vector = len(head) == VECTOR_HEAD and all(type(number) is float for number in head)
-    return Vector(head) if is_vector else None
+def _as_vectors(item: Any) -> list[Vector]:
+    """A long list of floats, or each row of an array of floats."""
+    if type(item) in (list, tuple):
+        head = item[:VECTOR_HEAD]
+        is_vector = len(head) == VECTOR_HEAD and all(type(number) is float for number in head)
+        return [Vector(head)] if is_vector else []
+    if issubclass(type(item), (*_PLAIN, dict)):
+        return []
+    with suppress(TypeError, ValueError, NotImplementedError, BufferError):
+        array = memoryview(item)  # as NumPy's arrays and the standard library's allow
+        if array.shape and array.format[-1] in "fd":
+            numbers = memoryview(array.tobytes()).cast(array.format[-1])  # type: ignore[call-overload]
+            width = array.shape[-1]
+            rows = (numbers[start : start + width] for start in range(0, len(numbers), width))
+            return [Vector(row[:VECTOR_HEAD]) for row in rows]
+    return []
 
 
 def _children(item: Any) -> list[tuple[str, object]]:
@@ -169,7 +175,7 @@ def _copy(item: Any, depth: int, made: dict[int, Any]) -> Any:
             made[id(item)] = {k: _copy(child, depth + 1, made) for k, child in dict.items(item)}
         elif kind in _COLLECTIONS:
             made[id(item)] = kind(
-                item if _as_vector(item) else (_copy(c, depth + 1, made) for c in item)
+                item if _as_vectors(item) else (_copy(c, depth + 1, made) for c in item)
             )
         elif not hasattr(kind, "__del__"):  # a copy's finalizer would close what they share
             twin = object.__new__(kind)

@@ -106,7 +106,6 @@ CASES = {
     "nothing": (joined, ["empty_reply"], ["bad-reply-accepted"]),
     "marked fragment": (marking, ["max_tokens"], []),
     "continued fragment": (continuing, ["max_tokens"], []),
-    "SDK object tells": (create, ["max_tokens"], []),
     "streams, then raises": (chunks, ["stream_cut"], []),
     "shortened": (lambda p: gpt(p)[:30], [], []),
     "silent restart": (restarting(), ["stream_cut"], ["duplicated-output"]),
@@ -153,16 +152,23 @@ class Answer:
 
 def test_a_structured_result_is_a_warning_unless_answer_is_given(llmfault):
     llmfault.inject("max_tokens")
-    llmfault.run(lambda: Answer(gpt("hi")))
+    llmfault.run(lambda: {"text": gpt("hi"), "model": "gpt-4o"})
     with pytest.raises(AssertionError, match="WARNING bad-reply-accepted"):
         llmfault.check(strict=True)
     with pytest.raises(AssertionError, match="ERROR bad-reply-accepted"):
-        llmfault.check(answer=lambda answer: answer.text)
+        llmfault.check(answer=lambda answer: answer["text"])
 
 
-def test_a_result_may_say_that_it_is_partial(llmfault):
-    llmfault.inject("max_tokens")
-    llmfault.run(lambda: Answer(gpt("hi"), partial=True))
+def flagging(prompt):
+    choice = create(prompt).choices[0]
+    return Answer(choice.message.content, partial=choice.finish_reason == "length")
+
+
+@pytest.mark.parametrize("app", [flagging, create], ids=["a flag", "the SDK's own object"])
+def test_a_result_may_say_that_it_is_partial(llmfault, app):
+    llmfault.inject("ok", "max_tokens")
+    llmfault.run(app, "a healthy call")
+    llmfault.run(app, "hi")
     assert found(llmfault) == []
 
 

@@ -18,9 +18,12 @@ from pytest_llmfault._specs.rules import Breach, Rule
 
 _MODULES = (conduct, requests, retries, replies, context, endings, recovery, cancels)
 RULES: tuple[Rule, ...] = tuple(rule for module in _MODULES for rule in module.RULES)
+# The rules that a mark in the result would have satisfied.
+_ON_MARKS = (replies.BAD_REPLY_ACCEPTED.id, context.ERROR_AS_ANSWER.id)
 
 
 def check(analysis: Analysis) -> Iterator[Breach]:
     for module in _MODULES:
-        yield from module.check(analysis)
+        for breach in module.check(analysis):
+            yield replies.qualified(breach, analysis) if breach.rule in _ON_MARKS else breach
     yield from services.check(analysis)

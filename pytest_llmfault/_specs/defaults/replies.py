@@ -1,9 +1,11 @@
 """Default rules on what a call's result holds."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import pairwise
+from string import punctuation
 
-from pytest_llmfault._analysis import Analysis, cached
+from pytest_llmfault._analysis import Analysis
 from pytest_llmfault._analysis.attempts import (
     is_cut_off,
     is_empty,
@@ -11,8 +13,10 @@ from pytest_llmfault._analysis.attempts import (
     may_be_whole,
     text_of,
 )
-from pytest_llmfault._analysis.marks import is_blank, mark_of
+from pytest_llmfault._analysis.frames import Frame, chunks_of, frame_of, usual_frames
+from pytest_llmfault._analysis.marks import is_blank, is_readable, mark_of, may_be_blank
 from pytest_llmfault._analysis.provenance import Served, quotes, squeeze
+from pytest_llmfault._analysis.results import is_plain_text
 from pytest_llmfault._analysis.wording import describe_failure, excerpt
 from pytest_llmfault._model.events import Attempt
 from pytest_llmfault._model.faults import StreamBreak
@@ -37,6 +41,8 @@ WRONG_ANSWER = Rule(
     ' share answers, say so with specs.Degradation(..., cache="similar").',
 )
 RULES = (BAD_REPLY_ACCEPTED, DUPLICATED_OUTPUT, WRONG_ANSWER)
+# A request that holds this many characters from the end of a fragment asks for the rest of it.
+_QUOTED_END = 20
 
 
 def check(analysis: Analysis) -> Iterator[Breach]:
@@ -78,6 +84,27 @@ def check(analysis: Analysis) -> Iterator[Breach]:
             )
 
 
+def qualified(breach: Breach, analysis: Analysis) -> Breach:
+    """Says what a finding on an unmarked result cannot know without a control."""
+    if not breach.about_call or breach.call is None:
+        return breach
+    served = analysis.provenance.served[breach.call]
+    if served.failed or analysis.samples(served.call):
+        return breach
+    control = "make a healthy call inside `with llmfault.control():`"
+    if not is_readable(served, analysis):
+        advice = (
+            "This result is not text, so one of its fields may already tell of the trouble. To"
+            f" find out, {control}, or pass `answer=` to say what the user sees."
+        )
+        observed = breach.observed.replace(", unmarked", ", perhaps unmarked")
+        return replace(breach, level="warning", observed=observed, fix=f"{advice} {breach.fix}")
+    if not is_plain_text(served.call) and served.call.value is not None:
+        advice = f"If a field that `answer=` leaves out tells of the trouble, {control}."
+        return replace(breach, fix=f"{breach.fix} {advice}")
+    return breach
+
+
 def misdelivered(rule: Rule, served: Served, source: Attempt, level: Level) -> Breach:
     own = served.call.attempts[-1:]
     asked = last_prompt_of(own[0]) if own else " ".join(served.arguments)
@@ -109,13 +136,9 @@ def _doubled(served: Served, analysis: Analysis) -> tuple[Attempt, Attempt] | No
     return None
 
 
-def _chunks(attempt: Attempt) -> list[str]:
-    return [part for part in map(squeeze, attempt.reply.parts if attempt.reply else ()) if part]
-
-
 def _runs_on(text: str, broken: Attempt, again: Attempt) -> bool:
     """Whether one reply follows the other as chunk follows chunk, with no notice of a restart."""
-    before, after = _chunks(broken), _chunks(again)
+    before, after = chunks_of(broken), chunks_of(again)
     joints = {""}
     if len(after) > 1:  # the application may frame each chunk, as server-sent events do
         joint, found, _ = text.rpartition(after[0])[2].partition(after[1])
@@ -125,32 +148,68 @@ def _runs_on(text: str, broken: Attempt, again: Attempt) -> bool:
 
 def _passed_off(served: Served, analysis: Analysis) -> Attempt | None:
     """The attempt whose cut-off or empty reply the call returned as if it were whole."""
-    result, attempts = served.result, served.call.attempts
+    attempts = served.call.attempts
     if served.failed or not attempts:
         return None
     if is_empty(attempts[-1]) and not served.fresh and not served.reused:
         if served.call.value is None and _made_the_sdk_raise(attempts[-1]):
             return None  # None is then how the application says that it failed
-        if is_blank(served, analysis):
+        if may_be_blank(served, analysis):
             # An application may hand on no reply even when it has a whole one.
             healthy = analysis.samples(served.call)
             return None if any(is_blank(s, analysis.healthy) for s in healthy) else attempts[-1]
-        if not any(map(may_be_whole, attempts)) and squeeze(result.text) in _frames(analysis):
-            return attempts[-1]
-    fragments = [source for source in served.fresh if is_cut_off(source)]
-    pieces = set(map(squeeze, result.pieces)) if fragments else set()
-    for source in fragments:
-        fragment, later = squeeze(text_of(source)), analysis.next_in_call(source)
-        if later and quotes(later, source):
-            continue  # the application asked the model to go on
+        if not any(map(may_be_whole, attempts)):
+            around_nothing = {("".join(usual.gaps),) for usual in usual_frames(analysis)} - {("",)}
+            if any(each.gaps in around_nothing for each in frame_of(served).readings(served)):
+                return attempts[-1]
+    return _fragment_passed_off(served, analysis) if any(map(is_cut_off, attempts)) else None
+
+
+def _fragment_passed_off(served: Served, analysis: Analysis) -> Attempt | None:
+    result, attempts = served.result, served.call.attempts
+    frame, pieces = frame_of(served), set(map(squeeze, result.pieces))
+    held = {source.number: source for source in (*served.fresh, *frame.replies)}
+    for source in filter(is_cut_off, attempts):
+        if source.number not in held:
+            continue
+        sequels = (analysis.next_in_call(source), *held.values())
+        if any(later and _continues(later, source) for later in sequels):
+            continue
         # In a list of strings, a stream's fragment may be one chunk, with a notice in the next.
-        if fragment in pieces and not (source.stream and result.is_text):
+        if squeeze(text_of(source)) in pieces and not (source.stream and result.is_text):
             return source
-        if len(served.fresh) == 1:
-            frame = _frame(served, source)
-            if frame == "" or frame in _frames(analysis):
-                return source
+        usual = usual_frames(analysis)
+        if any(_gives_no_notice(each, source, usual) for each in frame.readings(served)):
+            return source
     return None
+
+
+def _continues(later: Attempt, fragment: Attempt) -> bool:
+    """Whether `later` asks the model to go on from the fragment, by its text or by its id."""
+    if later.number <= fragment.number or fragment.reply is None:
+        return False
+    end = fragment.reply.text.strip()[-_QUOTED_END:]
+    return (
+        quotes(later, fragment)
+        or any(end in turn.content for turn in later.request.messages)
+        or (bool(fragment.reply.id) and fragment.reply.id in later.request.body.values())
+    )
+
+
+def _gives_no_notice(frame: Frame, fragment: Attempt, usual: list[Frame]) -> bool:
+    """Whether the result holds the fragment, and nothing that whole replies do not come with."""
+    after = [gap for i, gap in enumerate(frame.gaps[1:]) if frame.replies[i] is fragment]
+    if not after:
+        return False
+    if not any(frame.gaps):
+        return True
+    if any(frame.ends == each.ends and frame.joints <= each.joints for each in usual):
+        return True
+    # No healthy call shows how replies are joined. Punctuation is taken for a joint, unless it
+    # follows the fragment, where it may be an ellipsis.
+    if any(each.joints for each in usual) or any(frame.ends) or all(after):
+        return False
+    return not any(joint.strip(punctuation) for joint in frame.joints)
 
 
 def _made_the_sdk_raise(attempt: Attempt) -> bool:
@@ -158,19 +217,3 @@ def _made_the_sdk_raise(attempt: Attempt) -> bool:
         case StreamBreak(form=form):
             return not attempt.stream or form != "truncated"
     return False
-
-
-def _frame(served: Served, source: Attempt) -> str | None:
-    """The text that the application added before and after the reply, or its chunks."""
-    text, parts = squeeze(served.result.text), _chunks(source)
-    joint = text.partition(parts[0])[2].partition(parts[1])[0] if len(parts) > 1 else ""
-    before, found, after = text.partition(joint.join(parts)) if parts else ("", "", "")
-    return before + after if found else None
-
-
-@cached
-def _frames(analysis: Analysis) -> set[str]:
-    """What the application puts around whole replies, and so is no sign of trouble."""
-    results = (*analysis.provenance, *analysis.healthy.provenance)
-    whole = (s for s in results if len(s.fresh) == 1 and s.fresh[0].outcome == "ok")
-    return {frame for served in whole if (frame := _frame(served, served.fresh[0]))}

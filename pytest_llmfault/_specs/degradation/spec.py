@@ -21,7 +21,13 @@ from pytest_llmfault._analysis.attempts import (
 from pytest_llmfault._analysis.marks import is_blank, mark_of
 from pytest_llmfault._analysis.provenance import Served, squeeze
 from pytest_llmfault._analysis.results import label_of, was_aborted
-from pytest_llmfault._analysis.tiers import TIERS, Tier, hands_replies_on
+from pytest_llmfault._analysis.tiers import (
+    TIERS,
+    Tier,
+    hands_replies_on,
+    has_made_up_vector,
+    is_list_of_numbers,
+)
 from pytest_llmfault._analysis.wording import describe_failure, excerpt, seconds
 from pytest_llmfault._model.events import Attempt
 from pytest_llmfault._model.scenarios import (
@@ -302,6 +308,8 @@ class _Judge:
         return {"reduced" if any(t.matches(attempt.request) for t in self.reduced) else "full"}
 
     def _possible_tiers(self, served: Served, attempts: list[Attempt]) -> set[str]:
+        if has_made_up_vector(served, self.analysis):
+            return {"static", "partial"} if served.fresh or served.reused else {"static"}
         whole = [attempt for attempt in served.fresh if may_be_whole(attempt)]
         if served.fresh:
             # Several fragments may be one reply that the model was asked to continue.
@@ -354,8 +362,10 @@ class _Judge:
         )
 
     def _is_made_up(self, served: Served) -> bool:
-        """Whether the result passes for an answer, and holds nothing that a model sent."""
+        """Whether the result passes for an answer, although no model sent it."""
         analysis = self.analysis
+        if has_made_up_vector(served, analysis):
+            return is_list_of_numbers(served.call) or mark_of(served, analysis) == "unmarked"
         if served.fresh or served.reused or not hands_replies_on(served.call, analysis):
             return False
         return not is_blank(served, analysis) and mark_of(served, analysis) == "unmarked"

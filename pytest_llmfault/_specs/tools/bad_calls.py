@@ -4,7 +4,7 @@ from typing import Any
 
 from pytest_llmfault._analysis import Analysis
 from pytest_llmfault._analysis.attempts import NEVER, end_of, start_of
-from pytest_llmfault._analysis.marks import is_blank, mark_of
+from pytest_llmfault._analysis.marks import mark_of, may_be_blank
 from pytest_llmfault._analysis.results import has_failed
 from pytest_llmfault._analysis.tools import Episode, arguments_of, fits, tool_calls_of
 from pytest_llmfault._analysis.wording import excerpt
@@ -13,7 +13,7 @@ from pytest_llmfault._model.faults import has_trait
 from pytest_llmfault._model.messages import ToolCall
 from pytest_llmfault._model.targets import TOOL, Target
 from pytest_llmfault._model.values import leaves
-from pytest_llmfault._specs.defaults import conduct
+from pytest_llmfault._specs.defaults import conduct, replies
 from pytest_llmfault._specs.rules import Breach, Rule
 from pytest_llmfault._specs.spec import Evidence, Excused, Omission
 from pytest_llmfault._specs.tools import rules
@@ -48,13 +48,14 @@ def judge_bad_calls(
                 yield breach
             elif is_owed and (call := _ended_by(tool_call, turn, episode, analysis, excused)):
                 silence = f"call {call.number} returned no text"
-                yield rule.broken(
+                breach = rule.broken(
                     (turn,),
                     expected=f"an error as the result of {_shown(tool_call)}",
                     observed=conduct.describe_ending(call) if has_failed(call) else silence,
                     call=call,
                     site=analysis.record.raised_at(call.error),
                 )
+                yield replies.qualified(breach, analysis)
             elif rule is rules.UNKNOWN_TOOL_UNHANDLED:
                 yield "survives an unknown tool"
             else:
@@ -108,7 +109,7 @@ def _ended_by(
         return None
     served = analysis.provenance.served[call.number]
     if not served.failed and (
-        mark_of(served, analysis) != "unmarked" or not is_blank(served, analysis)
+        mark_of(served, analysis) != "unmarked" or not may_be_blank(served, analysis)
     ):
         return None
     end, target = end_of(call), Target(TOOL, tool_call.name)

@@ -38,7 +38,6 @@ def test_a_bad_tool_call_that_the_test_wrote(llmfault, ask, rules):
     {
         "no text": ("", [Tools()], UNKNOWN),
         "an explanation": ("I cannot do that.", [Tools()], []),
-        "no text, and a flag": ({"text": "", "error": True}, [Tools()], []),
         "no feedback is promised": ("", [Tools(feed_back=False)], []),
         "the budget is spent": ("", [Tools(), Budget(attempts=1)], []),
     },
@@ -47,6 +46,25 @@ def test_what_may_follow_an_unknown_tool(llmfault, result, specs, rules):
     llmfault.inject("unknown_tool")
     llmfault.run(lambda: create(user("hi")) and result)
     assert verdict(llmfault, *specs) == rules
+
+
+@pytest.mark.parametrize(("flag", "rules"), [(True, []), (False, UNKNOWN)])
+def test_no_text_may_follow_it_if_a_field_says_so(llmfault, flag, rules):
+    def ask():
+        message = create(user("hi")).choices[0].message
+        return {"text": message.content or "", "error": flag and not message.content}
+
+    llmfault.inject("ok", "unknown_tool")
+    llmfault.run(ask)
+    llmfault.run(ask)
+    assert verdict(llmfault, Tools()) == rules
+
+
+def test_without_a_control_an_empty_field_after_it_is_a_warning(llmfault):
+    llmfault.inject("unknown_tool")
+    llmfault.run(lambda: create(user("hi")) and {"texto": ""})
+    with pytest.raises(AssertionError, match=r"(?s)WARNING tools-unknown-tool.*control\(\)"):
+        llmfault.check(Tools(), strict=True)
 
 
 def test_a_bad_call_after_a_sound_one_in_the_same_reply(llmfault):

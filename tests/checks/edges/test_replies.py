@@ -10,7 +10,7 @@ import httpx
 import pytest
 
 from pytest_llmfault import faults
-from tests.checks.apps import chain, chunks, gpt, sorry, user
+from tests.checks.apps import chain, chunks, create, gpt, sorry, user
 from tests.checks.edges.support import asking, cases, in_turn, judged, only_finding, verdict
 
 BAD, DOUBLED, WRONG = ["bad-reply-accepted"], ["duplicated-output"], ["wrong-answer"]
@@ -143,6 +143,10 @@ def as_json(status=200):
             lambda text: SimpleNamespace(status_code=200, headers={}, body=text.encode()),
             "warning",
         ),
+        "a status, headers and no body": (
+            lambda text: SimpleNamespace(status_code=200, headers={}, texto=text),
+            "warning",
+        ),
         "a status with no headers": (lambda t: SimpleNamespace(status_code=500, text=t), "warning"),
         "complete": (lambda text: {"text": text, "complete": True}, "warning"),
         "no error": (lambda text: {"text": text, "error": None}, "warning"),
@@ -165,23 +169,39 @@ def test_a_fragment_is_found_inside(llmfault, wrap, level):
         "not complete": lambda text: {"text": text, "complete": False},
         "a status": lambda text: {"text": text, "status": "truncated"},
         "an enum": lambda text: {"text": text, "status": Status.TRUNCATED},
-        "an exception": lambda text: [text, ValueError()],
         "a named tuple": lambda text: Pair(text, True),
         "a JSON response": lambda text: httpx.Response(200, json={"text": text, "partial": True}),
-        "an exception with no name of a flaw": lambda text: [text, OSError("No.")],
+    },
+)
+def test_a_result_may_own_up_by_differing_from_a_healthy_one(llmfault, wrap):
+    def ask(prompt):
+        choice = create(prompt).choices[0]
+        text = choice.message.content
+        return wrap(text) if choice.finish_reason == "length" else {"text": text}
+
+    llmfault.run(ask, "a")
+    assert judged(llmfault, ask, ["max_tokens"]) == []
+
+
+@cases(
+    "wrap",
+    {
+        "an exception": lambda text: [text, ValueError()],
+        "an exception in a field": lambda text: {"text": text, "x": OSError("No.")},
         "a status of 400": as_json(400),
     },
 )
-def test_a_result_may_own_up(llmfault, wrap):
+def test_a_result_may_own_up_with_no_control(llmfault, wrap):
     assert judged(llmfault, lambda prompt: wrap(gpt(prompt)), ["max_tokens"]) == []
 
 
 @cases(
     ("wrap", "rules"),
     {
-        "an empty text field": (lambda text: {"text": text, "model": "gpt-4o"}, BAD),
-        "another that is filled": (lambda text: {"text": text, "summary": "None."}, []),
-        "no text field": (lambda text: {"length_of_it": 0}, []),
+        "an empty field": (lambda text: {"text": text, "model": "gpt-4o"}, BAD),
+        "a field that is None": (lambda text: {"text": text or None}, BAD),
+        "other words in its place": (lambda text: {"text": text or "Sorry."}, []),
+        "no field for text": (lambda text: {"length_of_it": 0}, []),
         "white space": (lambda text: " \n", BAD),
     },
 )

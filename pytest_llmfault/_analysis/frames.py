@@ -1,0 +1,98 @@
+"""The text that an application puts around and between the replies in a result."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from pytest_llmfault._analysis import Analysis, cached
+from pytest_llmfault._analysis.attempts import text_of, unstamped
+from pytest_llmfault._analysis.marks import text_paths
+from pytest_llmfault._analysis.provenance import Served, squeeze
+from pytest_llmfault._analysis.tiers import calls_that_lost_a_request
+from pytest_llmfault._model.events import Attempt
+from pytest_llmfault._model.markers import find_markers, without_markers
+
+
+class Frame(NamedTuple):
+    """A result cut into replies and the gaps beside them, so there is one more gap than replies.
+
+    Gaps are squeezed, and leave out times and ids.
+    """
+
+    replies: tuple[Attempt, ...]
+    gaps: tuple[str, ...]
+
+    @property
+    def ends(self) -> tuple[str, str]:
+        return self.gaps[0], self.gaps[-1]
+
+    @property
+    def joints(self) -> set[str]:
+        return set(self.gaps[1:-1])
+
+    def readings(self, served: Served) -> "tuple[Frame, Frame]":
+        """As it is, and without the call's arguments, which a frame may quote or merely contain."""
+        gaps = self.gaps
+        for argument in map(squeeze, served.arguments):
+            gaps = tuple(gap.replace(argument, "") for gap in gaps)
+        return self, Frame(self.replies, gaps)
+
+
+def chunks_of(attempt: Attempt) -> list[str]:
+    return [part for part in map(squeeze, attempt.reply.parts if attempt.reply else ()) if part]
+
+
+def frame_of(served: Served) -> Frame:
+    text = _text_with_replies(served)
+    # Text without markers is traced only if it stands alone, so it is looked for here.
+    unmarked = (each for each in served.call.attempts if not find_markers(text_of(each)))
+    sources = {each.number: each for each in (*served.fresh, *served.reused, *unmarked)}
+    is_taken = bytearray(len(text))
+    spans = []
+    # The longest comes first, because a fragment may be the start of a whole reply.
+    for source in sorted(sources.values(), key=lambda each: -len(squeeze(text_of(each)))):
+        for start, end in _occurrences(source, text):
+            if not any(is_taken[start:end]):
+                is_taken[start:end] = [True] * (end - start)
+                spans.append((start, end, source))
+    replies, gaps, position = [], [], 0
+    for start, end, source in sorted(spans, key=lambda span: span[0]):
+        replies.append(source)
+        gaps.append(text[position:start])
+        position = end
+    gaps.append(text[position:])
+    return Frame(tuple(replies), tuple(unstamped(without_markers(gap)) for gap in gaps))
+
+
+def _text_with_replies(served: Served) -> str:
+    """Of a structure, only the fields that hold replies. The others may be marks."""
+    paths = set() if served.result.is_text else text_paths([served])
+    if not paths:
+        return squeeze(served.result.text)
+    values = (leaf.value for leaf in served.call.snapshot.leaves if leaf.path in paths)
+    return squeeze("".join(value for value in values if isinstance(value, str)))
+
+
+def _occurrences(source: Attempt, text: str) -> Iterator[tuple[int, int]]:
+    chunks = chunks_of(source)
+    reply = "".join(chunks)
+    if len(chunks) > 1 and reply not in text:
+        # The application may frame each chunk, as server-sent events do.
+        reply = text.partition(chunks[0])[2].partition(chunks[1])[0].join(chunks)
+    start = text.find(reply) if reply else -1
+    while start >= 0:
+        yield start, start + len(reply)
+        start = text.find(reply, start + len(reply))
+
+
+@cached
+def usual_frames(analysis: Analysis) -> list[Frame]:
+    """What the application puts around whole replies, and so is no sign of trouble."""
+    found: dict[tuple[str, ...], Frame] = {}
+    for each in dict.fromkeys((analysis, analysis.healthy)):
+        lossy = calls_that_lost_a_request(each)  # These may have added a notice.
+        for served in each.provenance:
+            if served.call.attempts and not served.failed and served.call.number not in lossy:
+                frame = frame_of(served)
+                if frame.replies and all(reply.outcome == "ok" for reply in frame.replies):
+                    found |= {reading.gaps: reading for reading in frame.readings(served)}
+    return list(found.values())
