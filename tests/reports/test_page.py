@@ -259,7 +259,7 @@ def test_each_cell_of_a_sweep_leads_to_the_command_for_its_fault(show, built):
     page = show(built["sweep"])
     cells = page.locator("button.cell").all()
     assert len(cells) > 30
-    assert page.locator("button.cell", has_text="≈").count() > 0
+    assert page.locator("button.cell", has_text="≈").count() == 0  # Each kind is really run.
     for cell in cells:
         cell.click()
         opened = page.locator("#tests details[open]").first
