@@ -1,12 +1,19 @@
 """The `Resume` spec."""
 
+from collections import defaultdict
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, NoReturn, final
 
 from pytest_llmfault._analysis import Analysis
-from pytest_llmfault._analysis.attempts import conversation_of, destination_of, system_prompt_of
+from pytest_llmfault._analysis.attempts import (
+    conversation_of,
+    destination_of,
+    has_other_ids,
+    system_prompt_of,
+    unstamped,
+)
 from pytest_llmfault._analysis.tools import Episode, ToolUse, episodes
 from pytest_llmfault._model.events import Attempt, Call, ToolRun
 from pytest_llmfault._model.scenarios import AppProfile
@@ -76,9 +83,14 @@ class _Restart:
 
     def repeats(self) -> Iterator[Breach]:
         # Only the last attempt at a question counts: one that was being asked again is still open.
-        asked = {_question(a): a for a in self.episode.attempts if self._is_earlier(a)}
+        asked: dict[Hashable, list[Attempt]] = defaultdict(list)
+        for attempt in filter(self._is_earlier, self.episode.attempts):
+            asked[_question(attempt)].append(attempt)
         for attempt in self.resumed.attempts:
-            earlier = asked.pop(_question(attempt), None)
+            alike = asked[_question(attempt)]
+            same = [each for each in alike if not has_other_ids(each, attempt)]
+            alike[:] = [each for each in alike if each not in same]
+            earlier = same[-1] if same else None
             if earlier and self._had_finished(earlier):
                 yield MODEL_REPEATED.broken(
                     (earlier, attempt),
@@ -112,7 +124,9 @@ class _Restart:
 
 
 def _question(attempt: Attempt) -> Hashable:
-    return destination_of(attempt), system_prompt_of(attempt), conversation_of(attempt)
+    return destination_of(attempt), unstamped(
+        repr((system_prompt_of(attempt), conversation_of(attempt)))
+    )
 
 
 def _purpose(use: ToolUse) -> Hashable:

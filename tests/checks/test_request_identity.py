@@ -183,3 +183,22 @@ def test_a_new_credential_does_not_cure_a_bad_request(llmfault):
 def test_an_upload_is_retried_under_a_new_boundary(llmfault):
     play(llmfault, twice(lambda: post(files={"a": b"\xff"})), faults.auth_error(), control=False)
     assert found(llmfault) == RETRIED
+
+
+@cases(
+    ("detail", "rules"),
+    {
+        **{name: (now, ["resume-model-step-repeated"]) for name, now in CLOCKS.items()},
+        "another record": (fresh, []),
+    },
+)
+def test_a_step_that_is_repeated_after_a_crash(llmfault, detail, rules):
+    def ask(prompt):
+        plan = gpt([{"role": "system", "content": f"Note: {detail()}"}, *user(prompt)])
+        return gpt(plan)
+
+    llmfault.inject(faults.ok(), faults.crash())
+    llmfault.run(ask, "Hi")
+    llmfault.clock.advance(30)
+    llmfault.run(ask, "Hi")
+    assert found(llmfault, specs.Resume()) == rules
