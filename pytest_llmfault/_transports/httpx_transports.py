@@ -1,10 +1,12 @@
 """Decides, for the transport that a client picked, where the simulation goes in."""
 
+import sys
 from collections.abc import Iterator
 from functools import lru_cache, partial
 from types import ModuleType
 from typing import Any
 
+from pytest_llmfault._provider.sites import Sources
 from pytest_llmfault._transports.httpx_simulated import AsyncTransport, SyncTransport
 from pytest_llmfault._transports.httpx_upstream import is_in_process
 from pytest_llmfault._transports.patches import installed
@@ -47,7 +49,13 @@ def simulated_transport(httpx: ModuleType, transport: Any, is_async: bool, is_se
 @lru_cache(maxsize=256)
 def _is_plain(cls: type, method: str) -> bool:
     owner = next((base for base in cls.__mro__ if method in vars(base)), cls)
-    return owner.__name__ in _PLAIN and not issubclass(cls, _Hooked)
+    return _is_known_to_be_plain(owner) and not issubclass(cls, _Hooked)
+
+
+def _is_known_to_be_plain(cls: type) -> bool:
+    """The application's own transport may retry, even if it shares a name with a library's."""
+    file = getattr(sys.modules.get(cls.__module__), "__file__", None)
+    return cls.__name__ in _PLAIN and file is not None and Sources().source_of(file) is None
 
 
 def _hook_beneath(httpx: ModuleType, transport: Any, method: str, depth: int) -> bool:
@@ -77,7 +85,7 @@ def _hooked_class(httpx: ModuleType, cls: type, method: str) -> type | None:
     for base in cls.__mro__:
         if method not in vars(base):
             continue
-        if base.__name__ in _PLAIN:
+        if _is_known_to_be_plain(base):
             hook = _hook(httpx, base)
             return hook if cls is base else type(cls.__name__, (cls, hook), {})
         code = getattr(vars(base)[method], "__code__", None)

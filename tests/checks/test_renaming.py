@@ -1,12 +1,14 @@
 """No verdict depends on what the application calls its fields, exceptions and loggers."""
 
 import logging
+import time
 
 import pytest
 
 from pytest_llmfault import SpecViolation, faults, specs
 from tests.checks.apps import ERRORS, create, found, gpt, sdk_retrying, sorry
 from tests.checks.edges.support import only_finding
+from tests.sdks import httpx
 
 FIELDS = ["truncated", "clipped", "coupé", "x", "ok", "is_complete", "error", "filter"]
 WORDS = ["billing", "payment failure", "error", "truncated", "partial refund"]
@@ -132,3 +134,18 @@ def test_what_the_sdk_and_its_http_library_log_is_not_the_applications(llmfault,
     llmfault.run(sdk_retrying, "Hi")
     assert caplog.records
     assert found(llmfault, specs.Logged("DEBUG")) == ["logged-silent-failure"]
+
+
+@pytest.mark.parametrize("name", ["Retrying", "HTTPTransport", "TryTransport"])
+def test_the_applications_own_transport_runs_whatever_it_is_called(llmfault, name):
+    class Retrying(httpx.HTTPTransport):
+        def handle_request(self, request):
+            while (response := super().handle_request(request)).status_code == 503:
+                response.close()
+                time.sleep(1)
+            return response
+
+    Retrying.__name__ = name
+    llmfault.inject(faults.unavailable())
+    assert llmfault.run(gpt, "Hi", http_client=httpx.Client(transport=Retrying())).result()
+    assert found(llmfault) == []
