@@ -92,6 +92,22 @@ def test_each_fault_on_each_kind_of_callable(llmfault, function):
     assert (runs[3].name, runs[3].arguments, calls[3].duration) == ("find", {"query": "cats"}, 5)
 
 
+def test_a_plain_function_that_returns_a_coroutine_runs_until_that_ends(llmfault):
+    async def slow(query):
+        await asyncio.sleep(3)
+        return query.upper()
+
+    tool = llmfault.tool(
+        lambda query: slow(query), "ok", "ok", faults.tool_error(after=True), name="find"
+    )
+    assert [llmfault.run(tool, query).value for query in ("a", None, "b")] == ["A", None, None]
+    assert [(run.outcome, run.did_work, run.ended) for run in llmfault.history.tool_calls] == [
+        ("ok", True, 3),
+        ("failed", False, 6),
+        ("failed", True, 9),
+    ]
+
+
 @every_kind
 def test_the_signature_is_kept(llmfault, function):
     tool = llmfault.tool(function, name="find")

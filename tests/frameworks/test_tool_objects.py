@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from typing import Annotated
 
 import pytest
 from hypothesis import settings
@@ -15,7 +16,7 @@ from langchain_core.runnables import RunnableConfig
 from langchain_core.tools import BaseTool, tool
 from langchain_openai import ChatOpenAI
 from langgraph.graph import START, MessagesState, StateGraph
-from langgraph.prebuilt import ToolNode, tools_condition
+from langgraph.prebuilt import InjectedState, ToolNode, tools_condition
 
 from pytest_llmfault import LLMFault, SpecViolation, ToolCall, faults
 from pytest_llmfault.specs import Tools
@@ -90,6 +91,25 @@ def langchain_with_config():
     return configured
 
 
+def langchain_with_state():
+    @tool("stock")
+    def stateful(
+        item: str, state: "Annotated[dict, InjectedState]", callbacks=None, count: int = 1
+    ) -> str:
+        """Says whether so many are in stock."""
+        assert state["messages"]
+        return stock(item, count)
+
+    return stateful
+
+
+def agents_with_context():
+    def in_context(given: agents.RunContextWrapper, item: str, count: int = 1) -> str:
+        return stock(item, count)
+
+    return agents.function_tool(in_context, name_override="stock")
+
+
 def pydantic_with_context():
     def in_context(ctx: pydantic_ai.RunContext, item: str, count: int = 1) -> str:
         return stock(item, count)
@@ -101,12 +121,14 @@ OBJECTS = {
     "langchain": (lambda: tool(stock), on_langgraph),
     "langchain async": (lambda: tool("stock")(astock), on_langgraph),
     "langchain config": (langchain_with_config, on_langgraph),
+    "langchain state": (langchain_with_state, on_langgraph),
     "langchain subclass": (Stock, on_langgraph),
     "langchain async subclass": (AsyncStock, on_langgraph),
     "pydantic-ai": (lambda: pydantic_ai.Tool(stock), on_pydantic_ai),
     "pydantic-ai async": (lambda: pydantic_ai.Tool(astock, name="stock"), on_pydantic_ai),
     "pydantic-ai context": (pydantic_with_context, on_pydantic_ai),
     "openai-agents": (lambda: agents.function_tool(stock), on_openai_agents),
+    "openai-agents context": (agents_with_context, on_openai_agents),
     "openai-agents async": (
         lambda: agents.function_tool(astock, name_override="stock"),
         on_openai_agents,

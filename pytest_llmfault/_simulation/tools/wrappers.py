@@ -5,8 +5,8 @@ A wrapper reports to whichever harness is active when it is called, and to none 
 
 import functools
 import inspect
-from collections.abc import AsyncGenerator, Callable, Generator, Iterator, Mapping
-from contextlib import aclosing, contextmanager, suppress
+from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterator, Mapping
+from contextlib import ExitStack, aclosing, contextmanager, suppress
 from contextvars import ContextVar
 from types import CellType, FunctionType, MethodType, SimpleNamespace
 from typing import Any, get_type_hints
@@ -130,10 +130,15 @@ class _Runs:
             yield run
 
     def call(self, args: Any, kwargs: Any) -> Any:
-        with self._run(args, kwargs) as run, _inside(run):
+        with ExitStack() as running:
+            run = running.enter_context(self._run(args, kwargs))
             if run is None:
                 return self._function(*args, **kwargs)
-            return run.end(self._function(*args, **kwargs) if run.begin() else None)
+            with _inside(run):
+                value = self._function(*args, **kwargs) if run.begin() else None
+            if inspect.iscoroutine(value):  # The work is still to be done, as after a lambda.
+                return _finish(run, value, running.pop_all())
+            return run.end(value)
 
     async def acall(self, args: Any, kwargs: Any) -> Any:
         with self._run(args, kwargs) as run, _inside(run):
@@ -160,6 +165,11 @@ class _Runs:
                 return
             value = run.end(None)
         yield value
+
+
+async def _finish(run: ToolExchange, work: Awaitable[Any], running: ExitStack) -> Any:
+    with running, _inside(run):
+        return run.end(await work)
 
 
 @contextmanager
