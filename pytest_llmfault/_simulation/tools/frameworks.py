@@ -41,7 +41,7 @@ def is_injected(value: object, annotation: object = None) -> bool:
     # The arguments of an annotation are those of a union, or the marks in `Annotated`.
     for each in (value, annotation, *get_args(annotation)):
         cls: Any = each if issubclass(type(each), type) else type(each)
-        if any(base in known for base in cls.__mro__):
+        if any(base is kind for base in cls.__mro__ for kind in known):
             return True
     return False
 

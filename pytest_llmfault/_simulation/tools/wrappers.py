@@ -8,7 +8,7 @@ import inspect
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterator, Mapping
 from contextlib import ExitStack, aclosing, contextmanager, suppress
 from contextvars import ContextVar
-from types import CellType, FunctionType, MethodType, SimpleNamespace
+from types import CellType, CoroutineType, FunctionType, MethodType, SimpleNamespace
 from typing import Any, get_type_hints
 
 from pytest_llmfault._model.tools import Function, Watch
@@ -136,7 +136,7 @@ class _Runs:
                 return self._function(*args, **kwargs)
             with _inside(run):
                 value = self._function(*args, **kwargs) if run.begin() else None
-            if inspect.iscoroutine(value):  # The work is still to be done, as after a lambda.
+            if type(value) is CoroutineType:  # The work is still to be done, as after a lambda.
                 return _finish(run, value, running.pop_all())
             return run.end(value)
 
