@@ -1,0 +1,18 @@
+"""Keeps the user's files as they were. Knows nothing of LLMs; docs/safety.md states the limits."""
+
+from .callers import is_importing
+from .handles import every_file_object, flush
+from .interrupts import uninterrupted
+from .overlay import leave_network
+from .workspace import Workspace, is_overlaid, use_overlay
+
+__all__ = [
+    "Workspace",
+    "every_file_object",
+    "flush",
+    "is_importing",
+    "is_overlaid",
+    "leave_network",
+    "uninterrupted",
+    "use_overlay",
+]

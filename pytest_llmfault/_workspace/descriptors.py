@@ -1,0 +1,52 @@
+"""The files that this process has open, by their descriptors."""
+
+import os
+import stat
+import sys
+from collections.abc import Iterable
+from contextlib import suppress
+
+Inode = tuple[int, int]  # a device, and a file's number on it
+_LONGEST_PATH = 1024
+ours: set[int] = set()  # These are open for the undo log's own purposes.
+
+
+def inode_of(path: str | int) -> Inode | None:
+    try:
+        status = os.stat(path)
+    except (OSError, ValueError):
+        return None
+    return status.st_dev, status.st_ino
+
+
+def path_of(descriptor: int) -> str:
+    if sys.platform == "darwin":
+        import fcntl
+
+        path = fcntl.fcntl(descriptor, fcntl.F_GETPATH, bytes(_LONGEST_PATH))
+        return os.fsdecode(path.partition(b"\0")[0])
+    return os.readlink(f"/proc/self/fd/{descriptor}")
+
+
+def open_for_writing() -> dict[int, Inode]:
+    """The regular files that still have a name, apart from the standard streams."""
+    if sys.platform == "win32":
+        return {}  # Windows itself refuses to remove a file that is open.
+    import fcntl
+
+    found = {}
+    for descriptor in set(map(int, os.listdir("/dev/fd"))) - ours:
+        with suppress(OSError):  # The listing's own descriptor is closed by now.
+            status = os.fstat(descriptor)
+            is_named = descriptor > 2 and stat.S_ISREG(status.st_mode) and status.st_nlink
+            if is_named and fcntl.fcntl(descriptor, fcntl.F_GETFL) & (os.O_WRONLY | os.O_RDWR):
+                found[descriptor] = status.st_dev, status.st_ino
+    return found
+
+
+def disconnect(descriptors: Iterable[int]) -> None:
+    """Sends later writes nowhere. To close the descriptors would let other files take them over."""
+    nowhere = os.open(os.devnull, os.O_WRONLY)
+    for descriptor in descriptors:
+        os.dup2(nowhere, descriptor, inheritable=False)
+    os.close(nowhere)

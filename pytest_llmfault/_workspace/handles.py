@@ -1,0 +1,117 @@
+"""The files that are open when a workspace begins or ends. None is restored beneath its handle."""
+
+import gc
+import io
+import os
+from collections.abc import Callable, Collection, Hashable, Iterable
+from contextlib import suppress
+from typing import Any
+
+from pytest_llmfault._workspace import databases, holders
+from pytest_llmfault._workspace.callers import call_path
+from pytest_llmfault._workspace.descriptors import (
+    Inode,
+    disconnect,
+    inode_of,
+    open_for_writing,
+    path_of,
+)
+
+# A search of the heap takes a tenth of a second or more, so its answers are kept.
+_held: dict[frozenset[tuple[int, Inode]], list[Any]] = {}
+_abandoning: set[Hashable] = set()  # the call paths whose handles end with their scenario
+
+
+def _descriptor_of(handle: Any) -> int | None:
+    with suppress(OSError, ValueError):
+        return handle.fileno() if isinstance(handle, holders.FILE_TYPES) else None
+    return None
+
+
+def flush(files: Iterable[Any]) -> None:
+    for file in files:
+        with suppress(AttributeError, OSError, RuntimeError, ValueError):  # as when it is closed
+            file.flush()
+
+
+def every_file_object() -> list[Any]:
+    return [each for each in gc.get_objects() if issubclass(type(each), holders.FILE_TYPES)]
+
+
+class HeldHandles:
+    """What the application's modules opened earlier, as on import. No event tells of their writes.
+
+    Their files are saved at the start, and rewound at the end together with the handles.
+    """
+
+    def __init__(self, descriptors: dict[int, Inode]) -> None:
+        key = frozenset(descriptors.items())
+        if descriptors and key not in _held:
+            _held.clear()
+            _held[key] = holders.held_by_the_application()
+        handles = _held[key] if descriptors else []
+        self._files = [each for each in handles if _descriptor_of(each) in descriptors]
+        connections = (each for each in handles if not isinstance(each, io.IOBase))
+        self._connections = {
+            each: path
+            for each in connections
+            if (path := databases.file_of(each)) and not each.in_transaction
+        }
+        flush(self._files)
+        self._offsets = [os.lseek(file.fileno(), 0, os.SEEK_CUR) for file in self._files]
+        self.file_paths = {path_of(file.fileno()) for file in self._files}
+        self.database_paths = set(self._connections.values())
+
+    def settle(self) -> None:
+        """Leaves nothing that would be written after the files have been restored."""
+        flush(self._files)
+        for connection in self._connections:
+            databases.roll_back(connection)
+
+    def rewind(self) -> None:
+        for file, offset in zip(self._files, self._offsets, strict=True):
+            with suppress(OSError, ValueError):
+                file.seek(offset)
+
+
+class NewHandles:
+    """What is opened inside a workspace, and may still be open at its end.
+
+    If the application can still reach such a handle, its file must wait. If only a traceback or
+    the garbage holds it, as after `with sqlite3.connect(...)`, it is closed.
+    """
+
+    def __init__(self, roots: Callable[[], Iterable[object]]) -> None:
+        self._roots = roots
+        self._files: dict[str, set[Hashable]] = {}  # the call paths that opened each
+        self._connections: dict[Any, Hashable] = {}
+
+    def note_file(self, path: str) -> None:
+        self._files.setdefault(path, set()).add(call_path())
+
+    def note_connection(self, connection: Any) -> None:
+        self._connections[connection] = call_path()
+
+    def close_abandoned(self, older: dict[int, Inode]) -> None:
+        """`older` are the descriptors that were open at the start."""
+        if not (self._files or self._connections):
+            return
+        opened = dict(open_for_writing().items() - older.items())
+        ways = {inode_of(path): ways for path, ways in self._files.items()}
+        files = {fd: ways[inode] for fd, inode in opened.items() if inode in ways}
+        connections = {c: way for c, way in self._connections.items() if databases.is_open(c)}
+        self._files, self._connections = {}, {}
+        if not opened:  # Any connections are to memory.
+            return
+        lasting: Collection[Any] = ()
+        if set(connections.values()).union(*files.values()) - _abandoning:
+            lasting = holders.held_by_anyone(self._roots())
+            flush(each for each in lasting if _descriptor_of(each) in files)
+        lasting_descriptors = set(map(_descriptor_of, lasting))
+        lasting_ways = {way for each, way in connections.items() if each in lasting}
+        lasting_ways.update(*(files[fd] for fd in files if fd in lasting_descriptors))
+        _abandoning.update(set(connections.values()).union(*files.values()) - lasting_ways)
+        disconnect(files.keys() - lasting_descriptors)
+        for connection in connections:
+            if connection not in lasting:
+                databases.close(connection)

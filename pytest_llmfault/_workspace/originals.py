@@ -1,0 +1,164 @@
+"""What stood at a path before a change, and how to put it back."""
+
+import filecmp
+import os
+import shutil
+import stat
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+
+from pytest_llmfault._workspace import databases
+
+_LARGE = 1 << 20
+# File systems keep times more coarsely than we run, and FAT to two seconds.
+_SETTLED_NS = 2 * 10**9
+
+
+@dataclass(frozen=True)
+class Original:
+    """A path's type and attributes. A file's content is kept apart, in `Copies`."""
+
+    path: str
+    mode: int = 0  # as in `st_mode`, and 0 if nothing was there
+    owner: tuple[int, int] = (0, 0)
+    times: tuple[int, int] = (0, 0)  # of the last access and the last modification, in ns
+    inode: tuple[int, int] = (0, 0)
+    link_target: str = ""
+    copies: str = ""  # the name that its `Copies` have
+    # For a large file: sizes and times that will show a change, with no need to read it.
+    version: str = ""
+    is_database: bool = False  # It was in use, so SQLite made the copy, and must write it back.
+    overlay: str = ""  # If set, the path is the one seen inside that overlay, not the real one.
+
+
+@dataclass(frozen=True)
+class Copies:
+    """Where a file is kept. The hard link keeps its identity: its other names and its handles."""
+
+    content: str
+    hard_link: str
+
+    @classmethod
+    def at(cls, folder: str, name: str) -> "Copies":
+        return cls(os.path.join(folder, f"{name}.content"), os.path.join(folder, f"{name}.link"))
+
+
+def status_of(path: str) -> os.stat_result | None:
+    """None if nothing is there, or if one of its folders has become a link to somewhere else."""
+    parent = os.path.dirname(path)
+    with suppress(OSError):
+        if os.path.realpath(parent) == parent:
+            return os.lstat(path)
+    return None
+
+
+def version_of(path: str, now_ns: int | None = None) -> str:
+    """Empty for a file that is quick to compare, or so new that a write may not move its time."""
+    found = [status for status in map(status_of, (path, f"{path}-wal")) if status]
+    if sum(status.st_size for status in found) < _LARGE:
+        return ""
+    if now_ns and any(status.st_mtime_ns > now_ns - _SETTLED_NS for status in found):
+        return ""
+    return "-".join(f"{s.st_dev}-{s.st_ino}-{s.st_size}-{s.st_mtime_ns}" for s in found)
+
+
+def put_back(original: Original, copies: Copies) -> bool:
+    """Returns whether the path had changed. A folder stays writable until `set_attributes`."""
+    path, now = original.path, status_of(original.path)
+    parent = os.path.dirname(path)
+    if os.path.realpath(parent) != parent or not os.path.isdir(parent):
+        return False  # It lay in a folder that the run had made, and has gone with that.
+    is_replaced = not _is_same_entry(original, now)
+    if is_replaced:
+        remove(path)
+        _recreate(original, copies)
+    if stat.S_ISDIR(original.mode):
+        _allow(path, stat.S_IRWXU)
+    is_rewritten = stat.S_ISREG(original.mode) and _rewrite(original, copies)
+    return is_replaced or is_rewritten or (now is not None and now.st_mode != original.mode)
+
+
+def set_attributes(original: Original) -> None:
+    path, now = original.path, status_of(original.path)
+    if now is None or not (stat.S_ISREG(original.mode) or stat.S_ISDIR(original.mode)):
+        return
+    with suppress(PermissionError):  # Then the application could not change them either.
+        if (now.st_uid, now.st_gid) != original.owner:
+            os.chown(path, *original.owner)
+    with suppress(PermissionError):
+        if now.st_mode != original.mode:
+            os.chmod(path, stat.S_IMODE(original.mode))
+        # A database's connections may have moved data between the file and its journal.
+        if now.st_mtime_ns != original.times[1] and not original.is_database:
+            os.utime(path, ns=original.times)
+
+
+def remove(path: str) -> None:
+    if os.path.isdir(path) and not os.path.islink(path):
+        _allow(path, stat.S_IRWXU)
+        for name in os.listdir(path):
+            remove(os.path.join(path, name))
+        os.rmdir(path)
+    elif os.path.lexists(path):
+        os.unlink(path)
+
+
+def last_change_ns(path: str) -> int:
+    """When the path last changed, or anything that `remove` would remove with it."""
+    if (status := status_of(path)) is None:
+        return 0
+    inside: Iterable[str] = os.listdir(path) if stat.S_ISDIR(status.st_mode) else ()
+    return max([status.st_ctime_ns, *(last_change_ns(os.path.join(path, n)) for n in inside)])
+
+
+def _is_same_entry(original: Original, now: os.stat_result | None) -> bool:
+    if now is None or stat.S_IFMT(now.st_mode) != stat.S_IFMT(original.mode):
+        return now is None and not original.mode
+    if stat.S_ISLNK(original.mode):
+        return os.readlink(original.path) == original.link_target
+    return stat.S_ISDIR(original.mode) or (now.st_dev, now.st_ino) == original.inode
+
+
+def _recreate(original: Original, copies: Copies) -> None:
+    if stat.S_ISDIR(original.mode):
+        os.mkdir(original.path)
+    elif stat.S_ISLNK(original.mode):
+        os.symlink(original.link_target, original.path)
+    elif original.mode and os.path.exists(copies.hard_link):
+        os.link(copies.hard_link, original.path)
+    elif stat.S_ISREG(original.mode):
+        os.close(os.open(original.path, os.O_CREAT | os.O_WRONLY, stat.S_IRUSR | stat.S_IWUSR))
+    elif stat.S_ISFIFO(original.mode):
+        os.mkfifo(original.path)
+
+
+def _rewrite(original: Original, copies: Copies) -> bool:
+    path = original.path
+    if original.version and original.version == version_of(path):
+        return False
+    _allow(path, stat.S_IRUSR)
+    if original.is_database:
+        current = f"{copies.content}.now"
+        remove(current)
+        if databases.copy(path, current):
+            return not _is_equal(current, copies.content) and databases.copy(copies.content, path)
+        for suffix in databases.JOURNALS:  # The application has overwritten it with something else.
+            remove(path + suffix)
+    elif _is_equal(path, copies.content):
+        return False
+    _allow(path, stat.S_IWUSR)
+    shutil.copyfile(copies.content, path)
+    return True
+
+
+def _is_equal(one: str, other: str) -> bool:
+    filecmp.clear_cache()  # It goes by sizes and times.
+    return filecmp.cmp(one, other, shallow=False)
+
+
+def _allow(path: str, permissions: int) -> None:
+    mode = stat.S_IMODE(os.stat(path).st_mode)
+    if mode & permissions != permissions:
+        with suppress(PermissionError):
+            os.chmod(path, mode | permissions)
