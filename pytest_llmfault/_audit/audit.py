@@ -102,15 +102,18 @@ def audit(
 
     drafts.sort(key=lambda draft: _SPEC_ORDER.index(type(draft.spec).__name__))
     specs, runs = [draft.spec for draft in drafts], prober.runs()
-    prober.notes += outside.refusals([simulation.provider.record(), *(run.record for run in runs)])
+    records = [simulation.provider.record(), *(run.record for run in runs)]
+    prober.notes += outside.refusals(records, simulation.project.confinement)
+    opening = _Opening(wishes.keys, outside.confining_line(records, simulation.project.confinement))
     tier = tier or next(filter(None, (getattr(spec, "tier", None) for spec in specs)), None)
     options = {"prompts": list(wishes.prompts), "answer": answer, "ignore": list(runner.ignore)}
+    policy_test = _policy_test(factory, make_app, drafts, wishes, options | {"isolate": isolate})
     return Audit(
         factory=factory,
         behaviours=[with_tiers(each, tier) for each in behaviours] if tier else behaviours,
-        cases=[_with_keys(case, wishes.keys) for case in found],
+        cases=[opening.added_to_case(case) for case in found],
         specs=specs,
-        test=_policy_test(factory, make_app, drafts, wishes, options | {"isolate": isolate}),
+        test=str(opening.added_to(policy_test)),
         test_breaks=test_breaks,
         notes=list(dict.fromkeys([*_key_notes(wishes.keys), *prober.notes, *runner.notes()])),
         scenarios=len(runs),
@@ -178,15 +181,24 @@ def _key_notes(keys: Keys) -> Iterator[str]:
         yield f"{name} was given a dummy value, since the application does not work without one."
 
 
-def _setting_keys(test: PrintedTest, keys: Keys) -> PrintedTest:
-    lines = [f"monkeypatch.setenv({name!r}, {value!r})" for name, value in keys.values.items()]
-    lines += (f"monkeypatch.delenv({name!r})" for name in keys.withheld)
-    header = test.header.replace("(llmfault)", "(llmfault, monkeypatch)")
-    return replace(test, header=header, body=[*lines, *test.body]) if lines else test
+@dataclass(frozen=True)
+class _Opening:
+    """The first lines of a printed test, which give it the audit's keys and limits."""
 
+    keys: Keys
+    confining: Sequence[str]
 
-def _with_keys(case: Case, keys: Keys) -> Case:
-    return replace(case, reproduction=case.reproduction and _setting_keys(case.reproduction, keys))
+    def added_to(self, test: PrintedTest) -> PrintedTest:
+        lines = [f"monkeypatch.setenv({k!r}, {v!r})" for k, v in self.keys.values.items()]
+        lines += (f"monkeypatch.delenv({name!r})" for name in self.keys.withheld)
+        if lines:
+            test = replace(
+                test, header=test.header.replace("(llmfault)", "(llmfault, monkeypatch)")
+            )
+        return replace(test, body=[*lines, *self.confining, *test.body])
+
+    def added_to_case(self, case: Case) -> Case:
+        return replace(case, reproduction=case.reproduction and self.added_to(case.reproduction))
 
 
 def _policy_test(
@@ -195,7 +207,7 @@ def _policy_test(
     drafts: Sequence[Draft],
     wishes: Wishes,
     options: Mapping[str, object],
-) -> str:
+) -> PrintedTest:
     module, _, name = factory.partition(":")
     source = Source()
     source.imports.add(Import(module, name.partition(".")[0]))
@@ -206,4 +218,4 @@ def _policy_test(
     arguments += (f"{key}={source.write(value, key)}," for key, value in options.items() if value)
     body = [f"llmfault.reply({', '.join(map(repr, wishes.replies))})"] if wishes.replies else []
     body += ["llmfault.verify(", block(arguments), ")"]
-    return str(_setting_keys(source.test("def test_policy(llmfault):", body), wishes.keys))
+    return source.test("def test_policy(llmfault):", body)

@@ -10,6 +10,7 @@ from pytest_llmfault._simulation.forking import threads
 from pytest_llmfault._simulation.forking.children import PATIENCE, ChildLost, Children
 from pytest_llmfault._simulation.forking.parcels import Parcels
 from pytest_llmfault._simulation.simulation import Simulation
+from pytest_llmfault._workspace import is_overlaid, use_overlay
 
 T = TypeVar("T")
 _NAP = 0.1
@@ -25,6 +26,8 @@ def in_fork(simulation: Simulation, work: Callable[[Callable[[], None]], T]) -> 
     parcels, executors = Parcels(), threads.executors_with_threads()
 
     def live() -> bytes:
+        if is_overlaid():
+            use_overlay()
         for executor in executors:
             threads.revive(executor)
         with _watchdog() as sign_of_life:

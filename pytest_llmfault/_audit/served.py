@@ -22,6 +22,7 @@ from pytest_llmfault._model.catalogue import plain_faults
 from pytest_llmfault._model.events import Record
 from pytest_llmfault._model.faults import Fault
 from pytest_llmfault._model.scenarios import Action, Ask, Inject, Outage, Scenario
+from pytest_llmfault._provider.outside import Confinement
 from pytest_llmfault._reports.findings import WIDTH, Case, explain
 from pytest_llmfault._safety.text import plain
 from pytest_llmfault._simulation.simulation import MethodCall, Simulation
@@ -77,6 +78,7 @@ def audit_served(
     progress: Display,
 ) -> ServedAudit:
     policy = Policy(ignore=tuple(ignore))
+    confinement = serving.simulation.project.confinement
     calls: dict[Fault, Record] = {}
     cases: dict[str, Case] = {}
     with Runner(serving.simulation, make_app) as runner:
@@ -95,7 +97,7 @@ def audit_served(
             raise startup.Unauditable(
                 f"The application raised {startup.describe(error)}."
             ) from None
-        _require_healthy(healthy, prompt)
+        _require_healthy(healthy, prompt, confinement)
         for fault in _faults_for(healthy):
             progress("Trying every fault", len(calls))
             calls[fault] = play(Outage(fault) if fault.times is None else Inject((fault,)))
@@ -104,10 +106,11 @@ def audit_served(
                 if known is None or gravity(finding) < gravity(known.finding):
                     cases[finding.rule] = Case(finding, calls[fault], finding.level == "error")
     ranked = worst_first(cases.values())
-    return ServedAudit(factory, calls, ranked, outside.refusals([healthy, *calls.values()]))
+    notes = outside.refusals([healthy, *calls.values()], confinement)
+    return ServedAudit(factory, calls, ranked, notes)
 
 
-def _require_healthy(record: Record, prompt: str) -> None:
+def _require_healthy(record: Record, prompt: str, confinement: Confinement | None) -> None:
     asked = f"With no fault, ask({prompt[:60]!r})"
     if not record.calls:
         problem = f"{asked} took over {CALL_LIMIT} s."
@@ -119,7 +122,7 @@ def _require_healthy(record: Record, prompt: str) -> None:
         )
     else:
         return
-    raise startup.Unauditable(problem, *outside.why_unseen(record), shows_shape=False)
+    raise startup.Unauditable(problem, *outside.why_unseen(record, confinement), shows_shape=False)
 
 
 def _faults_for(healthy: Record) -> list[Fault]:

@@ -16,6 +16,7 @@ from pytest_llmfault._model.errors import HarnessError, NotExercised
 from pytest_llmfault._model.events import Record
 from pytest_llmfault._model.scenarios import AppProfile, Ask, Scenario
 from pytest_llmfault._model.validation import unknown
+from pytest_llmfault._provider.outside import Confinement
 from pytest_llmfault._provider.sites import Sources
 from pytest_llmfault._verify.factories import NotCallable, Ready
 from pytest_llmfault._verify.leaks import LeakWatch
@@ -66,6 +67,7 @@ def watch_for_leaks(runner: Runner, prompts: Sequence[str]) -> LeakWatch:
 
 
 def survey(search: Search, prompts: Sequence[str], *, each_prompt: bool) -> list[AppProfile]:
+    confinement = search.runner.simulation.project.confinement
     for prompt in prompts if each_prompt else prompts[:1]:
         record = finish(search.play(Scenario((Ask(prompt),)))).record
         if record.failed_assertion:
@@ -75,18 +77,18 @@ def survey(search: Search, prompts: Sequence[str], *, each_prompt: bool) -> list
             continue
         what = f"With no fault, ask({prompt[:60]!r}) raised {describe(call.error)}."
         if call.attempts:
-            advice = outside.refusals([record]) or [_NEEDS_A_REPLY]
+            advice = outside.refusals([record], confinement) or [_NEEDS_A_REPLY]
             raise Unauditable(what, *advice, shows_shape=False)
-        raise _asks_no_model(what, record)
+        raise _asks_no_model(what, record, confinement)
     try:
         return finish(find_profiles(search, prompts, each_prompt=each_prompt))
     except NotExercised:
         what = f"ask({prompts[0][:60]!r}) sent no request to a model."
-        raise _asks_no_model(what, record) from None
+        raise _asks_no_model(what, record, confinement) from None
 
 
-def _asks_no_model(what: str, record: Record) -> Unauditable:
-    if causes := outside.why_unseen(record):
+def _asks_no_model(what: str, record: Record, confinement: Confinement | None) -> Unauditable:
+    if causes := outside.why_unseen(record, confinement):
         return Unauditable(what, *causes, shows_shape=False)
     return Unauditable(what, _NEEDS_A_PROMPT, _NEEDS_THE_SERVER)
 

@@ -30,7 +30,7 @@ _INDENT = "    "
 _ROOM = (8, 7, 13, 8, 15, 20)
 
 
-def to_document(audit: Audit, notes: Sequence[str] = ()) -> Data:
+def to_document(audit: Audit) -> Data:
     shown_runs = [ShownRun.of(case.finding.rule, case) for case in audit.cases]
     sections = [Section("Inferred policy", [_test_intro(audit), Code(audit.test), *audit.notes])]
     for behaviour in audit.behaviours:
@@ -47,7 +47,7 @@ def to_document(audit: Audit, notes: Sequence[str] = ()) -> Data:
             )
             for reaction in behaviour.reactions
         )
-    return build_report(f"Audit of {audit.factory}", shown_runs, sections, notes)
+    return build_report(f"Audit of {audit.factory}", shown_runs, sections)
 
 
 def _test_intro(audit: Audit) -> str:

@@ -4,10 +4,13 @@ import importlib
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
+from typing import TextIO
 
 from pytest_llmfault._cli.arguments import COMMANDS, build_parser
-from pytest_llmfault._cli.console import Exit, UsageError
+from pytest_llmfault._cli.console import Exit, InternalError, UsageError
 from pytest_llmfault._model.validation import unknown
+from pytest_llmfault._safety.text import plain
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -24,13 +27,30 @@ def main(argv: Sequence[str] | None = None) -> int:
         # Only the chosen command is imported, because the harness is slow to load.
         status: Exit = importlib.import_module(f"{__name__}.{arguments.command}").run(arguments)
         sys.stdout.flush()
-    except UsageError as error:
-        print(f"llmfault {arguments.command}: error: {error}", file=sys.stderr)
-        return Exit.USAGE
     except KeyboardInterrupt:
         return Exit.INTERRUPTED
-    except BrokenPipeError:
-        # The reader has left, as `head` does. Python would complain again when it exits.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except BrokenPipeError:  # The reader has left, as `head` does.
+        _drop_unwritten(sys.stdout)
         return Exit.BROKEN_PIPE
+    except (UsageError, InternalError) as error:
+        return _fail(arguments.command, str(error))
+    except OSError as error:  # such as a full disk
+        _drop_unwritten(sys.stdout)
+        where = f": {error.filename}" if error.filename else ""
+        return _fail(arguments.command, plain(f"{error.strerror or error}{where}."))
     return status
+
+
+def _fail(command: str, message: str) -> Exit:
+    with suppress(OSError):
+        print(f"llmfault {command}: error: {message}", file=sys.stderr)
+    _drop_unwritten(sys.stderr)
+    return Exit.USAGE
+
+
+def _drop_unwritten(stream: TextIO) -> None:
+    """Python would try again as it exits, and then complain and change the exit status."""
+    try:
+        stream.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

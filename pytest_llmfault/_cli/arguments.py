@@ -17,7 +17,7 @@ def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="llmfault",
         description="Fault injection for code that calls LLMs.",
-        epilog="Exit status: 0 when clean, 1 on findings, 2 on bad usage.",
+        epilog="Exit status: 0 when clean, 1 on findings, 2 if the command could not do its work.",
         allow_abbrev=False,
     )
     parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
@@ -78,9 +78,14 @@ def _audit(parser: argparse.ArgumentParser) -> None:
         "--allow-host",
         action="append",
         default=[],
-        type=str.lower,
         metavar="HOST",
-        help="let the application really connect to this host or glob; repeat it for more",
+        help="let the application really connect to this host, glob, localhost:PORT or Unix socket;"
+        " repeat it for more",
+    )
+    parser.add_argument(
+        "--allow-subprocess",
+        action="store_true",
+        help="let it start programs, even where their changes to your files cannot be undone",
     )
     parser.add_argument(
         "--serve",

@@ -1,7 +1,6 @@
 """`llmfault audit`."""
 
 import argparse
-import atexit
 import functools
 import gc
 import io
@@ -14,7 +13,7 @@ from contextlib import closing, contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import replace
 from pathlib import Path
 from textwrap import fill
-from typing import TextIO
+from typing import NamedTuple, TextIO
 
 from pytest_llmfault._audit.audit import Audit, Wishes
 from pytest_llmfault._audit.cases import fail
@@ -24,11 +23,15 @@ from pytest_llmfault._audit.startup import Unauditable, checked_name, load
 from pytest_llmfault._audit.text import audit_lines, to_document
 from pytest_llmfault._cli.baseline import AuditBaseline
 from pytest_llmfault._cli.console import Exit, ProgressLine, UsageError, paint, writing
+from pytest_llmfault._cli.worker import in_worker
 from pytest_llmfault._harness.harness import LLMFault, simulation_of
 from pytest_llmfault._model.errors import HarnessError
+from pytest_llmfault._provider.outside import Confinement
 from pytest_llmfault._reports import plain
+from pytest_llmfault._reports.baseline import Searched
 from pytest_llmfault._reports.files import FORMS, write_report
 from pytest_llmfault._reports.findings import WIDTH
+from pytest_llmfault._reports.history_data import Data
 from pytest_llmfault._reports.known import KnownFindings
 from pytest_llmfault._safety.files import check_writable
 from pytest_llmfault._simulation.project import Project, using
@@ -45,44 +48,56 @@ Expected MODULE:FACTORY, such as app:make_app, for an app.py in the current dire
 Or name the function that takes the prompt itself, as in app:ask."""
 
 
-@contextmanager
-def _rare_garbage_collection() -> Iterator[None]:
-    """The SDKs' classes and the histories live to the end, and rescanning them takes seconds."""
-    thresholds = gc.get_threshold()
-    gc.set_threshold(200_000)
-    atexit.register(gc.freeze)  # This spares the collections at exit too.
-    try:
-        yield
-    finally:
-        gc.set_threshold(*thresholds)
+class _Outcome(NamedTuple):
+    """What the worker sends back."""
+
+    lines: list[str]
+    fails: bool
+    document: Data | None = None
+    known: Searched | None = None
 
 
-@_rare_garbage_collection()
 def run(arguments: argparse.Namespace) -> Exit:
-    try:
+    with _as_usage_errors():
         factory = checked_name(arguments.factory)
         _check_ignored(arguments.ignore)
         files = _files(arguments)
         if arguments.serve:
-            return _audit_served(factory, arguments)
+            _check_served(arguments)
         baseline = AuditBaseline(arguments, factory) if arguments.baseline else None
-        found = _audit(factory, arguments, baseline.known if baseline else None)
+
+        @_as_usage_errors()
+        def work() -> _Outcome:
+            # The SDKs' classes and the histories live to the end, and rescanning them is slow.
+            gc.set_threshold(200_000)
+            if arguments.serve:
+                return _audit_served(factory, arguments)
+            found = _audit(factory, arguments, baseline.known if baseline else None)
+            lines, fails = list(audit_lines(found, paint)), fail(found.cases, arguments.fail_on)
+            return _Outcome(lines, fails, to_document(found) if files else None, found.known)
+
+        outcome = in_worker(work, arguments.allow_host)
+    notes = baseline.settle(outcome.known) if baseline and outcome.known else []
+    try:
+        for form, path in files.items():
+            assert outcome.document
+            with writing(path):
+                write_report(outcome.document | {"notes": list(map(plain, notes))}, form, path)
+    finally:
+        _print("\n".join([*outcome.lines, *notes]))
+    for form in files:
+        print(f"Wrote {getattr(arguments, form)}", file=sys.stderr)
+    return Exit.FINDINGS if outcome.fails else Exit.CLEAN
+
+
+@contextmanager
+def _as_usage_errors() -> Iterator[None]:
+    try:
+        yield
     except Unauditable as error:
         raise _refusal(*error.args, *_notes(error), shows_shape=error.shows_shape) from None
     except HarnessError as error:
         raise _refusal(*str(error).splitlines(), *_notes(error), shows_shape=False) from None
-    notes = baseline.settle(found.known) if baseline else []
-    text = "\n".join([*audit_lines(found, paint), *notes])
-    try:
-        document = to_document(found, notes) if files else {}
-        for form, path in files.items():
-            with writing(path):
-                write_report(document, form, path)
-    finally:
-        _print(text)
-    for form in files:
-        print(f"Wrote {getattr(arguments, form)}", file=sys.stderr)
-    return Exit.FINDINGS if fail(found.cases, arguments.fail_on) else Exit.CLEAN
 
 
 def _notes(error: Exception) -> list[str]:
@@ -121,12 +136,11 @@ def _files(arguments: argparse.Namespace) -> dict[str, Path]:
 
 
 def _project(arguments: argparse.Namespace) -> Project:
-    return Project(hosts=dict(arguments.map_host), allowed_hosts=tuple(arguments.allow_host))
+    confinement = Confinement(arguments.allow_host, arguments.allow_subprocess, is_audit=True)
+    return Project(hosts=dict(arguments.map_host), confinement=confinement)
 
 
-def _audit_served(factory: str, arguments: argparse.Namespace) -> Exit:
-    from pytest_llmfault._audit import served  # Few audits need the server.
-
+def _check_served(arguments: argparse.Namespace) -> None:
     if arguments.json or arguments.html or len(arguments.prompt) > 1:
         raise UsageError("--serve takes one --prompt at most, and neither --json nor --html.")
     if arguments.markdown or arguments.baseline:
@@ -135,6 +149,11 @@ def _audit_served(factory: str, arguments: argparse.Namespace) -> Exit:
         raise UsageError("--serve takes neither --answer nor --tier.")
     if not hasattr(signal, "setitimer"):
         raise UsageError("--serve needs a system with interval timers, which Windows is not.")
+
+
+def _audit_served(factory: str, arguments: argparse.Namespace) -> _Outcome:
+    from pytest_llmfault._audit import served  # Few audits need the server.
+
     with (
         closing(ProgressLine()) as progress,
         _silenced(),
@@ -147,8 +166,7 @@ def _audit_served(factory: str, arguments: argparse.Namespace) -> Exit:
         found = served.audit_served(
             serving, load(factory), factory, prompt, arguments.ignore, progress
         )
-    _print("\n".join(served.served_lines(found)))
-    return Exit.FINDINGS if fail(found.cases, arguments.fail_on) else Exit.CLEAN
+    return _Outcome(list(served.served_lines(found)), fail(found.cases, arguments.fail_on))
 
 
 def _print(text: str) -> None:

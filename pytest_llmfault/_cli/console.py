@@ -14,7 +14,7 @@ from pytest_llmfault._safety.text import SafeMessage, plain
 class Exit(IntEnum):
     CLEAN = 0
     FINDINGS = 1
-    USAGE = 2
+    USAGE = 2  # also for a full disk, or any other reason why the work could not be done
     # These are the statuses that a shell reports for SIGINT and SIGPIPE.
     INTERRUPTED = 130
     BROKEN_PIPE = 141
@@ -22,6 +22,10 @@ class Exit(IntEnum):
 
 class UsageError(SafeMessage, Exception):
     """The user's mistake, shown without a traceback."""
+
+
+class InternalError(SafeMessage, Exception):
+    """A bug of ours in another process. Its message is the traceback."""
 
 
 _CODES = {"bold": 1, "red": 31, "green": 32, "yellow": 33}

@@ -27,10 +27,12 @@ from pytest_llmfault._model.validation import (
     RECORD_MODES,
     check_choice,
     check_count,
+    check_flag,
     check_function,
     check_seconds,
 )
 from pytest_llmfault._provider.capacity import REFILLS
+from pytest_llmfault._provider.outside import Confinement
 from pytest_llmfault._provider.replies import GivenReply, as_reply
 from pytest_llmfault._provider.services import Service
 from pytest_llmfault._simulation import tools
@@ -295,6 +297,28 @@ class LLMFault:
     def serve(self) -> AbstractContextManager[Served]:
         """Puts this provider behind a loopback socket. The rest of the test runs in real time."""
         return serving(self._active)
+
+    def protect_files(self) -> None:
+        """Undoes every later change to a file when the test ends, as `verify` does.
+
+        A `control` block's changes are undone when that ends.
+        """
+        self._simulation.set_up(Simulation.protect_files, MethodCall("protect_files", (), {}))
+
+    def confine(self, *, allow_hosts: Iterable[str] = (), allow_subprocess: bool = False) -> None:
+        """Refuses subprocesses, other hosts and other programs' local servers, as the audit does.
+
+        Each of `allow_hosts` is a name or a glob, perhaps with a port, or a Unix socket's path.
+        """
+        hosts = _as_tuple(allow_hosts)
+        if not all(isinstance(host, str) for host in hosts):
+            raise TypeError(f"allow_hosts={allow_hosts!r} must be names, as in ['localhost:6379'].")
+        check_flag("allow_subprocess", allow_subprocess)
+        confinement = Confinement(hosts, allow_subprocess, is_audit=False)
+        keywords = {"allow_hosts": list(hosts), "allow_subprocess": allow_subprocess}
+        self._simulation.set_up(
+            lambda run: run.confine(confinement), MethodCall("confine", (), keywords)
+        )
 
     @contextmanager
     def control(self) -> Iterator[None]:

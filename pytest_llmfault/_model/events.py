@@ -268,7 +268,8 @@ class Record:
     services: tuple[str, ...] = ()  # the names that were declared
     undeclared: tuple[Undeclared, ...] = ()  # the first request to each origin
     reached_hosts: tuple[str, ...] = ()  # beyond this machine, by real connections
-    refused_hosts: tuple[str, ...] = ()  # beyond this machine, and not allowed
+    refused_hosts: tuple[str, ...] = ()  # other hosts and local servers that were not allowed
+    programs: tuple[str, ...] = ()  # that a confined application started, or tried to
     calls: tuple[Call[Any], ...] = ()  # in the order of their start
     tool_runs: tuple[ToolRun, ...] = ()
     logs: tuple[LogLine, ...] = ()

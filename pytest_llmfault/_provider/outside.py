@@ -1,4 +1,4 @@
-"""The hosts beyond this machine that an application really connects to."""
+"""What an application reaches outside the simulation: other hosts, local servers and programs."""
 
 import errno
 import ipaddress
@@ -6,25 +6,67 @@ import socket
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
+from pytest_llmfault._provider.local_servers import Address, LocalServers
 
-class OutsideHosts:
-    """`allowed` holds names or globs. None allows every host."""
 
-    def __init__(self, allowed: Sequence[str] | None) -> None:
-        self._allowed = allowed
+class Confinement:
+    """What an application may reach. Each of `hosts` is a name or a glob, or a socket's path."""
+
+    def __init__(self, hosts: Sequence[str], allows_subprocess: bool, *, is_audit: bool) -> None:
+        self.hosts = tuple(hosts)
+        self.allows_subprocess = allows_subprocess
+        self.is_audit = is_audit  # A refused subprocess fails a test, and is a note in an audit.
+        self.local_servers = LocalServers()
+
+    def allows(self, name: str, port: object) -> bool:
+        """With no port, as when a name is looked up, a pattern's own port does not matter."""
+        for pattern in self.hosts:
+            host, colon, wanted = pattern.lower().rpartition(":")
+            if not colon or (":" in host and not host.endswith("]")):  # as in an IPv6 address
+                host, wanted = pattern.lower(), "*"
+            host = host.strip("[]")
+            is_named = fnmatchcase(name, host) or (is_local(name) and is_local(host))
+            if is_named and (
+                not isinstance(port, int) or not port or fnmatchcase(str(port), wanted)
+            ):
+                return True
+        return False
+
+
+class Outside:
+    """With no confinement, it only notes which other hosts were reached."""
+
+    def __init__(self, confinement: Confinement | None) -> None:
+        self.confinement = confinement
         self.reached: dict[str, None] = {}
         self.refused: dict[str, None] = {}
+        self.programs: dict[str, None] = {}  # that it started or tried to, while confined
 
-    def admit(self, hostname: str) -> None:
-        """Notes a connection. One that is not allowed fails as it would without a network."""
+    def admit(self, hostname: str, port: object) -> None:
+        """Notes a connection to another machine. If not allowed, it fails as with no network."""
         name = hostname.lower().strip("[]").rstrip(".")
         if is_local(name):
             return
-        if self._allowed is None or any(fnmatchcase(name, glob) for glob in self._allowed):
+        if self.confinement is None or self.confinement.allows(name, port):
             self.reached[name] = None
             return
         self.refused[name] = None
         raise OSError(errno.ENETUNREACH, f"Refused, without --allow-host {name}")
+
+    def admit_local(self, address: Address) -> None:
+        """Notes a connection to this machine. If not allowed, it fails as if nothing listened."""
+        if (confinement := self.confinement) is None:
+            return
+        if isinstance(address, int):
+            name, is_allowed = f"localhost:{address}", confinement.allows("localhost", address)
+        else:
+            name = address.replace("\0", "@")
+            is_allowed = any(fnmatchcase(name, pattern) for pattern in confinement.hosts)
+        if is_allowed or confinement.local_servers.is_the_programs(address):
+            self.refused.pop(name, None)  # It may have been waiting for its own server to start.
+            return
+        self.refused[name] = None
+        raise ConnectionRefusedError(errno.ECONNREFUSED, f"Refused, without --allow-host {name}")
 
 
 def is_local(name: str) -> bool:

@@ -1,7 +1,7 @@
 """The state of one run that every front end shares."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, NoReturn
@@ -18,7 +18,7 @@ from pytest_llmfault._provider.capacity import UNLIMITED, Capacity
 from pytest_llmfault._provider.exchange import Exchange
 from pytest_llmfault._provider.healthy import HealthyReplies
 from pytest_llmfault._provider.journal import Journal
-from pytest_llmfault._provider.outside import OutsideHosts
+from pytest_llmfault._provider.outside import Confinement, Outside
 from pytest_llmfault._provider.runaway import RunawayWatch
 from pytest_llmfault._provider.schedule import Candidate, Entry, Schedule
 from pytest_llmfault._provider.service_exchange import ServiceExchange
@@ -48,7 +48,7 @@ class Provider:
         seed: int,
         refuses_invalid: bool,
         root: str | None,
-        allowed_hosts: Sequence[str] | None = None,
+        confinement: Confinement | None = None,
     ) -> None:
         self.hosts = hosts
         self.cassette = cassette
@@ -69,7 +69,7 @@ class Provider:
         self.healthy = HealthyReplies(cassette, upstream, validator, self.lock)
         self.replies = self.healthy.given
         self.services = Services(cassette.path if cassette else None)
-        self.outside = OutsideHosts(allowed_hosts)
+        self.outside = Outside(confinement)
         self.capacity = Capacity()
         self.runaways = RunawayWatch()
         # Errors are kept here because applications and SDKs swallow what a transport raises.
@@ -116,6 +116,7 @@ class Provider:
                 undeclared=tuple(self.services.undeclared.values()),
                 reached_hosts=tuple(self.outside.reached),
                 refused_hosts=tuple(self.outside.refused),
+                programs=tuple(self.outside.programs),
                 calls=self.journal.calls(),
                 tool_runs=tuple(self.journal.tool_runs),
                 logs=tuple(self.journal.logs),

@@ -44,7 +44,6 @@ def build_report(
     title: str,
     runs: Iterable[ShownRun],
     sections: Iterable[Section] = (),
-    notes: Iterable[str] = (),
 ) -> Data:
     """Builds the document for scenarios run outside pytest. Each fails if it shows an error."""
     report, mask = Report(), Mask()
@@ -63,7 +62,7 @@ def build_report(
                 tally.mark_broken(probe.target, probe.kind)
         outcome = "failed" if "error" in levels else "warned" if levels else "passed"
         report.add(entry_data(shown.title, outcome, [shown], tally, mask, failure=failure))
-    return report.document(title, source="audit", sections=sections, notes=notes)
+    return report.document(title, source="audit", sections=sections)
 
 
 class Report:

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from pytest_llmfault._model.errors import Finding
     from pytest_llmfault._model.events import Record
+    from pytest_llmfault._provider.outside import Confinement
     from pytest_llmfault._reports.findings import Case
     from pytest_llmfault._reports.known import KnownFindings
 
@@ -43,7 +44,7 @@ class Project:
     ignore: tuple[str, ...] = ()
     record: str | None = None  # overrides each cassette's own record mode
     root: str | None = None  # holds the source of an installed application
-    allowed_hosts: tuple[str, ...] | None = None  # None allows every host beyond this machine
+    confinement: Confinement | None = None  # None lets the application reach anything
     known: KnownFindings | None = None  # set if there is a baseline
     listener: Listener = field(default_factory=Listener)
 

@@ -23,6 +23,7 @@ from pytest_llmfault._model.faults import Fault, has_trait
 from pytest_llmfault._model.plans import Plan
 from pytest_llmfault._model.targets import TOOL, Target
 from pytest_llmfault._provider import Provider
+from pytest_llmfault._provider.outside import Confinement
 from pytest_llmfault._reports import printing
 from pytest_llmfault._reports.findings import explain
 from pytest_llmfault._simulation import evidence
@@ -30,7 +31,8 @@ from pytest_llmfault._simulation.calls import Caller
 from pytest_llmfault._simulation.keys import dummy_keys
 from pytest_llmfault._simulation.project import Project
 from pytest_llmfault._specs.defaults.requests import INVALID_REQUEST
-from pytest_llmfault._transports import intercepting
+from pytest_llmfault._transports import intercepting, programs
+from pytest_llmfault._workspace import Workspace
 
 if TYPE_CHECKING:
     from pytest_llmfault._cassette import Cassette
@@ -112,7 +114,7 @@ class Simulation:
             seed=options.seed,
             refuses_invalid=INVALID_REQUEST.id not in (*options.ignore, *self.project.ignore),
             root=self.project.root,
-            allowed_hosts=self.project.allowed_hosts,
+            confinement=self.project.confinement,
         )
         self.caller = Caller(provider)
         self.coroutines: list[Any] = []  # those that the harness's async methods returned
@@ -122,12 +124,16 @@ class Simulation:
         self._concluded = self._passed = False
         with ExitStack() as exits:
             self._exits = exits
+            # Files are restored last, when the clock has stopped the threads that write them.
+            self._file_protection = exits.enter_context(ExitStack())
             if options.fills_keys:
                 exits.enter_context(dummy_keys(cloud=not provider.may_go_live))
             exits.callback(random.setstate, random.getstate())
             random.seed(options.seed)
             # The clock stops leftover threads, which must still be intercepted until then.
             exits.enter_context(intercepting(provider))
+            if self.project.confinement:
+                programs.install()
             exits.enter_context(provider.clock)
             exits.callback(self.caller.close)
             for step in self._setup:
@@ -137,6 +143,14 @@ class Simulation:
 
     def on_stop(self, undo: Callable[[], object]) -> None:
         self._exits.callback(undo)
+
+    def protect_files(self) -> None:
+        """Whatever is changed from now on is restored when the run stops."""
+        self._file_protection.enter_context(Workspace())
+
+    def confine(self, confinement: Confinement) -> None:
+        programs.install()
+        self.provider.outside.confinement = confinement
 
     def conclude(self, error: BaseException | None) -> None:
         """Fails for whatever the test's own body could not know about. Only the first call does."""

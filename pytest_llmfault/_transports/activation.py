@@ -23,6 +23,7 @@ from pytest_llmfault._transports import (
     lm15_patch,
     logs,
     patches,
+    postgres,
     spawns,
     urllib3_patch,
 )
@@ -42,6 +43,8 @@ _LIBRARIES: dict[str, Callable[[ModuleType], None]] = {
     "botocore.retries.quota": cloud_sdks.install_in_retry_quota,
     "aiobotocore.session": cloud_sdks.install_in_aiobotocore,
     "google.auth": cloud_sdks.install_in_google_auth,
+    "psycopg.generators": postgres.install_in_psycopg,
+    "psycopg2": postgres.install_in_psycopg2,
     "uvloop": guard.install_in_uvloop,
     "structlog": logs.install_structlog,
 }

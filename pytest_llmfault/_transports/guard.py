@@ -1,10 +1,11 @@
 """Watches the connections that are really made.
 
-It stops the stacks that we do not intercept from reaching a provider's host, and tells the
-provider of every other host.
+It stops the stacks that we do not intercept from reaching a provider's host, and asks the
+provider about every other host and server.
 """
 
 import http.client
+import os
 import socket
 import ssl
 from collections.abc import Callable, Iterator
@@ -113,10 +114,27 @@ def _guard_lookup(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _check_connect(sock: socket.socket, address: object) -> None:
-    if isinstance(address, tuple):
-        # To connect a datagram socket sends nothing, and is the usual way to find one's address.
-        is_stream = sock.type == socket.SOCK_STREAM
-        _check(address[0], address[1], is_real=is_stream)
+    # To connect a datagram socket sends nothing, and is the usual way to find one's address.
+    is_stream = sock.type == socket.SOCK_STREAM
+    if isinstance(address, tuple) and is_stream:
+        check_connection(address[0], address[1])
+    elif isinstance(address, tuple):
+        _check(address[0], address[1], is_real=False)
+    elif isinstance(address, str | bytes) and is_stream:
+        check_unix_connection(os.fsdecode(address))
+
+
+def check_connection(hostname: object, port: object) -> None:
+    _check(hostname, port)
+    provider = _guarding_provider()
+    is_here = isinstance(hostname, str | bytes) and is_local(os.fsdecode(hostname).lower())
+    if provider and is_here and isinstance(port, int):
+        provider.outside.admit_local(port)
+
+
+def check_unix_connection(path: str) -> None:
+    if provider := _guarding_provider():
+        provider.outside.admit_local(path)
 
 
 def _check_request(connection: Any, method: str, url: str, *args: Any, **kwargs: Any) -> None:
@@ -145,7 +163,7 @@ def _check_tls(*args: Any, position: int, server_hostname: object = None, **kwar
 def _check_loop_connection(
     loop: object, protocol_factory: object, host: object = None, port: object = None, **kwargs: Any
 ) -> None:
-    _check(host, port)
+    check_connection(host, port)
 
 
 def _guard_core_request(httpcore: ModuleType, original: Callable[..., None]) -> Callable[..., None]:
@@ -186,7 +204,7 @@ def _check(hostname: object, port: object, *, is_real: bool = True) -> None:
         if provider.hosts.is_guarded(host):
             _refuse(provider, host)
         elif is_real and (name := _names.get(hostname, hostname)) not in _permitted:
-            provider.outside.admit(name)
+            provider.outside.admit(name, port)
 
 
 def _refuse(provider: Provider, host: str) -> None:

@@ -2,17 +2,16 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from textwrap import indent
-from typing import Any
+from typing import Any, Self
 
 from pytest_llmfault._model.errors import HarnessError
 from pytest_llmfault._model.scenarios import Action, Scenario
 from pytest_llmfault._model.services import Undeclared
 from pytest_llmfault._reports import plain
-from pytest_llmfault._simulation.files import Versions
 from pytest_llmfault._simulation.forking import threads
 from pytest_llmfault._simulation.forking.children import ChildLost, Children
 from pytest_llmfault._simulation.forking.parcels import Parcels
@@ -21,6 +20,7 @@ from pytest_llmfault._simulation.project import Listener
 from pytest_llmfault._simulation.simulation import Simulation
 from pytest_llmfault._verify.factories import Shape
 from pytest_llmfault._verify.runner import Play, Run, Runner, finish
+from pytest_llmfault._workspace import Workspace, is_overlaid, use_overlay
 
 __tracebackhide__ = True
 
@@ -55,7 +55,7 @@ class _Parcel:
     has_called: bool
     shape: Shape
     imports: Imports
-    files: Versions
+    changes_files: bool
     undeclared: dict[str, Undeclared]
 
 
@@ -78,12 +78,22 @@ class IsolatedRunner(Runner):
         self._executors = threads.executors_with_threads()
         self._modules: set[str] = set()
 
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self._children.forget()
+    def __enter__(self) -> Self:
+        super().__enter__()
+        self._exits.callback(self._children.forget)
+        return self
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         ours = HarnessError(str(error)) if isinstance(error, _Lost) else None
         super().__exit__(kind, ours or error, traceback)
         if ours:
             raise ours from None
+
+    @contextmanager
+    def _workspace(self) -> Iterator[Workspace]:
+        """The fork's own, which its parent restores."""
+        yield Workspace.innermost()
+        Workspace.innermost().raise_failure()
 
     def unisolated(self) -> Runner:
         """A runner whose scenarios share a process. It is for use within `holds_in_fork`."""
@@ -126,7 +136,7 @@ class IsolatedRunner(Runner):
         parcel: _Parcel = self._parcels.unpack(data)
         self.is_async, self._has_called = parcel.is_async, parcel.has_called
         self.factory.shape = parcel.shape
-        self.files.before = parcel.files | self.files.before
+        self.changes_files |= parcel.changes_files or bool(self._children.changed_files)
         self.undeclared = parcel.undeclared | self.undeclared
         if isinstance(parcel.ending, BaseException):
             raise parcel.ending
@@ -158,6 +168,8 @@ class IsolatedRunner(Runner):
 
     def _settle_in(self) -> None:
         """Makes a new fork fit for work."""
+        if is_overlaid():  # as an audit is
+            use_overlay()
         for executor in self._executors:
             threads.revive(executor)
         self.simulation.project = replace(self.simulation.project, listener=Listener())
@@ -171,7 +183,7 @@ class IsolatedRunner(Runner):
             ending = error
         imports = Imports.since(self._modules, self.simulation.provider.sources)
         learned = self.is_async, self._has_called, self.factory.shape
-        parcel = _Parcel(ending, *learned, imports, self.files.before, self.undeclared)
+        parcel = _Parcel(ending, *learned, imports, self.changes_files, self.undeclared)
         return self._parcels.pack(parcel)
 
 

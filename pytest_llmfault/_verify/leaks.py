@@ -23,8 +23,9 @@ _INSIDE = (
     "make_app(), or reset it there, as with breaker.close() or cache.clear()."
 )
 _OUTSIDE = (
-    "Each scenario has its own process, so the state is outside it: in a file, a database or a "
-    "server. Have make_app() give each scenario its own folder or prefix, or clear the store."
+    "Each scenario has its own process and starts from the same files, so the state is in a "
+    "server, or in a file that a subprocess or native code writes. Have make_app() give each "
+    "scenario its own folder or prefix, or clear the store."
 )
 
 

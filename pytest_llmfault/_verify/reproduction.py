@@ -136,7 +136,10 @@ class _Writer:
         return [f"{'async ' * factory.is_async}with {built} as {ask}:", block(lines)]
 
     def _setup(self) -> Iterator[str]:
-        for _, (method, args, given) in self.runner.simulation.shared_setup:
+        setup = self.runner.simulation.shared_setup
+        if self.runner.changes_files and all(each.method != "protect_files" for _, each in setup):
+            yield "llmfault.protect_files()"
+        for _, (method, args, given) in setup:
             keywords = {name: value for name, value in given.items() if value}
             arguments = [self.source.write(each, f"{method}_{n}") for n, each in enumerate(args, 1)]
             arguments += (f"{k}={self.source.write(v, k)}" for k, v in keywords.items() if v)

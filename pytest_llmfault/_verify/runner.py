@@ -5,7 +5,7 @@ import functools
 import inspect
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AsyncExitStack, suppress
+from contextlib import AbstractContextManager, AsyncExitStack, ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from textwrap import fill
 from typing import Any, Self, TypeVar
@@ -27,9 +27,9 @@ from pytest_llmfault._model.scenarios import (
 from pytest_llmfault._model.services import Undeclared
 from pytest_llmfault._model.targets import Target
 from pytest_llmfault._reports import plain
-from pytest_llmfault._simulation.files import WrittenFiles
 from pytest_llmfault._simulation.simulation import Simulation
 from pytest_llmfault._verify.factories import Factory, NeedsLoop
+from pytest_llmfault._workspace import Workspace, uninterrupted
 
 __tracebackhide__ = True
 
@@ -74,9 +74,11 @@ class Runner:
         self.on_running_loop = on_running_loop
         self.is_async = False  # known after the first call
         self.usual_requests = 0  # the most that a healthy call was seen to make
-        self.files = WrittenFiles()
+        self.changes_files = False
         self.undeclared: dict[str, Undeclared] = {}  # by origin, from every scenario
         self._has_called = False
+        self._is_interrupted = False
+        self._exits = ExitStack()
         # One loop for all scenarios: a module's semaphore or client is tied to the first it meets.
         self._runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
 
@@ -85,19 +87,28 @@ class Runner:
         return self.on_running_loop or self.is_async or self.factory.is_async
 
     def __enter__(self) -> Self:
+        # This one is for what the application does between scenarios, or as its loop closes.
+        self._exits.enter_context(Workspace(self._roots))
+        self._exits.callback(self._runner.close)
         return self
 
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self._runner.close()
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         if isinstance(error, Exception):
             for note in self.notes():
                 text = fill(plain(note), 96, break_long_words=False, break_on_hyphens=False)
                 error.add_note(f"\n{text}")
+        self._exits.__exit__(kind, error, traceback)
+
+    def _roots(self) -> list[object]:
+        """The objects, beside modules, that every scenario shares."""
+        setup = self.simulation.shared_setup
+        return [self.factory.make_app, *((call.args, call.keywords) for _, call in setup)]
+
+    def _workspace(self) -> AbstractContextManager[Workspace]:
+        return Workspace(self._roots)
 
     def notes(self) -> list[str]:
-        """What the application did to the world outside the simulation."""
-        hosts = [f"Not checked: {each}" for each in self.undeclared_hosts()]
-        return list(filter(None, [*hosts, self.files.note()]))
+        return [f"Not checked: {each}" for each in self.undeclared_hosts()]
 
     def undeclared_hosts(self) -> list[str]:
         return [each.advice for each in self.undeclared.values()]
@@ -130,10 +141,18 @@ class Runner:
         """A deadlock stops the loop with the scenario's task still waiting, to be cancelled."""
         task = self._runner.get_loop().create_task(work)
         for _ in range(_MOST_DEADLOCKS):
-            with suppress(Stuck):
+            try:
                 task.get_loop().run_until_complete(task)
+            except Stuck:
+                pass
+            except KeyboardInterrupt:
+                self._is_interrupted = True
             if not task.cancel():
                 break
+        if self._is_interrupted:
+            with suppress(BaseException):
+                task.result()
+            raise KeyboardInterrupt
         task.result()
 
     async def _play(
@@ -141,18 +160,23 @@ class Runner:
     ) -> None:
         fork, failed_assertion = self.simulation.fork(run.scenario.seed, self.ignore), None
         try:
-            with self.files, fork:
+            with self._workspace() as workspace, fork:
                 if self.usual_requests:
                     fork.provider.runaways.expect(self.usual_requests)
                 if prepare:
                     prepare()
                 async with AsyncExitStack() as exits:
                     ask = await self.factory.build(exits, lambda: fork.face(fork), on_loop)
-                    for action in run.scenario.actions:
-                        if body and len(run.played) == len(body.actions):
-                            run._body = Run(body, list(run.played), fork.provider.record())
-                        run.played.append(action := _resolved(action, fork))
-                        await _act(action, fork, self._watched(ask), on_loop)
+                    try:
+                        await self._take_actions(run, body, fork, ask, on_loop)
+                    except (KeyboardInterrupt, asyncio.CancelledError) as error:
+                        if isinstance(error, KeyboardInterrupt) or self._is_interrupted:
+                            # Raised into the factory, it would skip the code after a bare `yield`.
+                            with suppress(Exception):
+                                await exits.aclose()
+                        raise
+                    with uninterrupted():
+                        await exits.aclose()
         except (HarnessError, Stuck):
             if fork.provider.record().halt is None:
                 raise
@@ -163,7 +187,17 @@ class Runner:
         finally:
             if fork.has_started:
                 self.undeclared = fork.provider.services.undeclared | self.undeclared
+                self.changes_files |= bool(workspace.changed)
         run.record = replace(fork.provider.record(), failed_assertion=failed_assertion)
+
+    async def _take_actions(
+        self, run: Run, body: Scenario | None, fork: Simulation, ask: Any, on_loop: bool
+    ) -> None:
+        for action in run.scenario.actions:
+            if body and len(run.played) == len(body.actions):
+                run._body = Run(body, list(run.played), fork.provider.record())
+            run.played.append(action := _resolved(action, fork))
+            await _act(action, fork, self._watched(ask), on_loop)
 
     def _watched(self, ask: Callable[[str], Any]) -> Callable[[str], Any]:
         if self._has_called:

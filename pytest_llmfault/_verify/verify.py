@@ -1,6 +1,5 @@
 """`verify`: survey the application, probe each spec, try drawn scenarios, shrink and report."""
 
-import warnings
 import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -9,7 +8,7 @@ from typing import Any
 import hypothesis
 
 from pytest_llmfault import _specs
-from pytest_llmfault._model.errors import HarnessError, ResilienceWarning
+from pytest_llmfault._model.errors import HarnessError
 from pytest_llmfault._model.scenarios import AppProfile, Ask, Scenario
 from pytest_llmfault._model.validation import check_count, check_flag
 from pytest_llmfault._reports import plain
@@ -26,8 +25,6 @@ from pytest_llmfault._verify.saving import Saved
 from pytest_llmfault._verify.search import Search
 
 __tracebackhide__ = True
-
-_TESTS_FRAME = 4
 
 
 def runner_for(
@@ -88,10 +85,7 @@ async def verify(
         await search.shrink_failures()
     cases += await conclusion.cases_of(search)
     saved.replace(search.smallest[r].run.scenario for r in search.failures())
-    coverage = conclusion.conclude(search, cases, profiles)
-    if note := runner.files.note():
-        warnings.warn(plain(note), ResilienceWarning, stacklevel=_TESTS_FRAME)
-    return coverage
+    return conclusion.conclude(search, cases, profiles)
 
 
 async def explore(

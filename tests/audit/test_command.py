@@ -223,7 +223,6 @@ def test_state_at_module_level_needs_no_reset(audit, project, name, printed):
 def test_a_thread_that_starts_at_import_keeps_the_audit_in_one_process(audit):
     worker = "import threading\nstop = threading.Event()\ndef work(): stop.wait()\n"
     status, _, errors = audit(CACHING + worker + "threading.Thread(target=work).start()")
-    sys.modules["app"].stop.set()
     assert status == 2
     assert "State leaks between scenarios" in errors
     assert re.search(r"shared one process.*app.py:\d+ in work", " ".join(errors.split()))

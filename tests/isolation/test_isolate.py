@@ -7,10 +7,8 @@ import dataclasses
 import enum
 import os
 import signal
-import sqlite3
 import subprocess
 import sys
-import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -21,7 +19,7 @@ import hypothesis
 import openai
 import pytest
 
-from pytest_llmfault import HarnessError, LLMFault, ResilienceWarning, SpecViolation, faults
+from pytest_llmfault import HarnessError, LLMFault, SpecViolation, faults
 from pytest_llmfault._model.scenarios import Ask, Inject, Scenario
 from pytest_llmfault._simulation.forking import children
 from pytest_llmfault._verify import verify as verifying
@@ -115,10 +113,10 @@ def test_a_leak_is_reported_soon_after_it_begins(llmfault, monkeypatch):
 def test_state_outside_the_process_is_still_a_leak(llmfault, tmp_path):
     def ask(prompt):
         if not (file := tmp_path / "cache").exists():
-            file.write_text(complete(prompt))
+            subprocess.run(["tee", file], input=complete(prompt), text=True, capture_output=True)
         return file.read_text()
 
-    with pytest.raises(HarnessError, match="in a file, a database or a server"):
+    with pytest.raises(HarnessError, match="in a file that a subprocess or native code writes"):
         llmfault.verify(lambda: ask, isolate=True)
 
 
@@ -214,12 +212,14 @@ def crash_among_threads():
 def test_a_lost_child_is_a_clear_error(monkeypatch, tmp_path, ending, message):
     monkeypatch.setattr(children, "PATIENCE", 1.5 if "hung" in message else 30)
 
+    pids = (tmp_path / "pids").open("w")  # What the test has opened is not restored.
+
     def ask(prompt):
         helper = subprocess.Popen(["sleep", "600"], close_fds=False)
-        (tmp_path / "pids").write_text(f"{os.getpid()} {helper.pid}")
+        print(os.getpid(), helper.pid, file=pids, flush=True)
         ending()
 
-    with LLMFault() as llmfault, pytest.raises(HarnessError, match=message):
+    with pids, LLMFault() as llmfault, pytest.raises(HarnessError, match=message):
         played(llmfault, lambda: ask)
     assert_ends((tmp_path / "pids").read_text().split())
 
@@ -270,25 +270,19 @@ def test_where_it_cannot_work_the_remedy_is_given(llmfault, monkeypatch, tmp_pat
         llmfault.verify(make_cached, isolate=True)
 
 
-@pytest.mark.parametrize("isolate", [False, True])
-def test_files_outside_the_temporary_folder_are_named(llmfault, monkeypatch, tmp_path, isolate):
-    (scratch := tmp_path / "scratch").mkdir()
-    monkeypatch.setattr(tempfile, "tempdir", str(scratch))
-    (tmp_path / "read.txt").write_text("")
+def test_forks_need_no_waitid_which_macos_lacks(llmfault, monkeypatch):
+    monkeypatch.delattr(os, "waitid", raising=False)
+    assert played(llmfault, lambda: complete).calls[0].result().startswith("Simulated reply")
 
-    def ask(prompt):
-        (tmp_path / "read.txt").read_text()
-        (scratch / "fine.txt").write_text(prompt)
-        (scratch / "draft").write_text(prompt)
-        (scratch / "draft").replace(tmp_path / "last.txt")
-        with contextlib.closing(sqlite3.connect(tmp_path / "cache.db")) as database:
-            database.execute("create table if not exists replies (text)")
-        return complete(prompt)
 
-    quiet = ["unexpected-error", "bad-reply-accepted"]
-    with pytest.warns(ResilienceWarning) as caught:
-        llmfault.verify(lambda: ask, settings=QUICK, isolate=isolate, ignore=quiet, prompts=["Hi"])
-    # The garbage of earlier tests may add a ResourceWarning.
-    (warning,) = (each for each in caught if each.category is ResilienceWarning)
-    assert f"wrote {tmp_path}/cache.db, {tmp_path}/last.txt. If" in str(warning.message)
-    assert warning.filename == __file__
+def test_what_was_buffered_before_the_forks_is_written_once(llmfault, tmp_path):
+    with (tmp_path / "log").open("w") as log:
+        log.write("before\n")
+
+        def ask(prompt):
+            log.flush()
+            return complete(prompt)
+
+        for _ in range(2):
+            played(llmfault, lambda: ask)
+    assert (tmp_path / "log").read_text() == "before\n"

@@ -1,7 +1,7 @@
-"""Pins the public API. Programs written against a release must work in every later one.
+"""Pins the public API, so that no change to it goes unnoticed.
 
 `public_api.txt` may gain lines, and a signature may gain an optional argument. Any other change
-to it is a break.
+breaks programs, and needs an upgrade step in the changelog.
 """
 
 import argparse

@@ -110,11 +110,11 @@ def test_the_tracer_of_a_debugger_or_of_coverage_is_put_back(sweep):
     assert after is tracer
 
 
-def test_only_passing_tests_with_a_request_are_rerun(sweep, project):
+def test_only_passing_tests_with_a_request_are_rerun(sweep, monkeypatch):
     tests = """
 @pytest.fixture(autouse=True)
 def log(request):
-    with open("log", "a") as file: print(request.node.name, file=file)
+    request.config.runs.append(request.node.name)
 
 @pytest.fixture
 def broken():
@@ -129,8 +129,8 @@ def test_teardown(broken): app.ask()
 @pytest.mark.xfail
 def test_xpass(): app.ask()
 """
+    monkeypatch.setattr(pytest.Config, "runs", runs := [], raising=False)
     sweep(tests, "auth_error").assert_outcomes(passed=4, failed=1, errors=1, xpassed=1)
-    runs = (project.path / "log").read_text().split()
     assert len(set(runs[:6])) == 6
     assert set(runs[6:]) == {"test_swept"}
 
@@ -308,7 +308,7 @@ def test_ctrl_c_tears_down_and_writes_no_baseline(project, write):
 @pytest.fixture(scope="session")
 def wide():
     yield
-    with open("log", "a") as log: print("down", file=log)
+    print("torn down")
 
 def test_it(wide):
     try:
@@ -317,10 +317,10 @@ def test_it(wide):
         raise KeyboardInterrupt
 """)
     flags = "--llmfault-sweep=hang", "--llmfault-baseline=b.json", "--llmfault-update-baseline"
-    result = project.runpytest(*flags, no_reraise_ctrlc=True)
+    result = project.runpytest(*flags, "-s", no_reraise_ctrlc=True)
     result.stdout.fnmatch_lines(["The sweep was cut short, with 1 test to go."])
     assert result.ret == pytest.ExitCode.INTERRUPTED
-    assert (project.path / "log").read_text().split() == ["down", "down"]
+    assert result.stdout.str().count("torn down") == 2
     assert not (project.path / "b.json").exists()
     from pytest_llmfault._transports.patches import providers
 

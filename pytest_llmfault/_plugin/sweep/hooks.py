@@ -36,6 +36,7 @@ from pytest_llmfault._sweep.results import Problem, SweepResult
 from pytest_llmfault._sweep.sweeper import Sweeper, chosen_faults
 from pytest_llmfault._sweep.text import Summary, included_percent
 from pytest_llmfault._sweep.verdicts import Judge
+from pytest_llmfault._workspace import Workspace
 
 _Location = tuple[str, int | None, str]
 
@@ -121,7 +122,7 @@ class _SweepRunner:
         self._config.pluginmanager.unregister(self._watch)
         if self._watch.found and not (session.shouldfail or session.shouldstop):
             failures, most = session.testsfailed, self._config.getoption("maxfail") or 0
-            with offline(self._config.stash[PROJECT]), ExitStack() as exits:
+            with Workspace(), offline(self._config.stash[PROJECT]), ExitStack() as exits:
                 exits.callback(clean_up, session)
                 for watched in self._watch.found.values():
                     if 0 < most <= failures:

@@ -3,12 +3,13 @@
 import gc
 import warnings
 from collections.abc import Callable, Collection, Generator, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import pytest
 
 from pytest_llmfault._harness.harness import LLMFault, simulation_of
+from pytest_llmfault._model.errors import HarnessError
 from pytest_llmfault._model.events import Record
 from pytest_llmfault._model.targets import Target
 from pytest_llmfault._plugin import pytest_private
@@ -20,6 +21,7 @@ from pytest_llmfault._sweep.stacks import OwnCode, Stacks
 from pytest_llmfault._sweep.sweeper import prepare_rerun
 from pytest_llmfault._sweep.tracing import Trace, Tracer
 from pytest_llmfault._sweep.verdicts import Rerun, TimedOut
+from pytest_llmfault._workspace import Workspace
 
 __tracebackhide__ = True
 
@@ -56,6 +58,8 @@ class Reruns:
         self._stacks = Stacks(self._own)
         self._provider: Provider | None = None
         self._raised: list[BaseException] = []
+        self._files = ExitStack()
+        self._file_errors: list[BaseException] = []
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -71,7 +75,7 @@ class Reruns:
 
     def rerun(self, cell: Cell | None, *, delay: float) -> Rerun:
         self._cell, self._delay = cell, delay
-        self._stacks, self._raised = Stacks(self._own), []
+        self._stacks, self._raised, self._file_errors = Stacks(self._own), [], []
         self._provider = self._tracer = None
         self._on_rerun()
         # The rerun goes through the hook, so that warning filters and timeouts apply as usual.
@@ -79,7 +83,8 @@ class Reruns:
         provider, tracer = self._provider, self._tracer
         if provider is None or tracer is None:  # A wider fixture failed.
             return Rerun(Record(), self._stacks, Trace(), self._raised, ())
-        return Rerun(provider.record(), self._stacks, tracer.trace, self._raised, provider.errors)
+        errors = [*self._file_errors, *provider.errors]
+        return Rerun(provider.record(), self._stacks, tracer.trace, self._raised, errors)
 
     def rebuild_more(self) -> bool:
         if len(self._keep) == 1:
@@ -91,7 +96,7 @@ class Reruns:
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item, nextitem: Any) -> bool:
         hooks = item.ihook
-        with pytest_private.fresh_run(item):
+        with pytest_private.fresh_run(item), self._files:
             try:
                 if self._phase(hooks.pytest_runtest_setup, item=item):
                     if self._tracer and self._asks_directly:
@@ -102,11 +107,19 @@ class Reruns:
             finally:
                 if self._tracer:
                     self._tracer.stop()
-                self._phase(hooks.pytest_runtest_teardown, item=item, nextitem=nextitem)
+                self._phase(hooks.pytest_runtest_teardown, item=item, nextitem=item.parent)
+                try:
+                    self._files.close()
+                except HarnessError as error:
+                    self._file_errors.append(error)
+        pytest_private.tear_down_to(item.session, nextitem)
         return True
 
     @pytest.hookimpl(wrapper=True)
     def pytest_fixture_setup(self, fixturedef: Any) -> Generator[None, Any, Any]:
+        if fixturedef.argname == "llmfault":
+            # It comes after the wider fixtures, whose files must last as long as they do.
+            self._files.enter_context(Workspace(lambda: [self._item.session]))
         value = yield
         if fixturedef.argname == "llmfault" and isinstance(value, LLMFault):
             self._provider = simulation_of(value).provider

@@ -13,7 +13,8 @@ from collections.abc import Callable, Hashable, Iterable
 from contextlib import suppress
 from typing import NoReturn
 
-from pytest_llmfault._clock import real_monotonic
+from pytest_llmfault._clock import real_monotonic, real_sleep
+from pytest_llmfault._workspace import Workspace, every_file_object, flush, uninterrupted
 
 __tracebackhide__ = True
 
@@ -24,6 +25,7 @@ _TIMES_LONGEST = 10
 # The first children may have to import the application and all of its libraries.
 _FIRST_PATIENCE_FACTOR = 2
 _LENGTH_BYTES = 8
+_TEARDOWN_TIME = 10.0  # real seconds that an interrupted child has, before it is killed
 
 
 class ChildLost(Exception):
@@ -31,19 +33,27 @@ class ChildLost(Exception):
 
 
 class _Child:
+    """A forked process. Its changes to files are undone when it ends."""
+
     def __init__(self, work: Callable[[], bytes], siblings: Iterable["_Child"]) -> None:
         self.received = bytearray()
         self.started = real_monotonic()
+        self.workspace = Workspace()
+        self._exit_code: int | None = None
         self._stacks = tempfile.TemporaryFile()  # noqa: SIM115
         self.results, results = os.pipe()
         lifeline, self._lifeline = os.pipe()
-        _flush_output()
-        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-            self._pid = os.fork()  # The caller has looked at the threads that Python warns of.
+        self.workspace.begin(for_fork=True)
+        try:
+            with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+                self._pid = os.fork()  # The caller has looked at the threads that Python warns of.
+        except OSError:
+            self.workspace.end()
+            raise
         if self._pid == 0:
             for each in (self, *siblings):
                 each._close_pipes()
-            _live(work, results, lifeline, self._stacks.fileno())
+            _live(work, self.workspace, results, lifeline, self._stacks.fileno())
         os.close(results)
         os.close(lifeline)
         with suppress(OSError):  # The child does this too, and may have ended already.
@@ -57,7 +67,22 @@ class _Child:
         return bytes(self.received[_LENGTH_BYTES:]) if is_whole else None
 
     def has_exited(self) -> bool:
-        return os.waitid(os.P_PID, self._pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is not None
+        self._reap(os.WNOHANG)
+        return self._exit_code is not None
+
+    def _reap(self, options: int) -> None:
+        with uninterrupted():
+            if self._exit_code is None:
+                pid, status = os.waitpid(self._pid, options)
+                self._exit_code = os.waitstatus_to_exitcode(status) if pid else None
+
+    def interrupt(self) -> None:
+        """Passes on a Ctrl-C, which reaches only the process group that has the terminal."""
+        self._signal_group(signal.SIGINT)
+
+    def _signal_group(self, number: int) -> None:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._pid, number)
 
     def dump_stacks(self) -> None:
         os.kill(self._pid, signal.SIGUSR2)
@@ -65,20 +90,23 @@ class _Child:
 
     def end(self) -> tuple[int, str]:
         """Kills it and all that it started. Returns its exit code, and the stacks that it wrote."""
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(self._pid, signal.SIGKILL)
+        self._signal_group(signal.SIGKILL)
         self._close_pipes()
-        code = os.waitstatus_to_exitcode(os.waitpid(self._pid, 0)[1])
+        self._reap(0)
+        self.workspace.end()
+        assert self._exit_code is not None
         with self._stacks:
             self._stacks.seek(0)
-            return code, self._stacks.read().decode(errors="replace")
+            return self._exit_code, self._stacks.read().decode(errors="replace")
 
     def _close_pipes(self) -> None:
         os.close(self.results)
         os.close(self._lifeline)
 
 
-def _live(work: Callable[[], bytes], results: int, lifeline: int, stacks: int) -> NoReturn:
+def _live(
+    work: Callable[[], bytes], workspace: Workspace, results: int, lifeline: int, stacks: int
+) -> NoReturn:
     """The child's whole life. It must never return into the code that its parent runs."""
     try:
         import fcntl
@@ -89,6 +117,7 @@ def _live(work: Callable[[], bytes], results: int, lifeline: int, stacks: int) -
         fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
         fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
         signal.set_wakeup_fd(-1)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
     except ValueError:
         pass  # Only the main thread may set signals, and a fork of another has no handler to fear.
     try:
@@ -97,20 +126,16 @@ def _live(work: Callable[[], bytes], results: int, lifeline: int, stacks: int) -
         faulthandler.enable(stacks, all_threads=False)
         faulthandler.register(signal.SIGUSR2, stacks)
         gc.freeze()  # A collection would otherwise copy every page that the parent has.
+        workspace.enter_in_fork()
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
         data = work()
-        _flush_output()
+        flush([sys.stdout, sys.stderr])
         with open(results, "wb") as pipe:
             pipe.write(len(data).to_bytes(_LENGTH_BYTES) + data)
     except BaseException:
         os.write(stacks, traceback.format_exc().encode(errors="replace"))
     finally:
         os._exit(1)
-
-
-def _flush_output() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        with suppress(AttributeError, OSError, ValueError):
-            stream.flush()
 
 
 class Children:
@@ -122,6 +147,8 @@ class Children:
         self._working: dict[Hashable, _Child] = {}
         self._ended: dict[Hashable, bytes | ChildLost] = {}
         self._longest = 0.0
+        self._files = every_file_object()
+        self.changed_files: set[str] = set()
 
     def __contains__(self, key: Hashable) -> bool:
         return key in self._working or key in self._ended
@@ -131,7 +158,14 @@ class Children:
         return len(self._working) < self._most
 
     def start(self, key: Hashable, work: Callable[[], bytes]) -> None:
-        self._working[key] = _Child(work, self._working.values())
+        flush(self._files)  # Each fork would otherwise write what is in their buffers again.
+        # An interrupt must not strike the child while it still runs its parent's code.
+        blocked = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+        try:
+            with uninterrupted():
+                self._working[key] = _Child(work, self._working.values())
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
 
     def take(self, key: Hashable) -> bytes | None:
         """None while the child is at work."""
@@ -149,9 +183,16 @@ class Children:
         for key, child in list(self._working.items()):
             data = os.read(child.results, 1 << 20) if child.results in ready else None
             child.received += data or b""
-            if ending := self._ending(child, data):
-                self._ended[key] = ending
-                del self._working[key]
+            with uninterrupted():
+                if ending := self._ending(child, data):
+                    self._ended[key] = ending
+                    del self._working[key]
+            if ending and self._most > 1 and child.workspace.changed & self.changed_files:
+                # Children that change the same file would see each other's changes.
+                self._most = 1
+                self.forget()
+                return
+            self.changed_files |= child.workspace.changed
 
     def _ending(self, child: _Child, data: bytes | None) -> bytes | ChildLost | None:
         age = real_monotonic() - child.started
@@ -172,7 +213,19 @@ class Children:
         return None
 
     def forget(self) -> None:
-        """Ends the children whose results nobody will take."""
-        while self._working:
-            self._working.popitem()[1].end()
-        self._ended.clear()
+        """Ends the children whose results nobody will take, and lets their teardowns run first."""
+        try:
+            for child in self._working.values():
+                child.interrupt()
+            deadline = real_monotonic() + _TEARDOWN_TIME
+            for child in self._working.values():
+                # A child that has begun to send its result has finished its work.
+                while not (child.received or select.select([child.results], [], [], 0)[0]):
+                    if child.has_exited() or real_monotonic() > deadline:
+                        break
+                    real_sleep(0.002)
+        finally:
+            with uninterrupted():
+                while self._working:
+                    self._working.popitem()[1].end()
+                self._ended.clear()
