@@ -25,8 +25,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         nargs="?",
         const=True,
         metavar="KINDS",
-        help="rerun each passing test that makes LLM requests, with each fault that is new to its "
-        "path. --llmfault-sweep=KINDS makes every run, and takes all, or kinds, severities and "
+        help="rerun each passing test that makes LLM requests, with each fault at each request. "
+        "--llmfault-sweep=KINDS makes every run, and takes all, or kinds, severities and "
         "resend values, with commas",
     )
     group.addoption(

@@ -16,7 +16,6 @@ from pytest_llmfault._model.targets import Target
 from pytest_llmfault._provider import Provider
 from pytest_llmfault._reports.findings import explain
 from pytest_llmfault._specs.rules import Breach
-from pytest_llmfault._sweep.ledger import Ledger
 from pytest_llmfault._sweep.results import CellResult, Problem, SweepResult
 from pytest_llmfault._sweep.runner import Cell, Memory, Rerunnable, Runner, Unsweepable
 from pytest_llmfault._sweep.stacks import Stacks
@@ -74,11 +73,11 @@ class Sweeper:
     """Sweeps each test by itself, since any value may make another test fare differently."""
 
     def __init__(
-        self, chosen: Sequence[Fault], judge_for: Callable[[Rerun], Judge], ledger: Ledger | None
+        self, chosen: Sequence[Fault], judge_for: Callable[[Rerun], Judge], *, skips_alike: bool
     ) -> None:
         self._faults = chosen
         self._judge_for = judge_for
-        self._skips_alike = ledger is not None
+        self._skips_alike = skips_alike
         self._memory = Memory()
 
     def sweep(self, name: str, test: Rerunnable, observer: Observer | None) -> SweepResult:

@@ -8,12 +8,10 @@ import itertools
 import json
 import shlex
 import sys
-import tempfile
 from collections.abc import Generator, Sequence
 from contextlib import ExitStack
 from functools import partial
 from itertools import pairwise
-from pathlib import Path
 from typing import Any, Literal
 
 import pytest
@@ -29,7 +27,6 @@ from pytest_llmfault._plugin.sweep.reruns import Reruns, clean_up
 from pytest_llmfault._plugin.sweep.watch import RequestWatcher, Watched
 from pytest_llmfault._safety.text import plain_lines
 from pytest_llmfault._sweep.known import add_sweep, sighting
-from pytest_llmfault._sweep.ledger import Ledger
 from pytest_llmfault._sweep.offline import offline
 from pytest_llmfault._sweep.report import SweepEntry, extent
 from pytest_llmfault._sweep.results import Problem, SweepResult
@@ -41,7 +38,6 @@ from pytest_llmfault._workspace import Workspace
 _Location = tuple[str, int | None, str]
 
 _FLAG = "--llmfault-sweep"
-_LEDGER = "llmfault_ledger"
 _NOTHING = (
     "Nothing was swept, so this run says nothing about faults. A sweep needs a passing test that "
     "sends an LLM request over HTTP, in this process: an SDK that is replaced by a mock sends none."
@@ -98,23 +94,12 @@ class _SweepRunner:
     def __init__(self, config: pytest.Config, faults: Sequence[Fault], text: Summary) -> None:
         self._config = config
         self._text = text
-        self._folder = ""
-        shared = getattr(config, "workerinput", {}).get(_LEDGER)
-        ledger = Ledger(shared and Path(shared)) if config.option.llmfault_sweep is True else None
         ignore, fail_on = config.stash[PROJECT].ignore, config.option.llmfault_fail_on
-        self._sweeper = Sweeper(faults, partial(Judge, ignore=ignore, fail_on=fail_on), ledger)
+        judge_for = partial(Judge, ignore=ignore, fail_on=fail_on)
+        self._sweeper = Sweeper(faults, judge_for, skips_alike=config.option.llmfault_sweep is True)
         self._watch = RequestWatcher(config.stash[PROJECT])
         config.pluginmanager.register(self._watch)
         config.add_cleanup(self._watch.close)
-
-    @pytest.hookimpl(optionalhook=True)
-    def pytest_configure_node(self, node: Any) -> None:
-        """Gives xdist's workers one folder, in which each tells the others what it has tried."""
-        if not self._folder:
-            folder = tempfile.TemporaryDirectory(prefix="llmfault-", ignore_cleanup_errors=True)
-            self._config.add_cleanup(folder.cleanup)
-            self._folder = folder.name
-        node.workerinput[_LEDGER] = self._folder
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
