@@ -34,24 +34,30 @@ class Confinement:
 
 
 class Outside:
-    """With no confinement, it only notes which other hosts were reached."""
+    """With no confinement, only a run that `is_repeated` is kept from anything: the internet."""
 
     def __init__(self, confinement: Confinement | None) -> None:
         self.confinement = confinement
+        self.is_repeated = False  # It is one of an explorer's hundreds of runs.
         self.reached: dict[str, None] = {}
         self.refused: dict[str, None] = {}
         self.programs: dict[str, None] = {}  # that it started or tried to, while confined
 
-    def admit(self, hostname: str, port: object) -> None:
+    def admit(self, hostname: str, port: object, address: str = "") -> None:
         """Notes a connection to another machine. If not allowed, it fails as with no network."""
         name = hostname.lower().strip("[]").rstrip(".")
         if is_local(name):
             return
-        if self.confinement is None or self.confinement.allows(name, port):
+        if self.confinement:
+            is_allowed = self.confinement.allows(name, port)
+        else:  # A private address is taken for the tests' own, such as a database's in a container.
+            is_allowed = not (self.is_repeated and is_public(address))
+        if is_allowed:
             self.reached[name] = None
             return
+        self.reached.pop(name, None)  # Its name may have been looked up first.
         self.refused[name] = None
-        raise OSError(errno.ENETUNREACH, f"Refused, without --allow-host {name}")
+        raise OSError(errno.ENETUNREACH, f"pytest-llmfault refused a connection to {name}")
 
     def admit_local(self, address: Address) -> None:
         """Notes a connection to this machine. If not allowed, it fails as if nothing listened."""
@@ -61,12 +67,23 @@ class Outside:
             name, is_allowed = f"localhost:{address}", confinement.allows("localhost", address)
         else:
             name = address.replace("\0", "@")
-            is_allowed = any(fnmatchcase(name, pattern) for pattern in confinement.hosts)
+            is_allowed = any(
+                each == "localhost" or fnmatchcase(name, each) for each in confinement.hosts
+            )
         if is_allowed or confinement.local_servers.is_the_programs(address):
             self.refused.pop(name, None)  # It may have been waiting for its own server to start.
             return
         self.refused[name] = None
-        raise ConnectionRefusedError(errno.ECONNREFUSED, f"Refused, without --allow-host {name}")
+        raise ConnectionRefusedError(
+            errno.ECONNREFUSED, f"pytest-llmfault refused a connection to {name}"
+        )
+
+
+def is_public(address: str) -> bool:
+    try:
+        return ipaddress.ip_address(address).is_global
+    except ValueError:
+        return False
 
 
 def is_local(name: str) -> bool:

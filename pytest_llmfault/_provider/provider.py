@@ -1,7 +1,7 @@
 """The state of one run that every front end shares."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, NoReturn
@@ -47,6 +47,7 @@ class Provider:
         virtual_time: bool,
         seed: int,
         refuses_invalid: bool,
+        tolerated_defects: Collection[str] = (),
         root: str | None,
         confinement: Confinement | None = None,
     ) -> None:
@@ -65,7 +66,9 @@ class Provider:
         self.lock = self.journal.lock
         self.invocations = Invocations()
         self.schedule = Schedule(seed)
-        validator = _wire.Validator(hosts, self.journal.attempts, strict=refuses_invalid)
+        validator = _wire.Validator(
+            hosts, self.journal.attempts, refuses_invalid, tolerated_defects
+        )
         self.healthy = HealthyReplies(cassette, upstream, validator, self.lock)
         self.replies = self.healthy.given
         self.services = Services(cassette.path if cassette else None)

@@ -51,6 +51,8 @@ class Options:
     allow_unfired: bool = False
     advises_test: bool = True  # `llmfault serve` has no test to change, and turns this off.
     ignore: tuple[str, ...] = ()  # The rules that an explorer will ignore, beside the project's.
+    # The provider lets requests with these defects pass, since a baseline has accepted them.
+    tolerated_defects: tuple[str, ...] = ()
     hosts: Mapping[str, str] = field(default_factory=dict)
     is_scenario: bool = False  # an explorer judges it, and not the test
     fills_keys: bool = True  # A fork takes the keys as its parent has them, less any taken away.
@@ -113,6 +115,7 @@ class Simulation:
             virtual_time=options.virtual_time,
             seed=options.seed,
             refuses_invalid=INVALID_REQUEST.id not in (*options.ignore, *self.project.ignore),
+            tolerated_defects=options.tolerated_defects,
             root=self.project.root,
             confinement=self.project.confinement,
         )
@@ -187,7 +190,9 @@ class Simulation:
         finally:
             self.stop()
 
-    def fork(self, seed: int, ignore: tuple[str, ...] = ()) -> "Simulation":
+    def fork(
+        self, seed: int, ignore: tuple[str, ...] = (), tolerated_defects: tuple[str, ...] = ()
+    ) -> "Simulation":
         """A simulation for one scenario, with this one's options and shared setup."""
         self.has_forked = True
         cassette = self.provider.cassette if self.is_active else None
@@ -195,6 +200,7 @@ class Simulation:
             self.options,
             seed=seed,
             ignore=ignore,
+            tolerated_defects=tolerated_defects,
             allow_unfired=True,
             is_scenario=True,
             fills_keys=not self.is_active,

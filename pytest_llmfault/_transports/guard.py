@@ -9,7 +9,7 @@ import os
 import socket
 import ssl
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import partial
 from types import ModuleType
@@ -127,9 +127,15 @@ def _check_connect(sock: socket.socket, address: object) -> None:
 def check_connection(hostname: object, port: object) -> None:
     _check(hostname, port)
     provider = _guarding_provider()
-    is_here = isinstance(hostname, str | bytes) and is_local(os.fsdecode(hostname).lower())
-    if provider and is_here and isinstance(port, int):
+    if provider is None or not isinstance(hostname, str | bytes) or not isinstance(port, int):
+        return
+    if is_local(name := os.fsdecode(hostname).lower()):
         provider.outside.admit_local(port)
+    elif provider.outside.is_repeated:
+        # The caller may resolve a name in C. The guarded lookup shows where that would lead.
+        with suppress(socket.gaierror):
+            for *_, address in socket.getaddrinfo(name, port, type=socket.SOCK_STREAM):
+                _check(address[0], port)
 
 
 def check_unix_connection(path: str) -> None:
@@ -204,7 +210,7 @@ def _check(hostname: object, port: object, *, is_real: bool = True) -> None:
         if provider.hosts.is_guarded(host):
             _refuse(provider, host)
         elif is_real and (name := _names.get(hostname, hostname)) not in _permitted:
-            provider.outside.admit(name, port)
+            provider.outside.admit(name, port, address=hostname)
 
 
 def _refuse(provider: Provider, host: str) -> None:

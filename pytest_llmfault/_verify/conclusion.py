@@ -67,6 +67,11 @@ async def cases_of(search: Search) -> list[Case]:
             notes.insert(0, f"Found while trying: {run.scenario.clause}.")
         if symptoms := [other for other in search.smallest if rule in search.causes_of(other)]:
             notes.append(f"It may be all that lies behind {', '.join(symptoms)}.")
+        if search.runner.tolerated_defects:
+            notes.append(
+                "The provider refuses the application's request even with no fault, which the "
+                "baseline accepts. The test below shows this finding only once that is fixed."
+            )
         if not await search.recurs(rule):
             notes.append(
                 "The scenario did not fail again when replayed. The application draws on "
@@ -169,6 +174,8 @@ def _unchecked(
             " verify() prompts= that do, or use llmfault.reply() to have their tools called."
         )
     yield from search.runner.undeclared_hosts()
+    if not any(call.error is None for record in records for call in record.calls):
+        yield "What a call does with a reply, since none succeeded, not even with no fault."
     if search.lacks_epilogue:
         yield "Recovery after some faults, since no reply was recorded for the later calls."
     for profile in profiles:

@@ -56,6 +56,7 @@ class _Parcel:
     shape: Shape
     imports: Imports
     changes_files: bool
+    refused_hosts: set[str]
     undeclared: dict[str, Undeclared]
 
 
@@ -99,6 +100,7 @@ class IsolatedRunner(Runner):
         """A runner whose scenarios share a process. It is for use within `holds_in_fork`."""
         runner = Runner(self.simulation, self.factory.make_app)
         runner.ignore, runner.factory = self.ignore, self.factory
+        runner.tolerated_defects = self.tolerated_defects
         runner.is_async, runner._has_called = self.is_async, self._has_called
         return runner
 
@@ -137,6 +139,7 @@ class IsolatedRunner(Runner):
         self.is_async, self._has_called = parcel.is_async, parcel.has_called
         self.factory.shape = parcel.shape
         self.changes_files |= parcel.changes_files or bool(self._children.changed_files)
+        self.refused_hosts |= parcel.refused_hosts
         self.undeclared = parcel.undeclared | self.undeclared
         if isinstance(parcel.ending, BaseException):
             raise parcel.ending
@@ -183,7 +186,9 @@ class IsolatedRunner(Runner):
             ending = error
         imports = Imports.since(self._modules, self.simulation.provider.sources)
         learned = self.is_async, self._has_called, self.factory.shape
-        parcel = _Parcel(ending, *learned, imports, self.changes_files, self.undeclared)
+        parcel = _Parcel(
+            ending, *learned, imports, self.changes_files, self.refused_hosts, self.undeclared
+        )
         return self._parcels.pack(parcel)
 
 

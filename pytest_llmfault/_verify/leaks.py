@@ -5,7 +5,7 @@ from typing import Any
 
 from pytest_llmfault import faults
 from pytest_llmfault._model.errors import HarnessError
-from pytest_llmfault._model.events import Call
+from pytest_llmfault._model.events import Attempt, Call
 from pytest_llmfault._model.scenarios import AppProfile, Ask, Heal, Inject, Outage, Scenario
 from pytest_llmfault._safety.showing import fingerprint
 from pytest_llmfault._verify.runner import Run, Runner
@@ -81,16 +81,18 @@ class LeakWatch:
         ending = "broke an assertion" if record.failed_assertion else _WELL
         yield _ENDING, "got stuck" if record.halt else ending
         for call in record.calls:
-            yield (call.number, "requests"), f"sent {len(call.attempts)} request(s)"
-            yield (call.number, "result"), self._result(call)
-            for first in call.attempts[:1]:
+            # What a call leaves to the background depends on how long the scenario goes on.
+            attempts = [each for each in call.attempts if each.start_order < call.end_order]
+            yield (call.number, "requests"), f"sent {len(attempts)} request(s)"
+            yield (call.number, "result"), self._result(call, attempts)
+            for first in attempts[:1]:
                 yield (call.number, "model"), f"began with {first.provider}/{first.model}"
                 yield (call.number, "size"), f"sent {len(first.request.messages)} message(s)"
 
-    def _result(self, call: Call[Any]) -> str:
+    def _result(self, call: Call[Any], attempts: Sequence[Attempt]) -> str:
         if call.error is not None:
             return "raised"
-        if any(attempt.outcome == "ok" for attempt in call.attempts):
+        if any(attempt.outcome == "ok" for attempt in attempts):
             return "got a reply"
         shown = fingerprint(call.value)
         remembered = any(reply in shown for reply in self._replies)

@@ -137,8 +137,12 @@ class _Writer:
 
     def _setup(self) -> Iterator[str]:
         setup = self.runner.simulation.shared_setup
-        if self.runner.changes_files and all(each.method != "protect_files" for _, each in setup):
+        methods = {each.method for _, each in setup}
+        if self.runner.changes_files and "protect_files" not in methods:
             yield "llmfault.protect_files()"
+        is_confined = "confine" in methods or self.runner.simulation.project.confinement
+        if self.runner.refused_hosts and not is_confined:
+            yield 'llmfault.confine(allow_hosts=["localhost"], allow_subprocess=True)'
         for _, (method, args, given) in setup:
             keywords = {name: value for name, value in given.items() if value}
             arguments = [self.source.write(each, f"{method}_{n}") for n, each in enumerate(args, 1)]

@@ -35,6 +35,7 @@ __tracebackhide__ = True
 
 T = TypeVar("T")
 _MOST_DEADLOCKS = 10  # in one scenario, whose teardown may run into more of them
+_MOMENT = 1e-6  # Simulated time moves only when every task and thread waits.
 Play = tuple[Scenario, tuple[Action, ...]]  # a scenario and its epilogue
 
 
@@ -71,10 +72,12 @@ class Runner:
         self.simulation = simulation
         self.factory = Factory(make_app)
         self.ignore: tuple[str, ...] = ()  # Ignoring `invalid-request` also changes the provider.
+        self.tolerated_defects: tuple[str, ...] = ()
         self.on_running_loop = on_running_loop
         self.is_async = False  # known after the first call
         self.usual_requests = 0  # the most that a healthy call was seen to make
         self.changes_files = False
+        self.refused_hosts: set[str] = set()
         self.undeclared: dict[str, Undeclared] = {}  # by origin, from every scenario
         self._has_called = False
         self._is_interrupted = False
@@ -111,7 +114,14 @@ class Runner:
         return [f"Not checked: {each}" for each in self.undeclared_hosts()]
 
     def undeclared_hosts(self) -> list[str]:
-        return [each.advice for each in self.undeclared.values()]
+        advice = [each.advice for each in self.undeclared.values()]
+        if self.refused_hosts and not self.simulation.project.confinement:
+            advice.append(
+                f"What follows a connection to {', '.join(sorted(self.refused_hosts))}. That was "
+                "refused, since every scenario would repeat it. Simulate the host with "
+                "llmfault.service(), or allow it with llmfault.confine(allow_hosts=[...])."
+            )
+        return advice
 
     def expect(self, plays: Iterable[Play]) -> None:
         """Says what will be played next, for a runner that can begin with it sooner."""
@@ -131,9 +141,9 @@ class Runner:
             self._refuse_running_loop()
             self._run_on_own_loop(work(on_loop=True))
         else:
-            try:
+            with suppress(NeedsLoop):
                 await work(on_loop=False)
-            except NeedsLoop:
+            if self.uses_loop:  # The first scenario must be played as the later ones will be.
                 return await Runner.play(self, scenario, epilogue, prepare)
         return run
 
@@ -158,25 +168,20 @@ class Runner:
     async def _play(
         self, run: Run, body: Scenario | None, prepare: Callable[[], object] | None, on_loop: bool
     ) -> None:
-        fork, failed_assertion = self.simulation.fork(run.scenario.seed, self.ignore), None
+        fork = self.simulation.fork(run.scenario.seed, self.ignore, self.tolerated_defects)
+        failed_assertion = record = None
         try:
             with self._workspace() as workspace, fork:
+                fork.provider.outside.is_repeated = True
                 if self.usual_requests:
                     fork.provider.runaways.expect(self.usual_requests)
                 if prepare:
                     prepare()
-                async with AsyncExitStack() as exits:
-                    ask = await self.factory.build(exits, lambda: fork.face(fork), on_loop)
-                    try:
-                        await self._take_actions(run, body, fork, ask, on_loop)
-                    except (KeyboardInterrupt, asyncio.CancelledError) as error:
-                        if isinstance(error, KeyboardInterrupt) or self._is_interrupted:
-                            # Raised into the factory, it would skip the code after a bare `yield`.
-                            with suppress(Exception):
-                                await exits.aclose()
-                        raise
-                    with uninterrupted():
-                        await exits.aclose()
+                earlier_tasks = asyncio.all_tasks() if on_loop else set()
+                await self._use_application(run, body, fork, on_loop)
+                if on_loop and asyncio.all_tasks() - earlier_tasks:
+                    record = fork.provider.record()
+                    await _let_tasks_settle(fork)
         except (HarnessError, Stuck):
             if fork.provider.record().halt is None:
                 raise
@@ -187,8 +192,27 @@ class Runner:
         finally:
             if fork.has_started:
                 self.undeclared = fork.provider.services.undeclared | self.undeclared
+                self.refused_hosts.update(fork.provider.outside.refused)
                 self.changes_files |= bool(workspace.changed)
-        run.record = replace(fork.provider.record(), failed_assertion=failed_assertion)
+        run.record = replace(record or fork.provider.record(), failed_assertion=failed_assertion)
+
+    async def _use_application(
+        self, run: Run, body: Scenario | None, fork: Simulation, on_loop: bool
+    ) -> None:
+        async with AsyncExitStack() as exits:
+            ask = await self.factory.build(exits, lambda: fork.face(fork), on_loop)
+            try:
+                await self._take_actions(run, body, fork, ask, on_loop)
+            except _TurnedAsync:
+                pass
+            except (KeyboardInterrupt, asyncio.CancelledError) as error:
+                if isinstance(error, KeyboardInterrupt) or self._is_interrupted:
+                    # Raised into the factory, it would skip the code after a bare `yield`.
+                    with suppress(Exception):
+                        await exits.aclose()
+                raise
+            with uninterrupted():
+                await exits.aclose()
 
     async def _take_actions(
         self, run: Run, body: Scenario | None, fork: Simulation, ask: Any, on_loop: bool
@@ -210,17 +234,22 @@ class Runner:
             value = ask(prompt)
             self.is_async = inspect.isawaitable(value) or isinstance(value, AsyncIterator)
             if self.is_async and not self.on_running_loop and not self.factory.is_async:
-                self._refuse_running_loop(value)
+                if inspect.iscoroutine(value):
+                    value.close()
+                self._refuse_running_loop()
+                raise _TurnedAsync
             return value
 
         watched.__name__ = getattr(ask, "__name__", type(ask).__name__)
         return watched
 
-    def _refuse_running_loop(self, value: object = None) -> None:
+    def _refuse_running_loop(self) -> None:
         if asyncio._get_running_loop():
-            if inspect.iscoroutine(value):
-                value.close()
             raise _WrongLoop
+
+
+class _TurnedAsync(BaseException):
+    """The first call needs an event loop. `run` would capture an `Exception`."""
 
 
 class _WrongLoop(BaseException):
@@ -262,6 +291,17 @@ async def _act(action: Action, fork: Simulation, ask: Callable[[str], Any], on_l
         case AskTogether(prompts):
             with ThreadPoolExecutor(len(prompts)) as threads:
                 list(threads.map(functools.partial(fork.run, ask), prompts))
+
+
+async def _let_tasks_settle(fork: Simulation) -> None:
+    """A task that is ready to run would go on in the next scenario, and take its faults.
+
+    Once it has ended or waits, the clock can deal with it. What it does until then is not judged.
+    """
+    errors = len(fork.provider.errors)
+    fork.heal(Target())
+    await asyncio.sleep(_MOMENT)
+    del fork.provider.errors[errors:]
 
 
 def _resolved(action: Action, fork: Simulation) -> Action:

@@ -94,6 +94,18 @@ class Search:
         failing = [rule for rule in self.smallest if self.fails(rule)]
         return [rule for rule in failing if not self.causes_of(rule)] or failing
 
+    def is_known(self, trial: Trial, breach: Breach) -> bool:
+        """Whether the baseline accepts what `verify` found."""
+        known = self.runner.simulation.project.known
+        return known is not None and known.accepts("verify", trial.run.record, breach)
+
+    def has_new_failures(self) -> bool:
+        return any(
+            not self.is_known(trial, breach)
+            for trial in self.trials.values()
+            for breach in trial.verdict.failures
+        )
+
     def causes_of(self, rule: str) -> set[str]:
         """The failing rules that explain this one, if each of its cases has such a cause."""
         failing = {other for other in self.smallest if self.fails(other)}

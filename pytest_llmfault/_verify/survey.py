@@ -60,8 +60,10 @@ async def find_profiles(
     routes: dict[tuple[str, ...], list[str]] = {}
     for prompt in given if each_prompt else given[:1]:
         record = (await search.play(scenario_for("no fault", Ask(prompt)))).record
-        if (record.halt or record.failed_assertion or record.calls[-1].error) and search.failures():
-            return []
+        if record.halt or record.failed_assertion or record.calls[-1].error:
+            if search.has_new_failures():
+                return []
+            _require_explorable(record, search)
         search.runner.usual_requests = max(search.runner.usual_requests, len(record.all_attempts))
         if record.attempts:
             route = {f"{attempt.host}/{attempt.model}" for attempt in record.all_attempts}
@@ -80,6 +82,20 @@ async def find_profiles(
         )
         for alike in routes.values()
     ]
+
+
+def _require_explorable(healthy: Record, search: Search) -> None:
+    """A call that fails with no fault can still meet faults, unless it does not get that far."""
+    if healthy.halt and search.failures():
+        raise NotExercised(
+            "verify() could try no fault, since a call never ends even with none. A baseline "
+            f"cannot make up for that: fix {', '.join(search.failures())} first."
+        )
+    if healthy.refused_hosts and healthy.calls[-1].error:
+        raise NotExercised(
+            "verify() could try no fault, since a call fails even with none. It needs a "
+            f"connection to {', '.join(healthy.refused_hosts)}, which was refused."
+        )
 
 
 async def _profile(search: Search, given: Sequence[str]) -> AppProfile:

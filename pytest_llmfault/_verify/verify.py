@@ -14,6 +14,7 @@ from pytest_llmfault._model.validation import check_count, check_flag
 from pytest_llmfault._reports import plain
 from pytest_llmfault._reports.findings import Case
 from pytest_llmfault._simulation.simulation import Simulation
+from pytest_llmfault._specs.defaults import requests
 from pytest_llmfault._specs.defaults.scenarios import default_scenarios
 from pytest_llmfault._specs.verdict import Policy
 from pytest_llmfault._verify import conclusion, drawing, isolation, jitter, survey
@@ -25,6 +26,8 @@ from pytest_llmfault._verify.saving import Saved
 from pytest_llmfault._verify.search import Search
 
 __tracebackhide__ = True
+
+_REFUSALS = {rule.id for rule in requests.RULES}
 
 
 def runner_for(
@@ -60,9 +63,8 @@ async def verify(
     _check_usage(runner.simulation, policy)
     runner.ignore = policy.ignore
 
-    leaks = LeakWatch(runner, given)
     try:
-        await leaks.start()
+        leaks = await _start(runner, policy, given, given if prompts else given[:1])
     except HarnessError as error:
         if prompts is None and runner.simulation.options.cassette:
             error.add_note("verify() made this prompt up. Give it the recorded ones in prompts=.")
@@ -86,6 +88,33 @@ async def verify(
     cases += await conclusion.cases_of(search)
     saved.replace(search.smallest[r].run.scenario for r in search.failures())
     return conclusion.conclude(search, cases, profiles)
+
+
+async def _start(
+    runner: Runner, policy: Policy, prompts: Sequence[str], surveyed: Sequence[str]
+) -> LeakWatch:
+    """Lets the requests of a healthy call pass, if the baseline accepts that they are refused.
+
+    No reply would reach the application otherwise, and little of it could be checked.
+    """
+    while True:
+        leaks = LeakWatch(runner, prompts)
+        await leaks.start()
+        if not runner.simulation.project.known:
+            return leaks
+        search = Search(runner, policy, leaks)
+        for prompt in surveyed:
+            await search.play(Scenario((Ask(prompt),)))
+        accepted = [
+            attempt.defect.condition
+            for trial in search.trials.values()
+            for breach in trial.verdict.failures
+            for attempt in breach.attempts
+            if attempt.defect and breach.rule in _REFUSALS and search.is_known(trial, breach)
+        ]
+        if not accepted:
+            return leaks
+        runner.tolerated_defects += tuple(accepted)
 
 
 async def explore(

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache
 
@@ -55,9 +55,19 @@ _ORPHAN = RequestRule(
 
 
 class Validator:
-    """`attempts` is the run's growing list. Unless `strict`, only an orphaned call is refused."""
+    """`attempts` is the run's growing list. Unless `strict`, only an orphaned call is refused.
 
-    def __init__(self, hosts: Hosts, attempts: Sequence[Attempt] = (), strict: bool = True) -> None:
+    `tolerated` holds the conditions of the rules that are not applied.
+    """
+
+    def __init__(
+        self,
+        hosts: Hosts,
+        attempts: Sequence[Attempt] = (),
+        strict: bool = True,
+        tolerated: Collection[str] = (),
+    ) -> None:
+        self._tolerated = tolerated
         self._hosts = hosts
         self._attempts = attempts
         self._strict = strict
@@ -81,6 +91,8 @@ class Validator:
             api.parts_key,
         )
         for rule in rules if self._strict else [rule for rule in rules if rule is _ORPHAN]:
+            if rule.condition in self._tolerated:
+                continue
             for facts in rule.check(sent):
                 return _response(sent, rule, facts)
         if len(turns) > 2:
