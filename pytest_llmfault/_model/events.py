@@ -7,6 +7,7 @@ end in the order in which they came.
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from types import CodeType
 from typing import Any, Generic, Literal, NamedTuple, TypeVar, cast
 
 from pytest_llmfault._model.faults import Fault
@@ -47,6 +48,18 @@ class Site(NamedTuple):
     file: str
     line: int
     function: str
+
+
+class Definition(NamedTuple):
+    """Where a function is written."""
+
+    file: str
+    line: int
+    qualname: str
+
+    @classmethod
+    def of(cls, code: CodeType) -> "Definition":
+        return cls(code.co_filename, code.co_firstlineno, code.co_qualname)
 
 
 class Frame(NamedTuple):
@@ -155,6 +168,8 @@ class Call(Generic[T]):
     start_order: int = field(default=0, repr=False)
     end_order: int = field(default=0, repr=False)
     departure: Departure | None = field(default=None, repr=False)
+    # Of the function that was called, beneath any partial or decorator.
+    definition: Definition | None = field(default=None, repr=False, compare=False)
     snapshot: Snapshot = field(default=Snapshot.of(None), repr=False, compare=False)
 
     @property

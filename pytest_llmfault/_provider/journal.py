@@ -10,7 +10,15 @@ from weakref import WeakKeyDictionary
 
 from pytest_llmfault._clock import Clock, lineage
 from pytest_llmfault._model.errors import Crashed
-from pytest_llmfault._model.events import Attempt, BlockedLoop, Call, Departure, LogLine, ToolRun
+from pytest_llmfault._model.events import (
+    Attempt,
+    BlockedLoop,
+    Call,
+    Definition,
+    Departure,
+    LogLine,
+    ToolRun,
+)
 from pytest_llmfault._model.faults import Crash
 from pytest_llmfault._model.messages import Request
 from pytest_llmfault._model.services import ServiceRequest
@@ -37,6 +45,7 @@ class OpenCall:
     held_loop: asyncio.AbstractEventLoop | None
     attempts: list[int] = field(default_factory=list)
     departure: Departure | None = None
+    definition: Definition | None = None
 
     @property
     def texts(self) -> list[str]:
@@ -105,6 +114,7 @@ class Journal:
         finished = Call(
             number=call.number,
             name=call.name,
+            definition=call.definition,
             args=call.args,
             kwargs=call.kwargs,
             started=call.started,

@@ -13,7 +13,7 @@ from typing import Any
 
 from pytest_llmfault._clock import Aborted, lineage
 from pytest_llmfault._model.errors import Crashed
-from pytest_llmfault._model.events import Call
+from pytest_llmfault._model.events import Call, Definition
 from pytest_llmfault._provider import Provider
 from pytest_llmfault._provider.leaving import Leaving
 from pytest_llmfault._simulation import cancelling
@@ -165,6 +165,7 @@ class Caller:
             )
         journal = self._provider.journal
         call = journal.open_call(getattr(fn, "__name__", type(fn).__name__), args, kwargs)
+        call.definition = _definition_of(fn)
         result, error = _Result(), None
         token = lineage.set(call)
         try:
@@ -178,6 +179,16 @@ class Caller:
             lineage.reset(token)
             result.call = journal.close_call(call, result.value, error)
             self._provider.runaways.note_progress()
+
+
+def _definition_of(fn: Callable[..., Any]) -> Definition | None:
+    fn = inspect.unwrap(fn)
+    if isinstance(fn, partial):
+        return _definition_of(fn.func)
+    if not inspect.isroutine(fn):
+        fn = inspect.unwrap(type(fn).__call__)
+    code = getattr(fn, "__code__", None)
+    return Definition.of(code) if inspect.iscode(code) else None
 
 
 def _is_a(value: object, kind: Any) -> bool:

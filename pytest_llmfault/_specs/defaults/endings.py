@@ -8,7 +8,7 @@ from traceback import walk_tb
 from pytest_llmfault._analysis import Analysis
 from pytest_llmfault._analysis.wording import count, describe_error, describe_trouble
 from pytest_llmfault._model.errors import HarnessError
-from pytest_llmfault._model.events import Attempt, Halt, Site
+from pytest_llmfault._model.events import Attempt, Definition, Halt, Site
 from pytest_llmfault._specs.defaults import retries
 from pytest_llmfault._specs.rules import Breach, Cause, Rule, shown
 
@@ -44,7 +44,11 @@ def check(analysis: Analysis) -> Iterator[Breach]:
     if record.halt:
         yield (_stuck if record.halt.reason == "stuck" else _endless)(record.halt, analysis)
     failed: list[tuple[BaseException | None, int | None, float]] = [
-        *((c.error, c.number, c.end_order) for c in record.calls if _is_the_tests(c.error, c.name)),
+        *(
+            (c.error, c.number, c.end_order)
+            for c in record.calls
+            if _is_the_tests(c.error, c.definition)
+        ),
         *((r.error, r.call, r.start_order) for r in record.tool_runs if _is_the_tests(r.error)),
         (record.failed_assertion, None, inf),
     ]
@@ -61,7 +65,7 @@ def check(analysis: Analysis) -> Iterator[Breach]:
             )
 
 
-def _is_the_tests(error: BaseException | None, called: str = "") -> bool:
+def _is_the_tests(error: BaseException | None, called: Definition | None = None) -> bool:
     """Whether an `assert` failed in a test's file, in the function called, or beside a closure.
 
     An application or a library may well use `assert` to reject a bad reply.
@@ -71,12 +75,12 @@ def _is_the_tests(error: BaseException | None, called: str = "") -> bool:
     frames = [frame for frame, _ in walk_tb(error.__traceback__)]
     if not frames:
         return False
-    code, is_rewritten = frames[-1].f_code, "@pytest_ar" in frames[-1].f_globals
-    called_codes = [frame.f_code for frame in frames if frame.f_code.co_name == called][:1]
-    return is_rewritten or any(
-        own is code or ("<locals>" in own.co_qualname and own.co_filename == code.co_filename)
-        for own in called_codes
-    )
+    if "@pytest_ar" in frames[-1].f_globals:
+        return True
+    raised_in = Definition.of(frames[-1].f_code)
+    if called is None or called.file != raised_in.file:
+        return False
+    return called == raised_in or "<locals>" in called.qualname
 
 
 def _stuck(halt: Halt, analysis: Analysis) -> Breach:
