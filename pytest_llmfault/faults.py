@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar, get_args
 from pytest_llmfault._model import edits
 from pytest_llmfault._model import faults as _effects
 from pytest_llmfault._model.catalogue import KINDS, register
-from pytest_llmfault._model.faults import TRAITS, Effect, ErrorShape, Fault, Resend, Severity, Trait
+from pytest_llmfault._model.faults import Effect, ErrorShape, Fault, Resend, Severity, Trait
 from pytest_llmfault._model.messages import Reply, Request
 from pytest_llmfault._model.validation import check_choice, check_count, check_seconds, unknown
 
@@ -42,25 +42,17 @@ def _keywords(**arguments: object) -> tuple[str, ...]:
     return tuple(f"{name}={value!r}" for name, value in arguments.items() if value is not None)
 
 
-def _with_traits(*traits: Trait) -> Callable[[_Make], _Make]:
-    def register_with_traits(make: _Make) -> _Make:
-        TRAITS[make.__name__] = traits
-        return register(make)
-
-    return register_with_traits
-
-
-def _publish(make: _Make, kind: str, doc: str, *traits: Trait) -> _Make:
+def _publish(make: _Make, kind: str, doc: str) -> _Make:
     make.__name__ = make.__qualname__ = kind
     make.__doc__ = doc
-    return _with_traits(*traits)(make)
+    return register(make)
 
 
 def _kind(kind: str, judged: _Judgement, effect: Effect, doc: str, *traits: Trait) -> _Kind:
     def make(*, times: int | None = 1) -> Fault:
-        return Fault(kind, *judged, effect, times)
+        return Fault(kind, *judged, effect, times, traits=traits)
 
-    return _publish(make, kind, doc, *traits)
+    return _publish(make, kind, doc)
 
 
 def _no_response(kind: str, ending: _effects.NoResponseEnding, doc: str) -> _Kind:
@@ -82,9 +74,9 @@ def _error(kind: str, judged: _Judgement, status: int, message: str, *traits: Tr
         if retry_after is not None:
             check_seconds("retry_after", retry_after)
         effect = _effects.ErrorStatus(status, message, retry_after)
-        return Fault(kind, *judged, effect, times, _keywords(retry_after=retry_after))
+        return Fault(kind, *judged, effect, times, _keywords(retry_after=retry_after), traits)
 
-    return _publish(make, kind, f"{message}. Usually a {status}.", *traits)
+    return _publish(make, kind, f"{message}. Usually a {status}.")
 
 
 def _stream(kind: str, form: _effects.StreamForm, doc: str) -> _StreamKind:
@@ -96,10 +88,10 @@ def _stream(kind: str, form: _effects.StreamForm, doc: str) -> _StreamKind:
     return _publish(make, kind, doc)
 
 
-@_with_traits("passes")
+@register
 def ok(*, times: int | None = 1) -> Fault:
     """A healthy reply: lets a request through before the next entry of a script."""
-    return Fault("ok", None, None, _effects.Delay(0), times)
+    return Fault("ok", None, None, _effects.Delay(0), times, traits=("passes",))
 
 
 @register
@@ -254,7 +246,7 @@ quota_exhausted = _error("quota_exhausted", _GIVE_UP, 429, "The account is out o
 model_not_found = _error("model_not_found", _GIVE_UP, 404, "The model does not exist")
 
 
-@_with_traits("custom")
+@register
 def http(
     status: int,
     *,
@@ -283,7 +275,7 @@ def http(
     check_choice("resend value", resend, get_args(Resend))
     phrase = next((known.phrase for known in HTTPStatus if known == status), "Error")
     effect = _effects.ErrorStatus(status, phrase, retry_after, body, dict(headers or {}))
-    return Fault("http", severity, resend, effect, times, (repr(status), *written))
+    return Fault("http", severity, resend, effect, times, (repr(status), *written), ("custom",))
 
 
 def _judgement_of(status: int) -> _Judgement:

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from pytest_llmfault import faults
 from pytest_llmfault._analysis.attempts import REQUEST_TIMEOUT
-from pytest_llmfault._model.catalogue import KINDS, is_selected, selectors
-from pytest_llmfault._model.faults import TRAITS, Crash, Fault, has_trait
+from pytest_llmfault._model.catalogue import KINDS, is_selected, selectors, traits_of
+from pytest_llmfault._model.faults import Crash, Fault, has_trait
 from pytest_llmfault._model.plans import Plan, Script
 from pytest_llmfault._model.targets import TOOL, Target
 from pytest_llmfault._model.validation import check_count, explains_misuse
@@ -83,11 +83,11 @@ def _variants(chosen: tuple[str, ...] | None, aims: list[Target]) -> list[list[F
     """For each kind to draw, the faults that its arguments can make."""
     groups = []
     for kind, make in KINDS.items():
-        if "custom" in TRAITS.get(kind, ()):
+        if make is faults.http:
             group = [REQUEST_TIMEOUT, *map(make, (409, 422, 520, 524))]
         elif kind in _ARGUMENTS:
             group = [make(argument) for argument in _ARGUMENTS[kind]]
-        elif "sends_retry_after" in TRAITS.get(kind, ()):
+        elif "sends_retry_after" in traits_of(kind):
             group = [make(retry_after=seconds) for seconds in _RETRY_AFTER]
         elif after := inspect.signature(make).parameters.get("after"):
             values = (False, True) if after.default is False else (1, 0, 2)

@@ -4,6 +4,7 @@ from pytest_llmfault._analysis.attempts import fault_met
 from pytest_llmfault._model.events import Attempt, ToolRun
 from pytest_llmfault._model.faults import has_trait
 from pytest_llmfault._safety.showing import message_of
+from pytest_llmfault._safety.urls import hide_in_urls
 
 
 def seconds(value: float) -> str:
@@ -21,6 +22,7 @@ def abridged(names: list[str], most: int, rest: str = "{} more") -> list[str]:
 
 def excerpt(text: str, limit: int = 120) -> str:
     """Quotes text and shortens it in the middle, since prompts often differ only at the end."""
+    text = hide_in_urls(text)  # A URL that is cut might no longer be recognised.
     if len(text) <= limit:
         return repr(text)
     # Cut between words: half of an API key would not be recognised, and so not be masked.

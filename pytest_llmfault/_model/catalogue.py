@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import TypeVar, get_args
 
-from pytest_llmfault._model.faults import Fault, Resend, Severity, has_trait
+from pytest_llmfault._model.faults import Fault, Resend, Severity, Trait, has_trait
 from pytest_llmfault._model.validation import check_choice, explains_misuse
 
 __tracebackhide__ = True
@@ -25,6 +25,11 @@ def plain_faults() -> list[Fault]:
     """One fault of every kind that can befall a model's request and needs no argument."""
     made = [make() for kind, make in KINDS.items() if kind not in _NEED_ARGUMENTS]
     return [fault for fault in made if fault.hits_requests and not has_trait(fault, "does_work")]
+
+
+def traits_of(kind: str) -> tuple[Trait, ...]:
+    """Empty for a kind that needs an argument, and for a name that is no kind's."""
+    return KINDS[kind]().traits if kind in KINDS and kind not in _NEED_ARGUMENTS else ()
 
 
 def as_fault(entry: object) -> Fault:

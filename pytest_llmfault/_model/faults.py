@@ -30,8 +30,6 @@ Trait = Literal[
     "repeats_tool_call",  # The model never gets to its answer.
     "does_work",  # It differs from another kind only in its side effect, which a model has none of.
 ]
-# Filled by `pytest_llmfault.faults`. Not a field of `Fault`, which pickles from 0.1.0 would lack.
-TRAITS: dict[str, tuple[Trait, ...]] = {}
 
 
 @dataclass(frozen=True)
@@ -123,6 +121,7 @@ class Fault:
     effect: Effect = field(compare=False)
     times: int | None = 1
     arguments: tuple[str, ...] = ()  # as source text, which is all that `repr` and `==` need
+    traits: tuple[Trait, ...] = field(default=(), compare=False)
 
     def __post_init__(self) -> None:
         if self.times is not None:
@@ -151,4 +150,4 @@ def needs_another_request(fault: Fault | None) -> bool:
 
 
 def has_trait(fault: Fault | None, trait: Trait) -> bool:
-    return fault is not None and trait in TRAITS.get(fault.kind, ())
+    return fault is not None and trait in fault.traits

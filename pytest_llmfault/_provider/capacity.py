@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from pytest_llmfault import _wire
-from pytest_llmfault._model.faults import TRAITS
+from pytest_llmfault._model.catalogue import traits_of
 from pytest_llmfault._model.messages import Request
 from pytest_llmfault._model.responses import Response
 from pytest_llmfault._model.targets import TOOL, Target
@@ -128,7 +128,7 @@ class Capacity:
         if size and (longest := _wire.context_tokens(request)) > size:
             return Admission(rejection=_over(request, "context_overflow", size, 0, longest))
         costs = [
-            (kind, window, tokens if "counts_tokens" in TRAITS[kind] else 1)
+            (kind, window, tokens if "counts_tokens" in traits_of(kind) else 1)
             for limits in closest_first
             for kind, window in limits.windows.items()
         ]

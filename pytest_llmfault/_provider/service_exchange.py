@@ -26,10 +26,6 @@ class ServiceExchange(Exchange):
         fault = self._attempt.fault
         return (0 if fault else self._admission.latency), fault
 
-    @property
-    def _holds_connection(self) -> bool:
-        return True
-
     def _respond(self, fault: Fault | None) -> Generator[Fetch, None, Response]:
         assert isinstance(self._request, ServiceRequest)
         secrets.note_url(self._request.url)

@@ -62,7 +62,9 @@ def apply(request: Request, fault: Fault, healthy: Response | None, stamp: str) 
     """The response under `fault`, which is neither a delay nor a crash."""
     match fault.effect:
         case ErrorStatus() as error:
-            return write_error(request, fault.kind, error, stamp)
+            return write_error(
+                request, fault.kind, error, stamp, is_custom=has_trait(fault, "custom")
+            )
         case NoResponse(ending):
             return Response(status=None, ending=ending)
         case BadBody(form):

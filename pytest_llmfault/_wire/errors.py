@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from decimal import Decimal
 
-from pytest_llmfault._model.catalogue import KINDS
-from pytest_llmfault._model.faults import TRAITS, ErrorStatus
+from pytest_llmfault._model.catalogue import KINDS, traits_of
+from pytest_llmfault._model.faults import ErrorStatus
 from pytest_llmfault._model.messages import Reply, Request
 from pytest_llmfault._model.responses import Chunk, Response
 from pytest_llmfault._wire.apis import APIS
@@ -21,11 +21,17 @@ _USUAL_TPM = 30_000
 
 
 def write_error(
-    request: Request, kind: str, error: ErrorStatus, stamp: str, **facts: object
+    request: Request,
+    kind: str,
+    error: ErrorStatus,
+    stamp: str,
+    *,
+    is_custom: bool = False,
+    **facts: object,
 ) -> Response:
     """`facts` are the values that the provider's message quotes."""
     wording = worded(request, kind, error, facts)
-    return write_worded(request, wording, error, stamp, is_custom="custom" in TRAITS.get(kind, ()))
+    return write_worded(request, wording, error, stamp, is_custom=is_custom)
 
 
 def write_worded(
@@ -124,7 +130,7 @@ def worded(
 def _plausible_numbers(request: Request, kind: str) -> dict[str, int]:
     """Numbers that agree with the request, for an application that reads them to recover."""
     tokens = max(estimate_tokens(request), 2)
-    traits = TRAITS.get(kind, ())
+    traits = traits_of(kind)
     if "oversized" in traits:  # Dropping a quarter of the request makes it fit.
         return {"limit": tokens * 3 // 4, "used": 0, "requested": tokens}
     if "counts_tokens" in traits:  # The limit is spent, and would have had room for the request.
