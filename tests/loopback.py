@@ -1,11 +1,21 @@
 """A real HTTP server on loopback, which notes the paths that reached it."""
 
 import json
+import subprocess
+import sys
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from tests.sdks import completion
+
+SILENT_SERVER = """
+import socket, sys
+port = socket.create_server(("127.0.0.1", 0))
+paths = [socket.create_server(path, family=socket.AF_UNIX) for path in sys.argv[1:]]
+print(port.getsockname()[1], flush=True)
+sys.stdin.read()
+"""
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -30,6 +40,14 @@ class Handler(BaseHTTPRequestHandler):
 
     def log_message(self, *args):
         pass
+
+
+@contextmanager
+def other_process(*paths):
+    """Another program that listens at a port, which this yields, and at the sockets' paths."""
+    command = [sys.executable, "-S", "-c", SILENT_SERVER, *paths]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        yield int(process.stdout.readline())
 
 
 @contextmanager

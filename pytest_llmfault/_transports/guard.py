@@ -84,22 +84,6 @@ def install_in_uvloop(uvloop: ModuleType) -> None:
     before(uvloop.Loop, "create_connection", _check_loop_connection)
 
 
-def install_in_litellm(rust_runtime: ModuleType) -> None:
-    """litellm sends some requests from Rust, where nothing could stop them later."""
-    for name in {"attempt", "aattempt"} & vars(rust_runtime).keys():
-        before(rust_runtime, name, _check_rust)
-
-
-def _check_rust(*args: Any, context: object = None, **kwargs: Any) -> None:
-    provider, route = _guarding_provider(), getattr(context, "route", "native")
-    # The address is not known here, so while our server runs we take it to be that.
-    if provider and not provider.listening and route not in ("token_counter", "tokenizer"):
-        provider.refuse(
-            f"Refused litellm's {route} route: it sends its requests from Rust, so no fault "
-            "could reach them. Nothing was sent. Point its api_base at llmfault.serve()."
-        )
-
-
 def _guard_lookup(original: Callable[..., Any]) -> Callable[..., Any]:
     def lookup(host: Any, *args: Any, **kwargs: Any) -> Any:
         _check(host, args[0] if args else kwargs.get("port"))
@@ -126,7 +110,7 @@ def _check_connect(sock: socket.socket, address: object) -> None:
 
 def check_connection(hostname: object, port: object) -> None:
     _check(hostname, port)
-    provider = _guarding_provider()
+    provider = guarding_provider()
     if provider is None or not isinstance(hostname, str | bytes) or not isinstance(port, int):
         return
     if is_local(name := os.fsdecode(hostname).lower()):
@@ -139,7 +123,7 @@ def check_connection(hostname: object, port: object) -> None:
 
 
 def check_unix_connection(path: str) -> None:
-    if provider := _guarding_provider():
+    if provider := guarding_provider():
         provider.outside.admit_local(path)
 
 
@@ -150,7 +134,7 @@ def _check_request(connection: Any, method: str, url: str, *args: Any, **kwargs:
         _check(urlsplit(url).hostname, urlsplit(url).port)
     else:
         _check(connection.host, connection.port)
-    provider, host = _guarding_provider(), _host(connection.host, connection.port)
+    provider, host = guarding_provider(), _host(connection.host, connection.port)
     if provider is None or is_fetching() or host in provider.listening:
         return
     # Ollama's port is not guarded as a whole, since clients also ask it about its models.
@@ -175,7 +159,7 @@ def _check_loop_connection(
 def _guard_core_request(httpcore: ModuleType, original: Callable[..., None]) -> Callable[..., None]:
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
         original(self, *args, **kwargs)
-        provider = _guarding_provider()
+        provider = guarding_provider()
         if provider is None or _fetch_is_permitted.get():
             return
         # vcrpy 8.0 and 8.1 replay from further down. The guards on sockets still hold there.
@@ -193,7 +177,7 @@ def _guard_core_request(httpcore: ModuleType, original: Callable[..., None]) -> 
     return __init__
 
 
-def _guarding_provider() -> Provider | None:
+def guarding_provider() -> Provider | None:
     provider = active_provider()
     return provider if provider and (provider.upstream != "live" or as_leftover()) else None
 
@@ -203,7 +187,7 @@ def _host(hostname: str, port: object) -> str:
 
 
 def _check(hostname: object, port: object, *, is_real: bool = True) -> None:
-    provider = _guarding_provider()
+    provider = guarding_provider()
     hostname = hostname.decode() if isinstance(hostname, bytes) else hostname
     if provider and isinstance(hostname, str) and hostname not in _permitted:
         host = _host(hostname, port)

@@ -19,7 +19,10 @@ def install_in_psycopg(generators: ModuleType) -> None:
         psycopg = sys.modules["psycopg"]
         _check(psycopg.conninfo.conninfo_to_dict(conninfo), psycopg.OperationalError)
 
-    before(generators, "connect", check)
+    # Newer releases start a connection apart from the generator that completes it.
+    before(
+        generators, "connect_start" if hasattr(generators, "connect_start") else "connect", check
+    )
 
 
 def install_in_psycopg2(psycopg2: ModuleType) -> None:

@@ -60,10 +60,15 @@ async def find_profiles(
     routes: dict[tuple[str, ...], list[str]] = {}
     for prompt in given if each_prompt else given[:1]:
         record = (await search.play(scenario_for("no fault", Ask(prompt)))).record
+        _require_connections(record)
         if record.halt or record.failed_assertion or record.calls[-1].error:
             if search.has_new_failures():
                 return []
-            _require_explorable(record, search)
+            if record.halt and search.failures():  # A call that only fails can still meet faults.
+                raise NotExercised(
+                    "verify() could try no fault, since a call never ends even with none. A "
+                    f"baseline cannot make up for that: fix {', '.join(search.failures())} first."
+                )
         search.runner.usual_requests = max(search.runner.usual_requests, len(record.all_attempts))
         if record.attempts:
             route = {f"{attempt.host}/{attempt.model}" for attempt in record.all_attempts}
@@ -84,14 +89,9 @@ async def find_profiles(
     ]
 
 
-def _require_explorable(healthy: Record, search: Search) -> None:
-    """A call that fails with no fault can still meet faults, unless it does not get that far."""
-    if healthy.halt and search.failures():
-        raise NotExercised(
-            "verify() could try no fault, since a call never ends even with none. A baseline "
-            f"cannot make up for that: fix {', '.join(search.failures())} first."
-        )
-    if healthy.refused_hosts and healthy.calls[-1].error:
+def _require_connections(healthy: Record) -> None:
+    """A failure that we caused is no finding."""
+    if healthy.refused_hosts and any(call.error for call in healthy.calls):
         raise NotExercised(
             "verify() could try no fault, since a call fails even with none. It needs a "
             f"connection to {', '.join(healthy.refused_hosts)}, which was refused."

@@ -9,7 +9,7 @@ import pytest
 from pytest_llmfault import LLMFault, ResilienceWarning
 from pytest_llmfault._audit import served
 from tests.audit.test_command import CAREFUL
-from tests.loopback import loopback_server
+from tests.loopback import loopback_server, other_process
 from tests.sdks import chat
 
 LOGGING = """
@@ -73,12 +73,21 @@ def test_an_allowed_host_is_reached(audit, outside):
     assert outside.seen
 
 
+def test_the_audit_refuses_a_local_server_that_the_application_did_not_start(audit):
+    with other_process() as port:
+        url = f"http://127.0.0.1:{port}"
+        status, output, _ = audit(CAREFUL + LOGGING.format(url=url, caught="OSError"))
+    assert status == 0
+    assert f"pass --allow-host localhost:{port}" in " ".join(output.split())
+    assert "llmfault.confine()" in output
+
+
 def test_an_api_that_cannot_be_read_is_named(audit):
     with loopback_server() as server:
         source = f"def ask(prompt): return 'Hi'\n{LOGGING}".format(
             url=f"{server.url}/v1/predict", caught="()"
         )
-        status, _, errors = audit(source)
+        status, _, errors = audit(source, "--allow-host", server.host)
     assert status == 2
     assert f"POST /v1/predict to {server.url}. If that asks a model" in " ".join(errors.split())
 

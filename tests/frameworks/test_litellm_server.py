@@ -6,7 +6,8 @@ import threading
 
 import pytest
 
-from pytest_llmfault import faults
+from pytest_llmfault import HarnessError, LLMFault, faults
+from tests.loopback import loopback_server
 from tests.sdks import user
 
 litellm = pytest.importorskip("litellm")
@@ -35,6 +36,15 @@ def test_a_healthy_reply_comes_through_the_socket(llmfault, ask):
     assert reply["content"][0]["text"] == "llmfault-connection"
     (attempt,) = llmfault.history.attempts
     assert (attempt.provider, attempt.api, attempt.call) == ("anthropic", "messages", 1)
+
+
+def test_another_address_is_refused_while_the_server_runs():
+    create = litellm.anthropic.messages.create
+    options = {"model": "anthropic/claude-sonnet-4-5", "max_tokens": 9, "messages": user("Hi")}
+    refusal = pytest.raises(HarnessError, match="Nothing was sent")
+    with loopback_server() as other, refusal, LLMFault() as llmfault, llmfault.serve():
+        llmfault.run(create, **options, api_base=other.url)
+    assert other.seen == []
 
 
 def test_a_stream(llmfault, ask):

@@ -1,0 +1,62 @@
+"""Work that a call leaves to the background is no leaked state, and stays in its own scenario."""
+
+import asyncio
+import contextlib
+
+import openai
+import pytest
+
+from pytest_llmfault._model.scenarios import Ask, Scenario, Wait
+from pytest_llmfault._verify import verify as verifying
+from pytest_llmfault._verify.runner import Runner, finish
+from tests.sdks import achat
+from tests.verify.pasting import QUICK
+
+
+async def yield_often():
+    for _ in range(30):
+        await asyncio.sleep(0)
+
+
+PRELUDES = {
+    "at once": lambda: asyncio.sleep(0),
+    "after a while": lambda: asyncio.sleep(5),
+    "after work on a thread": lambda: asyncio.to_thread(int),
+    "after many turns": yield_often,
+}
+
+
+def naming_chats(prelude):
+    def make_app():
+        client, tasks = openai.AsyncOpenAI(timeout=30, max_retries=0), set()
+
+        async def name_the_chat(prompt):
+            await prelude()
+            with contextlib.suppress(Exception):
+                await achat(f"A title for: {prompt}", client=client, model="gpt-4o-mini")
+
+        async def ask(prompt):
+            answer = await achat(prompt, client=client)
+            tasks.add(asyncio.create_task(name_the_chat(prompt)))
+            return answer
+
+        return ask
+
+    return make_app
+
+
+@pytest.mark.parametrize("prelude", PRELUDES)
+def test_it_can_be_verified(llmfault, monkeypatch, prelude):
+    monkeypatch.setattr(verifying, "default_scenarios", lambda profile: ())
+    ignore = ["bad-reply-accepted", "unexpected-error"]
+    coverage = llmfault.verify(naming_chats(PRELUDES[prelude]), settings=QUICK, ignore=ignore)
+    assert "openai/gpt-4o" in coverage.targets
+
+
+@pytest.mark.parametrize("prelude", PRELUDES)
+def test_it_sends_nothing_in_the_next_scenario(llmfault, prelude):
+    with Runner(llmfault._simulation, naming_chats(PRELUDES[prelude])) as runner:
+        finish(runner.play(Scenario((Ask("First"),))))
+        second = finish(runner.play(Scenario((Ask("Second"), Wait(60))))).record
+    sent = [attempt.request.messages[0].content for attempt in second.attempts]
+    assert (sent, llmfault.history.attempts) == (["Second", "A title for: Second"], [])
