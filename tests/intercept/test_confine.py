@@ -113,7 +113,7 @@ def careful_chat(prompt):
     return "Noted."
 
 
-def test_verify_keeps_off_the_internet_and_says_so(on_the_internet, llmfault):
+def test_verify_keeps_off_the_internet_and_says_so(on_the_internet):
     errors = set()
 
     def ask(prompt):
@@ -123,18 +123,23 @@ def test_verify_keeps_off_the_internet_and_says_so(on_the_internet, llmfault):
             errors.add(error.strerror)
         return careful_chat(prompt)
 
-    coverage = llmfault.verify(lambda: ask, settings=QUICK)
+    with LLMFault() as llmfault:
+        coverage = llmfault.verify(lambda: ask, settings=QUICK)
     assert errors == {"pytest-llmfault refused a connection to hooks.invalid"}
     assert any("connection to hooks.invalid" in each for each in coverage.unchecked)
 
 
-def test_verify_does_not_pass_an_application_that_needs_the_internet(on_the_internet, llmfault):
-    with pytest.raises(NotExercised, match=r"needs a connection to hooks\.invalid"):
+def test_verify_does_not_pass_an_application_that_needs_the_internet(on_the_internet):
+    with (
+        pytest.raises(NotExercised, match=r"needs a connection to hooks\.invalid"),
+        LLMFault() as llmfault,
+    ):
         llmfault.verify(lambda: lambda p: (careful_chat(p), on_the_internet()), settings=QUICK)
 
 
-def test_an_ordinary_test_is_not_kept_off_it(on_the_internet, llmfault):
-    assert "the test suite is offline" in str(llmfault.run(on_the_internet).error)
+def test_an_ordinary_test_is_not_kept_off_it(on_the_internet):
+    with LLMFault() as llmfault:
+        assert "the test suite is offline" in str(llmfault.run(on_the_internet).error)
 
 
 @pytest.mark.parametrize(("address", "expected"), [("1.1.1.1", True), ("172.17.0.2", False)])
