@@ -88,7 +88,8 @@ def _announce(read: Callable[..., "_Changes"], /, *args: Any, **kwargs: Any) -> 
         watcher = _watchers[0]
         with unwatched():
             found: list[tuple[str, Change]] = []
-            with suppress(TypeError, ValueError, OSError):  # The call will refuse them itself.
+            # The call itself will refuse bad arguments. Any other error must stop it.
+            with suppress(TypeError, ValueError, FileNotFoundError):
                 found += read(*args, **kwargs)
             for path, change in found:
                 watcher.before(path, change)
@@ -166,13 +167,8 @@ def _renamed(source: Any, target: Any, source_folder: int, target_folder: int) -
         yield old, Change.ENTRY
         yield new, Change.ENTRY
         if os.path.isdir(old) and not os.path.islink(old):
-            pending += ((os.path.join(old, name), os.path.join(new, name)) for name in _names(old))
-
-
-def _names(folder: str) -> list[str]:
-    with suppress(OSError):
-        return os.listdir(folder)
-    return []
+            names = os.listdir(old)
+            pending += ((os.path.join(old, name), os.path.join(new, name)) for name in names)
 
 
 def _linked(source: Any, target: Any, source_folder: int, target_folder: int) -> _Changes:

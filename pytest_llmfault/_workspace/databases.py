@@ -13,10 +13,6 @@ JOURNALS = ("-journal", "-wal", "-shm")
 _PATIENCE = 0.2  # real seconds to wait for a lock
 
 
-class InUse(OSError):
-    """A connection is in the middle of a transaction."""
-
-
 def file_named(database: str) -> str | None:
     """The file that `sqlite3.connect` would open and may write."""
     if database.startswith("file:"):
@@ -45,7 +41,7 @@ def copy(source: str, target: str) -> bool:
 
     def give_up_if_locked(status: int, *_: int) -> None:
         if status in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED):
-            raise InUse(f"{target} or its source is locked")
+            raise OSError("the database is locked by a transaction")
 
     try:
         with (

@@ -1,15 +1,16 @@
 """What stood at a path before a change, and how to put it back."""
 
+import errno
 import filecmp
 import os
 import shutil
 import stat
-from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 
 from pytest_llmfault._workspace import databases
 
+_NOTHING_THERE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG)
 _LARGE = 1 << 20
 # File systems keep times more coarsely than we run, and FAT to two seconds.
 _SETTLED_NS = 2 * 10**9
@@ -45,12 +46,17 @@ class Copies:
 
 
 def status_of(path: str) -> os.stat_result | None:
-    """None if nothing is there, or if one of its folders has become a link to somewhere else."""
+    """None if nothing is there, or if one of its folders has become a link to somewhere else.
+
+    A path that may not be looked at raises: to take it for absent would have it removed later.
+    """
     parent = os.path.dirname(path)
-    with suppress(OSError):
-        if os.path.realpath(parent) == parent:
-            return os.lstat(path)
-    return None
+    try:
+        return os.lstat(path) if os.path.realpath(parent) == parent else None
+    except OSError as error:
+        if error.errno in _NOTHING_THERE:
+            return None
+        raise
 
 
 def version_of(path: str, now_ns: int | None = None) -> str:
@@ -66,8 +72,8 @@ def version_of(path: str, now_ns: int | None = None) -> str:
 def put_back(original: Original, copies: Copies) -> bool:
     """Returns whether the path had changed. A folder stays writable until `set_attributes`."""
     path, now = original.path, status_of(original.path)
-    parent = os.path.dirname(path)
-    if os.path.realpath(parent) != parent or not os.path.isdir(parent):
+    parent = status_of(os.path.dirname(path))
+    if parent is None or not stat.S_ISDIR(parent.st_mode):
         return False  # It lay in a folder that the run had made, and has gone with that.
     is_replaced = not _is_same_entry(original, now)
     if is_replaced:
@@ -106,10 +112,13 @@ def remove(path: str) -> None:
 
 def last_change_ns(path: str) -> int:
     """When the path last changed, or anything that `remove` would remove with it."""
-    if (status := status_of(path)) is None:
-        return 0
-    inside: Iterable[str] = os.listdir(path) if stat.S_ISDIR(status.st_mode) else ()
-    return max([status.st_ctime_ns, *(last_change_ns(os.path.join(path, n)) for n in inside)])
+    times = [0]
+    with suppress(OSError):
+        if status := status_of(path):
+            times.append(status.st_ctime_ns)
+            names = os.listdir(path) if stat.S_ISDIR(status.st_mode) else []
+            times += (last_change_ns(os.path.join(path, name)) for name in names)
+    return max(times)
 
 
 def _is_same_entry(original: Original, now: os.stat_result | None) -> bool:

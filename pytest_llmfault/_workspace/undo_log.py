@@ -96,7 +96,7 @@ class Store:
         """Returns the paths that had changed, and the failures.
 
         `ending` begins the folder of each layer that ends now. A path that some other layer has
-        saved too is left to that one.
+        saved too is left to that one, except for a folder, whose contents may be ours alone.
         """
         changed, failed = set(), {}
         # An inner layer began with the outer one's changes, so the outer one has the last word.
@@ -106,7 +106,8 @@ class Store:
                 original = entry.original
                 if entry.layer != layer or original.overlay not in ("", *overlays):
                     continue
-                if any(not other.startswith(ending) for other in self.layers_with(entry.key)):
+                is_shared = any(not each.startswith(ending) for each in self.layers_with(entry.key))
+                if is_shared and not stat.S_ISDIR(original.mode):
                     continue
                 try:
                     if originals.put_back(original, entry.copies):
@@ -215,14 +216,19 @@ class Layer:
         self.run.show_life()
         if not self._with_inner_layers():
             return set()
-        waiting = {path for each in postpone for path in _with_folders(each)}
+        around = {path for each in postpone for path in _with_folders(each)}
         with self.run.store.locked():
             layers = self._with_inner_layers()
             found = _read(layers)
-            due = [entry for entry in found if entry.original.path not in waiting]
+
+            def must_wait(entry: _Saved, blocked: Collection[str]) -> bool:
+                path = entry.original.path
+                return path in around or any(each in blocked for each in _with_folders(path))
+
+            due = [entry for entry in found if not must_wait(entry, postpone)]
             changed, failed = self.run.store.restore(due, overlays, ending=self.folder)
             for entry in found:
-                if entry.original.path in waiting or entry.original.path in failed:
+                if must_wait(entry, postpone) or must_wait(entry, failed):
                     self.outer._take_over(entry.original, entry.layer)
             for layer in sorted(layers, reverse=True):
                 _delete(layer)
