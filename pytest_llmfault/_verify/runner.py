@@ -141,7 +141,7 @@ class Runner:
             self._refuse_running_loop()
             self._run_on_own_loop(work(on_loop=True))
         else:
-            with suppress(NeedsLoop):
+            with suppress(NeedsLoop, _TurnedAsync):
                 await work(on_loop=False)
             if self.uses_loop:  # The first scenario must be played as the later ones will be.
                 return await Runner.play(self, scenario, epilogue, prepare)
@@ -203,10 +203,8 @@ class Runner:
             ask = await self.factory.build(exits, lambda: fork.face(fork), on_loop)
             try:
                 await self._take_actions(run, body, fork, ask, on_loop)
-            except _TurnedAsync:
-                pass
-            except (KeyboardInterrupt, asyncio.CancelledError) as error:
-                if isinstance(error, KeyboardInterrupt) or self._is_interrupted:
+            except (_TurnedAsync, KeyboardInterrupt, asyncio.CancelledError) as error:
+                if self._is_interrupted or not isinstance(error, asyncio.CancelledError):
                     # Raised into the factory, it would skip the code after a bare `yield`.
                     with suppress(Exception):
                         await exits.aclose()

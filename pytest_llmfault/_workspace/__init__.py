@@ -4,7 +4,8 @@ from .callers import is_importing
 from .handles import every_file_object, flush
 from .interrupts import uninterrupted
 from .overlay import leave_network
-from .workspace import Workspace, is_overlaid, use_overlay
+from .process import is_overlaid, use_overlay
+from .workspace import Workspace
 
 __all__ = [
     "Workspace",

@@ -14,7 +14,8 @@ from pathlib import Path
 
 import pytest
 
-from pytest_llmfault._workspace import Workspace, is_overlaid, undo_log, use_overlay, workspace
+from pytest_llmfault._workspace import Workspace, is_overlaid, undo_log, use_overlay
+from pytest_llmfault._workspace.process import process
 
 FOLDERS = ("work", "home", "temporary", "elsewhere")
 STORE = "home/.llmfault-undo"
@@ -65,7 +66,7 @@ def start(root, work, *, guardian=False):
     try:
         os.chdir(root / "work")
         os.environ["HOME"], tempfile.tempdir = str(root / "home"), str(root / "temporary")
-        workspace._process.__init__()
+        process.__init__()
         gc.freeze()  # A collection would copy all of pytest's memory.
         if not guardian:
             undo_log.start_guardian = lambda store, run: None
