@@ -42,6 +42,7 @@ class Outside:
         self.reached: dict[str, None] = {}
         self.refused: dict[str, None] = {}
         self.programs: dict[str, None] = {}  # that it started or tried to, while confined
+        self.refused_programs: set[str] = set()  # by a run that is repeated, and not confined
 
     def admit(self, hostname: str, port: object, address: str = "") -> None:
         """Notes a connection to another machine. If not allowed, it fails as with no network."""

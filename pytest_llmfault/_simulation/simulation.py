@@ -151,6 +151,11 @@ class Simulation:
         """Whatever is changed from now on is restored when the run stops."""
         self._file_protection.enter_context(Workspace())
 
+    def mark_repeated(self) -> None:
+        """This is one of an explorer's hundreds of runs, and must not do what cannot be undone."""
+        programs.install()
+        self.provider.outside.is_repeated = True
+
     def confine(self, confinement: Confinement) -> None:
         programs.install()
         self.provider.outside.confinement = confinement

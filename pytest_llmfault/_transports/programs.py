@@ -1,4 +1,7 @@
-"""Keeps a confined application from starting programs, whose changes could not be undone."""
+"""Keeps an application from starting programs, whose changes could not be undone.
+
+That holds while it is confined, and in an explorer's run once a fault has made up a tool call.
+"""
 
 import errno
 import functools
@@ -8,6 +11,8 @@ import sys
 from typing import Any
 
 from pytest_llmfault._clock import outwards
+from pytest_llmfault._model.errors import Inapplicable
+from pytest_llmfault._model.events import Attempt
 from pytest_llmfault._transports.patches import active_provider, before
 from pytest_llmfault._workspace import is_importing, is_overlaid
 
@@ -42,15 +47,21 @@ def _install_hook() -> None:
 
 def _check(command: Any) -> None:
     provider = active_provider()
-    if provider is None or (confinement := provider.outside.confinement) is None:
+    if provider is None:
+        return
+    confinement, attempts = provider.outside.confinement, provider.journal.attempts
+    if not (confinement or (provider.outside.is_repeated and any(map(_makes_up_a_call, attempts)))):
         return
     modules = (frame.f_globals.get("__name__") for frame in outwards(sys._getframe()))
     if is_importing() or any(module in _HARMLESS for module in modules):
         return
-    # The arguments are left out, since they may hold secrets.
-    first = command[0] if isinstance(command, list | tuple) else command
-    words = [word for word in os.fsdecode(first).split() if "=" not in word]
-    name = os.path.basename(words[0]) if words else "a program"
+    name = _program_in(command)
+    refusal = PermissionError(errno.EPERM, f"pytest-llmfault refused to start {name}")
+    if confinement is None:
+        provider.outside.refused_programs.add(name)
+        # Whatever the application does next is our doing, so the run is not judged.
+        provider.note_error(Inapplicable(f"A made-up tool call may have led to starting {name}."))
+        raise refusal
     provider.outside.programs[name] = None
     if confinement.allows_subprocess or is_overlaid():
         return
@@ -59,4 +70,21 @@ def _check(command: Any) -> None:
             f"Refused to start {name}, since what a subprocess does to your files cannot be "
             "undone. If it is harmless, write llmfault.confine(allow_subprocess=True)."
         )
-    raise PermissionError(errno.EPERM, f"Refused to start {name}, without --allow-subprocess")
+    raise refusal
+
+
+def _program_in(command: Any) -> str:
+    """Its arguments and variables are left out, since they may hold secrets."""
+    parts = list(command) if isinstance(command, list | tuple) else [command]
+    if parts[:2] == ["/bin/sh", "-c"]:  # This is what `shell=True` makes of a command.
+        parts = parts[2:]
+    words = [word for part in parts[:1] for word in os.fsdecode(part).split() if "=" not in word]
+    return os.path.basename(words[0]) if words else "a program"
+
+
+def _makes_up_a_call(attempt: Attempt) -> bool:
+    """Whether a fault has the model call a tool that the healthy reply does not."""
+    if attempt.fault is None or attempt.reply is None:
+        return False
+    meant = {call.name for call in attempt.intact.tool_calls} if attempt.intact else set()
+    return any(call.name not in meant for call in attempt.reply.tool_calls)

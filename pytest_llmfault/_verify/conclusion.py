@@ -173,7 +173,7 @@ def _unchecked(
             f"The services {', '.join(sorted(idle))}, since no call was seen to reach them. Give"
             " verify() prompts= that do, or use llmfault.reply() to have their tools called."
         )
-    yield from search.runner.undeclared_hosts()
+    yield from search.runner.unchecked()
     if not any(call.error is None for record in records for call in record.calls):
         yield "What a call does with a reply, since none succeeded, not even with no fault."
     if search.lacks_epilogue:

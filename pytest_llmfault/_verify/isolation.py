@@ -57,6 +57,7 @@ class _Parcel:
     imports: Imports
     changes_files: bool
     refused_hosts: set[str]
+    refused_programs: set[str]
     undeclared: dict[str, Undeclared]
 
 
@@ -140,6 +141,7 @@ class IsolatedRunner(Runner):
         self.factory.shape = parcel.shape
         self.changes_files |= parcel.changes_files or bool(self._children.changed_files)
         self.refused_hosts |= parcel.refused_hosts
+        self.refused_programs |= parcel.refused_programs
         self.undeclared = parcel.undeclared | self.undeclared
         if isinstance(parcel.ending, BaseException):
             raise parcel.ending
@@ -187,7 +189,13 @@ class IsolatedRunner(Runner):
         imports = Imports.since(self._modules, self.simulation.provider.sources)
         learned = self.is_async, self._has_called, self.factory.shape
         parcel = _Parcel(
-            ending, *learned, imports, self.changes_files, self.refused_hosts, self.undeclared
+            ending,
+            *learned,
+            imports,
+            self.changes_files,
+            self.refused_hosts,
+            self.refused_programs,
+            self.undeclared,
         )
         return self._parcels.pack(parcel)
 

@@ -47,7 +47,13 @@ class LeakWatch:
         self._fresh = dict(self._traits(run))
         if self._fresh[_ENDING] != _WELL:  # The outage may be why, and the short canary has none.
             del self._fresh[_ENDING]
-        await self.check()
+        try:
+            await self.check()
+        except HarnessError:
+            # The application may make a table or a file on first use, and rely on it afterwards.
+            if not self._runner.redo_first_changes():
+                raise
+            await self.check()
 
     async def provoke(self, profile: AppProfile) -> None:
         """Fails enough calls to open a breaker, and looks whether it is still open."""

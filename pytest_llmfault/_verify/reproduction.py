@@ -142,7 +142,7 @@ class _Writer:
             yield "llmfault.protect_files()"
         is_confined = "confine" in methods or self.runner.simulation.project.confinement
         if self.runner.refused_hosts and not is_confined:
-            yield 'llmfault.confine(allow_hosts=["localhost"], allow_subprocess=True)'
+            yield "llmfault.confine(allow_hosts=['localhost'], allow_subprocess=True)"
         for _, (method, args, given) in setup:
             keywords = {name: value for name, value in given.items() if value}
             arguments = [self.source.write(each, f"{method}_{n}") for n, each in enumerate(args, 1)]

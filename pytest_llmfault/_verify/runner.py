@@ -78,10 +78,12 @@ class Runner:
         self.usual_requests = 0  # the most that a healthy call was seen to make
         self.changes_files = False
         self.refused_hosts: set[str] = set()
+        self.refused_programs: set[str] = set()
         self.undeclared: dict[str, Undeclared] = {}  # by origin, from every scenario
         self._has_called = False
         self._is_interrupted = False
         self._exits = ExitStack()
+        self._first_workspace: Workspace | None = None
         # One loop for all scenarios: a module's semaphore or client is tied to the first it meets.
         self._runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
 
@@ -91,7 +93,7 @@ class Runner:
 
     def __enter__(self) -> Self:
         # This one is for what the application does between scenarios, or as its loop closes.
-        self._exits.enter_context(Workspace(self._roots))
+        self._exits.enter_context(Workspace(self._roots, is_search=True))
         self._exits.callback(self._runner.close)
         return self
 
@@ -108,18 +110,30 @@ class Runner:
         return [self.factory.make_app, *((call.args, call.keywords) for _, call in setup)]
 
     def _workspace(self) -> AbstractContextManager[Workspace]:
-        return Workspace(self._roots)
+        workspace = Workspace(self._roots, can_redo=self._first_workspace is None)
+        self._first_workspace = self._first_workspace or workspace
+        return workspace
+
+    def redo_first_changes(self) -> bool:
+        """Gives later scenarios the files as the first left them. False if it changed none."""
+        return self._first_workspace is not None and self._first_workspace.redo()
 
     def notes(self) -> list[str]:
-        return [f"Not checked: {each}" for each in self.undeclared_hosts()]
+        return [f"Not checked: {each}" for each in self.unchecked()]
 
-    def undeclared_hosts(self) -> list[str]:
+    def unchecked(self) -> list[str]:
         advice = [each.advice for each in self.undeclared.values()]
         if self.refused_hosts and not self.simulation.project.confinement:
             advice.append(
                 f"What follows a connection to {', '.join(sorted(self.refused_hosts))}. That was "
                 "refused, since every scenario would repeat it. Simulate the host with "
                 "llmfault.service(), or allow it with llmfault.confine(allow_hosts=[...])."
+            )
+        if self.refused_programs:
+            advice.append(
+                f"What follows from starting {', '.join(sorted(self.refused_programs))}. That was "
+                "refused after a tool call that the simulation had made up, since it could not be "
+                "undone. If it is harmless, call llmfault.confine(allow_subprocess=True) first."
             )
         return advice
 
@@ -172,7 +186,7 @@ class Runner:
         failed_assertion = record = None
         try:
             with self._workspace() as workspace, fork:
-                fork.provider.outside.is_repeated = True
+                fork.mark_repeated()
                 if self.usual_requests:
                     fork.provider.runaways.expect(self.usual_requests)
                 if prepare:
@@ -193,6 +207,7 @@ class Runner:
             if fork.has_started:
                 self.undeclared = fork.provider.services.undeclared | self.undeclared
                 self.refused_hosts.update(fork.provider.outside.refused)
+                self.refused_programs.update(fork.provider.outside.refused_programs)
                 self.changes_files |= bool(workspace.changed)
         run.record = replace(record or fork.provider.record(), failed_assertion=failed_assertion)
 

@@ -50,3 +50,18 @@ def disconnect(descriptors: Iterable[int]) -> None:
     for descriptor in descriptors:
         os.dup2(nowhere, descriptor, inheritable=False)
     os.close(nowhere)
+
+
+def park(descriptor: int) -> int:
+    """Disconnects a descriptor for a while. Returns what `unpark` needs."""
+    ours.add(parked := os.dup(descriptor))
+    disconnect([descriptor])
+    return parked
+
+
+def unpark(parked: int, descriptor: int | None) -> None:
+    """`descriptor` is None if it has been closed meanwhile."""
+    if descriptor is not None:
+        os.dup2(parked, descriptor, inheritable=False)
+    ours.discard(parked)
+    os.close(parked)

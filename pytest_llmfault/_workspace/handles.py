@@ -3,7 +3,7 @@
 import gc
 import io
 import os
-from collections.abc import Callable, Collection, Hashable, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -14,12 +14,41 @@ from pytest_llmfault._workspace.descriptors import (
     disconnect,
     inode_of,
     open_for_writing,
+    park,
     path_of,
+    unpark,
 )
+from pytest_llmfault._workspace.strangers import Strangers
 
-# A search of the heap takes a tenth of a second or more, so its answers are kept.
-_held: dict[frozenset[tuple[int, Inode]], list[Any]] = {}
-_abandoning: set[Hashable] = set()  # the call paths whose handles end with their scenario
+
+class _Searches:
+    """A search of the heap takes a tenth of a second or more, so what it finds is kept."""
+
+    def __init__(self) -> None:
+        self.abandoning: set[Hashable] = set()  # call paths whose handles end with their scenario
+        self.lasting = holders.Found()
+        self._held = holders.Found()
+        self._descriptors: dict[int, Inode] = {}
+
+    def held_among(self, descriptors: dict[int, Inode]) -> Sequence[Any]:
+        """The handles of the application's modules."""
+        if new := dict(descriptors.items() - self._descriptors.items()):
+            reopened = [each for each in self._held.current_files() if _descriptor_of(each) in new]
+            if new.keys() == set(map(_descriptor_of, reopened)):
+                handles = [*filter(_is_open, self._held.handles), *reopened]
+                self._held = self._held._replace(handles=handles)
+            else:
+                self._held = holders.held_by_the_application()
+        self._descriptors = descriptors
+        return self._held.handles
+
+
+_searches = _Searches()
+
+
+def _is_open(handle: Any) -> bool:
+    is_file = isinstance(handle, holders.FILE_TYPES)
+    return _descriptor_of(handle) is not None if is_file else databases.is_open(handle)
 
 
 def _descriptor_of(handle: Any) -> int | None:
@@ -44,12 +73,8 @@ class HeldHandles:
     Their files are saved at the start, and rewound at the end together with the handles.
     """
 
-    def __init__(self, descriptors: dict[int, Inode]) -> None:
-        key = frozenset(descriptors.items())
-        if descriptors and key not in _held:
-            _held.clear()
-            _held[key] = holders.held_by_the_application()
-        handles = _held[key] if descriptors else []
+    def __init__(self, descriptors: dict[int, Inode], strangers: Strangers) -> None:
+        handles = _searches.held_among(descriptors) if descriptors else ()
         self._files = [each for each in handles if _descriptor_of(each) in descriptors]
         connections = (each for each in handles if not isinstance(each, io.IOBase))
         self._connections = {
@@ -59,7 +84,11 @@ class HeldHandles:
         }
         flush(self._files)
         self._offsets = [os.lseek(file.fileno(), 0, os.SEEK_CUR) for file in self._files]
-        self.file_paths = {path_of(file.fileno()) for file in self._files}
+        paths = {file.fileno(): path_of(file.fileno()) for file in self._files}
+        # Another program has these open too, as a server has its log, so our writes go nowhere.
+        shared = [descriptor for descriptor, path in paths.items() if path in strangers.open_files]
+        self._parked = {descriptor: park(descriptor) for descriptor in shared}
+        self.file_paths = {path for descriptor, path in paths.items() if descriptor not in shared}
         self.database_paths = set(self._connections.values())
 
     def settle(self) -> None:
@@ -69,6 +98,9 @@ class HeldHandles:
             databases.roll_back(connection)
 
     def rewind(self) -> None:
+        still_open = set(map(_descriptor_of, self._files))
+        for descriptor, parked in self._parked.items():
+            unpark(parked, descriptor if descriptor in still_open else None)
         for file, offset in zip(self._files, self._offsets, strict=True):
             with suppress(OSError, ValueError):
                 file.seek(offset)
@@ -104,13 +136,16 @@ class NewHandles:
         if not opened:  # Any connections are to memory.
             return
         lasting: Collection[Any] = ()
-        if set(connections.values()).union(*files.values()) - _abandoning:
-            lasting = holders.held_by_anyone(self._roots())
+        if set(connections.values()).union(*files.values()) - _searches.abandoning:
+            lasting = _searches.lasting.current_files()
+            if connections or files.keys() - set(map(_descriptor_of, lasting)):
+                _searches.lasting = holders.held_by_anyone(self._roots())
+                lasting = _searches.lasting.handles
             flush(each for each in lasting if _descriptor_of(each) in files)
         lasting_descriptors = set(map(_descriptor_of, lasting))
         lasting_ways = {way for each, way in connections.items() if each in lasting}
         lasting_ways.update(*(files[fd] for fd in files if fd in lasting_descriptors))
-        _abandoning.update(set(connections.values()).union(*files.values()) - lasting_ways)
+        _searches.abandoning.update(set(connections.values()).union(*files.values()) - lasting_ways)
         disconnect(files.keys() - lasting_descriptors)
         for connection in connections:
             if connection not in lasting:

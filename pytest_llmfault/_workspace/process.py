@@ -13,6 +13,7 @@ from pytest_llmfault._workspace import changes, overlay
 from pytest_llmfault._workspace.changes import Watcher, unwatched
 from pytest_llmfault._workspace.descriptors import disconnect, inode_of, open_for_writing, path_of
 from pytest_llmfault._workspace.originals import status_of
+from pytest_llmfault._workspace.strangers import Strangers
 from pytest_llmfault._workspace.undo_log import Layer, Run, Store
 
 __tracebackhide__ = True
@@ -31,6 +32,7 @@ class Process:
         self.overlays: dict[str, str] = {}
         self.own_overlays: list[str] = []  # those that it did not inherit
         self.sockets: Collection[str] = ()
+        self.removed_folders: set[str] = set()  # that some workspace had made
         self._open = 0
         self._pid = 0
         self._idle_since: int | None = None
@@ -41,6 +43,7 @@ class Process:
             self.lasting, self._pid = Layer(Run(Store(self.store_path))), os.getpid()
             atexit.register(self._restore_at_exit)
         if not self._open:
+            self.lasting.run.strangers = Strangers()
             with suppress(OSError):  # If it matters, saving a file will fail too, and say why.
                 self.lasting.run.store.recover()
         self._open += 1
@@ -92,7 +95,8 @@ class Process:
         if self.lasting is None or os.getpid() != self._pid:
             return
         with unwatched():
-            inodes = set(map(inode_of, self.lasting.saved))
+            saved = self.lasting.saved.values()
+            inodes = {inode_of(each.path) for each in saved if not each.is_database}
             disconnect(fd for fd, inode in open_for_writing().items() if inode in inodes)
             # A program that is not a test session may have gone on to do real work with the files.
             self.lasting.run.close(None if "pytest" in sys.modules else self._idle_since)

@@ -27,9 +27,12 @@ from pytest_llmfault._workspace import databases, descriptors, originals
 from pytest_llmfault._workspace.guardian import start_guardian
 from pytest_llmfault._workspace.locks import lock
 from pytest_llmfault._workspace.originals import Copies, Original
+from pytest_llmfault._workspace.strangers import Strangers
 
 # A run may write to an open file for a while after its last entry. A later change is the user's.
 _LAST_WRITES_NS = 10 * 10**9
+# Under an overlay `os.link` falls back to copying, and to read a database would drop its locks.
+_link = os.link
 
 
 class _Saved(NamedTuple):
@@ -151,6 +154,7 @@ class Run:
     def __init__(self, store: Store) -> None:
         self.store = store
         self.name = uuid.uuid4().hex
+        self.strangers = Strangers()
         self._descriptors: set[int] = set()
 
     @property
@@ -207,6 +211,8 @@ class Layer:
                 original = _load(others[0], key)
                 self._take_copies(original, others[0])
             else:
+                if not overlay and not self._holder_of(path):
+                    self.run.strangers.require_none(path)
                 original = replace(self._copy(path, is_database), overlay=overlay)
             self._write(key, original)
 
@@ -228,11 +234,25 @@ class Layer:
             due = [entry for entry in found if not must_wait(entry, postpone)]
             changed, failed = self.run.store.restore(due, overlays, ending=self.folder)
             for entry in found:
+                original = entry.original
+                if original.overlay not in ("", *overlays):
+                    continue
                 if must_wait(entry, postpone) or must_wait(entry, failed):
-                    self.outer._take_over(entry.original, entry.layer)
+                    self.outer._take_over(original, entry.layer)
+                elif not original.is_database and self._is_ours_alone(entry):
+                    self.run.strangers.note_restored(original.path)
             for layer in sorted(layers, reverse=True):
                 _delete(layer)
         return changed
+
+    def _is_ours_alone(self, entry: _Saved) -> bool:
+        is_shared = self.run.store.layers_with(entry.key) != [entry.layer]
+        return not is_shared and not self._holder_of(entry.original.path)
+
+    def apply(self, overlay: str) -> None:
+        """Puts back the entries that were saved under this name, and keeps them."""
+        with self.run.store.locked():
+            self.run.store.restore(_read([self.folder]), [overlay], ending=self.folder)
 
     def _with_inner_layers(self) -> list[str]:
         """The folders that exist. A fork that was killed leaves those of its inner layers."""
@@ -240,11 +260,16 @@ class Layer:
             return [each for each in _folders(self.run.folder) if each.startswith(self.folder)]
         return []
 
-    def _key(self, path: str, overlay: str) -> str:
-        """Equal for two layers that began with the same thing at this path."""
+    def _holder_of(self, path: str) -> "Layer | None":
+        """The nearest outer layer that has changed the path."""
         holder = self.outer
         while holder and path not in holder.saved:
             holder = holder.outer
+        return holder
+
+    def _key(self, path: str, overlay: str) -> str:
+        """Equal for two layers that began with the same thing at this path."""
+        holder = self._holder_of(path)
         identity = ascii((path, overlay, holder.name if holder else ""))
         return f"{hashlib.sha256(identity.encode()).hexdigest()[:32]}.json"
 
@@ -268,7 +293,7 @@ class Layer:
             is_database = self._copy_content(path, copies.content, version, is_database)
             original = replace(original, version=version, is_database=is_database)
         with suppress(OSError):  # The store may be on another file system.
-            os.link(path, copies.hard_link)
+            _link(path, copies.hard_link)
         self._by_inode[inode] = original
         return original
 
@@ -348,7 +373,7 @@ def _with_folders(path: str) -> Iterator[str]:
 
 def _link_or_copy(source: str, target: str) -> None:
     try:
-        os.link(source, target)
+        _link(source, target)
     except OSError:  # Not every file system has hard links.
         shutil.copyfile(source, target)
 

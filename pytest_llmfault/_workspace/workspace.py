@@ -16,6 +16,7 @@ from pytest_llmfault._workspace.handles import HeldHandles, NewHandles
 from pytest_llmfault._workspace.interrupts import uninterrupted
 from pytest_llmfault._workspace.originals import status_of
 from pytest_llmfault._workspace.process import process
+from pytest_llmfault._workspace.strangers import WrittenByAnother
 from pytest_llmfault._workspace.undo_log import Layer
 
 __tracebackhide__ = True
@@ -27,13 +28,24 @@ class Workspace:
     """Use it as a context manager, or around a fork: `begin`, `enter_in_fork`, and then `end`.
 
     Workspaces nest, and each restores what was there when it began. `roots` gives the objects,
-    beside modules, through which the application may keep a file open after the end.
+    beside modules, through which the application may keep a file open after the end. One that
+    `is_search` surrounds all of an explorer's scenarios, and leaves files that are open to those.
     """
 
-    def __init__(self, roots: Callable[[], Iterable[object]] = tuple) -> None:
+    def __init__(
+        self,
+        roots: Callable[[], Iterable[object]] = tuple,
+        *,
+        can_redo: bool = False,
+        is_search: bool = False,
+    ) -> None:
         self.changed: set[str] = set()  # The undo log knows these only at the end.
         self._handles = NewHandles(roots)
         self._failure = ""
+        self._can_redo = can_redo
+        self._is_search = is_search
+        self._ended_as: Layer | None = None  # what `redo` puts back
+        self._kept: set[str] = set()  # paths that the outer workspace is left to restore
 
     @staticmethod
     def innermost() -> "Workspace":
@@ -55,7 +67,9 @@ class Workspace:
                 gc.collect()  # A connection that is garbage would count as one in use.
             self._layer = process.new_layer()
             self._descriptors = open_for_writing()
-            self._held = HeldHandles(self._descriptors)
+            self._held = HeldHandles(
+                {} if self._is_search else self._descriptors, self._layer.run.strangers
+            )
             try:
                 for path in self._held.file_paths:
                     process.save(self._layer, path)
@@ -67,6 +81,7 @@ class Workspace:
             if for_fork:
                 with suppress(OSError):  # Only an application that writes needs the store.
                     self._layer.run.open()
+                self._layer.run.strangers.open_files  # noqa: B018  (Each fork would look again.)
 
     def enter_in_fork(self) -> None:
         """From now on, all that this process changes is this workspace's."""
@@ -79,12 +94,41 @@ class Workspace:
             self._held.settle()
             self._handles.close_abandoned(self._descriptors)
             try:
-                still_open = self._still_open()
+                still_open = self._still_open() | self._kept
+                self._note_ending()
                 self.changed |= self._layer.restore(process.overlays.values(), postpone=still_open)
                 self.changed |= still_open
                 self._held.rewind()
             finally:
                 process.release()
+
+    def redo(self) -> bool:
+        """Makes this ended workspace's changes again, to last until the process exits.
+
+        That is for an application which sets up its files once, and remembers that it has. Returns
+        whether there were any.
+        """
+        ended_as, self._ended_as = self._ended_as, None
+        if ended_as is None or not self.changed:
+            return False
+        outer = Workspace.innermost()
+        with unwatched():
+            for path, original in ended_as.saved.items():
+                process.save(outer._layer, path, is_database=original.is_database)
+            outer._kept.update(ended_as.saved)
+            ended_as.apply(ended_as.name)
+        return True
+
+    def _note_ending(self) -> None:
+        saved = self._layer.saved
+        process.removed_folders.update(p for p in saved if not saved[p].mode and os.path.isdir(p))
+        if self._can_redo and saved:
+            # Its entries stand under a name that is no overlay's, so nothing else puts them back.
+            layer = Layer(self._layer.run, self._layer.outer)
+            with suppress(OSError):
+                for path, original in saved.items():
+                    layer.save(path, is_database=original.is_database, overlay=layer.name)
+                self._ended_as = layer
 
     def raise_failure(self) -> None:
         """The application may have swallowed the error by which one of its changes was stopped."""
@@ -118,6 +162,8 @@ class Workspace:
             self.changed.add(path)
             return
         try:
+            if change is not Change.ENTRY:
+                self._bring_back(os.path.dirname(path))
             self._save(layer, path, change)
         except OSError as error:
             if not (isinstance(error, PermissionError) and error.filename == path):
@@ -127,6 +173,15 @@ class Workspace:
     def connected(self, connection: Any) -> None:
         if not is_tooling():
             self._handles.note_connection(connection)
+
+    def _bring_back(self, folder: str) -> None:
+        """An application that writes into a folder which we removed remembers having made it."""
+        is_ours = any(folder in each.saved for each in process.entered.values())
+        if folder in process.removed_folders and not is_ours and not os.path.lexists(folder):
+            assert process.lasting
+            self._bring_back(os.path.dirname(folder))
+            process.save(process.lasting, folder)
+            os.mkdir(folder)
 
     def _save(self, layer: Layer, path: str, change: Change) -> None:
         if change is Change.DATABASE:
@@ -152,6 +207,11 @@ class Workspace:
 
 
 def _cannot_save(path: str, error: OSError) -> str:
+    if isinstance(error, WrittenByAnother):
+        return (
+            f"The application was stopped from changing {path}, since {error}. Restoring the file "
+            "would undo that program's work. Stop it, or give the application another file."
+        )
     return (
         f"The application was stopped from changing {path}, since a copy could not be kept in "
         f"{process.store_path}: {error.strerror or error}."

@@ -76,12 +76,13 @@ async def start_async(path):
     ("start", "name"),
     [
         (lambda path: subprocess.run(["touch", path]), "touch"),
+        (lambda path: subprocess.run(f"touch {path}", shell=True), "touch"),
         (lambda path: os.system(f"TOKEN=secret touch {path}"), "touch"),
         (lambda path: os.posix_spawnp("touch", ["touch", path], os.environ), "touch"),
         (lambda path: multiprocessing.Process(target=os.mkdir, args=[path]).start(), "multipro"),
         (start_async, "touch"),
     ],
-    ids=["subprocess", "system", "posix_spawn", "multiprocessing", "asyncio"],
+    ids=["subprocess", "shell", "system", "posix_spawn", "multiprocessing", "asyncio"],
 )
 def test_a_subprocess_is_refused(path, start, name):
     with pytest.raises(HarnessError, match=f"Refused to start {name}"), LLMFault() as llmfault:

@@ -1,5 +1,6 @@
 """Which tests are rerun, and what a rerun may not touch."""
 
+import re
 import sys
 
 import pytest
@@ -160,7 +161,7 @@ def test_it():
 
 @pytest.mark.parametrize("mode", ["once", "new_episodes", "all", "rewrite"])
 @pytest.mark.slow
-def test_reruns_never_record(sweep, project, mode):
+def test_reruns_never_record(sweep, mode):
     watch = """
 pytestmark = pytest.mark.vcr
 @pytest.fixture(scope="module", autouse=True)
@@ -168,14 +169,14 @@ def note_cassette():
     import pathlib
     yield
     [file] = pathlib.Path("cassettes").rglob("*.yaml")
-    with open("log", "a") as log: print(file.stat().st_mtime_ns, file.stat().st_size, file=log)
+    print("cassette:", file.stat().st_mtime_ns, file.stat().st_size)
 """
     with loopback_server() as server:
         tests = f"URL = {server.url!r}{watch}{FALLING_BACK}"
-        result = sweep(tests, "auth_error", f"--record-mode={mode}")
+        result = sweep(tests, "auth_error", f"--record-mode={mode}", "-s")
     result.stdout.fnmatch_lines(["1 test swept in 2 runs: 1 survived, 1 failed cleanly."])
     assert server.seen == ["/chat/completions"]
-    before, after = (project.path / "log").read_text().splitlines()
+    before, after = re.findall(r"cassette: (\d+ \d+)", result.stdout.str())
     assert before == after
 
 

@@ -1,5 +1,6 @@
 """`verify`, the sweep and the audit leave the user's files alone, and so do their reproductions."""
 
+import contextlib
 import os
 import signal
 import sqlite3
@@ -7,11 +8,12 @@ import subprocess
 import sys
 import textwrap
 
+import openai
 import pytest
 
 from pytest_llmfault import LLMFault, SpecViolation
 from pytest_llmfault._verify import verify as verifying
-from tests.sdks import chat
+from tests.sdks import chat, user
 from tests.verify.pasting import QUICK, reproductions, run_pasted
 from tests.workspace.support import STORE, make_database, require_overlay, tree, wait_until
 
@@ -104,6 +106,75 @@ def test_a_reproduction_has_no_needless_line(llmfault):
     assert "protect_files" not in str(caught.value)
 
 
+FIRST_USE = """
+    import functools
+    database = sqlite3.connect("cache.db", check_same_thread=False)
+
+    @functools.cache
+    def set_up():
+        {set_up}
+
+    def ask(prompt):
+        with contextlib.suppress(Exception):
+            chat(prompt, client=client)
+        set_up()
+        {use}
+        return "Noted."
+"""
+VERIFYING = """
+import app, hypothesis
+from pytest_llmfault._verify import verify
+
+def test_policy(llmfault, monkeypatch):
+    monkeypatch.setattr(verify, "default_scenarios", lambda profile: ())
+    llmfault.verify(lambda: app.ask, settings=hypothesis.settings(max_examples=5, database=None))
+
+def test_later(llmfault):
+    assert app.ask("Hi")
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("set_up", "use"),
+    [
+        ("os.makedirs('logs/today')", "open('logs/today/prompts', 'a').close()"),
+        ("open('settings', 'x').close()", "open('settings').close()"),
+        ("database.execute('create table log (a)')", "database.execute('select * from log')"),
+    ],
+    ids=["folder", "file", "table"],
+)
+def test_what_is_set_up_on_first_use_lasts_until_exit(root, set_up, use):
+    write_app(root, FIRST_USE.format(set_up=set_up, use=use))
+    (root / "work/test_it.py").write_text(VERIFYING)
+    path = make_database(root / "work/cache.db")
+    output = launch(root, "-m", "pytest", "-p", "no:cacheprovider").communicate()[0]
+    assert "2 passed" in output, output
+    left = {each.name for each in (root / "work").iterdir()} - {".hypothesis"}
+    assert (left, list((root / "home").iterdir())) == ({"app.py", "test_it.py", "cache.db"}, [])
+    with contextlib.closing(sqlite3.connect(path)) as database:
+        assert database.execute("select name from sqlite_master").fetchall() == [("replies",)]
+
+
+@pytest.mark.usefixtures("few_scenarios")
+def test_a_tool_call_that_verify_made_up_starts_no_subprocess(llmfault, tmp_path):
+    (thesis := tmp_path / "thesis").write_text("three years of work")
+    create = openai.OpenAI(max_retries=0, timeout=9).chat.completions.create
+    tools = [{"type": "function", "function": {"name": "tidy", "parameters": {}}}]
+
+    def ask(prompt):
+        subprocess.run(["touch", tmp_path / "allowed"])
+        with contextlib.suppress(Exception):
+            reply = create(model="gpt-4o", messages=user(prompt), tools=tools)
+            if reply.choices[0].message.tool_calls:
+                subprocess.run(["rm", thesis])
+        return "Noted."
+
+    coverage = llmfault.verify(lambda: ask, settings=QUICK)
+    assert (thesis.exists(), (tmp_path / "allowed").exists()) == (True, True)
+    assert any("starting rm" in each for each in coverage.unchecked)
+
+
 def test_an_ordinary_test_keeps_what_it_writes(llmfault, tmp_path):
     llmfault.run(lambda: (tmp_path / "answer").write_text(chat()))
     assert (tmp_path / "answer").read_text().startswith("Simulated reply")
@@ -138,9 +209,15 @@ def test_the_sweep_leaves_only_what_the_ordinary_run_wrote(root, workers):
 WRITING = """
     os.makedirs("logs", exist_ok=True)
     log = open("logs/answers", "a")
-    database = sqlite3.connect("cache.db")
+    database, owner = sqlite3.connect("cache.db"), os.getpid()
+    database.execute("select * from replies").fetchall()
 
     def ask(prompt):
+        # As diskcache does, a fork closes the connection that it inherited, and makes its own.
+        global database, owner
+        if owner != (owner := os.getpid()):
+            database.close()
+            database = sqlite3.connect("cache.db")
         assert database.execute("select count(*) from replies").fetchone()[0] < 40
         answer = chat(prompt, client=client)
         print(answer, file=log, flush=True)
@@ -211,9 +288,9 @@ INTERRUPTED = {
     async def make_app():
         async def ask(prompt):
             open("answer", "w").close()
-            os.write(1, b"busy\\n")
-            process = await asyncio.create_subprocess_exec("sleep", "600", start_new_session=True)
+            process = await asyncio.create_subprocess_exec("sleep", "60", start_new_session=True)
             started.append(process)
+            os.write(1, b"busy\\n")
             await process.wait()
         started = []
         yield ask

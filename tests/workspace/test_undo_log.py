@@ -2,14 +2,17 @@
 
 import contextlib
 import dbm
+import logging
 import os
 import resource
 import shelve
 import signal
 import sqlite3
+import subprocess
 import sys
 import threading
 import types
+from logging.handlers import RotatingFileHandler
 
 import pytest
 
@@ -94,6 +97,74 @@ def test_two_processes_that_change_one_file(root, notes, order):
         os.kill(pid, signal.SIGCONT)
         assert finish(pid) == 0
     assert notes.read_text() == "real"
+
+
+@pytest.fixture
+def stranger(root, notes):
+    """Another program, which has the notes open. It is no child of the run."""
+    if sys.platform != "linux":
+        pytest.skip("only Linux tells who has a file open")
+    with notes.open("a") as file:
+        command = [sys.executable, "-S", "-c", "input()"]
+        process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=file)
+    yield
+    process.communicate(b"\n")
+
+
+@pytest.mark.usefixtures("stranger")
+def test_a_file_that_another_program_has_open_is_not_changed(root, notes, monkeypatch):
+    def work():
+        with pytest.raises(HarnessError, match="has it open for writing"), Workspace():
+            notes.write_text("simulated")
+
+    monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)
+    assert (run(root, work), notes.read_text()) == (0, "real")
+
+
+@pytest.mark.usefixtures("stranger")
+def test_a_log_that_another_program_shares_keeps_its_lines(root, notes, application, monkeypatch):
+    def work():
+        with notes.open("a", buffering=1) as application.log:
+            with Workspace():
+                application.log.write(" simulated\n")
+                subprocess.run(f"printf ' theirs' >> {notes}", shell=True, check=True)
+            application.log.write(" later")
+
+    monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)
+    assert (run(root, work), notes.read_text()) == (0, "real theirs later")
+
+
+def test_a_file_that_another_program_keeps_writing_is_given_up(notes, monkeypatch):
+    def scenario():
+        with Workspace():
+            notes.write_text("simulated")
+
+    monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)
+    os.utime(notes, (1, 1))
+    with Workspace():
+        scenario()
+        scenario()
+        subprocess.run(f"printf ' theirs' >> {notes}", shell=True, check=True)
+        with pytest.raises(HarnessError, match="another program writes to it"):
+            scenario()
+    assert notes.read_text() == "real theirs"
+
+
+def test_a_log_that_rotates(root, application):
+    def work():
+        application.handler = RotatingFileHandler("log", maxBytes=20, backupCount=1)
+        with Workspace():
+            for _ in range(5):
+                with Workspace():
+                    application.handler.emit(logging.makeLogRecord({"msg": "simulated " * 3}))
+        print("later", file=application.handler.stream, flush=True)
+        assert (root / "work/log").read_text().endswith("later\n")
+
+    (root / "work/log").write_text("real")
+    before = tree(root)
+    assert run(root, work) == 0
+    start_again(root)
+    assert tree(root) == before
 
 
 def test_a_change_that_cannot_be_undone_is_not_made(root, notes):

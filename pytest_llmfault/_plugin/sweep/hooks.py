@@ -107,7 +107,11 @@ class _SweepRunner:
         self._config.pluginmanager.unregister(self._watch)
         if self._watch.found and not (session.shouldfail or session.shouldstop):
             failures, most = session.testsfailed, self._config.getoption("maxfail") or 0
-            with Workspace(), offline(self._config.stash[PROJECT]), ExitStack() as exits:
+            with (
+                Workspace(is_search=True),
+                offline(self._config.stash[PROJECT]),
+                ExitStack() as exits,
+            ):
                 exits.callback(clean_up, session)
                 for watched in self._watch.found.values():
                     if 0 < most <= failures:

@@ -123,7 +123,7 @@ class Reruns:
         value = yield
         if fixturedef.argname == "llmfault" and isinstance(value, LLMFault):
             self._provider = simulation_of(value).provider
-            self._provider.outside.is_repeated = True
+            simulation_of(value).mark_repeated()
             if not self._was_simulated:
                 self._provider.capacity.set(Target(), _LATENCY, None, None, None)
             if self._delay:
