@@ -14,7 +14,7 @@ from pytest_llmfault._clock import outwards
 from pytest_llmfault._model.errors import Inapplicable
 from pytest_llmfault._model.events import Attempt
 from pytest_llmfault._transports.patches import active_provider, before
-from pytest_llmfault._workspace import is_importing, is_overlaid
+from pytest_llmfault._workspace import is_importing, is_overlaid, listen
 
 __tracebackhide__ = True
 
@@ -32,17 +32,13 @@ _HARMLESS = ("platform", "uuid", "ctypes.util", "pytest_llmfault._workspace.guar
 
 
 def install() -> None:
-    _install_hook()
+    for event, position in _EVENTS.items():
+        listen(event, functools.partial(_check_event, position))
     before(multiprocessing.process.BaseProcess, "start", lambda _: _check("multiprocessing"))
 
 
-@functools.cache  # A hook cannot be removed.
-def _install_hook() -> None:
-    def hear(event: str, arguments: tuple[Any, ...]) -> None:
-        if event in _EVENTS:
-            _check(arguments[_EVENTS[event]])
-
-    sys.addaudithook(hear)
+def _check_event(position: int, *arguments: Any) -> None:
+    _check(arguments[position])
 
 
 def _check(command: Any) -> None:

@@ -1,5 +1,6 @@
 """Keeps the user's files as they were. Knows nothing of LLMs; docs/safety.md states the limits."""
 
+from .audit_events import listen
 from .callers import is_importing
 from .handles import every_file_object, flush
 from .interrupts import uninterrupted
@@ -14,6 +15,7 @@ __all__ = [
     "is_importing",
     "is_overlaid",
     "leave_network",
+    "listen",
     "uninterrupted",
     "use_overlay",
 ]

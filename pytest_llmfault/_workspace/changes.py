@@ -13,6 +13,7 @@ import wrapt
 
 from pytest_llmfault._clock import Patches
 from pytest_llmfault._workspace import databases
+from pytest_llmfault._workspace.audit_events import listen
 from pytest_llmfault._workspace.descriptors import path_of
 
 __tracebackhide__ = True
@@ -71,16 +72,12 @@ def unwatched() -> Iterator[None]:
         _state.is_paused = was_paused
 
 
-@functools.cache  # A hook cannot be removed.
+@functools.cache
 def _install_hook() -> None:
-    sys.addaudithook(_hear)
+    for event, read in _EVENTS.items():
+        listen(event, functools.partial(_announce, read))
     for name in ("dbm.gnu", "dbm.ndbm"):
         wrapt.register_post_import_hook(_patch_dbm, name)
-
-
-def _hear(event: str, arguments: tuple[Any, ...]) -> None:
-    if event in _EVENTS:
-        _announce(_EVENTS[event], *arguments)
 
 
 def _announce(read: Callable[..., "_Changes"], /, *args: Any, **kwargs: Any) -> None:

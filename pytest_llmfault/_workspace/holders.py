@@ -3,13 +3,15 @@
 import gc
 import io
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from types import FrameType, ModuleType, TracebackType
 from typing import Any, NamedTuple
 
 from pytest_llmfault._workspace.callers import PACKAGE
 
 FILE_TYPES = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom, io.FileIO)
+_identity = object.__hash__  # Unlike `id`, it raises no audit event, and so is much quicker.
 _TEST_TOOLS = (PACKAGE, "_pytest", "pytest", "pluggy", "xdist", "hypothesis", "coverage")
 
 
@@ -24,20 +26,15 @@ class Found(NamedTuple):
 
 def held_by_anyone(roots: Iterable[object]) -> Found:
     """The handles that a module or one of `roots` holds, unless only through our histories."""
-    return _search([sys.modules, *roots], lambda each: _package_of(type(each)) == PACKAGE)
+    return _search([sys.modules, *roots], avoided_packages=[PACKAGE])
 
 
 def held_by_the_application() -> Found:
     """The handles that a module holds, apart from the tests' modules and the test tools."""
-
-    def is_the_tests(each: object) -> bool:
-        if type(each) is dict:  # Each function leads to the globals of its module.
-            return id(each) in test_globals
-        return _package_of(type(each)) in _TEST_TOOLS
-
     modules = [module for module in list(sys.modules.values()) if type(module) is ModuleType]
-    test_globals = {id(vars(module)) for module in modules if _belongs_to_the_tests(module)}
-    return _search(modules, is_the_tests)
+    # It is not enough to avoid a module, since each of its functions leads to its globals.
+    test_globals = [vars(module) for module in modules if _belongs_to_the_tests(module)]
+    return _search(modules, _TEST_TOOLS, test_globals)
 
 
 def _belongs_to_the_tests(module: ModuleType) -> bool:
@@ -51,29 +48,40 @@ def _package_of(cls: type) -> str:
     return str(getattr(cls, "__module__", "")).partition(".")[0]
 
 
-def _search(roots: list[Any], is_dead_end: Callable[[object], bool]) -> Found:
-    """A traceback is always a dead end: it keeps an application alive that nobody can call."""
+def _search(
+    roots: list[Any], avoided_packages: Sequence[str], avoided: Iterable[object] = ()
+) -> Found:
+    """A traceback is always avoided: it keeps an application alive that nobody can call."""
     sqlite = sys.modules.get("sqlite3")
     wanted = (*FILE_TYPES, sqlite.Connection) if sqlite else FILE_TYPES
-    handles, owners, seen = list[Any](), list[object](), set[int]()
+    handles, owners, seen = list[Any](), list[object](), set(map(_identity, avoided))
     parents, children = list[object](), roots
     while children:
         # Strings and numbers are most of the objects, and the collector does not track them.
-        by_id = {id(each): each for each in filter(gc.is_tracked, children)}
-        fresh = [by_id[key] for key in by_id.keys() - seen]
-        seen.update(by_id)
-        if found := {id(each): each for each in fresh if issubclass(type(each), wanted)}:
-            handles += found.values()
-            owners += (p for p in parents if not found.keys().isdisjoint(_ids_in(p)))
-        parents = [
-            each
-            for each in fresh
-            if not issubclass(type(each), (*wanted, FrameType, TracebackType))
-            and not is_dead_end(each)
-        ]
-        children = gc.get_referents(*parents)
+        tracked = list(filter(gc.is_tracked, children))
+        unique = dict(zip(map(_identity, tracked), tracked, strict=True))
+        fresh = [unique[key] for key in unique.keys() - seen]
+        seen.update(unique)
+        by_type = defaultdict[int, list[object]](list)
+        for each in fresh:
+            by_type[_identity(type(each))].append(each)
+        found, onward = list[object](), list[object]()
+        for group in by_type.values():
+            cls = type(group[0])
+            if issubclass(cls, wanted):
+                found += group
+            elif cls not in (FrameType, TracebackType) and _package_of(cls) not in avoided_packages:
+                onward += group
+        handles += found
+        owners += _owners_among(parents, set(map(_identity, found)))
+        parents, children = onward, gc.get_referents(*onward)
     return Found(handles, owners)
 
 
-def _ids_in(parent: object) -> Iterable[int]:
-    return map(id, gc.get_referents(parent))
+def _owners_among(parents: list[object], handles: set[int]) -> list[object]:
+    """Halves the candidates, since few of them are owners and they are quick to ask together."""
+    if not handles or handles.isdisjoint(map(_identity, gc.get_referents(*parents))):
+        return []
+    if (half := len(parents) // 2) == 0:
+        return parents
+    return _owners_among(parents[:half], handles) + _owners_among(parents[half:], handles)

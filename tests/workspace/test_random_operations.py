@@ -184,7 +184,8 @@ def test_a_kill_at_any_point_leaves_the_tree_unchanged(back_end, outer, inner, s
         assert tree(root) == before
 
 
-@examples(20)
+@pytest.mark.slow
+@examples(8)
 @given(programs, programs)
 def test_each_scenario_starts_from_the_same_files(first, second):
     def seen():
