@@ -112,6 +112,7 @@ def test_a_fragment_that_is_continued_from_its_last_words(llmfault):
     assert found(llmfault) == []
 
 
+@pytest.mark.current_sdks
 def test_a_fragment_that_is_continued_by_its_id(llmfault):
     def ask(prompt):
         respond = openai.OpenAI(timeout=30).responses.create

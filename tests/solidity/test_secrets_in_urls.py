@@ -157,6 +157,7 @@ def make_app():
 
 
 @pytest.mark.slow
+@pytest.mark.current_sdks
 def test_a_reproduction_runs_without_the_secrets_of_its_services(monkeypatch, secret):
     """The two URLs differ only in what is hidden."""
     for name in ("flags", "alerts"):
@@ -206,6 +207,7 @@ def assert_hidden(secret, project, result, files):
     assert [name for name, text in texts.items() if secret in text] == []
 
 
+@pytest.mark.current_sdks
 def test_no_report_of_pytest_holds_it(project, secret):
     project.makepyfile(app=APP.format(secret), test_it=SUITE)
     project.runpytest("--llmfault-baseline=out.baseline", "--llmfault-update-baseline")
@@ -215,6 +217,7 @@ def test_no_report_of_pytest_holds_it(project, secret):
 
 
 @pytest.mark.slow
+@pytest.mark.current_sdks
 def test_no_report_of_the_audit_holds_it(project, secret):
     project.makepyfile(app=APP.format(secret))
     flags = (f"--{name}=out.{name}" for name in FORMATS)
