@@ -12,7 +12,7 @@ from pytest_llmfault._model.events import Attempt
 from pytest_llmfault._model.markers import find_markers, without_markers
 
 
-class Frame(NamedTuple):
+class ResultFrame(NamedTuple):
     """A result cut into replies and the gaps beside them, so there is one more gap than replies.
 
     Gaps are squeezed, and leave out times and ids.
@@ -29,19 +29,19 @@ class Frame(NamedTuple):
     def joints(self) -> set[str]:
         return set(self.gaps[1:-1])
 
-    def readings(self, served: Served) -> "tuple[Frame, Frame]":
+    def readings(self, served: Served) -> "tuple[ResultFrame, ResultFrame]":
         """As it is, and without the call's arguments, which a frame may quote or merely contain."""
         gaps = self.gaps
         for argument in map(squeeze, served.arguments):
             gaps = tuple(gap.replace(argument, "") for gap in gaps)
-        return self, Frame(self.replies, gaps)
+        return self, ResultFrame(self.replies, gaps)
 
 
 def chunks_of(attempt: Attempt) -> list[str]:
     return [part for part in map(squeeze, attempt.reply.parts if attempt.reply else ()) if part]
 
 
-def frame_of(served: Served) -> Frame:
+def frame_of(served: Served) -> ResultFrame:
     text = _text_with_replies(served)
     # Text without markers is traced only if it stands alone, so it is looked for here.
     unmarked = (each for each in served.call.attempts if not find_markers(text_of(each)))
@@ -60,7 +60,7 @@ def frame_of(served: Served) -> Frame:
         gaps.append(text[position:start])
         position = end
     gaps.append(text[position:])
-    return Frame(tuple(replies), tuple(unstamped(without_markers(gap)) for gap in gaps))
+    return ResultFrame(tuple(replies), tuple(unstamped(without_markers(gap)) for gap in gaps))
 
 
 def _text_with_replies(served: Served) -> str:
@@ -85,9 +85,9 @@ def _occurrences(source: Attempt, text: str) -> Iterator[tuple[int, int]]:
 
 
 @cached
-def usual_frames(analysis: Analysis) -> list[Frame]:
+def usual_frames(analysis: Analysis) -> list[ResultFrame]:
     """What the application puts around whole replies, and so is no sign of trouble."""
-    found: dict[tuple[str, ...], Frame] = {}
+    found: dict[tuple[str, ...], ResultFrame] = {}
     for each in dict.fromkeys((analysis, analysis.healthy)):
         lossy = calls_that_lost_a_request(each)  # These may have added a notice.
         for served in each.provenance:

@@ -13,7 +13,6 @@ from pytest_llmfault._simulation.simulation import Simulation
 from pytest_llmfault._workspace import is_overlaid, use_overlay
 
 T = TypeVar("T")
-_NAP = 0.1
 # A step may have to import all of the application's libraries.
 _LONGEST_STEP = 3 * PATIENCE
 
@@ -33,16 +32,11 @@ def in_fork(simulation: Simulation, work: Callable[[Callable[[], None]], T]) -> 
         with _watchdog() as sign_of_life:
             return parcels.pack(work(sign_of_life))
 
-    children = Children(1, kills_slow=False)
     try:
-        children.start(work, live)
         with simulation.provider.clock.real_work():
-            while (data := children.take(work)) is None:
-                children.gather(_NAP)
+            data = Children(1, kills_slow=False).run(live)
     except ChildLost:
         return None
-    finally:
-        children.forget()
     return cast(T, parcels.unpack(data))
 
 

@@ -12,7 +12,6 @@ from pytest_llmfault._simulation.forking.children import ChildLost, Children
 from pytest_llmfault._workspace import Workspace, leave_network, use_overlay
 
 T = TypeVar("T")
-_NAP = 0.1
 
 
 def in_worker(work: Callable[[], T], allowed_hosts: Sequence[str]) -> T:
@@ -20,16 +19,12 @@ def in_worker(work: Callable[[], T], allowed_hosts: Sequence[str]) -> T:
     if not hasattr(os, "fork"):
         with Workspace():
             return work()
-    children = Children(1, kills_slow=False)
     try:
-        children.start(work, lambda: pickle.dumps(_ending_of(work, allowed_hosts)))
-        while (data := children.take(work)) is None:
-            children.gather(_NAP)
+        children = Children(1, kills_slow=False)
+        data = children.run(lambda: pickle.dumps(_ending_of(work, allowed_hosts)))
     except ChildLost as lost:
         how, stacks = lost.args
         raise UsageError(f"The process that ran the application {how}.\n{stacks}".strip()) from None
-    finally:
-        children.forget()
     ending = pickle.loads(data)
     if isinstance(ending, BaseException):
         raise ending

@@ -13,7 +13,7 @@ from pytest_llmfault._model.scenarios import Action, Scenario
 from pytest_llmfault._model.services import Undeclared
 from pytest_llmfault._reports import plain
 from pytest_llmfault._simulation.forking import threads
-from pytest_llmfault._simulation.forking.children import ChildLost, Children
+from pytest_llmfault._simulation.forking.children import NAP, ChildLost, Children
 from pytest_llmfault._simulation.forking.parcels import Parcels
 from pytest_llmfault._simulation.forking.warming import Imports, Warmer
 from pytest_llmfault._simulation.project import Listener
@@ -24,7 +24,6 @@ from pytest_llmfault._workspace import Workspace, is_overlaid, use_overlay
 
 __tracebackhide__ = True
 
-_NAP = 0.1  # real seconds between two looks at children that send nothing
 _MOST_STACK_LINES = 24
 _BUILD_INSIDE = "build or reset the application's state inside make_app()"
 
@@ -113,11 +112,8 @@ class IsolatedRunner(Runner):
             return b"yes" if work() else b"no"
 
         self._children.forget()
-        self._children.start(work, attempt)
         with suppress(ChildLost), self.simulation.provider.clock.real_work():
-            while not (answer := self._children.take(work)):
-                self._children.gather(_NAP)
-            return answer == b"yes"
+            return self._children.run(attempt) == b"yes"
         return False
 
     def expect(self, plays: Iterable[Play]) -> None:
@@ -157,7 +153,7 @@ class IsolatedRunner(Runner):
             if key not in children and children.has_room:
                 self._start(play, prepare)
             self._start_expected()
-            children.gather(_NAP)
+            children.gather(NAP)
         self._start_expected()
         return data
 

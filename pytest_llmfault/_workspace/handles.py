@@ -129,8 +129,8 @@ class NewHandles:
         if not (self._files or self._connections):
             return
         opened = dict(open_for_writing().items() - older.items())
-        ways = {inode_of(path): ways for path, ways in self._files.items()}
-        files = {fd: ways[inode] for fd, inode in opened.items() if inode in ways}
+        by_inode = {inode_of(path): ways for path, ways in self._files.items()}
+        files = {fd: by_inode[inode] for fd, inode in opened.items() if inode in by_inode}
         connections = {c: way for c, way in self._connections.items() if databases.is_open(c)}
         self._files, self._connections = {}, {}
         if not opened:  # Any connections are to memory.

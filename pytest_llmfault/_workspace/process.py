@@ -14,7 +14,7 @@ from pytest_llmfault._workspace.changes import Watcher, unwatched
 from pytest_llmfault._workspace.descriptors import disconnect, inode_of, open_for_writing, path_of
 from pytest_llmfault._workspace.originals import status_of
 from pytest_llmfault._workspace.strangers import Strangers
-from pytest_llmfault._workspace.undo_log import Layer, Run, Store
+from pytest_llmfault._workspace.undo_log import Layer, ProcessLog, Store
 
 __tracebackhide__ = True
 
@@ -40,7 +40,7 @@ class Process:
     def new_layer(self) -> Layer:
         if self.lasting is None:
             self.store_path = _store_path()
-            self.lasting, self._pid = Layer(Run(Store(self.store_path))), os.getpid()
+            self.lasting, self._pid = Layer(ProcessLog(Store(self.store_path))), os.getpid()
             atexit.register(self._restore_at_exit)
         if not self._open:
             self.lasting.run.strangers = Strangers()

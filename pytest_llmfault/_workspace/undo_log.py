@@ -148,7 +148,7 @@ class Store:
         )
 
 
-class Run:
+class ProcessLog:
     """One process's part of the store. It exists on disk only once it is needed."""
 
     def __init__(self, store: Store) -> None:
@@ -190,7 +190,7 @@ class Run:
 class Layer:
     """The originals of what was changed during one stretch of a run, such as a scenario."""
 
-    def __init__(self, run: Run, outer: "Layer | None" = None) -> None:
+    def __init__(self, run: ProcessLog, outer: "Layer | None" = None) -> None:
         self.run = run
         self.outer = outer
         self.name: str = f"{outer.name if outer else ''}{uuid.uuid4().hex[:12]}-"

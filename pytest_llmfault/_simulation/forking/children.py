@@ -24,6 +24,7 @@ PATIENCE = 30.0
 _TIMES_LONGEST = 10
 # The first children may have to import the application and all of its libraries.
 _FIRST_PATIENCE_FACTOR = 2
+NAP = 0.1  # real seconds between two looks at children that send nothing
 _LENGTH_BYTES = 8
 _TEARDOWN_TIME = 10.0  # real seconds that an interrupted child has, before it is killed
 
@@ -166,6 +167,16 @@ class Children:
                 self._working[key] = _Child(work, self._working.values())
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
+
+    def run(self, work: Callable[[], bytes]) -> bytes:
+        """Does `work` in a child, and waits for it. No child is left at work afterwards."""
+        try:
+            self.start(work, work)
+            while (data := self.take(work)) is None:
+                self.gather(NAP)
+            return data
+        finally:
+            self.forget()
 
     def take(self, key: Hashable) -> bytes | None:
         """None while the child is at work."""

@@ -13,7 +13,7 @@ from pytest_llmfault._analysis.attempts import (
     may_be_whole,
     text_of,
 )
-from pytest_llmfault._analysis.frames import Frame, chunks_of, frame_of, usual_frames
+from pytest_llmfault._analysis.frames import ResultFrame, chunks_of, frame_of, usual_frames
 from pytest_llmfault._analysis.marks import is_blank, is_readable, mark_of, may_be_blank
 from pytest_llmfault._analysis.provenance import Served, quotes, squeeze
 from pytest_llmfault._analysis.results import is_plain_text
@@ -196,7 +196,7 @@ def _continues(later: Attempt, fragment: Attempt) -> bool:
     )
 
 
-def _gives_no_notice(frame: Frame, fragment: Attempt, usual: list[Frame]) -> bool:
+def _gives_no_notice(frame: ResultFrame, fragment: Attempt, usual: list[ResultFrame]) -> bool:
     """Whether the result holds the fragment, and nothing that whole replies do not come with."""
     after = [gap for i, gap in enumerate(frame.gaps[1:]) if frame.replies[i] is fragment]
     if not after:
