@@ -20,10 +20,10 @@ lint: .venv/test.installed .venv/lint.installed
 # The frameworks have an environment of their own, because they slow every start of pytest.
 # The audit of each application in the corpus, the field reports and the helpdesk are left to .ci/matrix.
 test-slow: .venv/test.installed .venv/lint.installed .venv-frameworks/installed
-	npm install --no-audit --no-fund --no-package-lock --prefix tests/server/node
+	npm install --no-audit --no-fund --no-package-lock --prefix tests/transports/server/node
 	$(BIN)/pytest -n auto -m slow --ignore tests/frameworks --ignore tests/test_docs.py \
 		--deselect tests/audit/test_policies.py::test_recovers_ \
-		--ignore tests/verify/test_field.py --ignore tests/services/test_helpdesk.py
+		--ignore tests/verify/test_field.py --ignore tests/verify/test_helpdesk.py
 	.venv-frameworks/bin/pytest -n auto tests/frameworks tests/test_docs.py
 
 bench: .venv/test.installed .venv-llmock/installed

@@ -8,7 +8,7 @@ from fixtures import corpus
 from pytest_llmfault import SpecViolation
 from pytest_llmfault.specs import Backoff, Breaker, Degradation, Fallback, Retry, Timeouts
 from tests.audit.support import assert_recovers, audited, run_printed
-from tests.verify.pasting import run_pasted
+from tests.explorer.pasting import run_pasted
 
 MODULES = ["fixtures.hardened_agent", *(f"fixtures.corpus.{name}" for name in corpus.STYLES)]
 QUICK = {"fixtures.corpus.with_stamina", "InAThread"}

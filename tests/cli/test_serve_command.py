@@ -17,7 +17,7 @@ import pytest
 from pytest_llmfault._cli import main
 from tests.cassette.support import as_yaml, said
 from tests.sdks import chat
-from tests.server.raw import connect, exchange, post
+from tests.transports.server.raw import connect, exchange, post
 
 
 class Serving:

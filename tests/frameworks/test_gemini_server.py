@@ -7,7 +7,7 @@ import pytest
 
 from pytest_llmfault import _wire
 from tests.sdks import httpx
-from tests.server.oracle import FAULTS, observe
+from tests.transports.server.oracle import FAULTS, observe
 from tests.wire.support import request_for
 
 genai = pytest.importorskip("google.genai")

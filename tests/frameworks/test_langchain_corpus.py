@@ -6,7 +6,7 @@ import pytest
 
 from fixtures.corpus import langchain_fallbacks as app
 from pytest_llmfault import SpecViolation
-from tests.verify.pasting import QUICK, reproductions, run_pasted
+from tests.explorer.pasting import QUICK, reproductions, run_pasted
 
 
 def test_langchains_fallbacks_keep_their_policy(llmfault):

@@ -18,7 +18,7 @@ from langgraph.checkpoint.sqlite import SqliteSaver
 from fixtures.tool_agents import buggy_graph, hardened_graph
 from fixtures.tool_agents.shop import SPECS, Shop, clerk
 from pytest_llmfault import ToolCall, faults, specs
-from tests.agents.points import (
+from tests.specs.agents.points import (
     BUDGET,
     DEGRADATION,
     TOOLS,
@@ -28,7 +28,7 @@ from tests.agents.points import (
     every_point,
     watched_shop,
 )
-from tests.checks.apps import found
+from tests.specs.apps import found
 
 
 @every_point

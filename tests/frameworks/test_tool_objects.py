@@ -20,7 +20,7 @@ from langgraph.prebuilt import InjectedState, ToolNode, tools_condition
 
 from pytest_llmfault import LLMFault, SpecViolation, ToolCall, faults
 from pytest_llmfault.specs import Tools
-from tests.checks.apps import found
+from tests.specs.apps import found
 
 
 def stock(item: str, count: int = 1) -> str:

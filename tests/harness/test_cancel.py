@@ -13,8 +13,8 @@ from fastapi.responses import StreamingResponse
 from fastapi.testclient import TestClient
 
 from pytest_llmfault import LLMFault, NotExercised, SpecViolation, ToolCall, faults, specs
-from tests.checks.edges.support import UNSEEN, cases, verdict
 from tests.sdks import achat, achat_stream, chat, httpx, user
+from tests.specs.edges.support import UNSEEN, cases, verdict
 
 ERROR, WARNING = [("cancel-ignored", "error")], [("cancel-ignored", "warning")]
 WAITS = {

@@ -9,8 +9,8 @@ import pytest
 from pytest_llmfault._model.scenarios import Ask, Scenario, Wait
 from pytest_llmfault._verify import verify as verifying
 from pytest_llmfault._verify.runner import Runner, finish
+from tests.explorer.pasting import QUICK
 from tests.sdks import achat
-from tests.verify.pasting import QUICK
 
 
 async def yield_often():

@@ -10,8 +10,8 @@ import pytest
 from pytest_llmfault import SpecViolation
 from pytest_llmfault._model.scenarios import Ask, Cancel, Scenario
 from pytest_llmfault._verify.search import Search
-from tests.checks.apps import ERRORS, async_gpt, user
-from tests.verify.pasting import reproductions, run_pasted
+from tests.explorer.pasting import reproductions, run_pasted
+from tests.specs.apps import ERRORS, async_gpt, user
 
 DIRECTED = hypothesis.settings(database=None, phases=[])
 SHRUNK = hypothesis.settings(database=None, phases=[hypothesis.Phase.shrink])

@@ -9,8 +9,8 @@ import pytest
 
 from pytest_llmfault import SpecViolation
 from pytest_llmfault._verify.search import Search
-from tests.checks.apps import ERRORS, user
-from tests.verify.pasting import reproductions, run_pasted
+from tests.explorer.pasting import reproductions, run_pasted
+from tests.specs.apps import ERRORS, user
 
 DIRECTED = hypothesis.settings(database=None, phases=[])
 

@@ -18,7 +18,7 @@ from fixtures.corpus.bugs import BUGS
 from pytest_llmfault import LLMFault, SpecViolation
 from pytest_llmfault._specs import all_rules
 from pytest_llmfault._verify.search import Search
-from tests.verify.pasting import QUICK, reproductions, run_pasted
+from tests.explorer.pasting import QUICK, reproductions, run_pasted
 
 SEEDS = range(int(os.environ.get("LLMFAULT_CORPUS_SEEDS", "1")))
 DEFAULT = hypothesis.settings(hypothesis.settings.get_profile("default"), database=None)

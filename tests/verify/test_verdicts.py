@@ -8,8 +8,8 @@ import pytest
 
 from fixtures.corpus.base import GPT, App, AsyncApp, is_transient
 from pytest_llmfault import SpecViolation, faults, specs
-from tests.checks.apps import found, retrying
-from tests.verify.pasting import QUICK
+from tests.explorer.pasting import QUICK
+from tests.specs.apps import found, retrying
 
 
 def all_but(status):

@@ -18,7 +18,7 @@ from fixtures import hardened_agent
 from fixtures.corpus.base import CLAUDE, FAILURES, GPT, App, AsyncApp
 from fixtures.corpus.with_tenacity import WithTenacity
 from pytest_llmfault import LLMFault, NotExercised, SpecViolation, specs
-from tests.verify.pasting import QUICK, reproductions, run_pasted
+from tests.explorer.pasting import QUICK, reproductions, run_pasted
 
 ONCE = specs.Retry(max_attempts=1)
 

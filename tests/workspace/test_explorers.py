@@ -13,8 +13,8 @@ import pytest
 
 from pytest_llmfault import LLMFault, SpecViolation
 from pytest_llmfault._verify import verify as verifying
+from tests.explorer.pasting import QUICK, reproductions, run_pasted
 from tests.sdks import chat, user
-from tests.verify.pasting import QUICK, reproductions, run_pasted
 from tests.workspace.support import STORE, make_database, require_overlay, tree, wait_until
 
 HEAD = """
