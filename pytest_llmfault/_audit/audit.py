@@ -98,7 +98,7 @@ def audit(
         drafts, test_breaks = confirm(prober, drafts, profiles)
         finish(leaks.check())
         finish(prober.search.drop_known("audit"))
-        found = cases.worst_first([*(refused or ()), *cases.gather(prober.search)])
+        found = cases.ranked_cases([*(refused or ()), *cases.gather(prober.search)])
 
     drafts.sort(key=lambda draft: _SPEC_ORDER.index(type(draft.spec).__name__))
     specs, runs = [draft.spec for draft in drafts], prober.runs()

@@ -12,9 +12,9 @@ from pytest_llmfault._analysis.provenance import Served
 from pytest_llmfault._analysis.results import has_failed, label_of
 from pytest_llmfault._analysis.tiers import TIERS, inferred_tier
 from pytest_llmfault._audit.prober import Prober, attempts_on, last_attempts, longest_leg
-from pytest_llmfault._model.errors import Finding
 from pytest_llmfault._model.events import Attempt, Record
 from pytest_llmfault._model.faults import Fault
+from pytest_llmfault._model.findings import Finding
 from pytest_llmfault._model.scenarios import AppProfile, Endpoint, Outage, Scenario, ServiceEndpoint
 from pytest_llmfault._verify.search import Trial
 

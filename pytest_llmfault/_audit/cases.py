@@ -3,11 +3,9 @@
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from pytest_llmfault._model.errors import IMPACTS, Finding, Impact, is_at_least
+from pytest_llmfault._model.findings import IMPACTS, Finding, Impact, is_at_least
 from pytest_llmfault._reports.findings import Case
 from pytest_llmfault._specs import all_rules
-from pytest_llmfault._specs.blame import RETRIES
-from pytest_llmfault._specs.rules import Breach
 from pytest_llmfault._verify.conclusion import cases_of, reproduction_of
 from pytest_llmfault._verify.runner import finish
 from pytest_llmfault._verify.search import Search, Trial
@@ -31,10 +29,10 @@ def gather(search: Search) -> list[Case]:
         for finding, trial in _other_causes(case.finding, search):
             other = Case(finding, trial.run.record, finding in trial.verdict.failures)
             cases.append(_reproducible(other, trial, search))
-    return worst_first(cases)
+    return ranked_cases(cases)
 
 
-def worst_first(cases: Iterable[Case]) -> list[Case]:
+def ranked_cases(cases: Iterable[Case]) -> list[Case]:
     ranks = list(dict.fromkeys((*_WORST_FIRST, *all_rules())))
     return sorted(
         cases,
@@ -52,19 +50,21 @@ def by_cause(cases: Sequence[Case]) -> list[list[Case]]:
     groups: dict[Hashable, list[Case]] = {}
     for index, case in enumerate(cases):
         finding = case.finding
-        at = finding.at if isinstance(finding, Breach) and finding.owner != "sdk" else None
-        groups.setdefault(at if at and finding.rule in RETRIES else index, []).append(case)
+        at = finding.at if finding.owner != "sdk" else None
+        groups.setdefault(
+            at if at and all_rules()[finding.rule].is_about_retries else index, []
+        ).append(case)
     return list(groups.values())
 
 
 def _function_of(finding: Finding) -> Hashable:
-    at = finding.at if isinstance(finding, Breach) else None
+    at = finding.at
     return at and (at.file, at.function)
 
 
-def _other_causes(shown: Finding, search: Search) -> Iterator[tuple[Breach, Trial]]:
+def _other_causes(shown: Finding, search: Search) -> Iterator[tuple[Finding, Trial]]:
     """The rule's breaches that mending the one shown would leave, unless they are of low impact."""
-    found: dict[Hashable, list[tuple[Breach, Trial]]] = {}
+    found: dict[Hashable, list[tuple[Finding, Trial]]] = {}
     for trial in search.trials.values():
         for finding in trial.breaking(shown.rule):
             is_elsewhere = finding.at and _function_of(finding) != _function_of(shown)

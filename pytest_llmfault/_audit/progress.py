@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable
 from typing import Protocol
 
 from pytest_llmfault._clock import real_monotonic
+from pytest_llmfault._model.findings import Finding
 from pytest_llmfault._reports.findings import place
-from pytest_llmfault._specs.rules import Breach
 
 SLOW_PHASE = 10.0  # real seconds
 
@@ -33,7 +33,7 @@ class Progress:
         if self._display:
             self._display(self._phase, scenarios)
 
-    def announce(self, findings: Iterable[Breach]) -> None:
+    def announce(self, findings: Iterable[Finding]) -> None:
         for finding in findings:
             if self._display and finding.impact != "low" and finding.rule not in self._announced:
                 self._announced.add(finding.rule)

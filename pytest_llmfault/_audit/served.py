@@ -16,17 +16,17 @@ from unittest import mock
 from pytest_llmfault import _wire, faults
 from pytest_llmfault._analysis.wording import count
 from pytest_llmfault._audit import outside, startup
-from pytest_llmfault._audit.cases import worst_first
+from pytest_llmfault._audit.cases import ranked_cases
 from pytest_llmfault._audit.progress import Display
 from pytest_llmfault._model.catalogue import plain_faults
 from pytest_llmfault._model.events import Record
 from pytest_llmfault._model.faults import Fault
+from pytest_llmfault._model.findings import worst_first
 from pytest_llmfault._model.scenarios import Action, Ask, Inject, Outage, Scenario
 from pytest_llmfault._provider.outside import Confinement
 from pytest_llmfault._reports.findings import WIDTH, Case, explain
 from pytest_llmfault._safety.text import plain
 from pytest_llmfault._simulation.simulation import MethodCall, Simulation
-from pytest_llmfault._specs.rules import gravity
 from pytest_llmfault._specs.verdict import Policy
 from pytest_llmfault._transports.server import LOOPBACK, Server, variables
 from pytest_llmfault._verify.runner import Runner, finish
@@ -103,9 +103,9 @@ def audit_served(
             calls[fault] = play(Outage(fault) if fault.times is None else Inject((fault,)))
             for finding in policy.judge(calls[fault]).findings if calls[fault].calls else ():
                 known = cases.get(finding.rule)
-                if known is None or gravity(finding) < gravity(known.finding):
+                if known is None or worst_first(finding) < worst_first(known.finding):
                     cases[finding.rule] = Case(finding, calls[fault], finding.level == "error")
-    ranked = worst_first(cases.values())
+    ranked = ranked_cases(cases.values())
     notes = outside.refusals([healthy, *calls.values()], confinement)
     return ServedAudit(factory, calls, ranked, notes)
 

@@ -9,14 +9,13 @@ from pytest_llmfault._audit import tables
 from pytest_llmfault._audit.audit import Audit
 from pytest_llmfault._audit.cases import by_cause
 from pytest_llmfault._audit.inference.drafts import join_names
-from pytest_llmfault._model.errors import IMPACTS, Finding
+from pytest_llmfault._model.findings import IMPACTS, Finding
 from pytest_llmfault._reports.document import Code, Section, Table, build_report
 from pytest_llmfault._reports.entries import Probe, ShownRun
 from pytest_llmfault._reports.findings import Case, describe, field, heading, place
 from pytest_llmfault._reports.history_data import Data
 from pytest_llmfault._reports.printing import block, import_lines
 from pytest_llmfault._safety.text import plain, plain_lines
-from pytest_llmfault._specs.rules import Breach
 
 # This takes a text and the name of a style, and returns the text in that style.
 Paint = Callable[[str, str], str]
@@ -151,7 +150,7 @@ def _style(case: Case) -> str:
 
 
 def _in_a_line(finding: Finding) -> str:
-    at = finding.at if isinstance(finding, Breach) else None
+    at = finding.at
     where = "in the SDK" if finding.owner == "sdk" else f"at {place(at)}" if at else ""
     # Every unexpected error has the same message, so only its exception says anything.
     what = finding.observed if finding.rule == "unexpected-error" else finding.message
@@ -181,7 +180,7 @@ def _summary(audit: Audit, paint: Paint) -> Iterator[str]:
         yield paint(f"No findings in {work}.", "green")
         return
     for finding in (case.finding for case in leads if case.finding.impact != "low"):
-        at = finding.at if isinstance(finding, Breach) else None
+        at = finding.at
         yield f"{finding.impact:<8}{finding.rule}" + (f" at {place(at)}" if at else "")
     impacts = [case.finding.impact for case in leads]
     tally = join_names([f"{impacts.count(each)} {each}" for each in IMPACTS if each in impacts])

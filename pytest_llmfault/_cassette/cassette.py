@@ -58,11 +58,11 @@ class Cassette:
         """Whether a miss may go to the real transport."""
         return self._contents.records
 
-    def fork(self) -> "Cassette":
+    def rewound(self) -> "Cassette":
         """A cassette that plays from the start, and shares this one's new recordings."""
-        fork = copy.copy(self)
-        fork._played, fork._cursors = set(), {}
-        return fork
+        rewound = copy.copy(self)
+        rewound._played, rewound._cursors = set(), {}
+        return rewound
 
     def play(self, request: Request, *, consume: bool) -> Response | None:
         """The next recorded response to `request`, if there is one.

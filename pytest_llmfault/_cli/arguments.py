@@ -7,8 +7,8 @@ from pathlib import Path
 
 from pytest_llmfault import faults  # noqa: F401  (fills the catalogue)
 from pytest_llmfault._model.catalogue import KINDS, as_fault
-from pytest_llmfault._model.errors import IMPACTS
 from pytest_llmfault._model.faults import Fault
+from pytest_llmfault._model.findings import IMPACTS
 from pytest_llmfault._model.validation import check_choice
 from pytest_llmfault._simulation.project import host_mapping
 

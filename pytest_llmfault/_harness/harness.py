@@ -18,9 +18,9 @@ from pytest_llmfault._harness.history import History
 from pytest_llmfault._harness.misuse import for_the_test, must_be_awaited
 from pytest_llmfault._harness.serving import Served, serving
 from pytest_llmfault._model.catalogue import as_fault
-from pytest_llmfault._model.errors import Finding
 from pytest_llmfault._model.events import Call
 from pytest_llmfault._model.faults import Crash, Fault
+from pytest_llmfault._model.findings import Finding
 from pytest_llmfault._model.plans import Plan
 from pytest_llmfault._model.targets import TOOL, Target
 from pytest_llmfault._model.validation import (
@@ -91,7 +91,7 @@ class LLMFault:
             allow_unfired=allow_unfired,
             hosts=dict(current_project().hosts),
         )
-        self._simulation = Simulation(options, current_project(), _face_of)
+        self._simulation = Simulation(options, current_project(), _harness_for)
 
     def __repr__(self) -> str:
         return f"<LLMFault, {'active' if self._simulation.is_active else 'not active'}>"
@@ -327,7 +327,7 @@ class LLMFault:
         They run in a simulation of their own, with the same replies and tools and no fault.
         """
         own = self._active
-        with own.fork(own.options.seed, own.options.ignore) as self._simulation:
+        with own.nested(own.options.seed, own.options.ignore) as self._simulation:
             try:
                 yield
             finally:
@@ -439,7 +439,7 @@ class LLMFault:
         return self._simulation
 
 
-def _face_of(simulation: Simulation) -> LLMFault:
+def _harness_for(simulation: Simulation) -> LLMFault:
     harness = object.__new__(LLMFault)
     harness._simulation = simulation
     return harness

@@ -9,7 +9,7 @@ import pytest
 
 from pytest_llmfault._analysis.wording import count
 from pytest_llmfault._plugin.state import NOTES, name_of
-from pytest_llmfault._reports.baseline import BadBaseline, Baseline, Bug, Searched, Sighting
+from pytest_llmfault._reports.baseline import BadBaseline, Baseline, BaselineKey, Searched, Sighting
 from pytest_llmfault._reports.known import KnownFindings
 
 _FLAG = "--llmfault-update-baseline"
@@ -63,7 +63,7 @@ class BaselineKeeper:
             self._left_out.add(report.nodeid)
             return
         for (*fields, callers), faults, test in met:
-            bug = Bug._make([*fields, tuple(callers)])
+            bug = BaselineKey._make([*fields, tuple(callers)])
             self.searched.sightings.append(Sighting(bug, frozenset(faults), test))
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:

@@ -35,7 +35,7 @@ def judging(item: pytest.Item) -> Iterator[None]:
         simulation.conclude(None)
     except (Exception, pytest.fail.Exception) as error:
         pytest_private.drop_report_section(item, "llmfault")
-        if simulation.has_forked and isinstance(error, SpecViolation):
+        if simulation.has_nested and isinstance(error, SpecViolation):
             # Drop captured output: it mixes all of verify's scenarios.
             pytest_private.forget_captured_output(item)
         record = simulation.provider.record()

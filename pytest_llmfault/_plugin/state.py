@@ -13,8 +13,8 @@ import pytest
 from pytest_llmfault._simulation.project import Evidence, Listener, Project
 
 if TYPE_CHECKING:
-    from pytest_llmfault._model.errors import Finding
     from pytest_llmfault._model.events import Record
+    from pytest_llmfault._model.findings import Finding
     from pytest_llmfault._model.plans import Plan
     from pytest_llmfault._reports.findings import Case
     from pytest_llmfault._simulation.simulation import Simulation

@@ -31,7 +31,7 @@ def code_of(line: str) -> str:
     return plain(" ".join(line.split()))
 
 
-class Bug(NamedTuple):
+class BaselineKey(NamedTuple):
     """The fields that identify a finding, even after its line has moved."""
 
     file: str
@@ -46,7 +46,7 @@ class Bug(NamedTuple):
 
 
 class Sighting(NamedTuple):
-    bug: Bug
+    bug: BaselineKey
     faults: frozenset[str]  # With none, the faults play no part in telling whether it is new.
     test: str
 
@@ -69,23 +69,23 @@ class Searched:
 class Baseline:
     """Its paths start from the run's root, as those of a sighting do."""
 
-    entries: Mapping[Bug, Known] = field(default_factory=dict)
+    entries: Mapping[BaselineKey, Known] = field(default_factory=dict)
     # Each entry that reading a version 1 file added, with the entry that the file holds.
-    derived: Mapping[Bug, Bug] = field(default_factory=dict)
+    derived: Mapping[BaselineKey, BaselineKey] = field(default_factory=dict)
 
     def accepts(self, seen: Sighting) -> bool:
         listed = (self.entries[bug].faults for bug in self._covering(seen.bug))
         return any(not seen.faults or seen.faults & faults for faults in listed)
 
-    def _covering(self, bug: Bug) -> Iterator[Bug]:
+    def _covering(self, bug: BaselineKey) -> Iterator[BaselineKey]:
         return (each for each in (bug, bug._replace(callers=None)) if each in self.entries)
 
-    def _as_written(self, bugs: Iterable[Bug]) -> set[Bug]:
+    def _as_written(self, bugs: Iterable[BaselineKey]) -> set[BaselineKey]:
         return {self.derived.get(bug, bug) for bug in bugs}
 
     def updated(self, searched: Searched, root: Path) -> "Baseline":
         """Adds what the run found, and drops what it looked for and did not find."""
-        found: dict[Bug, list[Sighting]] = {}
+        found: dict[BaselineKey, list[Sighting]] = {}
         for seen in searched.sightings:
             # An entry for any callers stays as it was written.
             found.setdefault(next(self._covering(seen.bug), seen.bug), []).append(seen)
@@ -168,7 +168,9 @@ def _fewest_faults(sightings: Iterable[Sighting]) -> frozenset[str]:
     return frozenset(faults)
 
 
-def _ruled_out(bug: Bug, old: Known, searched: Searched, *, is_seen: bool) -> frozenset[str]:
+def _ruled_out(
+    bug: BaselineKey, old: Known, searched: Searched, *, is_seen: bool
+) -> frozenset[str]:
     """The faults of an entry that this run would have seen again, if they still caused it."""
     if (bug.found_by, old.test) not in searched.tests:
         return frozenset()
@@ -178,13 +180,13 @@ def _ruled_out(bug: Bug, old: Known, searched: Searched, *, is_seen: bool) -> fr
     return frozenset() if is_seen else old.faults
 
 
-def _may_recur(bug: Bug, old: Known, searched: Searched) -> bool:
+def _may_recur(bug: BaselineKey, old: Known, searched: Searched) -> bool:
     """An entry of `verify` has no faults if only a drawn scenario showed it, which is chance."""
     was_drawn = bug.found_by == "verify" and not old.faults
     return was_drawn or (bug.found_by, old.test) not in searched.tests
 
 
-def _is_still_in_source(bug: Bug, root: Path) -> bool:
+def _is_still_in_source(bug: BaselineKey, root: Path) -> bool:
     return not bug.code or _may_hold(root / bug.file, bug.code)
 
 
@@ -196,7 +198,7 @@ def _may_hold(file: Path, code: str) -> bool:
     return any(code in code_of(line) for line in lines)
 
 
-def _start_of(bug: Bug, folders: Folders) -> Path:
+def _start_of(bug: BaselineKey, folders: Folders) -> Path:
     """The folder that the paths of a stored entry start from."""
     found = list(folders.holding(bug.file))
     if len(found) > 1:
@@ -204,7 +206,7 @@ def _start_of(bug: Bug, folders: Folders) -> Path:
     return found[0][0] if found else folders.written
 
 
-def _moved(bug: Bug, known: Known, start: Path, to: Path) -> tuple[Bug, Known]:
+def _moved(bug: BaselineKey, known: Known, start: Path, to: Path) -> tuple[BaselineKey, Known]:
     callers = bug.callers and tuple(moved(each, start, to) for each in bug.callers)
     return (
         bug._replace(file=moved(bug.file, start, to), callers=callers),
@@ -231,7 +233,7 @@ def _document(data: bytes) -> Any:
         raise ValueError(f"it is not JSON, or is cut off ({error}).") from None
 
 
-def _entries(document: Any, folders: Folders) -> dict[Bug, Known]:
+def _entries(document: Any, folders: Folders) -> dict[BaselineKey, Known]:
     if not isinstance(document, dict) or _MARK not in document:
         raise ValueError(f"it has no {_MARK!r} key, so it is some other file.")
     if document[_MARK] not in range(1, VERSION + 1):
@@ -240,7 +242,7 @@ def _entries(document: Any, folders: Folders) -> dict[Bug, Known]:
         )
     if not isinstance(document.get("findings"), list):
         raise ValueError("'findings' must be a list.")
-    entries: dict[Bug, Known] = {}
+    entries: dict[BaselineKey, Known] = {}
     for number, entry in enumerate(document["findings"], 1):
         try:
             bug, known = _entry(entry)
@@ -252,7 +254,7 @@ def _entries(document: Any, folders: Folders) -> dict[Bug, Known]:
     return entries
 
 
-def _from_version_1(entries: Mapping[Bug, Known]) -> Baseline:
+def _from_version_1(entries: Mapping[BaselineKey, Known]) -> Baseline:
     """An entry under a rule that has since been split may mean either part, so it becomes two.
 
     An update drops the part that the entry's test does not show.
@@ -265,11 +267,11 @@ def _from_version_1(entries: Mapping[Bug, Known]) -> Baseline:
     return Baseline({**{new: entries[old] for new, old in derived.items()}, **entries}, derived)
 
 
-def _entry(entry: Any) -> tuple[Bug, Known]:
+def _entry(entry: Any) -> tuple[BaselineKey, Known]:
     if not isinstance(entry, dict):
         raise ValueError("it must be an object.")
     for name in entry:
-        check_choice("key", name, (*Bug._fields, *Known._fields))
+        check_choice("key", name, (*BaselineKey._fields, *Known._fields))
     given = {"error": "", "found_by": "sweep", **entry}
     for name in (*_TEXTS, "test"):
         if not isinstance(given.get(name), str):
@@ -286,7 +288,7 @@ def _entry(entry: Any) -> tuple[Bug, Known]:
     texts = {name: plain(given[name].strip()) for name in (*_TEXTS, "test")}
     test = texts.pop("test")
     callers = None if callers is None else tuple(c.replace("\\", "/").strip() for c in callers)
-    return Bug(**texts, callers=callers), Known(frozenset(given["faults"]), test)
+    return BaselineKey(**texts, callers=callers), Known(frozenset(given["faults"]), test)
 
 
 def _is_list_of_text(value: object) -> bool:

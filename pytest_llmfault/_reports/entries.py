@@ -5,13 +5,12 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from pytest_llmfault._model.errors import Finding
 from pytest_llmfault._model.events import Record, Site
+from pytest_llmfault._model.findings import Finding, worst_first
 from pytest_llmfault._reports.fault_table import Tally
 from pytest_llmfault._reports.findings import Case, short_file
 from pytest_llmfault._reports.history_data import Data, history_data
 from pytest_llmfault._safety.text import Mask
-from pytest_llmfault._specs.rules import Breach, gravity
 
 _MOST_EVENTS = 150
 _MOST_EVENTS_OF_A_LOAD = 36  # A load's calls overlap, so each needs a row of its own.
@@ -114,12 +113,11 @@ def _by_rule(findings: Iterable[Finding]) -> list[list[Finding]]:
     for finding in findings:
         case = finding.observed, *(attempt.number for attempt in finding.attempts)
         groups[finding.rule, finding.level].setdefault(case, finding)
-    return [sorted(cases.values(), key=gravity) for cases in groups.values()]
+    return [sorted(cases.values(), key=worst_first) for cases in groups.values()]
 
 
 def _finding(cases: Sequence[Finding], mask: Mask, root: Path) -> Data:
     first = cases[0]
-    breach = first if isinstance(first, Breach) else None
 
     def place(site: Site) -> Data:
         file = mask.text(Path(short_file(site.file, str(root))).as_posix())
@@ -135,10 +133,10 @@ def _finding(cases: Sequence[Finding], mask: Mask, root: Path) -> Data:
         "fix": mask.text(first.fix),
         "impact": first.impact,
         "owner": mask.text(first.owner),
-        "site": place(breach.site) if breach and breach.site else None,
-        "at": place(breach.at) if breach and breach.at else None,
-        "path": [place(site) for site in breach.path] if breach else [],
-        "call": breach.call if breach else None,
+        "site": place(first.site) if first.site else None,
+        "at": place(first.at) if first.at else None,
+        "path": [place(site) for site in first.path],
+        "call": first.call,
         "attempts": numbers[:_MOST_EVIDENCE],
         "cases": len(cases),
     }

@@ -5,9 +5,9 @@ from collections.abc import Iterable
 
 from pytest_llmfault import faults
 from pytest_llmfault._model.catalogue import plain_faults
-from pytest_llmfault._model.errors import Finding
 from pytest_llmfault._model.events import Attempt, Record
 from pytest_llmfault._model.faults import Fault
+from pytest_llmfault._model.findings import Finding
 from pytest_llmfault._model.targets import TOOL
 from pytest_llmfault._reports.history_data import Data
 from pytest_llmfault._safety.text import Mask

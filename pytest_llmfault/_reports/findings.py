@@ -8,12 +8,11 @@ from dataclasses import dataclass
 from textwrap import indent, wrap
 
 from pytest_llmfault._analysis.wording import count
-from pytest_llmfault._model.errors import Finding
 from pytest_llmfault._model.events import Record, Site
+from pytest_llmfault._model.findings import Finding, worst_first
 from pytest_llmfault._reports.printing import PrintedTest
 from pytest_llmfault._reports.timeline import timeline
 from pytest_llmfault._safety.text import plain
-from pytest_llmfault._specs.rules import Breach, gravity
 
 WIDTH = 96
 _MAX_CASES = 3
@@ -85,7 +84,7 @@ def describe(alike: Sequence[Finding], notes: Iterable[str] = ()) -> Iterator[st
     if len(alike) > len(shown):
         yield from field("Also", f"{count(len(alike) - len(shown), 'more case')} like this")
     yield from field("Impact", impact_text(first.impact, first.owner))
-    if isinstance(first, Breach) and first.at:
+    if first.at:
         # Editors and terminals can follow a path only if it is on one line.
         yield f"    At:       {place(first.at)}"
         yield from way_to(first.path)
@@ -102,12 +101,12 @@ def explain(
     for finding in findings:
         groups[finding.rule, finding.level].append(finding)
     for group in groups.values():
-        group.sort(key=gravity)
+        group.sort(key=worst_first)
     sections = ["\n".join(describe(group, notes)) for group in groups.values()]
     if record.all_attempts or record.calls:
         shown = [finding for group in groups.values() for finding in group[:_MAX_CASES]]
         attempts = {attempt.number for finding in shown for attempt in finding.attempts}
-        calls = {f.call for f in shown if isinstance(f, Breach) and f.call and f.about_call}
+        calls = {f.call for f in shown if f.call and f.about_call}
         clock = "simulated" if record.simulated else "real"
         table = indent(timeline(record, attempts, calls), "  ")
         sections.append(f"Timeline, in {clock} seconds (> marks the evidence):\n{table}")

@@ -7,12 +7,12 @@ from pathlib import Path
 
 from pytest_llmfault._analysis.attempts import fault_met
 from pytest_llmfault._model.events import Record, Site
-from pytest_llmfault._reports.baseline import Baseline, Bug, Searched, Sighting, code_of
+from pytest_llmfault._model.findings import Finding
+from pytest_llmfault._reports.baseline import Baseline, BaselineKey, Searched, Sighting, code_of
 from pytest_llmfault._reports.findings import Case
 from pytest_llmfault._safety.showing import name_of
 from pytest_llmfault._safety.text import plain
 from pytest_llmfault._specs.defaults.conduct import UNEXPECTED_ERROR
-from pytest_llmfault._specs.rules import Breach
 
 _LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
 
@@ -26,7 +26,7 @@ def portable(site: Site, root: Path) -> Site:
     return site._replace(file=file.as_posix())
 
 
-def callers_of(breach: Breach, root: Path, is_test: Callable[[Site], bool]) -> tuple[str, ...]:
+def callers_of(breach: Finding, root: Path, is_test: Callable[[Site], bool]) -> tuple[str, ...]:
     """The application's functions that lead to the breach's line. Many may share one wrapper."""
     blamed = [site for site in breach.path if _LIBRARY_FOLDERS.isdisjoint(Path(site.file).parts)]
     sending = (
@@ -63,7 +63,7 @@ class KnownFindings:
         self.searched.tests.add((finder, self._test))
 
     def accepts(
-        self, finder: str, record: Record, breach: Breach, *, any_fault: bool = False
+        self, finder: str, record: Record, breach: Finding, *, any_fault: bool = False
     ) -> bool:
         met = () if any_fault else filter(None, map(fault_met, breach.attempts))
         faults = frozenset(fault.kind for fault in met)
@@ -74,20 +74,17 @@ class KnownFindings:
 
     def accepts_case(self, finder: str, case: Case) -> bool:
         """For a finding that compares several runs, and so is in no run's verdict."""
-        breach = case.finding
-        if not (case.fails and isinstance(breach, Breach)):
-            return False
-        return self.accepts(finder, case.record, breach)
+        return case.fails and self.accepts(finder, case.record, case.finding)
 
-    def _bug(self, finder: str, record: Record, breach: Breach) -> Bug:
+    def _bug(self, finder: str, record: Record, breach: Finding) -> BaselineKey:
         if (site := breach.site) is None:
             # The rule alone would accept every such finding of the project.
             file, _, name = self._test.partition("::")
-            return Bug(file, name, "", breach.rule, "", finder, ())
+            return BaselineKey(file, name, "", breach.rule, "", finder, ())
         linecache.checkcache(site.file)
         errors = (call.error for call in record.calls if call.number == breach.call)
         error = next(errors, None) if breach.rule == UNEXPECTED_ERROR.id else None
-        return Bug(
+        return BaselineKey(
             plain(portable(site, self._root).file),
             plain(site.function),
             code_of(linecache.getline(site.file, site.line)),

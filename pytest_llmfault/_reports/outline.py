@@ -6,7 +6,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from pytest_llmfault._analysis.wording import count
-from pytest_llmfault._model.errors import IMPACTS
+from pytest_llmfault._model.findings import IMPACTS
 from pytest_llmfault._reports.findings import impact_text
 from pytest_llmfault._reports.history_data import Data
 

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from pytest_llmfault._model.errors import Finding
 from pytest_llmfault._model.events import Record
+from pytest_llmfault._model.findings import Finding
 from pytest_llmfault._reports.entries import ShownRun
 from pytest_llmfault._reports.fault_table import Tally
 from pytest_llmfault._reports.findings import Case

@@ -1,1 +1,1 @@
-"""The engine: one run, with its settings, forks, calls and tools, and where its events go."""
+"""The engine: one run, with its settings, calls and tools, and where its events go."""

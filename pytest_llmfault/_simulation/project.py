@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from pytest_llmfault._model.errors import Finding
     from pytest_llmfault._model.events import Record
+    from pytest_llmfault._model.findings import Finding
     from pytest_llmfault._provider.outside import Confinement
     from pytest_llmfault._reports.findings import Case
     from pytest_llmfault._reports.known import KnownFindings

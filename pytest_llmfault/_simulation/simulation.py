@@ -12,14 +12,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from pytest_llmfault import _reports, _specs, _wire
-from pytest_llmfault._model.errors import (
-    Finding,
-    HarnessError,
-    NotExercised,
-    SpecViolation,
-)
+from pytest_llmfault._model.errors import HarnessError, NotExercised, SpecViolation
 from pytest_llmfault._model.events import Call, Record
 from pytest_llmfault._model.faults import Fault, has_trait
+from pytest_llmfault._model.findings import Finding
 from pytest_llmfault._model.plans import Plan
 from pytest_llmfault._model.targets import TOOL, Target
 from pytest_llmfault._provider import Provider
@@ -55,8 +51,9 @@ class Options:
     tolerated_defects: tuple[str, ...] = ()
     hosts: Mapping[str, str] = field(default_factory=dict)
     is_scenario: bool = False  # an explorer judges it, and not the test
-    fills_keys: bool = True  # A fork takes the keys as its parent has them, less any taken away.
-    # A fork shares its parent's cassette, so that a recording is paid for once.
+    # A nested simulation takes the keys as its parent has them, less any that were taken away.
+    fills_keys: bool = True
+    # A nested simulation shares its parent's cassette, so that a recording is paid for once.
     parent_cassette: "Cassette | None" = None
     # The marker that replaces a drawn plan must repeat the keywords of the one that drew it.
     marker_keywords: Mapping[str, object] = field(default_factory=dict)
@@ -70,7 +67,7 @@ class MethodCall(NamedTuple):
     keywords: dict[str, Any]
 
 
-Step = Callable[["Simulation"], object]
+SetupStep = Callable[["Simulation"], object]
 
 
 @lru_cache(maxsize=16)
@@ -82,18 +79,21 @@ class Simulation:
     """Can be set up before it is started, read after it is stopped, and started again."""
 
     def __init__(
-        self, options: Options, project: Project, face: Step = lambda simulation: simulation
+        self,
+        options: Options,
+        project: Project,
+        make_harness: SetupStep = lambda simulation: simulation,
     ) -> None:
-        """`face` makes the object by which a user's factory reaches a fork."""
-        self.face = face
+        """`make_harness` wraps a simulation in the `LLMFault` that a user's factory is given."""
+        self.make_harness = make_harness
         self.options = options
         self.project = project
         self.hosts = hosts_for(tuple(options.hosts.items()))
         self.is_active = False
-        self.has_forked = False
-        # Forks repeat the replies, limits and tools that are kept here, and none of the faults.
-        self.shared_setup: tuple[tuple[Step, MethodCall], ...] = ()
-        self._setup: tuple[Step, ...] = ()
+        self.has_nested = False
+        # Nested simulations repeat the replies, limits and tools kept here, and none of the faults.
+        self.shared_setup: tuple[tuple[SetupStep, MethodCall], ...] = ()
+        self._setup: tuple[SetupStep, ...] = ()
         self._provider: Provider | None = None
 
     @property
@@ -195,11 +195,11 @@ class Simulation:
         finally:
             self.stop()
 
-    def fork(
+    def nested(
         self, seed: int, ignore: tuple[str, ...] = (), tolerated_defects: tuple[str, ...] = ()
     ) -> "Simulation":
         """A simulation for one scenario, with this one's options and shared setup."""
-        self.has_forked = True
+        self.has_nested = True
         cassette = self.provider.cassette if self.is_active else None
         options = replace(
             self.options,
@@ -211,10 +211,10 @@ class Simulation:
             fills_keys=not self.is_active,
             parent_cassette=cassette,
         )
-        fork = Simulation(options, self.project, self.face)
-        fork.shared_setup = self.shared_setup
-        fork._setup = tuple(step for step, _ in self.shared_setup)
-        return fork
+        nested = Simulation(options, self.project, self.make_harness)
+        nested.shared_setup = self.shared_setup
+        nested._setup = tuple(step for step, _ in self.shared_setup)
+        return nested
 
     def checkpoint(self) -> Callable[[], None]:
         """A function that starts the run afresh, with just what has been set up by now."""
@@ -227,8 +227,8 @@ class Simulation:
 
         return restart
 
-    def set_up(self, step: Step, shared: MethodCall | None = None) -> None:
-        """Takes a step now, or at the start. Forks take it too if it is `shared`."""
+    def set_up(self, step: SetupStep, shared: MethodCall | None = None) -> None:
+        """Takes a step now, or at the start. Nested simulations repeat a `shared` one."""
         if self.is_active:
             with self.provider.lock:
                 step(self)
@@ -374,7 +374,7 @@ class Simulation:
     def _open_cassette(self) -> "Cassette | None":
         options = self.options
         if options.parent_cassette:
-            return options.parent_cassette.fork()
+            return options.parent_cassette.rewound()
         if options.cassette is None:
             return None
         from pytest_llmfault._cassette import Cassette

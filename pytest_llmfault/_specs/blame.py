@@ -5,47 +5,13 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from pytest_llmfault._analysis import Analysis
-from pytest_llmfault._analysis.attempts import is_cut_off
 from pytest_llmfault._analysis.conversations import all_overlapping
 from pytest_llmfault._analysis.steps import Resend
-from pytest_llmfault._model.errors import Impact
 from pytest_llmfault._model.events import Attempt, Frame, Site
-from pytest_llmfault._model.faults import has_trait
-from pytest_llmfault._specs.rules import Breach
+from pytest_llmfault._model.findings import Finding
+from pytest_llmfault._specs.rules import Rule
 
 _Path = tuple[Frame, ...]
-
-# A rule that is in neither set costs load, money or time, which is a medium impact.
-HIGH = frozenset(
-    {
-        # A wrong, doubled or broken answer passes as whole.
-        *("wrong-answer", "duplicated-output", "bad-reply-accepted", "error-as-answer"),
-        *("degradation-cached-bad-reply", "degradation-cached-other-prompt"),
-        # Data is lost or leaked.
-        *("context-leaked", "context-lost", "turn-duplicated", "fallback-dropped-context"),
-        # A side effect repeats, or should never have happened.
-        *("once-repeated", "tools-side-effect-repeated", "resume-tool-step-repeated"),
-        *("tools-broken-arguments-ran", "assertion-failed"),
-        # A call hangs, or the application does not recover.
-        *("no-timeout", "call-stuck", "no-recovery", "breaker-probe-missing"),
-        *("invalid-request", "orphan-tool-call"),
-    }
-)
-LOW = frozenset({"unexpected-error", "classifier-raised", "sdk-retried-permanent"})
-# These are mended where the application waits before a retry, and the next where it decides on one.
-WAITS = frozenset(
-    {"retry-after-ignored", "retry-wait-too-short", "retry-wait-too-long", "retry-no-jitter"}
-)
-RETRIES = WAITS | {
-    *("permanent-retried", "sdk-retried-permanent", "retry-storm", "no-backoff", "stacked-retries"),
-    *("retry-permanent-fault", "retry-too-many-attempts", "retry-multiplied-by-sdk"),
-    *("retry-too-few-attempts", "retry-past-deadline"),
-}
-# These are mended at the `except` that took the error, or that should have.
-HANDLERS = frozenset({"error-as-answer", "transient-unhandled"})
-_MIXED_UP = ("context-leaked", "wrong-answer")
-# With these SDKs, a request has no timeout unless the application gives one.
-_WAIT_BY_DEFAULT = ("google.genai", "huggingface_hub", "ollama")
 
 
 class _Place(NamedTuple):
@@ -53,12 +19,13 @@ class _Place(NamedTuple):
     is_default: bool = False  # The SDK did this by itself.
 
 
-def attributed(breach: Breach, analysis: Analysis) -> Breach:
-    path, is_default = _place(breach, analysis)
+def attributed(breach: Finding, rule: Rule, analysis: Analysis) -> Finding:
+    path, is_by_the_sdk = _place(breach, rule, analysis)
+    is_default = is_by_the_sdk and rule.may_be_sdk_default
     shown = [frame for frame in path if frame.role in ("application", "library")]
     owner = shown[-1].package if shown else ""
     sites = [frame.site for frame in shown]
-    if owner and breach.rule in RETRIES:
+    if owner and rule.is_about_retries:
         breach = replace(
             breach,
             message=breach.message.replace("he application", "he library"),
@@ -66,76 +33,57 @@ def attributed(breach: Breach, analysis: Analysis) -> Breach:
         )
     return replace(
         breach,
-        impact="low" if is_default else _impact(breach, analysis),
+        impact="low" if is_default else breach.impact,
         owner="sdk" if is_default else owner or "application",
         path=tuple(dict.fromkeys(reversed(sites)))[::-1],
     )
 
 
-def _impact(breach: Breach, analysis: Analysis) -> Impact:
-    if breach.rule == "bad-reply-accepted":
-        reply = breach.attempts[0].reply
-        if not reply or not is_cut_off(breach.attempts[0]):
-            return "low"
-        return "medium" if reply.finish == "length" else "high"
-    if breach.rule in ("permanent-retried", "retry-permanent-fault"):
-        met = breach.attempts[0].fault
-        if has_trait(met, "counts_tokens") and has_trait(met, "oversized"):
-            return "low"  # Only the wording of its message tells this from a rate limit.
-    if breach.rule == "unexpected-error" and not analysis.troubles:
-        return "high"  # Healthy calls fail, as when they overlap.
-    return "high" if breach.rule in HIGH else "low" if breach.rule in LOW else "medium"
-
-
-def _place(breach: Breach, analysis: Analysis) -> _Place:
+def _place(breach: Finding, rule: Rule, analysis: Analysis) -> _Place:
     record = analysis.record
-    if breach.rule == "loop-blocked":
+    if rule.points_at == "blocking call":
         blocks = (each for each in record.blocked_loops if each.site == breach.site)
         return _Place(next((each.path for each in blocks if each.call == breach.call), ()))
-    if raised := _raised(breach, analysis):
-        return _Place(raised, is_default=breach.rule in LOW and raised[-1].role == "sdk")
+    if rule.points_at == "raise" and (raised := _raised(breach, analysis)):
+        return _Place(raised, is_default=raised[-1].role == "sdk")
     if not breach.attempts or breach.site not in [each.site for each in breach.attempts]:
         return _Place(())  # The rule has chosen a line of its own.
-    is_by_a_retry = breach.rule in RETRIES or breach.rule == "duplicated-output"
+    is_by_a_retry = rule.is_about_retries or rule.points_at == "second reply"
     if is_by_a_retry and (resends := list(_resends(breach, analysis))):
         if own := [resend for resend in resends if not resend.by_sdk]:
-            return _Place(_retrying(own[0], breach.rule in WAITS, analysis))
-        # A spec states what the application promises, so the SDK's defaults are no excuse.
-        is_default = breach.rule in ("sdk-retried-permanent", "retry-after-ignored")
-        return _Place(resends[0].attempt.path, is_default)
-    if breach.rule in HANDLERS:
+            return _Place(_retrying(own[0], rule.points_at == "retry wait", analysis))
+        return _Place(resends[0].attempt.path, is_default=True)
+    if rule.points_at == "handler":
         return _Place(_handling(_last_path(breach.attempts[0]), analysis))
-    return _of_request(breach, breach.attempts[-1], analysis)
+    return _of_request(breach, rule, breach.attempts[-1], analysis)
 
 
-def _of_request(breach: Breach, attempt: Attempt, analysis: Analysis) -> _Place:
-    if breach.rule == "invalid-request":
+def _of_request(breach: Finding, rule: Rule, attempt: Attempt, analysis: Analysis) -> _Place:
+    if rule.points_at == "request content":
         cause = analysis.trouble_before(attempt.start_order)
         if isinstance(cause, Attempt) and cause.reader_path and cause.call != attempt.call:
             return _Place(_last_path(cause))  # Whoever read that stream kept half of a turn.
-    if breach.rule == "endless-loop":
+    if rule.points_at == "turn loop":
         return _Place(_looping(attempt, analysis))
-    if breach.rule in _MIXED_UP and breach.call in all_overlapping(analysis):
+    if rule.points_at == "shared state" and breach.call in all_overlapping(analysis):
         # The cause is an object that the application shares between its calls.
         return _Place(_to_the_application(attempt.path))
-    if breach.rule == "bad-reply-accepted":
+    if rule.points_at == "reply reader":
         return _accepting(attempt, analysis)
-    is_default = breach.rule == "no-timeout" and _sdk_of(attempt) in _WAIT_BY_DEFAULT
-    return _Place(attempt.path, is_default)
+    return _Place(attempt.path)
 
 
-def _raised(breach: Breach, analysis: Analysis) -> _Path:
+def _raised(breach: Finding, analysis: Analysis) -> _Path:
     """The way to the raise, for a rule that pointed at the call's exception."""
     call = analysis.calls.get(breach.call or 0)
     error = call.error if call else None
     while isinstance(error, BaseExceptionGroup):
         alike = (e for e in error.exceptions if analysis.record.raised_at(e) == breach.site)
         error = next(alike, error.exceptions[0])
-    is_its_subject = breach.rule in ("unexpected-error", "no-recovery")
-    return analysis.record.raised_through(error) if is_its_subject else ()
+    return analysis.record.raised_through(error)
 
 
-def _resends(breach: Breach, analysis: Analysis) -> Iterator[Resend]:
+def _resends(breach: Finding, analysis: Analysis) -> Iterator[Resend]:
     """The retries among the evidence."""
     numbers = {attempt.number for attempt in breach.attempts[1:]}
     legs = [*analysis.legs, *(analysis.services.legs if analysis.record.service_attempts else ())]

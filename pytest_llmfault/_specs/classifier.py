@@ -11,8 +11,9 @@ from pytest_llmfault._analysis.results import label_of
 from pytest_llmfault._analysis.wording import describe_error, excerpt
 from pytest_llmfault._model.events import Record, SdkError
 from pytest_llmfault._model.faults import Fault, Severity
+from pytest_llmfault._model.findings import Finding
 from pytest_llmfault._model.validation import check_function
-from pytest_llmfault._specs.rules import Breach, Rule
+from pytest_llmfault._specs.rules import Rule
 from pytest_llmfault._specs.spec import Evidence, Excused, Spec
 
 _SEVERITIES = get_args(Severity)
@@ -26,6 +27,7 @@ RAISED = Rule(
     "The classifier raised an exception of its own.",
     "Read attributes with getattr: timeouts and errors in mid-stream have no status_code, and a"
     " body may be a string or None.",
+    impact="low",
 )
 WRONG_SEVERITY = Rule("classifier-wrong-severity", "An error got the wrong severity.", _BY_CODE)
 WRONG_RETRY = Rule(
@@ -69,7 +71,7 @@ class Classifier(Spec):
             breaches = (self._misjudged(error, faults, analysis.record) for error in errors)
             yield next(filter(None, breaches), None) or errors[0].fault.kind
 
-    def _misjudged(self, error: SdkError, faults: list[Fault], record: Record) -> Breach | None:
+    def _misjudged(self, error: SdkError, faults: list[Fault], record: Record) -> Finding | None:
         case = f"{error.sdk}'s {describe_error(error.exception)}, raised for {error.fault!r}"
         case += " in a stream" * error.stream
         try:

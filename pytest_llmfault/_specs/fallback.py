@@ -26,13 +26,14 @@ from pytest_llmfault._analysis.steps import Leg, Step
 from pytest_llmfault._analysis.wording import describe_failure
 from pytest_llmfault._model.events import Attempt, Call
 from pytest_llmfault._model.faults import has_trait, needs_another_request
+from pytest_llmfault._model.findings import Cause, Finding
 from pytest_llmfault._model.scenarios import AppProfile, Heal, Outage, Scenario, scenario_for
 from pytest_llmfault._model.targets import Target
 from pytest_llmfault._model.validation import check_choice, check_flag
 from pytest_llmfault._specs.defaults.conduct import NEVER_GOT_THERE
 from pytest_llmfault._specs.defaults.context import CONTEXT_LOST
 from pytest_llmfault._specs.defaults.retries import TRANSIENT_UNHANDLED
-from pytest_llmfault._specs.rules import Breach, Cause, Rule
+from pytest_llmfault._specs.rules import Rule
 from pytest_llmfault._specs.spec import (
     DOWN,
     Complaint,
@@ -48,7 +49,7 @@ from pytest_llmfault._specs.spec import (
 Permanent = Literal["stop", "continue", "either"]
 
 # One breaker for all providers keeps a call from every target.
-_SHARED_BREAKER = Cause("breaker-blocks-others", "verify")
+_SHARED_BREAKER = Cause("breaker-blocks-others", "search")
 MISSING = Rule(
     "fallback-missing",
     "The application gave up with a target left to try.",
@@ -80,6 +81,7 @@ DROPPED_CONTEXT = Rule(
     "fallback-dropped-context",
     "A fallback request lacks part of what the failed request held.",
     "Build each provider's request from the same conversation, and convert all of it.",
+    impact="high",
 )
 
 
@@ -144,7 +146,7 @@ class Fallback(Spec):
 
     def excuses(self, complaint: Complaint, analysis: Analysis) -> bool:
         """With `on=` or `keeps=`, the owner has said which faults and which parts matter."""
-        if not isinstance(complaint, Breach) or len(complaint.attempts) < 2:
+        if not isinstance(complaint, Finding) or len(complaint.attempts) < 2:
             return False
         failed, later = complaint.attempts[0], complaint.attempts[-1]
         if not any(target.matches(later.request) for target in self.named_targets()):
@@ -281,7 +283,7 @@ class _Judge:
         if self.spec.permanent == "stop" and self._is_permanent(last.last):
             yield "stops at a permanent fault"
 
-    def _needless(self, leg: Leg, winner: Leg | None) -> Breach | None:
+    def _needless(self, leg: Leg, winner: Leg | None) -> Finding | None:
         if winner is None or self.rank[leg] <= self.rank[winner]:
             return None
         first, reply = leg.first, winner.last
@@ -298,7 +300,7 @@ class _Judge:
             observed=f"#{first.number} asked {leg.destination} the same",
         )
 
-    def _raced(self, earlier: Leg, later: Leg) -> Breach:
+    def _raced(self, earlier: Leg, later: Leg) -> Finding:
         return OUT_OF_ORDER.broken(
             (earlier.first, later.first),
             expected=f"{later.destination} only once {earlier.destination} has failed",
@@ -310,7 +312,7 @@ class _Judge:
         is_listed = self.spec.on is not None and triggers(self.spec.on, attempt)
         return fault is not None and fault.severity == "permanent" and not is_listed
 
-    def _disorder(self, legs: list[Leg]) -> Breach | None:
+    def _disorder(self, legs: list[Leg]) -> Finding | None:
         for earlier, later in pairwise(legs):
             is_after = end_of(earlier.last).order < later.first.start_order
             in_turn = is_after and (self.spec.ordered or earlier.last.actor == later.first.actor)
@@ -329,7 +331,7 @@ class _Judge:
                 )
         return self._skipped(legs) if self.spec.ordered else None
 
-    def _skipped(self, legs: list[Leg]) -> Breach | None:
+    def _skipped(self, legs: list[Leg]) -> Finding | None:
         for earlier, leg in pairwise([None, *legs]):
             assert leg
             if earlier and not triggers(self.spec.on, earlier.last):
@@ -380,7 +382,7 @@ class _Judge:
             return False
         return triggers(self.spec.on, attempt) or (must_change and self.spec.on is None)
 
-    def _missing(self, step: Step, legs: list[Leg]) -> Breach | None:
+    def _missing(self, step: Step, legs: list[Leg]) -> Finding | None:
         leg = max(legs, key=lambda leg: leg.last.number)
         last = leg.last
         if not self._must_go_on(last) or self.analysis.was_interrupted(leg):
@@ -413,7 +415,7 @@ class _Judge:
                 )
         return None
 
-    def _nothing_tried(self, call: Call[Any]) -> Breach | None:
+    def _nothing_tried(self, call: Call[Any]) -> Finding | None:
         """Reports a call that tried no target, although a breaker shut out only some of them."""
         if call.name not in self.callers or was_aborted(call):
             return None

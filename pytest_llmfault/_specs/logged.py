@@ -14,9 +14,10 @@ from pytest_llmfault._analysis.tools import calls_with_tool_faults, early_stop
 from pytest_llmfault._analysis.wording import describe_failure
 from pytest_llmfault._model.events import Attempt, Call
 from pytest_llmfault._model.faults import has_trait
+from pytest_llmfault._model.findings import Cause, Finding
 from pytest_llmfault._model.validation import check_choice
 from pytest_llmfault._specs.defaults import conduct
-from pytest_llmfault._specs.rules import Breach, Cause, Rule
+from pytest_llmfault._specs.rules import Rule
 from pytest_llmfault._specs.spec import Evidence, Excused, Spec
 
 _FIX = (
@@ -91,7 +92,7 @@ class Logged(Spec):
             elif any(has_trait(attempt.fault, "keeps_content") for attempt in call.attempts):
                 yield "owes no record for a flawed reply that is whole"
 
-    def _judge_event(self, event: _Event, call: Call[Any] | None, is_logged: bool) -> Breach | str:
+    def _judge_event(self, event: _Event, call: Call[Any] | None, is_logged: bool) -> Finding | str:
         rule, what, attempts = event
         if is_logged:
             return f"logs a {_CLAUSES[rule]}"

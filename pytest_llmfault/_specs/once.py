@@ -11,9 +11,10 @@ from pytest_llmfault._analysis import Analysis
 from pytest_llmfault._analysis.attempts import end_of, fault_met, has_other_ids
 from pytest_llmfault._analysis.wording import describe_failure
 from pytest_llmfault._model.events import Attempt
+from pytest_llmfault._model.findings import Finding
 from pytest_llmfault._model.scenarios import AppProfile, Scenario
 from pytest_llmfault._model.services import ServiceRequest, is_write
-from pytest_llmfault._specs.rules import Breach, Rule
+from pytest_llmfault._specs.rules import Rule
 from pytest_llmfault._specs.spec import DOWN, SETTLE, Evidence, Excused, Spec, required_target
 
 REPEATED = Rule(
@@ -21,6 +22,7 @@ REPEATED = Rule(
     "A service carried the same write out twice.",
     "Make an idempotency key once, outside every retry, and send it with each try. If the service"
     " takes none, do not resend a write that may have arrived.",
+    impact="high",
 )
 
 
@@ -121,7 +123,7 @@ class Once(Spec):
             for part in (request.query, request.body)
         ]
 
-    def _breach(self, first: Attempt, later: Attempt) -> Breach:
+    def _breach(self, first: Attempt, later: Attempt) -> Finding:
         has_key = self._key_of(first) or self._key_of(later)
         how = f"under another {self.key}" if has_key else f"with no {self.key}"
         return REPEATED.broken(

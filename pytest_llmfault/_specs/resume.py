@@ -16,8 +16,9 @@ from pytest_llmfault._analysis.attempts import (
 )
 from pytest_llmfault._analysis.tools import Episode, ToolUse, episodes
 from pytest_llmfault._model.events import Attempt, Call, ToolRun
+from pytest_llmfault._model.findings import Finding
 from pytest_llmfault._model.scenarios import AppProfile
-from pytest_llmfault._specs.rules import Breach, Rule
+from pytest_llmfault._specs.rules import Rule
 from pytest_llmfault._specs.spec import Evidence, Excused, Spec
 
 MODEL_REPEATED = Rule(
@@ -31,6 +32,7 @@ TOOL_REPEATED = Rule(
     "After a crash, a tool call that had finished was run again.",
     "Save each tool's result as soon as it returns, not when all of a reply's tools have. In"
     " LangGraph, give each tool call a task of its own with Send.",
+    impact="high",
 )
 
 
@@ -81,7 +83,7 @@ class _Restart:
     def _is_earlier(self, step: Attempt | ToolRun) -> bool:
         return (step.call or 0) < self.resumed.number
 
-    def repeats(self) -> Iterator[Breach]:
+    def repeats(self) -> Iterator[Finding]:
         # Only the last attempt at a question counts: one that was being asked again is still open.
         asked: dict[Hashable, list[Attempt]] = defaultdict(list)
         for attempt in filter(self._is_earlier, self.episode.attempts):
@@ -99,7 +101,7 @@ class _Restart:
                 )
         yield from self._tool_repeats()
 
-    def _tool_repeats(self) -> Iterator[Breach]:
+    def _tool_repeats(self) -> Iterator[Finding]:
         earlier: dict[Hashable, list[ToolRun]] = {}
         for use in self.episode.uses:
             earlier.setdefault(_purpose(use), []).extend(filter(self._is_earlier, use.runs))

@@ -20,12 +20,13 @@ from pytest_llmfault._analysis.attempts import (
 from pytest_llmfault._analysis.steps import Leg, Resend
 from pytest_llmfault._analysis.wording import count, describe_failure, seconds
 from pytest_llmfault._model.events import Attempt
+from pytest_llmfault._model.findings import Cause, Finding
 from pytest_llmfault._model.scenarios import AppProfile, Endpoint, Heal, Scenario
 from pytest_llmfault._model.targets import Target
 from pytest_llmfault._model.validation import check_count, check_flag, check_seconds
 from pytest_llmfault._specs.backoff import Backoff, wait_range, with_jitter_past_the_cap
 from pytest_llmfault._specs.defaults import conduct, retries
-from pytest_llmfault._specs.rules import Breach, Cause, Rule
+from pytest_llmfault._specs.rules import Rule
 from pytest_llmfault._specs.spec import (
     DOWN,
     LONGEST_WAIT,
@@ -42,31 +43,35 @@ PERMANENT_FAULT = Rule(
     "retry-permanent-fault",
     retries.PERMANENT_RETRIED.message,
     f"{retries.PERMANENT_RETRIED.fix} If this fault is retried on purpose, add it to on=.",
-    explained_by=(Cause(retries.PERMANENT_RETRIED.id, "audit"),),
+    explained_by=(Cause(retries.PERMANENT_RETRIED.id, "inference"),),
+    points_at="retry decision",
 )
 TOO_MANY = Rule(
     "retry-too-many-attempts",
     "A request was sent more often than max_attempts allows.",
     "Count the first try as an attempt: an SDK's max_retries=2 makes 3 attempts.",
     explained_by=(Cause(PERMANENT_FAULT.id),),
+    points_at="retry decision",
 )
 MULTIPLIED = Rule(
     "retry-multiplied-by-sdk",
     "The SDK retries inside each of the application's tries, which passes max_attempts.",
     retries.STACKED_RETRIES.fix,
     explained_by=(Cause(PERMANENT_FAULT.id),),
+    points_at="retry decision",
 )
 # A breaker that opens too soon ends retries too soon, but only after other failures.
-_EARLY_BREAKER = Cause("breaker-opened-early", "verify")
+_EARLY_BREAKER = Cause("breaker-opened-early", "search")
 TOO_FEW = Rule(
     "retry-too-few-attempts",
     "The application gave up with attempts to spare.",
     "Raise the application's limit. If a time limit or a breaker ends its retries, declare that"
     " with deadline= or specs.Breaker.",
     explained_by=(*conduct.NEVER_GOT_THERE, _EARLY_BREAKER),
+    points_at="retry decision",
 )
 # A new kind of fault may have met what the application takes for its last attempt.
-_OUT_OF_ATTEMPTS = Cause(TOO_FEW.id, "verify")
+_OUT_OF_ATTEMPTS = Cause(TOO_FEW.id, "search")
 MISSING = Rule(
     "retry-missing",
     "A fault that calls for a retry got none.",
@@ -79,12 +84,14 @@ PAST_DEADLINE = Rule(
     "The application retried when its deadline had already passed.",
     "Compare the time spent since the first attempt with the deadline before each retry.",
     explained_by=(conduct.TIMERS_BLOCKED,),
+    points_at="retry decision",
 )
 WAIT_TOO_SHORT = Rule(
     "retry-wait-too-short",
     "A retry came sooner than the backoff allows.",
     "Check the first wait and that waits grow. If they are scaled down at random, declare that"
     " with Backoff(scale=...).",
+    points_at="retry wait",
 )
 WAIT_TOO_LONG = Rule(
     "retry-wait-too-long",
@@ -92,6 +99,7 @@ WAIT_TOO_LONG = Rule(
     "Check the first wait and the cap, and that each request starts its backoff afresh. If"
     " random time is added, declare that with Backoff(jitter=...).",
     explained_by=(Cause(conduct.LOOP_BLOCKED.id),),
+    points_at="retry wait",
 )
 # A single history cannot break this rule. `verify` compares several.
 NO_JITTER = Rule(
@@ -99,6 +107,7 @@ NO_JITTER = Rule(
     "The waits are declared random, and are the same under every seed.",
     "Add jitter from a generator that has no fixed seed, or clients that failed together will"
     " retry together. If the waits are meant to be fixed, drop jitter= and scale=.",
+    points_at="retry wait",
 )
 _REPLACED = {retries.PERMANENT_RETRIED.id, retries.RETRY_STORM.id, retries.STACKED_RETRIES.id}
 
@@ -157,7 +166,7 @@ class Retry(Spec):
 
     def excuses(self, complaint: Complaint, analysis: Analysis) -> bool:
         """On its target, the declared policy replaces the default rules that it speaks of."""
-        if not isinstance(complaint, Breach):
+        if not isinstance(complaint, Finding):
             return False
         rule, attempts = complaint.rule, complaint.attempts
         replaced = (
@@ -326,7 +335,7 @@ class _Judge:
             return True
         return not self.spec.retry_after and resend.wait < asked - self.analysis.tolerance
 
-    def _misfit(self, resend: Resend, backoff: Backoff, fewest: int, most: int) -> Breach | None:
+    def _misfit(self, resend: Resend, backoff: Backoff, fewest: int, most: int) -> Finding | None:
         assert resend.wait is not None
         low, high = wait_range(backoff, fewest)[0], wait_range(backoff, most)[1]
         if resend.wait < low - self.analysis.tolerance:

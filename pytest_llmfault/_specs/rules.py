@@ -1,43 +1,27 @@
 """Rules, their breaches, and the relation by which one breach explains another."""
 
 from collections.abc import Collection, Container, Iterable
-from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from dataclasses import dataclass
+from typing import Any, Literal
 
 from pytest_llmfault._analysis.tools import ToolUse
-from pytest_llmfault._model.errors import IMPACTS, Finding
 from pytest_llmfault._model.events import Attempt, Call, Site, ToolRun
+from pytest_llmfault._model.findings import Cause, CauseScope, Finding, Impact, Level
 
-Level = Literal["error", "warning"]
-# Where a cause must be broken to explain a breach.
-# call: as an error in the same call. The breach is then left out of the verdict.
-# verify: as a failure in any scenario. One bug can look like another in a single history.
-# audit: in any scenario. The breach then counts against the application, not the inferred spec.
-Scope = Literal["call", "verify", "audit"]
-
-
-class Cause(NamedTuple):
-    """A rule whose breach names the bug of which another rule's breach is only a symptom."""
-
-    rule: str
-    scope: Scope = "call"
-
-
-@dataclass(frozen=True)
-class Breach(Finding):
-    """A finding with its call and its line, which are known even if no attempt shows it."""
-
-    call: int | None = None
-    site: Site | None = None
-    # From the application's code to the line to mend, which may lie in a library.
-    path: tuple[Site, ...] = field(default=(), repr=False)
-    about_call: bool = False  # how the call ended is part of the evidence
-    explained_by: tuple[Cause, ...] = field(default=(), repr=False)
-
-    @property
-    def at(self) -> Site | None:
-        """The line to mend. `site` is always the application's, and identifies the finding."""
-        return self.path[-1] if self.path else self.site
+# The kind of line whose change fixes a breach of a rule. `blame` finds it in the history.
+PointsAt = Literal[
+    "request",  # the line that sent the last request of the evidence
+    "request content",  # the same, unless an earlier broken stream left half a turn behind
+    "retry decision",  # where the application decides to try again
+    "retry wait",  # where it waits before it does
+    "second reply",  # where it tries again, although its caller has had a part of the first reply
+    "handler",  # the `except` that took the error, or that should have
+    "raise",  # the line that raised the call's exception
+    "reply reader",  # the code that took a reply for whole
+    "turn loop",  # the loop that keeps making new requests
+    "shared state",  # the application's own line, if calls overlap, and otherwise the request
+    "blocking call",  # the sleep that stopped the event loop
+]
 
 
 @dataclass(frozen=True)
@@ -47,6 +31,16 @@ class Rule:
     fix: str
     level: Level = "error"
     explained_by: tuple[Cause, ...] = ()
+    # high: a wrong answer passes as right, data is lost or leaked, a side effect repeats, or a call
+    # never ends. medium: it costs load, money or time. low: the call would fail anyway.
+    impact: Impact = "medium"
+    points_at: PointsAt = "request"
+    # An SDK may break it with its default settings. That finding is the SDK's, and of low impact.
+    may_be_sdk_default: bool = False
+
+    @property
+    def is_about_retries(self) -> bool:
+        return self.points_at in ("retry decision", "retry wait")
 
     def broken(
         self,
@@ -57,8 +51,10 @@ class Rule:
         call: Call[Any] | int | None = None,
         site: Site | None = None,
         level: Level | None = None,
+        impact: Impact | None = None,
+        error: str = "",
         ruled_out: Collection[Cause] = (),
-    ) -> Breach:
+    ) -> Finding:
         """Builds a breach. A `Call` is part of its evidence, and a number only says where it lies.
 
         `ruled_out` lists the rule's causes that this history disproves.
@@ -68,10 +64,21 @@ class Rule:
         if shown:
             number, site = number or shown[-1].call, site or shown[-1].site
         causes = tuple(cause for cause in self.explained_by if cause not in ruled_out)
-        return Breach(
-            self.id, level or self.level, self.message, shown, expected, observed, self.fix,
-            call=number, site=site, about_call=isinstance(call, Call), explained_by=causes,
-        )  # fmt: skip
+        return Finding(
+            rule=self.id,
+            level=level or self.level,
+            message=self.message,
+            attempts=shown,
+            expected=expected,
+            observed=observed,
+            fix=self.fix,
+            impact=impact or self.impact,
+            call=number,
+            site=site,
+            error=error,
+            about_call=isinstance(call, Call),
+            explained_by=causes,
+        )
 
     def broken_by(
         self,
@@ -80,18 +87,13 @@ class Rule:
         expected: str,
         observed: str,
         call: Call[Any] | None = None,
-    ) -> Breach:
+    ) -> Finding:
         """Builds a breach by a run of a tool, shown by the reply that asked for the tool."""
         turns = (use.turn,) if use.turn else ()
         return self.broken(turns, expected=expected, observed=observed, call=call or run.call)
 
 
-def gravity(finding: Finding) -> tuple[bool, int]:
-    """Sorts the worse of two breaches of one rule first."""
-    return finding.level != "error", IMPACTS.index(finding.impact)
-
-
-def explanations(breach: Breach, scope: Scope, broken: Container[str]) -> set[str]:
+def explanations(breach: Finding, scope: CauseScope, broken: Container[str]) -> set[str]:
     """The rules that explain `breach`, among those that are `broken` in `scope`."""
     return {rule for rule, where in breach.explained_by if where == scope and rule in broken}
 

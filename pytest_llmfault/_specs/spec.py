@@ -10,9 +10,10 @@ from pytest_llmfault._analysis import Analysis
 from pytest_llmfault._analysis.attempts import Moment
 from pytest_llmfault._model.catalogue import selectors
 from pytest_llmfault._model.events import Attempt, Call, Record
+from pytest_llmfault._model.findings import Finding
 from pytest_llmfault._model.scenarios import AppProfile, Outage, Scenario, Wait
 from pytest_llmfault._model.targets import Target
-from pytest_llmfault._specs.rules import Breach, Rule
+from pytest_llmfault._specs.rules import Rule
 
 # The fault with which scenarios take a model down.
 DOWN = faults.unavailable()
@@ -41,10 +42,10 @@ class Omission:
 
 
 # What a spec may excuse: an omission that another spec found, or a breach of a default rule.
-Complaint = Omission | Breach
+Complaint = Omission | Finding
 Excused = Callable[[Complaint], bool]
 # A breach, or the name of a clause that the history put to the test.
-Evidence = Iterator[Breach | str]
+Evidence = Iterator[Finding | str]
 
 
 class Spec(ABC):

@@ -10,11 +10,12 @@ from pytest_llmfault._analysis.attempts import destination_of, end_of, stalls, w
 from pytest_llmfault._analysis.wording import describe_failure, seconds
 from pytest_llmfault._model.events import Attempt
 from pytest_llmfault._model.faults import NoResponse, Trickle
+from pytest_llmfault._model.findings import Cause, Finding
 from pytest_llmfault._model.scenarios import AppProfile, Outage, Scenario, scenario_for
 from pytest_llmfault._model.targets import Target
 from pytest_llmfault._model.validation import check_seconds
 from pytest_llmfault._specs.defaults.conduct import NO_TIMEOUT, TIMERS_BLOCKED, loop_ran_freely
-from pytest_llmfault._specs.rules import Breach, Cause, Rule
+from pytest_llmfault._specs.rules import Rule
 from pytest_llmfault._specs.spec import (
     LONGEST_WAIT,
     Complaint,
@@ -99,11 +100,11 @@ class Timeouts(Spec):
         return f"No request was kept waiting. Try llmfault.inject(faults.{fault}(){where})."
 
     def excuses(self, complaint: Complaint, analysis: Analysis) -> bool:
-        if isinstance(complaint, Breach):
+        if isinstance(complaint, Finding):
             return self._reports_instead(complaint, analysis)
         return self._is_out_of_time(complaint, analysis)
 
-    def _reports_instead(self, breach: Breach, analysis: Analysis) -> bool:
+    def _reports_instead(self, breach: Finding, analysis: Analysis) -> bool:
         if breach.rule != NO_TIMEOUT.id or not breach.attempts:
             return False
         attempt = breach.attempts[0]

@@ -3,26 +3,28 @@
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 from pytest_llmfault._analysis import Analysis
 from pytest_llmfault._model.events import Record
+from pytest_llmfault._model.findings import Finding
 from pytest_llmfault._model.scenarios import Action
 from pytest_llmfault._model.validation import check_choice, check_function, unknown
 from pytest_llmfault._specs import defaults
 from pytest_llmfault._specs.blame import attributed
-from pytest_llmfault._specs.rules import Breach, Rule, explanations
+from pytest_llmfault._specs.rules import Rule, explanations
 from pytest_llmfault._specs.spec import Complaint, Spec
 
 
 @dataclass(frozen=True)
 class Verdict:
-    findings: list[Breach]  # errors first
-    failures: list[Breach]  # the findings that fail the test
+    findings: list[Finding]  # errors first
+    failures: list[Finding]  # the findings that fail the test
     unexercised: dict[Spec, str]  # each spec without evidence, and what to inject for it
     clauses: dict[Spec, frozenset[str]]  # the clauses that the history put to the test
 
-    def without(self, accepts: Callable[[Breach], bool], *, warnings: bool = False) -> "Verdict":
+    def without(self, accepts: Callable[[Finding], bool], *, warnings: bool = False) -> "Verdict":
         """Drops the failures that a baseline accepts and, if asked to, the warnings."""
         offered = self.findings if warnings else self.failures
         gone = {id(breach) for breach in offered if accepts(breach)}
@@ -33,6 +35,7 @@ class Verdict:
         )
 
 
+@cache
 def all_rules() -> dict[str, Rule]:
     of_specs = (rule for kind in Spec.__subclasses__() for rule in kind.rules)
     return {rule.id: rule for rule in (*defaults.RULES, *of_specs)}
@@ -67,7 +70,7 @@ def judge(
     answer: Callable[[Any], object] | None = None,
     strict: bool = False,
     ignore: str | Iterable[str] = (),
-    excuses: Callable[[Breach], bool] = lambda breach: False,
+    excuses: Callable[[Finding], bool] = lambda breach: False,
 ) -> Verdict:
     """`excuses` lets an explorer allow a breach on the evidence of a run without faults."""
     ignored, specs = check_rule_ids(ignore), check_specs(specs)
@@ -80,24 +83,29 @@ def judge(
     def excused(complaint: Complaint) -> bool:
         return any(spec.excuses(complaint, spec.view_of(analysis)) for spec in specs)
 
-    breaches: list[Breach] = []
+    breaches: list[Finding] = []
     clauses: dict[Spec, frozenset[str]] = {}
     unexercised: dict[Spec, str] = {}
     for spec in specs:
         evidence = list(spec.judge(spec.view_of(analysis), excused))
-        breaches += (item for item in evidence if isinstance(item, Breach))
+        breaches += (item for item in evidence if isinstance(item, Finding))
         clauses[spec] = frozenset(item for item in evidence if isinstance(item, str))
         if not evidence:
             unexercised[spec] = spec.advice(record)
     breaches += (breach for breach in defaults.check(analysis) if not excused(breach))
     reported = _unexplained([breach for breach in breaches if breach.rule not in ignored])
-    findings = [attributed(breach, analysis) for breach in reported if not excuses(breach)]
+    rules = all_rules()
+    findings = [
+        attributed(breach, rules[breach.rule], analysis)
+        for breach in reported
+        if not excuses(breach)
+    ]
     findings.sort(key=lambda finding: finding.level != "error")
     failures = [finding for finding in findings if strict or finding.level == "error"]
     return Verdict(findings, failures, unexercised, clauses)
 
 
-def _unexplained(breaches: list[Breach]) -> list[Breach]:
+def _unexplained(breaches: list[Finding]) -> list[Finding]:
     """Leaves out each breach that an error in the same call explains."""
     errors: dict[Hashable, set[str]] = defaultdict(set)
     for breach in breaches:
@@ -110,7 +118,7 @@ def _unexplained(breaches: list[Breach]) -> list[Breach]:
     ]
 
 
-def _places(breach: Breach) -> list[Hashable]:
+def _places(breach: Finding) -> list[Hashable]:
     """The call of a breach or, if it has none, its attempts."""
     if breach.call is not None:
         return [("call", breach.call)]

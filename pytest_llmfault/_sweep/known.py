@@ -3,13 +3,15 @@
 from collections.abc import Collection, Iterable
 
 from pytest_llmfault._reports import plain
-from pytest_llmfault._reports.baseline import Bug, Searched, Sighting
+from pytest_llmfault._reports.baseline import BaselineKey, Searched, Sighting
 from pytest_llmfault._sweep.results import Problem, SweepResult
 
 
 def sighting(problem: Problem, fault: str, test: str = "") -> Sighting:
     file, _, function = problem.place
-    bug = Bug(file, function, problem.code, problem.rule, problem.error, "sweep", problem.callers)
+    bug = BaselineKey(
+        file, function, problem.code, problem.rule, problem.error, "sweep", problem.callers
+    )
     return Sighting(bug, frozenset([fault]), plain(test))
 
 

@@ -6,11 +6,11 @@ from pathlib import Path
 
 from pytest_llmfault._analysis.wording import count
 from pytest_llmfault._model.events import Record
+from pytest_llmfault._model.findings import Finding, worst_first
 from pytest_llmfault._reports.entries import ShownRun, entry_data
 from pytest_llmfault._reports.fault_table import Tally
 from pytest_llmfault._reports.history_data import Data
 from pytest_llmfault._safety.text import Mask
-from pytest_llmfault._specs.rules import Breach, gravity
 from pytest_llmfault._sweep.results import Problem, SweepResult
 from pytest_llmfault._sweep.runner import Cell
 from pytest_llmfault._sweep.text import Summary
@@ -25,7 +25,7 @@ class SweepEntry:
         self._shown_runs: dict[Hashable, ShownRun] = {}
         self._targets: dict[int, str] = {}  # by the number of the request
 
-    def add(self, cell: Cell, record: Record, found: dict[Problem, Breach]) -> None:
+    def add(self, cell: Cell, record: Record, found: dict[Problem, Finding]) -> None:
         self._tally.count(record)
         for attempt in record.attempts[cell.request - 1 :][:1]:
             self._targets[cell.request] = f"{attempt.provider}/{attempt.model}"
@@ -34,7 +34,7 @@ class SweepEntry:
                 command = self._text.command(self._test, cell.fault.kind)
                 shown = ShownRun(f"With {cell}", record, [breach], command)
                 kept = self._shown_runs.setdefault(problem.bug, shown)
-                if gravity(breach) < gravity(kept.findings[0]):
+                if worst_first(breach) < worst_first(kept.findings[0]):
                     self._shown_runs[problem.bug] = shown
 
     def entry(self, name: str, outcome: str, result: SweepResult, mask: Mask, root: Path) -> Data:

@@ -10,10 +10,10 @@ from typing import Any
 from pytest_llmfault import _specs
 from pytest_llmfault._analysis.attempts import text_of
 from pytest_llmfault._model.events import Attempt, Call, Record
+from pytest_llmfault._model.findings import Finding
 from pytest_llmfault._model.values import Leaf
 from pytest_llmfault._specs.defaults.context import ERROR_AS_ANSWER
 from pytest_llmfault._specs.defaults.replies import BAD_REPLY_ACCEPTED, DUPLICATED_OUTPUT
-from pytest_llmfault._specs.rules import Breach
 from pytest_llmfault._sweep.stacks import ITERATION
 from pytest_llmfault._sweep.tracing import Entry, Trace
 
@@ -46,7 +46,7 @@ class Returns:
             self._varying |= {leaf.path for leaf in _values(one) ^ _values(other)}
         self._control = self._with_calls(self._record, self._healthy)
 
-    def judge(self, record: Record, trace: Trace) -> tuple[Record, list[Breach]]:
+    def judge(self, record: Record, trace: Trace) -> tuple[Record, list[Finding]]:
         """Gives the history with its calls, and the breaches of the rules on results."""
         asking = asking_entries(record, trace)
         if record.calls or all(entry.error for entry in asking):
@@ -54,7 +54,7 @@ class Returns:
         record = replace(self._with_calls(record, asking), control=self._control)
         entries, known = list(asking), {entry.code for entry in self._healthy if not entry.error}
 
-        def is_sure(breach: Breach) -> bool:
+        def is_sure(breach: Finding) -> bool:
             entry = entries[breach.call - 1] if breach.call else None
             if breach.rule not in _ON_RESULTS or entry is None or entry.code not in known:
                 return False

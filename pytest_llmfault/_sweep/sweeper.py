@@ -11,11 +11,11 @@ from pytest_llmfault._model import faults as effects
 from pytest_llmfault._model.catalogue import is_selected, plain_faults, selectors
 from pytest_llmfault._model.events import Record, Site
 from pytest_llmfault._model.faults import Fault, has_trait
+from pytest_llmfault._model.findings import Finding
 from pytest_llmfault._model.messages import Request
 from pytest_llmfault._model.targets import Target
 from pytest_llmfault._provider import Provider
 from pytest_llmfault._reports.findings import explain
-from pytest_llmfault._specs.rules import Breach
 from pytest_llmfault._sweep.results import CellResult, Problem, SweepResult
 from pytest_llmfault._sweep.runner import Cell, Memory, Rerunnable, Runner, Unsweepable
 from pytest_llmfault._sweep.stacks import Stacks
@@ -66,7 +66,7 @@ def prepare_rerun(provider: Provider, stacks: Stacks, cell: Cell | None) -> Trac
     return tracer
 
 
-Observer = Callable[[Cell, Record, dict[Problem, Breach]], None]
+Observer = Callable[[Cell, Record, dict[Problem, Finding]], None]
 
 
 class Sweeper:

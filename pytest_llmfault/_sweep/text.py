@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from textwrap import fill
 
 from pytest_llmfault._analysis.wording import count
-from pytest_llmfault._model.errors import IMPACTS, Impact, is_at_least
 from pytest_llmfault._model.events import Site
+from pytest_llmfault._model.findings import IMPACTS, Impact, is_at_least
 from pytest_llmfault._reports import plain
 from pytest_llmfault._reports.findings import WIDTH, impact_text, outside_warning
 from pytest_llmfault._specs import all_rules

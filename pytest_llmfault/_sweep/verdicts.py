@@ -6,13 +6,13 @@ from collections import Counter
 from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from pytest_llmfault import _reports, _specs
 from pytest_llmfault._analysis.attempts import conversation_of, destination_of
 from pytest_llmfault._analysis.wording import describe_error
-from pytest_llmfault._model.errors import Impact, is_at_least
 from pytest_llmfault._model.events import Attempt, Call, Record, Site
+from pytest_llmfault._model.findings import Finding, Impact, is_at_least, worst_first
 from pytest_llmfault._reports.baseline import code_of
 from pytest_llmfault._reports.findings import short_file
 from pytest_llmfault._reports.known import callers_of, portable
@@ -20,7 +20,6 @@ from pytest_llmfault._safety.showing import message_of
 from pytest_llmfault._specs.defaults import retries
 from pytest_llmfault._specs.defaults.conduct import LOOP_BLOCKED, UNEXPECTED_ERROR, bug_in
 from pytest_llmfault._specs.defaults.endings import ASSERTION_FAILED
-from pytest_llmfault._specs.rules import Breach, gravity
 from pytest_llmfault._sweep.results import Problem, Rating
 from pytest_llmfault._sweep.returns import Returns, asking_entries
 from pytest_llmfault._sweep.stacks import Stacks
@@ -77,7 +76,7 @@ class Rerun:
 
 class Judgement(NamedTuple):
     outcome: Rating
-    found: dict[Problem, Breach]
+    found: dict[Problem, Finding]
     record: Record
     reason: str = ""  # This says why the run was not judged.
 
@@ -121,12 +120,12 @@ class Judge:
             return Judgement("not judged", problems, record, str(stopped))
         return Judgement("survived" if rerun.passed else "failed cleanly", problems, record)
 
-    def _levelled(self, breach: Breach) -> Breach:
+    def _levelled(self, breach: Finding) -> Finding:
         """A warning is an error to someone who has asked to fail on its impact."""
         is_asked_for = self._fail_on and is_at_least(breach.impact, self._fail_on)
         return replace(breach, level="error") if is_asked_for else breach
 
-    def _breaches(self, rerun: Rerun) -> list[Breach]:
+    def _breaches(self, rerun: Rerun) -> list[Finding]:
         excuses = partial(self._excuses, stacks=rerun.stacks)
         record = replace(rerun.record, control=self._control)
         found = _specs.judge(record, (), ignore=self._ignore, excuses=excuses).findings
@@ -134,7 +133,7 @@ class Judge:
             found += _unexpected_errors(rerun)
         return found
 
-    def _excuses(self, breach: Breach, stacks: Stacks) -> bool:
+    def _excuses(self, breach: Finding, stacks: Stacks) -> bool:
         if breach.rule == LOOP_BLOCKED.id:
             # An async test that calls a sync application blocks the loop by its own choice.
             return not stacks.application_is_async or stacks.own.holds(breach.site)
@@ -145,14 +144,14 @@ class Judge:
         return breach.rule in (UNEXPECTED_ERROR.id, ASSERTION_FAILED.id)
 
 
-def _problems(found: list[Breach], rerun: Rerun) -> dict[Problem, Breach]:
-    problems: dict[Hashable, tuple[Problem, Breach]] = {}
-    for breach in sorted(found, key=gravity):
+def _problems(found: list[Finding], rerun: Rerun) -> dict[Problem, Finding]:
+    problems: dict[Hashable, tuple[Problem, Finding]] = {}
+    for breach in sorted(found, key=worst_first):
         site, at = breach.site, breach.at
         problem = Problem(
             rule=breach.rule,
             place=rerun.place(site),
-            error=breach.error if isinstance(breach, _UnexpectedError) else "",
+            error=breach.error,
             code=code_of(linecache.getline(site.file, site.line) if site else ""),
             is_warning=breach.level != "error",
             impact=breach.impact,
@@ -168,12 +167,7 @@ class TimedOut(Exception):
     """Stands for whatever stopped a rerun that took too much real time."""
 
 
-@dataclass(frozen=True)
-class _UnexpectedError(Breach):
-    error: str = ""
-
-
-def _unexpected_errors(rerun: Rerun) -> Iterator[Breach]:
+def _unexpected_errors(rerun: Rerun) -> Iterator[Finding]:
     """Applies the rule on unexpected errors to each exception that the application raised."""
     record = rerun.record
     faulted = [attempt for attempt in record.attempts if attempt.fault][-1:]
@@ -190,9 +184,8 @@ def _unexpected_errors(rerun: Rerun) -> Iterator[Breach]:
         )
         for finding in _specs.judge(alone, ()).findings:
             if finding.rule == UNEXPECTED_ERROR.id:
-                changes = {"attempts": tuple(faulted), "observed": describe_error(error)}
-                fields: dict[str, Any] = {**vars(finding), **changes, "call": None}
-                yield _UnexpectedError(**fields, error=type(error).__name__)
+                observed = describe_error(error)
+                yield replace(finding, attempts=tuple(faulted), observed=observed, call=None)
 
 
 def _request_key(attempt: Attempt) -> Hashable:

@@ -8,8 +8,9 @@ from typing import final
 
 from pytest_llmfault import _reports
 from pytest_llmfault._analysis.wording import count
-from pytest_llmfault._model.errors import Finding, NotExercised, ResilienceWarning, SpecViolation
+from pytest_llmfault._model.errors import NotExercised, ResilienceWarning, SpecViolation
 from pytest_llmfault._model.events import Record
+from pytest_llmfault._model.findings import Finding
 from pytest_llmfault._model.scenarios import Action, AppProfile, Ask, Scenario
 from pytest_llmfault._model.targets import Target
 from pytest_llmfault._reports.findings import Case, cases_text, heading, outside_warning

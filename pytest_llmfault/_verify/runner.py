@@ -182,42 +182,46 @@ class Runner:
     async def _play(
         self, run: Run, body: Scenario | None, prepare: Callable[[], object] | None, on_loop: bool
     ) -> None:
-        fork = self.simulation.fork(run.scenario.seed, self.ignore, self.tolerated_defects)
+        simulation = self.simulation.nested(run.scenario.seed, self.ignore, self.tolerated_defects)
         failed_assertion = record = None
         try:
-            with self._workspace() as workspace, fork:
-                fork.mark_repeated()
+            with self._workspace() as workspace, simulation:
+                simulation.mark_repeated()
                 if self.usual_requests:
-                    fork.provider.runaways.expect(self.usual_requests)
+                    simulation.provider.runaways.expect(self.usual_requests)
                 if prepare:
                     prepare()
                 earlier_tasks = asyncio.all_tasks() if on_loop else set()
-                await self._use_application(run, body, fork, on_loop)
+                await self._use_application(run, body, simulation, on_loop)
                 if on_loop and asyncio.all_tasks() - earlier_tasks:
-                    record = fork.provider.record()
-                    await _let_tasks_settle(fork)
+                    record = simulation.provider.record()
+                    await _let_tasks_settle(simulation)
         except (HarnessError, Stuck):
-            if fork.provider.record().halt is None:
+            if simulation.provider.record().halt is None:
                 raise
         except AssertionError as error:
-            if fork.provider.sources.raised_at(error) is None:
+            if simulation.provider.sources.raised_at(error) is None:
                 raise
             failed_assertion = error
         finally:
-            if fork.has_started:
-                self.undeclared = fork.provider.services.undeclared | self.undeclared
-                self.refused_hosts.update(fork.provider.outside.refused)
-                self.refused_programs.update(fork.provider.outside.refused_programs)
+            if simulation.has_started:
+                self.undeclared = simulation.provider.services.undeclared | self.undeclared
+                self.refused_hosts.update(simulation.provider.outside.refused)
+                self.refused_programs.update(simulation.provider.outside.refused_programs)
                 self.changes_files |= bool(workspace.changed)
-        run.record = replace(record or fork.provider.record(), failed_assertion=failed_assertion)
+        run.record = replace(
+            record or simulation.provider.record(), failed_assertion=failed_assertion
+        )
 
     async def _use_application(
-        self, run: Run, body: Scenario | None, fork: Simulation, on_loop: bool
+        self, run: Run, body: Scenario | None, simulation: Simulation, on_loop: bool
     ) -> None:
         async with AsyncExitStack() as exits:
-            ask = await self.factory.build(exits, lambda: fork.face(fork), on_loop)
+            ask = await self.factory.build(
+                exits, lambda: simulation.make_harness(simulation), on_loop
+            )
             try:
-                await self._take_actions(run, body, fork, ask, on_loop)
+                await self._take_actions(run, body, simulation, ask, on_loop)
             except (_TurnedAsync, KeyboardInterrupt, asyncio.CancelledError) as error:
                 if self._is_interrupted or not isinstance(error, asyncio.CancelledError):
                     # Raised into the factory, it would skip the code after a bare `yield`.
@@ -228,13 +232,13 @@ class Runner:
                 await exits.aclose()
 
     async def _take_actions(
-        self, run: Run, body: Scenario | None, fork: Simulation, ask: Any, on_loop: bool
+        self, run: Run, body: Scenario | None, simulation: Simulation, ask: Any, on_loop: bool
     ) -> None:
         for action in run.scenario.actions:
             if body and len(run.played) == len(body.actions):
-                run._body = Run(body, list(run.played), fork.provider.record())
-            run.played.append(action := _resolved(action, fork))
-            await _act(action, fork, self._watched(ask), on_loop)
+                run._body = Run(body, list(run.played), simulation.provider.record())
+            run.played.append(action := _resolved(action, simulation))
+            await _act(action, simulation, self._watched(ask), on_loop)
 
     def _watched(self, ask: Callable[[str], Any]) -> Callable[[str], Any]:
         if self._has_called:
@@ -283,48 +287,50 @@ def finish(work: Coroutine[Any, Any, T]) -> T:
     raise AssertionError("a scenario suspended outside an event loop")
 
 
-async def _act(action: Action, fork: Simulation, ask: Callable[[str], Any], on_loop: bool) -> None:
+async def _act(
+    action: Action, simulation: Simulation, ask: Callable[[str], Any], on_loop: bool
+) -> None:
     match action:
         case Inject(faults, target):
-            fork.inject(faults, fork.target(target))
+            simulation.inject(faults, simulation.target(target))
         case Outage(fault, target):
-            fork.outage(fault, fork.target(target))
+            simulation.outage(fault, simulation.target(target))
         case Heal(target):
-            fork.heal(fork.target(target))
+            simulation.heal(simulation.target(target))
         case Cancel(after):
-            fork.cancel(after)
+            simulation.cancel(after)
         case Wait(seconds) if on_loop:
             await asyncio.sleep(seconds)
         case Wait(seconds):
-            fork.provider.clock.advance(seconds)
+            simulation.provider.clock.advance(seconds)
         case Ask(prompt):
-            await fork.arun(ask, prompt) if on_loop else fork.run(ask, prompt)
+            await simulation.arun(ask, prompt) if on_loop else simulation.run(ask, prompt)
         case AskTogether(prompts) if on_loop:
-            await asyncio.gather(*(fork.arun(ask, prompt) for prompt in prompts))
+            await asyncio.gather(*(simulation.arun(ask, prompt) for prompt in prompts))
         case AskTogether(prompts):
             with ThreadPoolExecutor(len(prompts)) as threads:
-                list(threads.map(functools.partial(fork.run, ask), prompts))
+                list(threads.map(functools.partial(simulation.run, ask), prompts))
 
 
-async def _let_tasks_settle(fork: Simulation) -> None:
+async def _let_tasks_settle(simulation: Simulation) -> None:
     """A task that is ready to run would go on in the next scenario, and take its faults.
 
     Once it has ended or waits, the clock can deal with it. What it does until then is not judged.
     """
-    errors = len(fork.provider.errors)
-    fork.heal(Target())
+    errors = len(simulation.provider.errors)
+    simulation.heal(Target())
     await asyncio.sleep(_MOMENT)
-    del fork.provider.errors[errors:]
+    del simulation.provider.errors[errors:]
 
 
-def _resolved(action: Action, fork: Simulation) -> Action:
+def _resolved(action: Action, simulation: Simulation) -> Action:
     """Turns a wait that counts from a target's last failure into one that counts from now."""
     if not isinstance(action, Wait) or not action.since:
         return action
-    target, now = Target.parse(action.since), fork.provider.clock.now
+    target, now = Target.parse(action.since), simulation.provider.clock.now
     failures = (
         attempt.ended or 0
-        for attempt in fork.provider.journal.attempts
+        for attempt in simulation.provider.journal.attempts
         if attempt.outcome != "ok" and target.matches(attempt.request)
     )
     return Wait(max(round(max(failures, default=now) + action.seconds - now, 6), 0))

@@ -7,10 +7,11 @@ from pytest_llmfault import _specs
 from pytest_llmfault._analysis import Analysis
 from pytest_llmfault._model.errors import HarnessError, Inapplicable
 from pytest_llmfault._model.events import Record
+from pytest_llmfault._model.findings import Finding, worst_first
 from pytest_llmfault._model.scenarios import Action, Inject, Outage, Scenario
 from pytest_llmfault._simulation.sdk_errors import with_sdk_errors
 from pytest_llmfault._specs.defaults import recovery
-from pytest_llmfault._specs.rules import Breach, explanations, gravity
+from pytest_llmfault._specs.rules import explanations
 from pytest_llmfault._specs.spec import PAUSE
 from pytest_llmfault._specs.verdict import Policy
 from pytest_llmfault._verify.controls import LONG_PAUSE, Controls, epilogue_for, with_long_pause
@@ -31,13 +32,15 @@ class Trial:
     run: Run
     verdict: _specs.Verdict
 
-    def breaking(self, rule: str) -> list[Breach]:
+    def breaking(self, rule: str) -> list[Finding]:
         """The worst comes first."""
-        return sorted((each for each in self.verdict.findings if each.rule == rule), key=gravity)
+        return sorted(
+            (each for each in self.verdict.findings if each.rule == rule), key=worst_first
+        )
 
     def weight(self, rule: str) -> tuple[list[tuple[bool, int]], int, int, Size]:
         """Sorts first the trial that best shows a rule: at its worst, and in few steps."""
-        record, worst = self.run.record, [*map(gravity, self.breaking(rule)[:1])]
+        record, worst = self.run.record, [*map(worst_first, self.breaking(rule)[:1])]
         return worst, len(record.calls), len(record.attempts), size(self.run.scenario)
 
 
@@ -94,7 +97,7 @@ class Search:
         failing = [rule for rule in self.smallest if self.fails(rule)]
         return [rule for rule in failing if not self.causes_of(rule)] or failing
 
-    def is_known(self, trial: Trial, breach: Breach) -> bool:
+    def is_known(self, trial: Trial, breach: Finding) -> bool:
         """Whether the baseline accepts what `verify` found."""
         known = self.runner.simulation.project.known
         return known is not None and known.accepts("verify", trial.run.record, breach)
@@ -110,7 +113,7 @@ class Search:
         """The failing rules that explain this one, if each of its cases has such a cause."""
         failing = {other for other in self.smallest if self.fails(other)}
         breaches = (breach for trial in self.trials.values() for breach in trial.breaking(rule))
-        causes = [explanations(breach, "verify", failing) for breach in breaches]
+        causes = [explanations(breach, "search", failing) for breach in breaches]
         return set().union(*causes) if all(causes) else set()
 
     async def drop_known(self, finder: str) -> None:
@@ -124,7 +127,7 @@ class Search:
             # The faults of a drawn scenario, or of one made to shrink another bug, are chance.
             is_drawn = not (is_audit or trial.run.scenario.clause)
 
-            def accepts(breach: Breach) -> bool:
+            def accepts(breach: Finding) -> bool:
                 any_fault = is_drawn or (shrunk is not None and breach.rule not in shrunk)
                 return known.accepts(finder, trial.run.record, breach, any_fault=any_fault)
 

@@ -234,7 +234,7 @@ def with_new_recording(path, prompt):
 def test_a_fork_plays_unsaved_recordings_from_the_start(path):
     cassette = with_new_recording(path, "a")
     request = recognized(json.dumps(question("a")).encode())
-    assert cassette.fork().play(request, consume=True).reply.text == "A"
+    assert cassette.rewound().play(request, consume=True).reply.text == "A"
     assert cassette.play(request, consume=True) is None
 
 

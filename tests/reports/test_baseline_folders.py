@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from pytest_llmfault._reports.baseline import Baseline, Bug, Searched, Sighting
+from pytest_llmfault._reports.baseline import Baseline, BaselineKey, Searched, Sighting
 from tests.reports.test_known_findings import APP, HEAD, SUMMARIZE
 
 CODE = "return client.responses.create(**request)"
@@ -23,7 +23,7 @@ def top(tmp_path):
 
 def sighting(prefix="", test="app:make_app"):
     callers = (f"{prefix}app.py::ask",)
-    bug = Bug(f"{prefix}app.py", "complete", CODE, "no-timeout", "", "audit", callers)
+    bug = BaselineKey(f"{prefix}app.py", "complete", CODE, "no-timeout", "", "audit", callers)
     return Sighting(bug, frozenset(["hang"]), test)
 
 

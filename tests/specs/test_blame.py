@@ -9,7 +9,6 @@ import openai
 import pytest
 
 from pytest_llmfault import SpecViolation, faults
-from pytest_llmfault._specs import all_rules, blame
 
 LIBRARY = """
 import asyncio, threading, time
@@ -185,7 +184,3 @@ def test_a_half_kept_turn_is_shown_where_its_stream_was_read(llmfault, library):
         llmfault.check()
     (at,) = (each.at for each in raised.value.findings if each.rule == "invalid-request")
     assert "# read" in linecache.getline(at.file, at.line)
-
-
-def test_only_real_rules_are_ranked():
-    assert all_rules().keys() >= blame.HIGH | blame.LOW | blame.RETRIES | blame.HANDLERS

@@ -41,6 +41,6 @@ def test_what_is_reported(events, policy, options, expected):
 def test_a_cause_counts_only_in_its_scope_and_if_the_history_allows_it():
     first, second = judge(history(GIVES_UP, GIVES_UP), [RETRY]).findings
     early = {"breaker-opened-early"}
-    assert explanations(first, "verify", early) == set()  # no breaker opens before a failure
-    assert explanations(second, "verify", early) == early
+    assert explanations(first, "search", early) == set()  # no breaker opens before a failure
+    assert explanations(second, "search", early) == early
     assert explanations(second, "call", early) == set()

@@ -6,7 +6,7 @@ from pytest_llmfault._reports.baseline import (
     MAX_BYTES,
     BadBaseline,
     Baseline,
-    Bug,
+    BaselineKey,
     Searched,
     Sighting,
 )
@@ -105,7 +105,7 @@ def test_a_file_saved_otherwise_reads_the_same(file, data):
 
 
 def accepts_under(rule, file):
-    bug = Bug("app.py", "shout", ENTRY["code"], rule, "", "sweep", ())
+    bug = BaselineKey("app.py", "shout", ENTRY["code"], rule, "", "sweep", ())
     return Baseline.read(file).accepts(Sighting(bug, frozenset(["refusal"]), ENTRY["test"]))
 
 

@@ -11,10 +11,10 @@ from pytest_llmfault._audit.inference.drafts import Draft, WeakerSpec, join_name
 from pytest_llmfault._audit.inference.limits import LONGEST, find_limit
 from pytest_llmfault._audit.prober import Prober, attempts_on
 from pytest_llmfault._model.events import Attempt
+from pytest_llmfault._model.findings import Finding
 from pytest_llmfault._model.scenarios import Action, Ask, Heal, Inject, Outage, Wait
 from pytest_llmfault._model.targets import Target
 from pytest_llmfault._specs.breaker.spec import Breaker
-from pytest_llmfault._specs.rules import Breach
 from pytest_llmfault._specs.spec import DOWN
 
 _MOST_FAILURES = 20
@@ -126,7 +126,7 @@ class _Experiment:
                     return successes
         return _THRESHOLDS[-1].stop
 
-    def _loosen(self, spec: Breaker, breaches: Sequence[Breach]) -> WeakerSpec:
+    def _loosen(self, spec: Breaker, breaches: Sequence[Finding]) -> WeakerSpec:
         calls = [None] * (max(spec.fail_max, len(self._failures)) + 1)
         uncounted = [
             fault.kind

@@ -10,9 +10,10 @@ from pytest_llmfault._analysis.wording import abridged
 from pytest_llmfault._audit.prober import Prober
 from pytest_llmfault._model.catalogue import is_selected, plain_faults
 from pytest_llmfault._model.faults import Fault
+from pytest_llmfault._model.findings import Finding
 from pytest_llmfault._model.scenarios import AppProfile
 from pytest_llmfault._specs import Spec, all_rules
-from pytest_llmfault._specs.rules import Breach, explanations
+from pytest_llmfault._specs.rules import explanations
 
 # This is a weaker spec that may hold, with a note on why it was needed. None means there is none.
 WeakerSpec = tuple[Spec, str] | None
@@ -23,7 +24,7 @@ _MOST_NAMED = 6
 @dataclass(frozen=True)
 class Draft:
     spec: Spec
-    loosen: Callable[[Any, Sequence[Breach]], WeakerSpec]
+    loosen: Callable[[Any, Sequence[Finding]], WeakerSpec]
     remark: str = ""  # This tells what was seen that the spec cannot express.
 
 
@@ -45,9 +46,9 @@ def confirm(
             for analysis in prober.evidence()
             for item in _judge(draft.spec, [each.spec for each in kept], analysis)
         ]
-        errors = [b for b in seen if isinstance(b, Breach) and b.level == "error"]
+        errors = [b for b in seen if isinstance(b, Finding) and b.level == "error"]
         # A bug that a default rule has found is the application's, so the spec stays.
-        breaches = [b for b in errors if not explanations(b, "audit", prober.search.smallest)]
+        breaches = [b for b in errors if not explanations(b, "inference", prober.search.smallest)]
         if seen and not breaches:
             prober.notes += loosenings
             index, loosenings = index + 1, []
@@ -74,13 +75,13 @@ def _play_scenarios(prober: Prober, spec: Spec, profiles: Sequence[AppProfile]) 
             prober.trial(replace(scenario, seed=seed), epilogue=False)
 
 
-def _judge(spec: Spec, policy: Sequence[Spec], analysis: Analysis) -> Iterable[Breach | str]:
+def _judge(spec: Spec, policy: Sequence[Spec], analysis: Analysis) -> Iterable[Finding | str]:
     return spec.judge(
         analysis, lambda omission: any(each.excuses(omission, analysis) for each in policy)
     )
 
 
-def _why_left_out(spec: Spec, breaches: Sequence[Breach]) -> str:
+def _why_left_out(spec: Spec, breaches: Sequence[Finding]) -> str:
     if not breaches:
         return f"{spec!r} is left out, since no scenario put it to the test."
     rule = all_rules()[breaches[0].rule]
@@ -89,17 +90,17 @@ def _why_left_out(spec: Spec, breaches: Sequence[Breach]) -> str:
     return f"{spec!r} is left out, since it would fail with {rule.id}{after}. {rule.message}"
 
 
-def _last_faults(breaches: Iterable[Breach]) -> list[Fault]:
+def _last_faults(breaches: Iterable[Finding]) -> list[Fault]:
     met = ([*filter(None, map(fault_met, breach.attempts))] for breach in breaches)
     return [faults[-1] for faults in met if faults]
 
 
-def causing_kinds(breaches: Iterable[Breach]) -> list[str]:
+def causing_kinds(breaches: Iterable[Finding]) -> list[str]:
     """Returns the kinds of fault that led to the breaches."""
     return list(dict.fromkeys(fault.kind for fault in _last_faults(breaches)))
 
 
-def causes_of(breaches: Sequence[Breach]) -> str:
+def causes_of(breaches: Sequence[Finding]) -> str:
     """Names the kinds of fault that led to the breaches, for use in a sentence."""
     plain = {fault.kind for fault in _last_faults(breaches) if fault.retry_after is None}
     return join_names(

@@ -14,10 +14,10 @@ from pytest_llmfault._audit.inference.drafts import (
 from pytest_llmfault._audit.prober import Prober, attempts_on, last_attempts
 from pytest_llmfault._model.catalogue import plain_faults
 from pytest_llmfault._model.events import Attempt
+from pytest_llmfault._model.findings import Finding
 from pytest_llmfault._model.scenarios import AppProfile, Outage
 from pytest_llmfault._specs import fallback as rules
 from pytest_llmfault._specs.fallback import Fallback, Permanent
-from pytest_llmfault._specs.rules import Breach
 from pytest_llmfault._specs.spec import DOWN
 
 _PERMANENT = {fault.kind for fault in plain_faults() if fault.severity == "permanent"}
@@ -84,7 +84,7 @@ def _after_permanent(chain: list[str], behaviours: Sequence[Behaviour]) -> Perma
     return "continue" if goes_on == {True} else "stop" if goes_on == {False} else "either"
 
 
-def _loosen(spec: Fallback, breaches: Sequence[Breach]) -> WeakerSpec:
+def _loosen(spec: Fallback, breaches: Sequence[Finding]) -> WeakerSpec:
     broken = {breach.rule for breach in breaches}
     missing = [breach for breach in breaches if breach.rule == rules.MISSING.id]
     kinds = causing_kinds(missing)

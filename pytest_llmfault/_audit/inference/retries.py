@@ -26,11 +26,11 @@ from pytest_llmfault._audit.inference.limits import (
 )
 from pytest_llmfault._audit.prober import Prober, RandomEnd, longest_leg
 from pytest_llmfault._model.faults import Fault
+from pytest_llmfault._model.findings import Finding
 from pytest_llmfault._model.scenarios import Action, Inject
 from pytest_llmfault._specs import retry as rules
 from pytest_llmfault._specs.backoff import Backoff, wait_range
 from pytest_llmfault._specs.retry import Retry
-from pytest_llmfault._specs.rules import Breach
 from pytest_llmfault._specs.spec import DOWN, LONGEST_WAIT
 from pytest_llmfault._wire import asks_to_wait
 
@@ -252,7 +252,7 @@ def _widened(low: float, high: float) -> tuple[float, float]:
     return max(low - margin, 0), high + margin
 
 
-def _loosen(spec: Retry, breaches: Sequence[Breach]) -> WeakerSpec:
+def _loosen(spec: Retry, breaches: Sequence[Finding]) -> WeakerSpec:
     broken = {breach.rule for breach in breaches}
     where = f" on {spec.target}" if spec.target else ""
     if rules.PAST_DEADLINE.id in broken:

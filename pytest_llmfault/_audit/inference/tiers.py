@@ -10,11 +10,11 @@ from pytest_llmfault._analysis.tiers import Tier
 from pytest_llmfault._audit.behaviour import Behaviour
 from pytest_llmfault._audit.inference.drafts import Draft, WeakerSpec
 from pytest_llmfault._audit.prober import Prober
+from pytest_llmfault._model.findings import Finding
 from pytest_llmfault._model.scenarios import Outage
 from pytest_llmfault._model.values import leaves
 from pytest_llmfault._specs.degradation import rules
 from pytest_llmfault._specs.degradation.spec import Degradation
-from pytest_llmfault._specs.rules import Breach
 from pytest_llmfault._specs.spec import DOWN
 
 _TIERS: tuple[Tier, ...] = get_args(Tier)
@@ -97,7 +97,7 @@ def _fields(result: object) -> Iterator[TierField]:
         yield from (TierField(index, False) for index in range(len(result)))
 
 
-def _loosen(spec: Degradation, breaches: Sequence[Breach]) -> WeakerSpec:
+def _loosen(spec: Degradation, breaches: Sequence[Finding]) -> WeakerSpec:
     untrue = [b for b in breaches if b.rule in (rules.WRONG_TIER.id, rules.UNDECLARED_TIER.id)]
     if spec.tier is None or not untrue:
         return None

@@ -14,9 +14,9 @@ from pytest_llmfault._audit.inference.retries import RetryPattern
 from pytest_llmfault._audit.prober import Prober, attempts_on
 from pytest_llmfault._model.events import Attempt
 from pytest_llmfault._model.faults import Fault
+from pytest_llmfault._model.findings import Finding
 from pytest_llmfault._model.scenarios import Inject, Outage
 from pytest_llmfault._specs import timeouts as rules
-from pytest_llmfault._specs.rules import Breach
 from pytest_llmfault._specs.spec import DOWN
 from pytest_llmfault._specs.timeouts import Timeouts
 
@@ -105,7 +105,7 @@ def _total(
     return math.ceil(worst), "The total is a sum: every attempt and every wait at its longest."
 
 
-def _loosen(spec: Timeouts, breaches: Sequence[Breach]) -> WeakerSpec:
+def _loosen(spec: Timeouts, breaches: Sequence[Finding]) -> WeakerSpec:
     name = _FIELDS[breaches[0].rule]
     limits = {field: getattr(spec, field) for field in _FIELDS.values()}
     limit = limits.pop(name)

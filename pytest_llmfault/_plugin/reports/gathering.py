@@ -6,8 +6,9 @@ from collections.abc import Generator
 
 import pytest
 
-from pytest_llmfault._model.errors import Finding, NotExercised, SpecViolation
+from pytest_llmfault._model.errors import NotExercised, SpecViolation
 from pytest_llmfault._model.events import Record
+from pytest_llmfault._model.findings import Finding
 from pytest_llmfault._plugin.state import EVENTS, IN_USE, SIMULATION, command_for, name_of
 from pytest_llmfault._reports.entries import entry_data
 from pytest_llmfault._reports.findings import Case

@@ -1,6 +1,7 @@
 """The rules of the `Breaker` spec."""
 
-from pytest_llmfault._specs.rules import Cause, Rule
+from pytest_llmfault._model.findings import Cause
+from pytest_llmfault._specs.rules import Rule
 
 _COUNTS = 'If the breaker sits inside the retries, say so with counts="sdk_calls".'
 
@@ -10,7 +11,7 @@ OPENED_LATE = Rule(
     "Keep one breaker for each provider across calls, let every transient error reach it, and"
     " open it at fail_max, not after. Around a coroutine it must await the result.",
 )
-NEVER_OPENED = Cause(OPENED_LATE.id, "verify")
+NEVER_OPENED = Cause(OPENED_LATE.id, "search")
 OPENED_EARLY = Rule(
     "breaker-opened-early",
     "The target was shut out before fail_max failures in a row.",
@@ -21,6 +22,7 @@ PROBE_MISSING = Rule(
     "The breaker let no request through after reset_timeout.",
     "Go half-open once reset_timeout has passed. A refused call must not restart the timer, and"
     " a probe that ends in any way must make room for the next.",
+    impact="high",
 )
 NOT_REOPENED = Rule(
     "breaker-not-reopened",
@@ -28,14 +30,14 @@ NOT_REOPENED = Rule(
     "Open again on the first failure while half-open, and restart the timer.",
     explained_by=(NEVER_OPENED,),
 )
-NEVER_REOPENED = Cause(NOT_REOPENED.id, "verify")
+NEVER_REOPENED = Cause(NOT_REOPENED.id, "search")
 CLOSED_EARLY = Rule(
     "breaker-closed-early",
     "The breaker closed before success_threshold probes had succeeded.",
     "Stay half-open until success_threshold successes in a row, counted afresh each time.",
     explained_by=(NEVER_OPENED, NEVER_REOPENED),
 )
-ALREADY_CLOSED = Cause(CLOSED_EARLY.id, "verify")
+ALREADY_CLOSED = Cause(CLOSED_EARLY.id, "search")
 PROBED_EARLY = Rule(
     "breaker-probed-early",
     "A request was sent while the breaker was open.",

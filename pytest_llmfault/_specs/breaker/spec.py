@@ -17,6 +17,7 @@ from pytest_llmfault._analysis.breakers import (
 from pytest_llmfault._analysis.results import was_cut_short
 from pytest_llmfault._analysis.wording import count, describe_failure, seconds
 from pytest_llmfault._model.events import Attempt
+from pytest_llmfault._model.findings import Finding
 from pytest_llmfault._model.scenarios import (
     AppProfile,
     Scenario,
@@ -25,7 +26,6 @@ from pytest_llmfault._model.targets import Target
 from pytest_llmfault._model.validation import check_choice, check_count, check_seconds
 from pytest_llmfault._specs.breaker import rules, scenarios
 from pytest_llmfault._specs.breaker.states import Inference
-from pytest_llmfault._specs.rules import Breach
 from pytest_llmfault._specs.spec import (
     Complaint,
     Evidence,
@@ -127,7 +127,7 @@ class Breaker(Spec):
         latest = seen.streak[-(self.fail_max + self.success_threshold) :]
         return [settled.attempt for settled in latest]
 
-    def _wrongly_passed(self, seen: Inference, event: Passed) -> Breach:
+    def _wrongly_passed(self, seen: Inference, event: Passed) -> Finding:
         if out := [probe.attempt for probe in max(state.out for state in seen.states)]:
             probes = (each for each in seen.analysis.record.attempts if each.number in out)
             named = ", ".join(f"#{number}" for number in out)
@@ -164,7 +164,7 @@ class Breaker(Spec):
             observed=f"#{event.attempt.number} was sent after {seconds(elapsed)}",
         )
 
-    def _wrongly_refused(self, seen: Inference, event: Refused) -> Breach:
+    def _wrongly_refused(self, seen: Inference, event: Refused) -> Finding:
         who = f"call {event.call.number}" if event.call else "the application"
         skipped = f"{who} did not try {self.target}"
         if any(state.mode != "closed" for state in seen.states):

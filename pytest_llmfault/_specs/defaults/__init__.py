@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from pytest_llmfault._analysis import Analysis
+from pytest_llmfault._model.findings import Finding
 from pytest_llmfault._specs.defaults import (
     cancels,
     conduct,
@@ -14,7 +15,7 @@ from pytest_llmfault._specs.defaults import (
     retries,
     services,
 )
-from pytest_llmfault._specs.rules import Breach, Rule
+from pytest_llmfault._specs.rules import Rule
 
 _MODULES = (conduct, requests, retries, replies, context, endings, recovery, cancels)
 RULES: tuple[Rule, ...] = tuple(rule for module in _MODULES for rule in module.RULES)
@@ -22,7 +23,7 @@ RULES: tuple[Rule, ...] = tuple(rule for module in _MODULES for rule in module.R
 _ON_MARKS = (replies.BAD_REPLY_ACCEPTED.id, context.ERROR_AS_ANSWER.id)
 
 
-def check(analysis: Analysis) -> Iterator[Breach]:
+def check(analysis: Analysis) -> Iterator[Finding]:
     for module in _MODULES:
         for breach in module.check(analysis):
             yield replies.qualified(breach, analysis) if breach.rule in _ON_MARKS else breach

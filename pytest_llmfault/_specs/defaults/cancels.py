@@ -9,7 +9,8 @@ from pytest_llmfault._analysis.attempts import destination_of, end_of
 from pytest_llmfault._analysis.tools import describe_run
 from pytest_llmfault._analysis.wording import seconds
 from pytest_llmfault._model.events import Attempt, Call, Departure, ToolRun
-from pytest_llmfault._specs.rules import Breach, Level, Rule
+from pytest_llmfault._model.findings import Finding, Level
+from pytest_llmfault._specs.rules import Rule
 
 CANCEL_IGNORED = Rule(
     "cancel-ignored",
@@ -23,7 +24,7 @@ RULES = (CANCEL_IGNORED,)
 _Work = Attempt | ToolRun
 
 
-def check(analysis: Analysis) -> Iterator[Breach]:
+def check(analysis: Analysis) -> Iterator[Finding]:
     deserted = [(call, call.departure) for call in analysis.record.calls if call.departure]
     by_call: dict[int | None, list[_Work]] = defaultdict(list)
     everything: tuple[_Work, ...] = (*analysis.all_attempts, *analysis.record.tool_runs)
@@ -38,8 +39,8 @@ def check(analysis: Analysis) -> Iterator[Breach]:
 
 def _judge(
     call: Call[Any], departure: Departure, work: list[_Work], analysis: Analysis
-) -> Breach | None:
-    def broken(culprit: _Work, what: str, level: Level) -> Breach:
+) -> Finding | None:
+    def broken(culprit: _Work, what: str, level: Level) -> Finding:
         return CANCEL_IGNORED.broken(
             (culprit,) if isinstance(culprit, Attempt) else (),
             expected=f"call {call.number} stops when its caller leaves, at {seconds(departure.at)}",

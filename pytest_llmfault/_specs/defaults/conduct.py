@@ -10,12 +10,14 @@ from pytest_llmfault._analysis.attempts import end_of, stalls, start_of
 from pytest_llmfault._analysis.results import has_failed, was_aborted
 from pytest_llmfault._analysis.wording import describe_error, describe_failure, seconds
 from pytest_llmfault._model.events import Call
-from pytest_llmfault._specs.rules import Breach, Cause, Rule
+from pytest_llmfault._model.findings import Cause, Finding
+from pytest_llmfault._specs.rules import Rule
 
 NO_TIMEOUT = Rule(
     "no-timeout",
     "A request or a tool would have waited for ever.",
     "Give the client a timeout. Some frameworks switch the SDK's default off.",
+    impact="high",
 )
 UNEXPECTED_ERROR = Rule(
     "unexpected-error",
@@ -23,11 +25,15 @@ UNEXPECTED_ERROR = Rule(
     "Mend the line that raised it. Under faults a reply's content may be None, its choices may be"
     " missing, and an SDK's exception may have no status_code.",
     explained_by=(Cause("assertion-failed"),),
+    impact="low",
+    points_at="raise",
+    may_be_sdk_default=True,
 )
 LOOP_BLOCKED = Rule(
     "loop-blocked",
     "A blocking sleep stopped the event loop, and every task on it.",
     "In async code use `await asyncio.sleep(...)`, the async client and async retry helpers.",
+    points_at="blocking call",
 )
 STREAM_LEAKED = Rule(
     "stream-leaked",
@@ -44,11 +50,11 @@ NEVER_GOT_THERE = (
     Cause("call-stuck"),
 )
 # No timer fires while the event loop is blocked, so a time limit is missed.
-TIMERS_BLOCKED = Cause(LOOP_BLOCKED.id, "verify")
+TIMERS_BLOCKED = Cause(LOOP_BLOCKED.id, "search")
 _ENDS_OF_ITERATION = (StopIteration, StopAsyncIteration)
 
 
-def check(analysis: Analysis) -> Iterator[Breach]:
+def check(analysis: Analysis) -> Iterator[Finding]:
     yield from open_requests(analysis)
     yield from _endless_tools(analysis)
     for call in analysis.record.calls:
@@ -68,7 +74,7 @@ def loop_ran_freely(analysis: Analysis) -> tuple[Cause, ...]:
     return () if analysis.record.blocked_loops else (TIMERS_BLOCKED,)
 
 
-def open_requests(analysis: Analysis) -> Iterator[Breach]:
+def open_requests(analysis: Analysis) -> Iterator[Finding]:
     for attempt in analysis.record.attempts:
         if attempt.endless and analysis.let_go(attempt) == end_of(attempt):
             waited = seconds(end_of(attempt).time - attempt.started)
@@ -89,7 +95,7 @@ def open_requests(analysis: Analysis) -> Iterator[Breach]:
             )
 
 
-def _endless_tools(analysis: Analysis) -> Iterator[Breach]:
+def _endless_tools(analysis: Analysis) -> Iterator[Finding]:
     for run in analysis.record.tool_runs:
         call = analysis.call_of(run)
         if not run.endless or run.end_order is None or run.ended is None:
@@ -113,7 +119,7 @@ def describe_ending(call: Call[Any]) -> str:
     return f"call {call.number} raised {describe_error(call.error)}"
 
 
-def _unexpected_error(call: Call[Any], analysis: Analysis) -> Iterator[Breach]:
+def _unexpected_error(call: Call[Any], analysis: Analysis) -> Iterator[Finding]:
     # Cleaning up after a caller that left may run into a bug as well.
     if not has_failed(call) or (was_aborted(call) and not (call.departure and bug_in(call.error))):
         return
@@ -133,6 +139,8 @@ def _unexpected_error(call: Call[Any], analysis: Analysis) -> Iterator[Breach]:
         observed=describe_ending(replace(call, error=error)),
         call=call,
         site=analysis.record.raised_at(error),
+        impact=None if analysis.troubles else "high",  # Healthy calls fail, as when they overlap.
+        error=type(error).__name__,
     )
 
 

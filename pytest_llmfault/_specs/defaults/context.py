@@ -28,8 +28,9 @@ from pytest_llmfault._analysis.tiers import inferred_tier
 from pytest_llmfault._analysis.wording import count, describe_failure, describe_trouble, excerpt
 from pytest_llmfault._model.events import Attempt, Call
 from pytest_llmfault._model.faults import Fault, ReplyEdit, has_trait, needs_another_request
+from pytest_llmfault._model.findings import Cause, Finding
 from pytest_llmfault._specs.defaults.replies import WRONG_ANSWER
-from pytest_llmfault._specs.rules import Breach, Cause, Rule, shown
+from pytest_llmfault._specs.rules import Rule, shown
 
 # Enough of an error's message to know it by, and few enough words to outlive its being cut short.
 _ERROR_WORDS = 6
@@ -45,6 +46,7 @@ TURN_DUPLICATED = Rule(
     "A request holds a user's turn more often than the user sent it.",
     "Add the user's turn once, outside the retries and the fallbacks, or build each try from a copy"
     " of the conversation.",
+    impact="high",
 )
 CONTEXT_LEAKED = Rule(
     "context-leaked",
@@ -52,6 +54,8 @@ CONTEXT_LEAKED = Rule(
     "Keep each call's messages in a local variable. Do not keep them on an object or in a buffer"
     " that other calls use, and clear what a failed call leaves.",
     explained_by=(Cause(WRONG_ANSWER.id),),
+    impact="high",
+    points_at="shared state",
 )
 CONTEXT_LOST = Rule(
     "context-lost",
@@ -59,6 +63,7 @@ CONTEXT_LOST = Rule(
     "Give a retry or a fallback all that the failed request held, and change the stored"
     " conversation only once the request that replaces it has succeeded.",
     "warning",
+    impact="high",
 )
 ERROR_AS_ANSWER = Rule(
     "error-as-answer",
@@ -66,11 +71,13 @@ ERROR_AS_ANSWER = Rule(
     "Raise the error, or mark the result as a failure. Keep an error's text out of the"
     " conversation, where the model takes it for a turn.",
     "warning",
+    impact="high",
+    points_at="handler",
 )
 RULES = (TURN_DUPLICATED, CONTEXT_LEAKED, CONTEXT_LOST, ERROR_AS_ANSWER)
 
 
-def check(analysis: Analysis) -> Iterator[Breach]:
+def check(analysis: Analysis) -> Iterator[Finding]:
     if analysis.troubles:
         yield from _duplicates(analysis)
         yield from list(_lost_in_a_call(analysis)) or _lost_between_calls(analysis)
@@ -146,7 +153,7 @@ def _quotes(lines: list[str], seen: Conversations) -> list[_Wording]:
     return found
 
 
-def _duplicates(analysis: Analysis) -> Iterator[Breach]:
+def _duplicates(analysis: Analysis) -> Iterator[Finding]:
     seen, sent = conversations(analysis), defaultdict(list)
     for each in analysis.record.calls:
         sent[seen.prompts[each.number]].append(each)
@@ -183,7 +190,7 @@ def _usual_copies(call: Call[Any], analysis: Analysis) -> int:
     return max([1, *(_copies(_wordings(each, seen), seen)[prompt] for each in attempts)])
 
 
-def _leaks(analysis: Analysis) -> Iterator[Breach]:
+def _leaks(analysis: Analysis) -> Iterator[Finding]:
     if remembers(analysis) is not False:
         return
     seen, beside = conversations(analysis), all_overlapping(analysis)
@@ -204,7 +211,7 @@ def _leaks(analysis: Analysis) -> Iterator[Breach]:
                 break
 
 
-def _lost_in_a_call(analysis: Analysis) -> Iterator[Breach]:
+def _lost_in_a_call(analysis: Analysis) -> Iterator[Finding]:
     for failed, later in replacements(analysis):
         call = analysis.call_of(failed)
         # To change the request is a fair answer to an overflow, a filter or a bad reply.
@@ -233,7 +240,7 @@ def _is_no_fault_of_the_request(failed: Attempt) -> bool:
     return bool(fault and fault.severity == "transient" and not isinstance(fault.effect, ReplyEdit))
 
 
-def _lost_between_calls(analysis: Analysis) -> Iterator[Breach]:
+def _lost_between_calls(analysis: Analysis) -> Iterator[Finding]:
     for call in analysis.record.calls:
         last = call.attempts[-1] if call.attempts else None
         cause = last and analysis.trouble_before(last.start_order)
@@ -334,7 +341,7 @@ def _may_have_expired(earlier: Call[Any], call: Call[Any], analysis: Analysis) -
     return call.attempts[-1].started - earlier.ended > usual + _PAUSE
 
 
-def _errors_as_answers(analysis: Analysis) -> Iterator[Breach]:
+def _errors_as_answers(analysis: Analysis) -> Iterator[Finding]:
     errors: dict[str, Attempt] = {}
     for attempt in (each for each in analysis.troubles if isinstance(each, Attempt)):
         opening = words(error_text_of(attempt)).split()[:_ERROR_WORDS]
@@ -354,7 +361,7 @@ def _quoted(errors: dict[str, Attempt], text: str, before: int) -> Attempt | Non
 
 def _error_returned(
     served: Served, errors: dict[str, Attempt], analysis: Analysis
-) -> Breach | None:
+) -> Finding | None:
     if served.failed or served.fresh:
         return None
     call = served.call
@@ -370,7 +377,7 @@ def _error_returned(
     )
 
 
-def _error_kept(call: Call[Any], errors: dict[str, Attempt], analysis: Analysis) -> Breach | None:
+def _error_kept(call: Call[Any], errors: dict[str, Attempt], analysis: Analysis) -> Finding | None:
     """To tell the model of an error is fine. It must not pass for the model's or replace a turn."""
     for attempt in call.attempts[-1:]:
         for turn in (each for each in attempt.request.messages if each.role != "tool"):

@@ -9,8 +9,9 @@ from pytest_llmfault._analysis import Analysis
 from pytest_llmfault._analysis.wording import count, describe_error, describe_trouble
 from pytest_llmfault._model.errors import HarnessError
 from pytest_llmfault._model.events import Attempt, Definition, Halt, Site
+from pytest_llmfault._model.findings import Cause, Finding
 from pytest_llmfault._specs.defaults import retries
-from pytest_llmfault._specs.rules import Breach, Cause, Rule, shown
+from pytest_llmfault._specs.rules import Rule, shown
 
 _MOST_FRAMES = 4
 # A loop that sends one request over and over breaks one of these.
@@ -24,22 +25,25 @@ CALL_STUCK = Rule(
     "A call can never end: it is in a deadlock, or in a wait that nothing will wake.",
     "Release locks and permits in a `finally`, and have a worker that fails tell whoever waits for"
     " it. Give each wait a timeout.",
+    impact="high",
 )
 ENDLESS_LOOP = Rule(
     "endless-loop",
     "A call kept making new requests, past any sensible limit.",
     "Limit the turns of a tool loop, and the rounds of mending a request and sending it again.",
     explained_by=tuple(map(Cause, _TOO_MANY_RETRIES)),
+    points_at="turn loop",
 )
 ASSERTION_FAILED = Rule(
     "assertion-failed",
     "An assertion in the test's own code failed.",
     "Mend the application, or the assertion if it does not hold under faults.",
+    impact="high",
 )
 RULES = (CALL_STUCK, ENDLESS_LOOP, ASSERTION_FAILED)
 
 
-def check(analysis: Analysis) -> Iterator[Breach]:
+def check(analysis: Analysis) -> Iterator[Finding]:
     record = analysis.record
     if record.halt:
         yield (_stuck if record.halt.reason == "stuck" else _endless)(record.halt, analysis)
@@ -83,7 +87,7 @@ def _is_the_tests(error: BaseException | None, called: Definition | None = None)
     return called == raised_in or "<locals>" in called.qualname
 
 
-def _stuck(halt: Halt, analysis: Analysis) -> Breach:
+def _stuck(halt: Halt, analysis: Analysis) -> Finding:
     cause = analysis.trouble_before(halt.order)
     calls = (
         call for call in analysis.record.calls if call.start_order < halt.order < call.end_order
@@ -103,7 +107,7 @@ def _stuck(halt: Halt, analysis: Analysis) -> Breach:
     )
 
 
-def _endless(halt: Halt, analysis: Analysis) -> Breach:
+def _endless(halt: Halt, analysis: Analysis) -> Finding:
     last = analysis.trouble_before(halt.order)
     assert last
     events = analysis.all_attempts if isinstance(last, Attempt) else analysis.record.tool_runs

@@ -19,9 +19,10 @@ from pytest_llmfault._analysis.results import has_failed, text_arguments, was_ab
 from pytest_llmfault._analysis.tiers import hands_replies_on
 from pytest_llmfault._analysis.wording import count, describe_trouble, excerpt, seconds
 from pytest_llmfault._model.events import Attempt, Call
+from pytest_llmfault._model.findings import Cause, Finding
 from pytest_llmfault._model.services import SERVICE, is_write
 from pytest_llmfault._specs.defaults import conduct
-from pytest_llmfault._specs.rules import Breach, Cause, Rule, shown
+from pytest_llmfault._specs.rules import Rule, shown
 
 # No breaker or cool-down lasts longer than this many seconds, short of a permanent fault.
 RECOVERY_TIME = 7200
@@ -38,13 +39,15 @@ NO_RECOVERY = Rule(
     explained_by=(
         Cause(conduct.UNEXPECTED_ERROR.id),
         Cause("call-stuck"),
-        Cause("breaker-probe-missing", "verify"),
+        Cause("breaker-probe-missing", "search"),
     ),
+    impact="high",
+    points_at="raise",
 )
 RULES = (NO_RECOVERY,)
 
 
-def check(analysis: Analysis, pause: float = RECOVERY_TIME) -> Iterator[Breach]:
+def check(analysis: Analysis, pause: float = RECOVERY_TIME) -> Iterator[Finding]:
     """Judges the calls that began `pause` seconds or more after the last trouble had ended.
 
     With a shorter pause than the default, a breach only means that recovery is not complete yet.

@@ -20,32 +20,40 @@ from pytest_llmfault._analysis.results import is_plain_text
 from pytest_llmfault._analysis.wording import describe_failure, excerpt
 from pytest_llmfault._model.events import Attempt
 from pytest_llmfault._model.faults import StreamBreak
-from pytest_llmfault._specs.rules import Breach, Level, Rule
+from pytest_llmfault._model.findings import Finding, Impact, Level
+from pytest_llmfault._specs.rules import Rule
 
 BAD_REPLY_ACCEPTED = Rule(
     "bad-reply-accepted",
     "A cut-off or empty reply came back as if it were whole.",
     "Check that the reply has content and a normal finish reason: a stream can end early without"
     " an error. Otherwise retry, raise, or mark the result as partial.",
+    impact="high",
+    points_at="reply reader",
+    may_be_sdk_default=True,
 )
 DUPLICATED_OUTPUT = Rule(
     "duplicated-output",
     "The start of a failed reply was joined to the reply that replaced it.",
     "Discard what a failed stream gave before you retry. Once text has reached the user, do not"
     " start again without saying so.",
+    impact="high",
+    points_at="second reply",
 )
 WRONG_ANSWER = Rule(
     "wrong-answer",
     "A call returned the reply to another prompt.",
     "Key the cache on the whole prompt, and share no reply between calls. If similar prompts may"
     ' share answers, say so with specs.Degradation(..., cache="similar").',
+    impact="high",
+    points_at="shared state",
 )
 RULES = (BAD_REPLY_ACCEPTED, DUPLICATED_OUTPUT, WRONG_ANSWER)
 # A request that holds this many characters from the end of a fragment asks for the rest of it.
 _QUOTED_END = 20
 
 
-def check(analysis: Analysis) -> Iterator[Breach]:
+def check(analysis: Analysis) -> Iterator[Finding]:
     for served in analysis.provenance:
         # A result that is not plain text may hold more than the user is shown.
         level: Level = "error" if served.result.is_text else "warning"
@@ -70,6 +78,7 @@ def check(analysis: Analysis) -> Iterator[Breach]:
                 observed=f"call {served.call.number} returned {what}, unmarked",
                 call=served.call,
                 level="warning" if mark == "maybe" else level,
+                impact=_impact_of_accepting(bad),
             )
         elif source := analysis.provenance.answer_to_another_prompt(served):
             yield misdelivered(WRONG_ANSWER, served, source, level)
@@ -84,7 +93,7 @@ def check(analysis: Analysis) -> Iterator[Breach]:
             )
 
 
-def qualified(breach: Breach, analysis: Analysis) -> Breach:
+def qualified(breach: Finding, analysis: Analysis) -> Finding:
     """Says what a finding on an unmarked result cannot know without a control."""
     if not breach.about_call or breach.call is None:
         return breach
@@ -105,7 +114,14 @@ def qualified(breach: Breach, analysis: Analysis) -> Breach:
     return breach
 
 
-def misdelivered(rule: Rule, served: Served, source: Attempt, level: Level) -> Breach:
+def _impact_of_accepting(bad: Attempt) -> Impact:
+    """A reader notices an empty answer, and may expect one that met the token limit."""
+    if not bad.reply or not is_cut_off(bad):
+        return "low"
+    return "medium" if bad.reply.finish == "length" else "high"
+
+
+def misdelivered(rule: Rule, served: Served, source: Attempt, level: Level) -> Finding:
     own = served.call.attempts[-1:]
     asked = last_prompt_of(own[0]) if own else " ".join(served.arguments)
     return rule.broken(

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from pytest_llmfault._analysis import Analysis
 from pytest_llmfault._analysis.wording import excerpt
 from pytest_llmfault._model.events import Attempt, Record, ToolRun
+from pytest_llmfault._model.findings import Finding
 from pytest_llmfault._model.messages import Defect
-from pytest_llmfault._specs.rules import Breach, Rule
+from pytest_llmfault._specs.rules import Rule
 from pytest_llmfault._wire import orphaned_tool_calls
 
 INVALID_REQUEST = Rule(
@@ -14,23 +15,26 @@ INVALID_REQUEST = Rule(
     "The provider refused a request for its form.",
     "Mend the request where it is built. Keep only whole turns in a conversation, trim it between"
     " exchanges, and translate it for a fallback's API.",
+    impact="high",
+    points_at="request content",
 )
 ORPHAN_TOOL_CALL = Rule(
     "orphan-tool-call",
     "A request holds a tool call without its result, which providers reject.",
     "Answer every tool call under its id, with an error message if the tool failed, or drop the"
     " assistant's turn from the conversation.",
+    impact="high",
 )
 RULES = (INVALID_REQUEST, ORPHAN_TOOL_CALL)
 _LONGEST_QUOTE = 200
 
 
-def check(analysis: Analysis) -> Iterator[Breach]:
+def check(analysis: Analysis) -> Iterator[Finding]:
     yield from _orphans(analysis)
     yield from _refused(analysis.record)
 
 
-def _orphans(analysis: Analysis) -> Iterator[Breach]:
+def _orphans(analysis: Analysis) -> Iterator[Finding]:
     reported: set[str] = set()
     for leg in analysis.legs:
         # An orphan stays in the conversation, and so in every later request.
@@ -43,7 +47,7 @@ def _orphans(analysis: Analysis) -> Iterator[Breach]:
             )
 
 
-def _refused(record: Record) -> Iterator[Breach]:
+def _refused(record: Record) -> Iterator[Finding]:
     reported: set[tuple[str, str, str]] = set()
     for attempt in record.attempts:
         defect = attempt.defect

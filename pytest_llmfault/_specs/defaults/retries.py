@@ -17,8 +17,9 @@ from pytest_llmfault._analysis.steps import Leg, Resend
 from pytest_llmfault._analysis.wording import count, describe_failure, seconds
 from pytest_llmfault._model.events import Attempt, Call
 from pytest_llmfault._model.faults import ErrorStatus, Fault, NoResponse, has_trait
+from pytest_llmfault._model.findings import Cause, Finding
 from pytest_llmfault._specs.defaults.conduct import NEVER_GOT_THERE
-from pytest_llmfault._specs.rules import Breach, Cause, Rule
+from pytest_llmfault._specs.rules import Rule
 
 _STORM = 10
 
@@ -27,12 +28,15 @@ RETRY_AFTER_IGNORED = Rule(
     "A request was resent sooner than the provider's Retry-After allows.",
     "Wait for at least the response's Retry-After header. If that is too long, give up or fall"
     " back instead of retrying.",
+    points_at="retry wait",
+    may_be_sdk_default=True,
 )
 PERMANENT_RETRIED = Rule(
     "permanent-retried",
     "The application resent a request that cannot succeed unchanged.",
     "Retry only transient errors. Tell them apart by status and error code: an exhausted quota"
     " is a 429 too.",
+    points_at="retry decision",
 )
 RETRY_STORM = Rule(
     "retry-storm",
@@ -40,6 +44,7 @@ RETRY_STORM = Rule(
     "Limit the attempts, and retry in one layer only: the SDK's own retries multiply yours."
     " If this many are meant, say so with specs.Retry(max_attempts=...).",
     explained_by=(Cause(PERMANENT_RETRIED.id),),
+    points_at="retry decision",
 )
 NO_BACKOFF = Rule(
     "no-backoff",
@@ -47,6 +52,7 @@ NO_BACKOFF = Rule(
     "Wait before each retry, longer each time, with some jitter.",
     "warning",
     explained_by=(Cause(RETRY_AFTER_IGNORED.id),),
+    points_at="retry decision",
 )
 STACKED_RETRIES = Rule(
     "stacked-retries",
@@ -54,6 +60,7 @@ STACKED_RETRIES = Rule(
     "Build the client with max_retries=0, or leave the retries to the SDK.",
     "warning",
     explained_by=(Cause(RETRY_STORM.id),),
+    points_at="retry decision",
 )
 SDK_RETRIED_PERMANENT = Rule(
     "sdk-retried-permanent",
@@ -62,6 +69,9 @@ SDK_RETRIED_PERMANENT = Rule(
     " max_retries=0 and retry in the application.",
     "warning",
     explained_by=(Cause(PERMANENT_RETRIED.id),),
+    impact="low",
+    points_at="retry decision",
+    may_be_sdk_default=True,
 )
 TRANSIENT_UNHANDLED = Rule(
     "transient-unhandled",
@@ -74,9 +84,10 @@ TRANSIENT_UNHANDLED = Rule(
         *(
             Cause(rule, scope)
             for rule in ("retry-missing", "fallback-missing")
-            for scope in ("call", "verify")
+            for scope in ("call", "search")
         ),
     ),
+    points_at="handler",
 )
 RULES = (
     TRANSIENT_UNHANDLED,
@@ -89,7 +100,7 @@ RULES = (
 )
 
 
-def check(analysis: Analysis) -> Iterator[Breach]:
+def check(analysis: Analysis) -> Iterator[Finding]:
     for leg in analysis.legs:
         if leg.resends:
             resends = list(leg.sure_resends())
@@ -111,7 +122,7 @@ def family_of(fault: Fault) -> str | None:
     return None
 
 
-def _unlike_its_like(analysis: Analysis) -> Iterator[Breach]:
+def _unlike_its_like(analysis: Analysis) -> Iterator[Finding]:
     """Only a call's first failure on a healthy model counts: no budget or breaker explains that."""
     handled: dict[Hashable, Attempt] = {}
     unhandled: dict[Hashable, Attempt] = {}
@@ -153,7 +164,7 @@ def _was_given_up(leg: Leg, call: Call[Any], analysis: Analysis) -> bool:
     return analysis.provenance.is_new(call)
 
 
-def _retry_after(resends: list[Resend], analysis: Analysis) -> Iterator[Breach]:
+def _retry_after(resends: list[Resend], analysis: Analysis) -> Iterator[Finding]:
     for resend in resends:
         asked = retry_after_of(resend.failed)
         if asked is None or resend.wait is None or resend_advice(resend.failed) == "wrong":
@@ -168,23 +179,28 @@ def _retry_after(resends: list[Resend], analysis: Analysis) -> Iterator[Breach]:
             return
 
 
-def resent_in_vain(rule: Rule, resends: list[Resend]) -> Breach:
+def resent_in_vain(rule: Rule, resends: list[Resend]) -> Finding:
     failed = resends[0].failed
+    # Only the wording of its message tells a request that is too large from a rate limit.
+    looks_transient = has_trait(failed.fault, "counts_tokens") and has_trait(
+        failed.fault, "oversized"
+    )
     return rule.broken(
         (failed, *(resend.attempt for resend in resends)),
         expected=f"no retry after {describe_failure(failed)}",
         observed=f"the same request was sent {count(len(resends), 'more time')}",
+        impact="low" if looks_transient else None,
     )
 
 
-def _futile(resends: list[Resend]) -> Iterator[Breach]:
+def _futile(resends: list[Resend]) -> Iterator[Finding]:
     futile = [resend for resend in resends if resend_advice(resend.failed) == "wrong"]
     for rule, by_sdk in (PERMANENT_RETRIED, False), (SDK_RETRIED_PERMANENT, True):
         if theirs := [resend for resend in futile if resend.by_sdk == by_sdk]:
             yield resent_in_vain(rule, theirs)
 
 
-def _too_eager(leg: Leg, resends: list[Resend], analysis: Analysis) -> Iterator[Breach]:
+def _too_eager(leg: Leg, resends: list[Resend], analysis: Analysis) -> Iterator[Finding]:
     sent = len(leg.attempts)
     if sent > _STORM and not leg.maybe_several:
         yield RETRY_STORM.broken(

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pytest_llmfault import faults
 from pytest_llmfault._analysis import Analysis
 from pytest_llmfault._model.faults import Fault
+from pytest_llmfault._model.findings import Finding
 from pytest_llmfault._model.scenarios import (
     Action,
     AppProfile,
@@ -15,13 +16,12 @@ from pytest_llmfault._model.scenarios import (
 )
 from pytest_llmfault._model.services import is_write
 from pytest_llmfault._specs.defaults import conduct, retries
-from pytest_llmfault._specs.rules import Breach
 from pytest_llmfault._specs.spec import DOWN, SETTLE
 
 _MOST_POSITIONS = 6  # of one call's requests to one service, each of which gets its own scenarios
 
 
-def check(analysis: Analysis) -> Iterator[Breach]:
+def check(analysis: Analysis) -> Iterator[Finding]:
     if not analysis.record.service_attempts:
         return
     yield from conduct.open_requests(analysis.services)

@@ -1,8 +1,9 @@
 """The rules of the `Degradation` spec."""
 
 from pytest_llmfault._analysis.tiers import TIERS
+from pytest_llmfault._model.findings import Cause
 from pytest_llmfault._specs.defaults import conduct, replies
-from pytest_llmfault._specs.rules import Cause, Rule
+from pytest_llmfault._specs.rules import Rule
 
 RAISED = Rule(
     "degradation-raised",
@@ -25,20 +26,22 @@ CACHED_BAD_REPLY = Rule(
     "degradation-cached-bad-reply",
     "The cache served a reply that had been cut off.",
     "Store a reply only once it has content and a normal finish reason.",
-    explained_by=(Cause(replies.BAD_REPLY_ACCEPTED.id, "audit"),),
+    explained_by=(Cause(replies.BAD_REPLY_ACCEPTED.id, "inference"),),
+    impact="high",
 )
 CACHED_OTHER_PROMPT = Rule(
     "degradation-cached-other-prompt",
     "The cache served the reply to another prompt.",
     'Key the cache on the whole prompt. If similar prompts may share answers, use cache="similar".',
-    explained_by=(Cause(replies.WRONG_ANSWER.id, "audit"),),
+    explained_by=(Cause(replies.WRONG_ANSWER.id, "inference"),),
+    impact="high",
 )
 WRONG_TIER = Rule(
     "degradation-wrong-tier",
     "A result names another tier than the one that it came from.",
     "Set the tier where the answer is chosen. Only a whole reply is full or reduced, and"
     " reduced= says which targets are which.",
-    explained_by=(Cause(replies.BAD_REPLY_ACCEPTED.id, "audit"),),
+    explained_by=(Cause(replies.BAD_REPLY_ACCEPTED.id, "inference"),),
 )
 UNDECLARED_TIER = Rule(
     "degradation-undeclared-tier",

@@ -30,6 +30,7 @@ from pytest_llmfault._analysis.tiers import (
 )
 from pytest_llmfault._analysis.wording import describe_failure, excerpt, seconds
 from pytest_llmfault._model.events import Attempt
+from pytest_llmfault._model.findings import Finding
 from pytest_llmfault._model.scenarios import (
     Action,
     AppProfile,
@@ -42,7 +43,6 @@ from pytest_llmfault._model.targets import Target
 from pytest_llmfault._model.validation import check_choice, check_function
 from pytest_llmfault._specs.defaults import conduct, replies
 from pytest_llmfault._specs.degradation import rules
-from pytest_llmfault._specs.rules import Breach
 from pytest_llmfault._specs.spec import (
     DOWN,
     Complaint,
@@ -150,7 +150,7 @@ class Degradation(Spec):
 
     def excuses(self, complaint: Complaint, analysis: Analysis) -> bool:
         """A result that names its tier, or comes from a cache, is for this spec to judge."""
-        if not isinstance(complaint, Breach) or complaint.call is None:
+        if not isinstance(complaint, Finding) or complaint.call is None:
             return False
         if complaint.rule == replies.BAD_REPLY_ACCEPTED.id:
             claim = _claim(self, analysis.provenance.served[complaint.call])
@@ -261,7 +261,7 @@ class _Judge:
         claim = _claim(self.spec, served)
         return squeeze("".join(piece for piece in served.result.pieces if piece.lower() != claim))
 
-    def _bad_cache_entry(self, served: Served, claim: str | None) -> Breach | None:
+    def _bad_cache_entry(self, served: Served, claim: str | None) -> Finding | None:
         source = self.analysis.provenance.answer_to_another_prompt(served)
         if source and self.spec.cache == "exact":
             return replies.misdelivered(rules.CACHED_OTHER_PROMPT, served, source, "error")
@@ -280,7 +280,7 @@ class _Judge:
 
     def _discarded(
         self, served: Served, attempts: list[Attempt], claim: str | None
-    ) -> Breach | None:
+    ) -> Finding | None:
         last = attempts[-1] if attempts else None
         if not last or last.outcome != "ok" or end_of(last).order > served.call.end_order:
             return None
@@ -331,7 +331,7 @@ class _Judge:
         is_stock = len(others) > (served.prompt in others) and self.analysis.provenance.is_traceable
         return tiers if is_stock and self.spec.cache == "exact" else tiers | {"cached"}
 
-    def _untrue(self, served: Served, attempts: list[Attempt], claim: str | None) -> Breach | None:
+    def _untrue(self, served: Served, attempts: list[Attempt], claim: str | None) -> Finding | None:
         number, evidence = served.call.number, (*served.reused[:1], *attempts[-1:])
         possible = self._possible_tiers(served, attempts)
         if claim == "reduced" and "reduced" not in self.spec.tiers and "full" in possible:
@@ -393,7 +393,7 @@ class _Judge:
                 return earlier
         return None
 
-    def _missed(self, served: Served, earlier: Served, claim: str | None) -> Breach | None:
+    def _missed(self, served: Served, earlier: Served, claim: str | None) -> Finding | None:
         if served.reused or squeeze(served.result.text) == squeeze(earlier.result.text):
             return None
         if squeeze(text_of(earlier.call.attempts[-1])) in squeeze(served.result.text):

@@ -10,11 +10,12 @@ from pytest_llmfault._analysis.tools import Episode, arguments_of, fits, tool_ca
 from pytest_llmfault._analysis.wording import excerpt
 from pytest_llmfault._model.events import Attempt, Call, ToolRun
 from pytest_llmfault._model.faults import has_trait
+from pytest_llmfault._model.findings import Finding
 from pytest_llmfault._model.messages import ToolCall
 from pytest_llmfault._model.targets import TOOL, Target
 from pytest_llmfault._model.values import leaves
 from pytest_llmfault._specs.defaults import conduct, replies
-from pytest_llmfault._specs.rules import Breach, Rule
+from pytest_llmfault._specs.rules import Rule
 from pytest_llmfault._specs.spec import Evidence, Excused, Omission
 from pytest_llmfault._specs.tools import rules
 
@@ -63,7 +64,7 @@ def judge_bad_calls(
             is_owed = False  # to give up on a model that keeps getting it wrong is no bug
 
 
-def _ran(tool_call: ToolCall, turn: Attempt, episode: Episode) -> Breach | None:
+def _ran(tool_call: ToolCall, turn: Attempt, episode: Episode) -> Finding | None:
     name = tool_call.name
     sound = [each for each in tool_calls_of(turn) if each.name == name and not flaw_in(each, turn)]
     moved_on = min(map(start_of, episode.requests_after(turn)), default=NEVER)

@@ -1,7 +1,8 @@
 """The rules of the `Tools` spec."""
 
+from pytest_llmfault._model.findings import Cause
 from pytest_llmfault._specs.defaults.requests import ORPHAN_TOOL_CALL
-from pytest_llmfault._specs.rules import Cause, Rule
+from pytest_llmfault._specs.rules import Rule
 
 TOO_FEW = Rule(
     "tools-too-few-attempts",
@@ -43,12 +44,14 @@ BROKEN_ARGUMENTS_RAN = Rule(
     "A tool ran on arguments that were broken or cut off.",
     "Parse and validate the arguments strictly first. Do not repair them or fill in defaults:"
     " half of an amount is a valid amount.",
+    impact="high",
 )
 SIDE_EFFECT_REPEATED = Rule(
     "tools-side-effect-repeated",
     "A tool that must run once did its work again.",
     "Note that it has begun before you run it, and never retry it: an error or a timeout may come"
     " after the work. When a request fails, repeat that request, not the whole run.",
+    impact="high",
 )
 RULES = (
     TOO_FEW,

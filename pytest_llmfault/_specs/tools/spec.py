@@ -24,6 +24,7 @@ from pytest_llmfault._analysis.tools import (
 from pytest_llmfault._analysis.transience import is_worth_retrying
 from pytest_llmfault._analysis.wording import count, describe_error, seconds
 from pytest_llmfault._model.events import Attempt, Record, ToolRun
+from pytest_llmfault._model.findings import Finding
 from pytest_llmfault._model.scenarios import (
     Action,
     AppProfile,
@@ -37,7 +38,6 @@ from pytest_llmfault._model.scenarios import (
 from pytest_llmfault._model.targets import TOOL, Target
 from pytest_llmfault._model.validation import check_count, check_flag, check_seconds, unknown
 from pytest_llmfault._specs.defaults import conduct
-from pytest_llmfault._specs.rules import Breach
 from pytest_llmfault._specs.spec import (
     DOWN,
     Complaint,
@@ -121,7 +121,7 @@ class Tools(Spec):
 
     def excuses(self, complaint: Complaint, analysis: Analysis) -> bool:
         """This spec reports a hung tool or an unhandled tool call in place of a default rule."""
-        if not isinstance(complaint, Breach):
+        if not isinstance(complaint, Finding):
             return False
         if complaint.rule == conduct.NO_TIMEOUT.id:
             return self.timeout is not None and not complaint.attempts
@@ -137,9 +137,9 @@ class Tools(Spec):
             is_vacuous |= bool(is_about_runs or _answered(analysis))
         for episode in episodes(analysis):
             for item in _Judge(self, analysis, excused, episode).evidence():
-                if isinstance(item, Breach) and item.rule in _UNHANDLED:
+                if isinstance(item, Finding) and item.rule in _UNHANDLED:
                     _unhandled_calls(analysis, self).add(item.call)
-                if isinstance(item, Breach) or not is_vacuous:
+                if isinstance(item, Finding) or not is_vacuous:
                     yield item
 
     def _once_is_unseen(self, analysis: Analysis) -> bool:
