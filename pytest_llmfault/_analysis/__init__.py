@@ -26,7 +26,6 @@ from pytest_llmfault._analysis.provenance import Provenance, Served, quotes
 from pytest_llmfault._analysis.steps import Leg, Resend, Step, find_legs, find_steps
 from pytest_llmfault._model.events import Attempt, Call, Record, ToolRun
 from pytest_llmfault._model.targets import Target
-from pytest_llmfault._model.values import leaves
 
 # A batch may lose thousands of requests, and a few of them suffice to show a sibling.
 _MOST_SIBLINGS = 8
@@ -118,7 +117,8 @@ class Analysis:
         if not has_other_ids(earlier, later):
             return self.control.sends_once(later, call)
         # An id that the caller gave names a record. It was not made for one try.
-        given = {str(leaf.value) for leaf in leaves((call.args, call.kwargs))} if call else set()
+        inputs = call.inputs.values() if call else ()
+        given = {str(leaf.value) for each in inputs for leaf in each.leaves}
         if given.intersection(stamps_of(later)).difference(stamps_of(earlier)):
             return False
         return self.control.sends_once(later, call, whatever_its_ids=True)
@@ -229,11 +229,11 @@ class Analysis:
             return last.call is not None  # its call is still running
         if call.departure:
             return True
-        if call.error is None:
+        if call.raised is None:
             return False
         # One task's exception ends its siblings, in the middle of their waits.
         lost = self._lost_legs.get(call.number, [])
-        return not isinstance(call.error, Exception) or any(
+        return not call.raised.is_a(Exception) or any(
             other.topic != leg.topic and other.last.actor != last.actor
             for other in lost[:_MOST_SIBLINGS]
         )

@@ -8,14 +8,14 @@ from pytest_llmfault._analysis import Analysis
 from pytest_llmfault._analysis.attempts import text_of, unstamped
 from pytest_llmfault._analysis.provenance import Served, squeeze
 from pytest_llmfault._model.markers import find_markers
-from pytest_llmfault._model.values import Leaf, Member, Vector
+from pytest_llmfault._model.values import ClassName, Leaf, Member, Vector
 
 Mark = Literal["marked", "maybe", "unmarked"]
 
 
 def is_readable(served: Served, analysis: Analysis) -> bool:
     """Whether it is known where the result holds its reply. Only a control or `answer=` can say."""
-    is_plain = served.result.is_text or served.call.value is None
+    is_plain = served.result.is_text or served.call.snapshot.is_none
     return is_plain or bool(analysis.samples(served.call))
 
 
@@ -38,7 +38,7 @@ def mark_of(served: Served, analysis: Analysis) -> Mark:
 def _without_control(served: Served) -> Mark:
     """Goes by the types of the values, since nothing shows what they are in a healthy call."""
     values = [leaf.value for leaf in served.call.snapshot.leaves]
-    if any(isinstance(value, type) and issubclass(value, BaseException) for value in values):
+    if any(isinstance(value, ClassName) and value.is_exception for value in values):
         return "marked"
     if not served.result.is_text:
         return "unmarked"  # as far as can be told of a result that is not readable
@@ -108,7 +108,7 @@ def text_in(served: Served, analysis: Analysis) -> list[object] | None:
 
     None if the control's results hold no reply either.
     """
-    if served.result.is_text or served.call.value is None:
+    if served.result.is_text or served.call.snapshot.is_none:
         return list(served.result.pieces)
     leaves = served.call.snapshot.leaves
     if samples := analysis.samples(served.call):

@@ -141,7 +141,7 @@ def _is_clean(attempt: Attempt) -> bool:
 def _tier(served: Served, analysis: Analysis, tier: Callable[[Any], object] | None) -> str:
     if tier is None or served.failed:
         return inferred_tier(served, analysis)
-    return label_of(tier(served.call.returned), TIERS)
+    return label_of(served.call.snapshot.read(tier), TIERS)
 
 
 def _share(flags: Sequence[bool]) -> float:

@@ -1,12 +1,11 @@
 """What a call's caller got."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection
 from dataclasses import dataclass
-from enum import Enum
 from typing import Any
 
-from pytest_llmfault._model.events import Call
-from pytest_llmfault._model.values import Leaf, leaves
+from pytest_llmfault._model.events import Call, Raised
+from pytest_llmfault._model.snapshots import Reader, Snapshot
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,55 +19,59 @@ class Result:
 
 
 def has_failed(call: Call[Any]) -> bool:
-    return call.error is not None or (call.snapshot.status or 0) >= 400
+    return call.raised is not None or (call.snapshot.status or 0) >= 400
+
+
+def is_interruption(raised: Raised | None) -> bool:
+    """Whether it is one that `except Exception` lets through, such as a cancellation."""
+    return raised is not None and not raised.is_a(Exception)
 
 
 def was_aborted(call: Call[Any]) -> bool:
     """Whether the call crashed, was cancelled or lost its caller."""
-    return call.departure is not None or not isinstance(call.error, Exception | None)
+    return call.departure is not None or is_interruption(call.raised)
 
 
 def was_cut_short(call: Call[Any]) -> bool:
     """Whether the call was aborted, or cancelled by its own deadline, as `asyncio.timeout` does."""
-    is_timeout = isinstance(call.error, TimeoutError)
-    cause = call.error.__context__ if call.error and is_timeout else None
-    return was_aborted(call) or not isinstance(cause, Exception | None)
+    raised = call.raised
+    timed_out = raised is not None and raised.is_a(TimeoutError) and is_interruption(raised.context)
+    return was_aborted(call) or timed_out
 
 
-def read_result(call: Call[Any], answer: Callable[[Any], object] | None) -> Result:
+def gave_items_before_failing(call: Call[Any]) -> bool:
+    """Whether the call's iterator yielded something, and then raised."""
+    return call.raised is not None and bool(call.snapshot.items)
+
+
+def read_result(call: Call[Any], answer: Reader | None) -> Result:
     if answer is not None and not has_failed(call):
-        return Result(_strings(leaves(answer(call.returned))), is_text=True)
-    return Result(_strings(call.snapshot.leaves), is_plain_text(call))
+        return Result(call.snapshot.read(answer).strings, is_text=True)
+    return Result(call.snapshot.strings, is_plain_text(call))
 
 
 def is_plain_text(call: Call[Any]) -> bool:
     """Whether the result is a string, a list of strings, or a response whose body is text."""
-    found, value = call.snapshot.leaves, call.snapshot.copy
-    if call.snapshot.status:
-        return [leaf.path for leaf in found if isinstance(leaf.value, str)] == [""]
-    items = value if type(value) is list else [value]
-    return all(issubclass(type(item), str) for item in items)
-
-
-def _strings(found: Iterable[Leaf]) -> tuple[str, ...]:
-    return tuple(leaf.value for leaf in found if isinstance(leaf.value, str))
+    result = call.snapshot
+    if result.status:
+        return [leaf.path for leaf in result.leaves if isinstance(leaf.value, str)] == [""]
+    is_list_of_text = result.type_name == "list" and None not in (result.items or ())
+    return result.text is not None or is_list_of_text
 
 
 def text_arguments(call: Call[Any]) -> tuple[str, ...]:
     """The text among the call's arguments."""
-    given = (*call.args, *call.kwargs.values())
-    return given if all(type(each) is str for each in given) else _strings(leaves(given))
+    return tuple(text for given in call.inputs.values() for text in given.strings)
 
 
 def repeats_an_item(call: Call[Any]) -> bool:
     """Whether the caller handed over a batch that holds one prompt several times."""
-    batches = [each for each in (*call.args, *call.kwargs.values()) if type(each) in (list, tuple)]
-    prompts = [[item for item in batch if type(item) is str] for batch in batches]
+    batches = (given.items or () for given in call.inputs.values())
+    prompts = ([item for item in batch if item is not None] for batch in batches)
     return any(len(set(batch)) < len(batch) for batch in prompts)
 
 
-def label_of(value: object, known: Collection[str]) -> str:
+def label_of(value: Snapshot, known: Collection[str]) -> str:
     """The name that an application's string or enum stands for."""
-    names = [value.value, value.name] if isinstance(value, Enum) else [value]
-    labels = [str(name).lower() for name in names]
-    return next((label for label in labels if label in known), str(names[-1]))
+    lowered = (label.lower() for label in value.labels)
+    return next((label for label in lowered if label in known), value.labels[-1])

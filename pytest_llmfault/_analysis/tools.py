@@ -6,7 +6,7 @@ coerce, complete or repack the arguments, so they only choose between candidates
 
 import json
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -17,8 +17,8 @@ from pytest_llmfault._analysis.wording import excerpt
 from pytest_llmfault._model.events import Attempt, Call, ToolRun
 from pytest_llmfault._model.faults import Crash, Delay, ToolHang, has_trait
 from pytest_llmfault._model.messages import Request, ToolCall
-from pytest_llmfault._model.values import leaves
-from pytest_llmfault._safety.showing import fingerprint, show
+from pytest_llmfault._model.snapshots import Snapshot
+from pytest_llmfault._model.values import Leaf, leaves
 
 # When several agents work in one call, a run may belong to a reply this many replies back.
 _LOOK_BACK = 32
@@ -87,7 +87,7 @@ class Episode:
         """The request or tool run in which a crash ended `call`."""
         own = (event for event in self.events if event.call == call.number and event.fault)
         crashes = [e for e in own if e.fault and isinstance(e.fault.effect, Crash) and e.end_order]
-        return crashes[0] if crashes and call.error is not None else None
+        return crashes[0] if crashes and call.raised else None
 
     def aborted(self, call: Call[Any]) -> bool:
         """Whether the call crashed or was cancelled, even if a framework wrapped the crash."""
@@ -183,20 +183,21 @@ def fits(run: ToolRun, tool_call: ToolCall) -> bool:
     sent = arguments_of(tool_call)
     if sent is None:
         return False
-    if sent.keys() <= run.arguments.keys():
-        return all(_values(value) <= _values(run.arguments[key]) for key, value in sent.items())
-    return _values(sent) <= _values(run.arguments)
+    given = {name: _values(each.leaves) for name, each in run.inputs.items()}
+    if sent.keys() <= given.keys():
+        return all(_values(leaves(value)) <= given[name] for name, value in sent.items())
+    return _values(leaves(sent)) <= set().union(*given.values())
 
 
-def _values(value: object) -> set[str]:
-    return {str(leaf).casefold().removesuffix(".0") for _, leaf in leaves(value)}
+def _values(found: Iterable[Leaf]) -> set[str]:
+    return {str(leaf.value).casefold().removesuffix(".0") for leaf in found}
 
 
 def _identity(run: ToolRun, turn: Attempt | None) -> str:
     """The arguments, less any that the application adds, such as a request id for each try."""
     declared = turn.request.tools.get(run.name, {}).get("properties", {}) if turn else {}
-    given = {key: value for key, value in run.arguments.items() if key in declared}
-    return fingerprint(sorted((given or run.arguments).items()))
+    given = {name: value for name, value in run.fingerprints.items() if name in declared}
+    return repr(sorted((given or run.fingerprints).items()))
 
 
 def has_results(request: Request, turn: Attempt) -> bool:
@@ -230,14 +231,14 @@ def run_has_failed(run: ToolRun) -> bool:
 
 def describe_run(run: ToolRun) -> str:
     """Writes the run as a call, as in "search(query='refunds')"."""
-    arguments = (f"{key}={_brief(value)}" for key, value in run.arguments.items())
+    arguments = (f"{key}={_brief(value)}" for key, value in run.inputs.items())
     return f"{run.name}({', '.join(arguments)})"
 
 
-def _brief(value: object) -> str:
-    if type(value) is str:
-        return excerpt(value, 40)
-    return show(value) if issubclass(type(value), int | float | None) else "..."
+def _brief(value: Snapshot) -> str:
+    if value.text is not None:
+        return excerpt(value.text, 40)
+    return value.shown if value.type_name in ("int", "float", "bool", "NoneType") else "..."
 
 
 @cached

@@ -1,9 +1,8 @@
 """The phrases that findings, metrics and reports share."""
 
 from pytest_llmfault._analysis.attempts import fault_met
-from pytest_llmfault._model.events import Attempt, ToolRun
+from pytest_llmfault._model.events import Attempt, Raised, ToolRun
 from pytest_llmfault._model.faults import has_trait
-from pytest_llmfault._safety.showing import message_of
 from pytest_llmfault._safety.urls import hide_in_urls
 
 
@@ -30,9 +29,8 @@ def excerpt(text: str, limit: int = 120) -> str:
     return repr(f"{head} ... {tail}".strip())
 
 
-def describe_error(error: BaseException) -> str:
-    message = message_of(error)
-    return f"{type(error).__name__}({message and excerpt(message, 200)})"
+def describe_error(error: Raised) -> str:
+    return f"{error.name}({error.message and excerpt(error.message, 200)})"
 
 
 def describe_failure(attempt: Attempt) -> str:

@@ -1,18 +1,24 @@
 """The audit from start to end: survey, observe, infer, confirm, and gather the findings."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
-from pytest_llmfault._audit import cases, outside, readers, startup
+from pytest_llmfault._audit import outside, readers, startup
 from pytest_llmfault._audit.behaviour import Behaviour, observe, with_tiers
 from pytest_llmfault._audit.inference import breakers, fallbacks, retries, tiers, timeouts
 from pytest_llmfault._audit.inference.drafts import Draft, confirm
 from pytest_llmfault._audit.keys import Keys
 from pytest_llmfault._audit.prober import Prober
 from pytest_llmfault._audit.progress import Progress
-from pytest_llmfault._audit.readers import Reader
+from pytest_llmfault._audit.readers import Field
+from pytest_llmfault._explorer import prompts as prompting
+from pytest_llmfault._explorer.cases import cases_of, ranked
+from pytest_llmfault._explorer.executor import Executor
+from pytest_llmfault._explorer.explorer import Explorer, Mode
+from pytest_llmfault._explorer.forks import ForkExecutor
+from pytest_llmfault._explorer.leaks import Canaries
 from pytest_llmfault._model.scenarios import AppProfile, Ask, Outage, Scenario
+from pytest_llmfault._model.snapshots import Reader
 from pytest_llmfault._model.targets import Target
 from pytest_llmfault._reports.baseline import Searched
 from pytest_llmfault._reports.findings import Case
@@ -23,19 +29,17 @@ from pytest_llmfault._specs import Spec, all_rules
 from pytest_llmfault._specs.defaults.requests import INVALID_REQUEST
 from pytest_llmfault._specs.defaults.scenarios import LIKE_FAULTS, default_scenarios
 from pytest_llmfault._specs.verdict import Policy
-from pytest_llmfault._verify import prompts as prompting
-from pytest_llmfault._verify.factories import Ready
-from pytest_llmfault._verify.isolation import IsolatedRunner
-from pytest_llmfault._verify.leaks import LeakWatch
-from pytest_llmfault._verify.runner import Runner, finish
-from pytest_llmfault._verify.search import Search
+from pytest_llmfault._subjects.functions import NamedFunction
+from pytest_llmfault._subjects.program import Program, finish
+from pytest_llmfault._subjects.subject import Conditions
 
+_MODE = Mode(name="audit", most_bugs_per_rule=3, reports_warnings_in_full=True)
 # A printed policy reads best with its specs in this order.
 _SPEC_ORDER = ("Retry", "Timeouts", "Breaker", "Fallback", "Degradation")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Wishes:
+class AuditOptions:
     """The command's options."""
 
     prompts: Sequence[str] = ()
@@ -62,52 +66,62 @@ class Audit:
 
 def audit(
     simulation: Simulation,
-    make_app: Callable[..., Any],
+    program: Program,
     factory: str,
-    wishes: Wishes | None = None,
+    options: AuditOptions | None = None,
     progress: Progress | None = None,
     *,
     isolate: bool = False,
 ) -> Audit:
-    """`factory` says where a test finds `make_app`, as `module:name`."""
-    wishes, progress = wishes or Wishes(), progress or Progress()
-    given = prompting.checked(wishes.prompts or None)
-    answer, tier = readers.reader("--answer", wishes.answer), readers.reader("--tier", wishes.tier)
-    with (IsolatedRunner if isolate else Runner)(simulation, make_app) as runner:
-        runner.ignore = tuple(wishes.ignore)
-        progress.begin("Finding its models" + ", with a process for each scenario" * isolate)
-        leaks = startup.watch_for_leaks(runner, given)
-        refused = _refused_when_healthy(runner, leaks, given[0])
+    """`factory` says where a test finds the program, as `module:name`."""
+    options, progress = options or AuditOptions(), progress or Progress()
+    given = prompting.checked(options.prompts or None)
+    answer, tier = (
+        readers.reader("--answer", options.answer),
+        readers.reader("--tier", options.tier),
+    )
+    conditions = Conditions(simulation, ignore=tuple(options.ignore))
+    with (ForkExecutor if isolate else Executor)(program, conditions) as executor:
+        executor.readers += filter(None, (answer, tier))
+        how = ", with a process for each scenario" if isolate else ""
+        progress.begin(f"Finding its models{how}")
+        leaks = startup.watch_for_leaks(executor, given)
+        refused = _refused_when_healthy(executor, leaks, given[0])
         if refused is not None:
             # Nothing else could be seen of an application whose every call is refused.
-            runner.ignore += (INVALID_REQUEST.id,)
-            leaks = startup.watch_for_leaks(runner, given)
-        readers.require_readable(runner, given[0], {"--answer": answer, "--tier": tier})
-        prober = Prober(
-            Search(runner, Policy(answer=answer, ignore=runner.ignore), leaks), progress
-        )
-        profiles = startup.survey(prober.search, given, each_prompt=bool(wishes.prompts))
+            conditions.ignore += (INVALID_REQUEST.id,)
+            leaks = startup.watch_for_leaks(executor, given)
+        readers.require_readable(executor, given[0], {"--answer": answer, "--tier": tier})
+        tier_fields = [] if tier else readers.possible_tier_fields(executor, given[0])
+        policy = Policy(answer=answer, ignore=conditions.ignore)
+        prober = Prober(Explorer(executor, policy, _MODE, leaks), progress)
+        profiles = startup.survey(prober.explorer, given, each_prompt=bool(options.prompts))
         finish(leaks.provoke(profiles[0]))
 
         progress.begin("Trying every fault")
         behaviours = _observe(prober, profiles)
         progress.begin("Inferring its policy")
         models = [each for each in behaviours if not Target.parse(each.target).is_service]
-        drafts = _infer(prober, profiles, models, tier)
+        drafts = _infer(prober, profiles, models, tier, tier_fields)
         progress.begin("Running the policy as a test")
         drafts, test_breaks = confirm(prober, drafts, profiles)
         finish(leaks.check())
-        finish(prober.search.drop_known("audit"))
-        found = cases.ranked_cases([*(refused or ()), *cases.gather(prober.search)])
+        found = ranked([*(refused or ()), *_cases(prober.explorer)])
 
     drafts.sort(key=lambda draft: _SPEC_ORDER.index(type(draft.spec).__name__))
     specs, runs = [draft.spec for draft in drafts], prober.runs()
     records = [simulation.provider.record(), *(run.record for run in runs)]
     prober.notes += outside.refusals(records, simulation.project.confinement)
-    opening = _Opening(wishes.keys, outside.confining_line(records, simulation.project.confinement))
+    opening = _Opening(
+        options.keys, outside.confining_line(records, simulation.project.confinement)
+    )
     tier = tier or next(filter(None, (getattr(spec, "tier", None) for spec in specs)), None)
-    options = {"prompts": list(wishes.prompts), "answer": answer, "ignore": list(runner.ignore)}
-    policy_test = _policy_test(factory, make_app, drafts, wishes, options | {"isolate": isolate})
+    keywords = {
+        "prompts": list(options.prompts),
+        "answer": answer,
+        "ignore": list(conditions.ignore),
+    }
+    policy_test = _policy_test(factory, program, drafts, options, keywords | {"isolate": isolate})
     return Audit(
         factory=factory,
         behaviours=[with_tiers(each, tier) for each in behaviours] if tier else behaviours,
@@ -115,30 +129,35 @@ def audit(
         specs=specs,
         test=str(opening.added_to(policy_test)),
         test_breaks=test_breaks,
-        notes=list(dict.fromkeys([*_key_notes(wishes.keys), *prober.notes, *runner.notes()])),
+        notes=list(dict.fromkeys([*_key_notes(options.keys), *prober.notes, *executor.notes()])),
         scenarios=len(runs),
         requests=sum(len(run.record.all_attempts) for run in runs),
         known=known.searched if (known := simulation.project.known) else Searched(),
     )
 
 
-def _refused_when_healthy(runner: Runner, leaks: LeakWatch, prompt: str) -> list[Case] | None:
+def _refused_when_healthy(executor: Executor, leaks: Canaries, prompt: str) -> list[Case] | None:
     """None, unless a call with no fault fails because the provider refuses its request."""
     others = [rule for rule in all_rules() if rule != INVALID_REQUEST.id]
-    search = Search(runner, Policy(), leaks)
-    search.ignored += tuple(others)
-    calls = finish(search.play(Scenario((Ask(prompt),)))).record.calls
-    if not any(call.error and attempt.defect for call in calls for attempt in call.attempts[-1:]):
+    explorer = Explorer(executor, Policy(), _MODE, leaks)
+    explorer.ignored += tuple(others)
+    calls = finish(explorer.observe(Scenario((Ask(prompt),)))).record.calls
+    if not any(call.raised and attempt.defect for call in calls for attempt in call.attempts[-1:]):
         return None
-    finish(search.drop_known("audit"))
     note = "This happens with no fault. The rest of the audit ran as if the request were accepted."
-    return [replace(case, notes=(note,)) for case in cases.gather(search)]
+    return [replace(case, notes=(note,)) for case in _cases(explorer)]
+
+
+def _cases(explorer: Explorer) -> list[Case]:
+    finish(explorer.drop_known())
+    finish(explorer.shrink_failures())
+    return finish(cases_of(explorer))
 
 
 def _observe(prober: Prober, profiles: Sequence[AppProfile]) -> list[Behaviour]:
     behaviours: dict[str, Behaviour] = {}
     for profile in profiles:
-        prober.search.prompts = profile.prompts
+        prober.explorer.prompts = profile.prompts
         for endpoint in (*profile.endpoints, *profile.services):
             if endpoint.target not in behaviours:
                 behaviours[endpoint.target] = observe(prober, endpoint, profile)
@@ -163,12 +182,13 @@ def _infer(
     profiles: Sequence[AppProfile],
     behaviours: Sequence[Behaviour],
     tier: Reader | None,
+    tier_fields: Sequence[Field],
 ) -> list[Draft]:
     patterns = {behaviour.target: retries.pattern_of(prober, behaviour) for behaviour in behaviours}
     retrying = retries.drafts(prober, patterns)
     excusing = timeouts.drafts(prober, behaviours, patterns) + breakers.drafts(prober, behaviours)
     falling_back = fallbacks.drafts(prober, profiles, behaviours)
-    return excusing + retrying + falling_back + tiers.drafts(prober, behaviours, tier)
+    return excusing + retrying + falling_back + tiers.drafts(prober, behaviours, tier, tier_fields)
 
 
 def _key_notes(keys: Keys) -> Iterator[str]:
@@ -203,19 +223,19 @@ class _Opening:
 
 def _policy_test(
     factory: str,
-    make_app: Callable[..., Any],
+    program: Program,
     drafts: Sequence[Draft],
-    wishes: Wishes,
-    options: Mapping[str, object],
+    options: AuditOptions,
+    keywords: Mapping[str, object],
 ) -> PrintedTest:
     module, _, name = factory.partition(":")
     source = Source()
     source.imports.add(Import(module, name.partition(".")[0]))
-    arguments = [f"{'lambda: ' * isinstance(make_app, Ready)}{name},"]
+    arguments = [f"lambda: {name}," if isinstance(program, NamedFunction) else f"{name},"]
     for draft in drafts:
         arguments += (f"# {line}" for line in draft.remark.splitlines())
         arguments.append(argument(source.write(draft.spec, "spec")))
-    arguments += (f"{key}={source.write(value, key)}," for key, value in options.items() if value)
-    body = [f"llmfault.reply({', '.join(map(repr, wishes.replies))})"] if wishes.replies else []
+    arguments += (f"{key}={source.write(value, key)}," for key, value in keywords.items() if value)
+    body = [f"llmfault.reply({', '.join(map(repr, options.replies))})"] if options.replies else []
     body += ["llmfault.verify(", block(arguments), ")"]
     return source.test("def test_policy(llmfault):", body)

@@ -9,14 +9,14 @@ from pytest_llmfault._analysis import Analysis
 from pytest_llmfault._analysis.attempts import is_cut_off, is_empty
 from pytest_llmfault._analysis.marks import is_blank
 from pytest_llmfault._analysis.provenance import Served
-from pytest_llmfault._analysis.results import has_failed, label_of
+from pytest_llmfault._analysis.results import gave_items_before_failing, has_failed, label_of
 from pytest_llmfault._analysis.tiers import TIERS, inferred_tier
 from pytest_llmfault._audit.prober import Prober, attempts_on, last_attempts, longest_leg
-from pytest_llmfault._model.events import Attempt, Record
+from pytest_llmfault._explorer.trials import Trial
+from pytest_llmfault._model.events import Attempt, Raised, Record
 from pytest_llmfault._model.faults import Fault
 from pytest_llmfault._model.findings import Finding
 from pytest_llmfault._model.scenarios import AppProfile, Endpoint, Outage, Scenario, ServiceEndpoint
-from pytest_llmfault._verify.search import Trial
 
 _WITH_RETRY_AFTER = (faults.rate_limit(retry_after=30), faults.rate_limit(retry_after=300))
 _TIERS = {"cached": "a cached answer", "static": "a static answer", "partial": "part of an answer"}
@@ -35,7 +35,7 @@ class Reaction:
     seconds: float  # This runs from the first request to that model until the call ended.
     then: tuple[str, ...]  # The call asked these other models afterwards.
     outcome: str  # This is what the caller got, apart from `error`.
-    error: type[BaseException] | None
+    error: Raised | None
     breaks_a_rule: bool  # It does so with a high or a medium impact.
     findings: Sequence[Finding]
 
@@ -76,7 +76,7 @@ def with_tiers(behaviour: Behaviour, tier: Callable[[Any], object]) -> Behaviour
         calls = reaction.record.calls
         if reaction.outcome == "nothing" or not calls or has_failed(calls[-1]):
             return reaction
-        label = label_of(tier(calls[-1].returned), TIERS)
+        label = label_of(calls[-1].snapshot.read(tier), TIERS)
         return replace(reaction, outcome=f"{reaction.outcome} (tier {label[:40]})")
 
     return replace(behaviour, reactions=[*map(labelled, behaviour.reactions)])
@@ -85,7 +85,7 @@ def with_tiers(behaviour: Behaviour, tier: Callable[[Any], object]) -> Behaviour
 def _read(
     trial: Trial, prober: Prober, fault: Fault, endpoint: Endpoint, profile: AppProfile
 ) -> Reaction | None:
-    run, analysis = trial.run.body, prober.analysis_of(trial.run.body)
+    run, analysis = trial.observation.body, prober.analysis_of(trial.observation.body)
     view = analysis.services if isinstance(endpoint, ServiceEndpoint) else analysis
     leg = longest_leg(endpoint.target, view)
     own = attempts_on(endpoint.target, last_attempts(view.record)) if leg else []
@@ -113,7 +113,7 @@ def _read(
         seconds=run.record.now - own[0].started,
         then=tuple(dict.fromkeys(then)),
         outcome=_outcome(served, analysis) if served and not is_left_waiting else "nothing",
-        error=type(served.call.error) if served and served.call.error else None,
+        error=served.call.raised if served else None,
         breaks_a_rule=is_endless or any(f.impact != "low" for f in trial.verdict.findings),
         findings=trial.verdict.findings,
     )
@@ -123,15 +123,15 @@ def _outcome(served: Served, analysis: Analysis) -> str:
     call = served.call
     if any(attempt.endless and attempt is call.attempts[-1] for attempt in call.attempts):
         return "nothing"
-    if call.error is not None:
-        return "text" if call.value else ""
+    if call.raised:
+        return "text" if gave_items_before_failing(call) else ""
     if served.failed:
         return f"status {call.snapshot.status}"
     if served.fresh:
         return _kind_of_reply(served.fresh)
     tier = inferred_tier(served, analysis)
     if tier != "full" and is_blank(served, analysis):
-        return "None" if call.value is None else "an empty answer"
+        return "None" if call.snapshot.is_none else "an empty answer"
     for last in call.attempts[-1:]:
         if tier != "full" and last.reply and last.reply.text.strip() in served.result.pieces:
             return _kind_of_reply([last])

@@ -13,11 +13,14 @@ from typing import Any
 from unittest import mock
 
 from pytest_llmfault._audit import startup
+from pytest_llmfault._explorer.executor import Executor
 from pytest_llmfault._model.keys import DUMMY_KEY
 from pytest_llmfault._model.scenarios import Ask, Scenario
 from pytest_llmfault._provider.owners import package_of
+from pytest_llmfault._simulation.forking.children import show_sign_of_life
 from pytest_llmfault._simulation.simulation import Simulation
-from pytest_llmfault._verify.runner import Runner, finish
+from pytest_llmfault._subjects.program import finish
+from pytest_llmfault._subjects.subject import Conditions, Play
 
 _KEY = re.compile(r"[A-Z][A-Z0-9_]*_(API_KEY|TOKEN)")
 _PREFIXES = {"HF_TOKEN": "hf_"}  # Hugging Face's SDK takes any other for another provider's.
@@ -85,10 +88,11 @@ def settle(simulation: Simulation, factory: str, prompt: str, at_import: Lookups
 
     def route(keys: Keys, seen: Lookups) -> set[str]:
         """The providers that a healthy call asks. None, if it fails before they have a say."""
+        show_sign_of_life()
         with suppress(Exception, SystemExit), keys.applied(factory), watching(seen):
-            with Runner(simulation, startup.load(factory)) as runner:
-                record = finish(runner.play(Scenario((Ask(prompt),)))).record
-            if not record.calls[-1].error or any(each.defect for each in record.attempts):
+            with Executor(startup.load(factory), Conditions(simulation)) as executor:
+                record = finish(executor.observe(Play(Scenario((Ask(prompt),))))).record
+            if not record.calls[-1].raised or any(each.defect for each in record.attempts):
                 return {attempt.provider for attempt in record.attempts}
         return set()
 

@@ -8,11 +8,15 @@ from pytest_llmfault._analysis import Analysis
 from pytest_llmfault._analysis.steps import Leg
 from pytest_llmfault._audit.progress import Progress
 from pytest_llmfault._clock import real_monotonic
+from pytest_llmfault._explorer.explorer import Explorer
+from pytest_llmfault._explorer.trials import Trial
 from pytest_llmfault._model.events import Attempt, Record
+from pytest_llmfault._model.observations import Observation
 from pytest_llmfault._model.scenarios import Action, Scenario
 from pytest_llmfault._model.targets import Target
-from pytest_llmfault._verify.runner import Run, finish
-from pytest_llmfault._verify.search import Search, Trial
+from pytest_llmfault._simulation.forking.children import show_sign_of_life
+from pytest_llmfault._subjects.program import finish
+from pytest_llmfault._subjects.subject import Play
 
 RandomEnd = Literal["lowest", "highest"]
 
@@ -32,37 +36,37 @@ def pin_random(end: RandomEnd) -> None:
 
 
 class Prober:
-    def __init__(self, search: Search, progress: Progress) -> None:
-        self.search = search
+    def __init__(self, explorer: Explorer, progress: Progress) -> None:
+        self.explorer = explorer
         self.notes: list[str] = []  # These say what could not be inferred, or does not add up.
         self._progress = progress
-        self._pinned: dict[tuple[RandomEnd, tuple[Action, ...]], Run] = {}
+        self._pinned: dict[tuple[RandomEnd, tuple[Action, ...]], Observation] = {}
         self._analyses: dict[int, Analysis] = {}
         self._began = real_monotonic()
 
     def trial(self, scenario: Scenario, *, epilogue: bool = True) -> Trial | None:
         """Returns None if one of the scenario's faults cannot apply to the request that it met."""
         self._step()
-        trial = finish(self.search.attempt(scenario, epilogue=epilogue))
-        known = self.search.runner.simulation.project.known
+        trial = finish(self.explorer.attempt(scenario, epilogue=epilogue))
         self._progress.announce(
             finding
             for finding in (trial.verdict.findings if trial else ())
-            if not (known and trial and known.accepts("audit", trial.run.record, finding))
+            if trial and not self.explorer.is_known(trial, finding)
         )
         return trial
 
     def _step(self) -> None:
-        self._progress.step(len(self.search.trials) + len(self._pinned))
+        show_sign_of_life()
+        self._progress.step(len(self.explorer.trials) + len(self._pinned))
         self._progress.explain_if_slow(self._why_slow)
 
     def _why_slow(self) -> str:
-        runner, runs = self.search.runner, self.runs()
+        executor, runs = self.explorer.executor, self.runs()
         began = real_monotonic()
-        finish(runner.play(Scenario(())))
+        finish(executor.observe(Play(Scenario(()))))
         building, each = real_monotonic() - began, (began - self._began) / max(len(runs), 1)
         if building > each / 3:
-            what = "forking and building" if runner.is_isolated else "building"
+            what = "forking and building" if executor.is_isolated else "building"
             return f"{what} the application takes {building:.2f} s, and each scenario does that"
         sent = sum(len(run.record.all_attempts) for run in runs)
         return (
@@ -74,24 +78,28 @@ class Prober:
         """Measures, with faults that can apply to any request. Other scenarios try recovery."""
         trial = self.trial(Scenario(actions, seed), epilogue=False)
         assert trial is not None
-        return self.analysis_of(trial.run.body)
+        return self.analysis_of(trial.observation.body)
 
     def play_pinned(self, end: RandomEnd, *actions: Action) -> Analysis:
         """Plays with `random` pinned to one end. No seed repeats that, so it yields no findings."""
         if (end, actions) not in self._pinned:
             self._step()
-            work = self.search.runner.play(Scenario(actions), prepare=lambda: pin_random(end))
-            run = self._pinned[end, actions] = finish(work)
-            run.compare_with(finish(self.search.controls.of(actions)))
+            play = Play(Scenario(actions), prepare=lambda: pin_random(end))
+            observation = finish(self.explorer.executor.observe(play))
+            control = finish(self.explorer.controls.of(actions))
+            self._pinned[end, actions] = observation.compared_with(control)
         return self.analysis_of(self._pinned[end, actions])
 
-    def analysis_of(self, run: Run) -> Analysis:
+    def analysis_of(self, run: Observation) -> Analysis:
         if id(run) not in self._analyses:
-            self._analyses[id(run)] = Analysis(run.record, self.search.policy.answer)
+            self._analyses[id(run)] = Analysis(run.record, self.explorer.policy.answer)
         return self._analyses[id(run)]
 
-    def runs(self) -> list[Run]:
-        return [*(trial.run for trial in self.search.trials.values()), *self._pinned.values()]
+    def runs(self) -> list[Observation]:
+        return [
+            *(trial.observation for trial in self.explorer.trials.values()),
+            *self._pinned.values(),
+        ]
 
     def evidence(self) -> Iterator[Analysis]:
         return (self.analysis_of(run) for run in self.runs() if not run.record.halt)

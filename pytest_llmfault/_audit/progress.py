@@ -18,7 +18,6 @@ class Display(Protocol):
 
 class Progress:
     def __init__(self, display: Display | None = None) -> None:
-        self.on_step: Callable[[], None] = lambda: None
         self._display = display
         self._phase, self._began = "", real_monotonic()
         self._announced: set[object] = set()
@@ -29,7 +28,6 @@ class Progress:
         self.step(0)
 
     def step(self, scenarios: int) -> None:
-        self.on_step()
         if self._display:
             self._display(self._phase, scenarios)
 

@@ -1,45 +1,51 @@
 """`--answer` and `--tier`, each of which says how to read one part of a call's result."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from pytest_llmfault._analysis.wording import describe_error
+from pytest_llmfault._analysis.results import has_failed, label_of
+from pytest_llmfault._analysis.tiers import TIERS
 from pytest_llmfault._audit import startup
+from pytest_llmfault._explorer.executor import Executor
 from pytest_llmfault._model.scenarios import Ask, Scenario
-from pytest_llmfault._verify.runner import Runner, finish
-
-Reader = Callable[[Any], Any]
+from pytest_llmfault._model.snapshots import Reader, Snapshot, Unreadable
+from pytest_llmfault._model.values import leaves
+from pytest_llmfault._subjects.program import finish
+from pytest_llmfault._subjects.subject import Play
 
 
 class Field:
-    """A dotted path of attributes, keys and indexes. It gives None for a result that lacks it."""
+    """A path of attributes, keys and indexes. It gives None for a result that lacks it."""
 
-    def __init__(self, path: str) -> None:
-        self._names = path.split(".")
-        self._source = ""  # Only a result tells an attribute from a key.
+    def __init__(self, names: Sequence[str]) -> None:
+        self._names = names
+        self.expression = ""  # Only a result tells an attribute from a key.
 
     def __call__(self, result: Any) -> Any:
         try:
-            return self.read(result)
+            return self._follow(result)[0]
         except (AttributeError, LookupError, TypeError):
             return None
 
-    def read(self, result: Any) -> Any:
-        source = "result"
+    def expression_for(self, result: Any) -> str:
+        """The code that reads this field of `result`. It raises if there is no such field."""
+        return self._follow(result)[1]
+
+    def _follow(self, value: Any) -> tuple[Any, str]:
+        code = "result"
         for name in self._names:
-            if isinstance(result, Mapping) and name in result:
-                result, source = result[name], f"{source}[{name!r}]"
+            if isinstance(value, Mapping) and name in value:
+                value, code = value[name], f"{code}[{name!r}]"
             elif name.removeprefix("-").isdecimal():
-                result, source = result[int(name)], f"{source}[{int(name)}]"
+                value, code = value[int(name)], f"{code}[{int(name)}]"
             else:
-                result, source = getattr(result, name), f"{source}.{name}"
-        self._source = source
-        return result
+                value, code = getattr(value, name), f"{code}.{name}"
+        return value, code
 
     @property
     def _printed_as(self) -> str:
         """`Source` writes this in the printed tests."""
-        return f"lambda result: {self._source}"
+        return f"lambda result: {self.expression}"
 
 
 def reader(option: str, text: str | None) -> Reader | None:
@@ -47,19 +53,54 @@ def reader(option: str, text: str | None) -> Reader | None:
         return None
     if ":" in text:
         return startup.function_named(startup.checked_name(text), f"function for {option}")
-    return Field(text)
+    return Field(text.split("."))
 
 
-def require_readable(runner: Runner, prompt: str, given: Mapping[str, Reader | None]) -> None:
+def require_readable(executor: Executor, prompt: str, given: Mapping[str, Reader | None]) -> None:
     for option, read in given.items():
-        calls = finish(runner.play(Scenario((Ask(prompt),)))).record.calls if read else ()
-        if not read or not calls or calls[0].error:
-            continue
         try:
-            (read.read if isinstance(read, Field) else read)(calls[0].returned)
-        except Exception as error:
+            if isinstance(read, Field):
+                _learn_expression(read, executor, prompt)
+            elif read:
+                _healthy_reading(read, executor, prompt)
+        except Unreadable as error:
             raise startup.Unauditable(
-                f"{option} cannot read a healthy result: {describe_error(error)}.",
+                f"{option} cannot read a healthy result: {error}.",
                 "Give a field, as in choices.0.message.content, or a function, as in app:text_of.",
                 shows_shape=False,
             ) from None
+
+
+def possible_tier_fields(executor: Executor, prompt: str) -> list[Field]:
+    """The fields that name a tier in a healthy result. From now on they are read of each result."""
+    names = _healthy_reading(_fields_that_name_a_tier, executor, prompt)
+    fields = [Field([name]) for name in names.strings] if names else []
+    for field in fields:
+        _learn_expression(field, executor, prompt)
+    executor.readers += fields
+    return fields
+
+
+def _fields_that_name_a_tier(result: object) -> list[str]:
+    if isinstance(result, Mapping):
+        names = [key for key in result if isinstance(key, str)]
+    else:
+        names = [path for path, _ in leaves(result) if path.isidentifier()]
+    if isinstance(result, tuple):
+        names += map(str, range(len(result)))
+    return [name for name in names if label_of(Snapshot(Field([name])(result)), TIERS) in TIERS]
+
+
+def _learn_expression(field: Field, executor: Executor, prompt: str) -> None:
+    if reading := _healthy_reading(field.expression_for, executor, prompt):
+        field.expression = reading.text or ""
+
+
+def _healthy_reading(read: Reader, executor: Executor, prompt: str) -> Snapshot | None:
+    """What `read` gives for the result of a healthy call. None if that call fails."""
+    executor.readers.append(read)
+    try:
+        calls = finish(executor.observe(Play(Scenario((Ask(prompt),))))).record.calls
+    finally:
+        executor.readers.pop()
+    return calls[0].snapshot.read(read) if calls and not has_failed(calls[0]) else None

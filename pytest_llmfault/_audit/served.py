@@ -3,42 +3,36 @@
 Such a stack keeps real time. So each fault gets one call, and no policy is inferred.
 """
 
-import os
-import signal
-import socket
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import Any
-from unittest import mock
 
 from pytest_llmfault import _wire, faults
 from pytest_llmfault._analysis.wording import count
 from pytest_llmfault._audit import outside, startup
-from pytest_llmfault._audit.cases import ranked_cases
 from pytest_llmfault._audit.progress import Display
+from pytest_llmfault._explorer.cases import ranked
+from pytest_llmfault._explorer.executor import Executor
+from pytest_llmfault._explorer.explorer import Explorer, Mode
+from pytest_llmfault._explorer.leaks import LeakWatch
 from pytest_llmfault._model.catalogue import plain_faults
 from pytest_llmfault._model.events import Record
 from pytest_llmfault._model.faults import Fault
-from pytest_llmfault._model.findings import worst_first
-from pytest_llmfault._model.scenarios import Action, Ask, Inject, Outage, Scenario
+from pytest_llmfault._model.scenarios import Ask, Inject, Outage, Scenario
 from pytest_llmfault._provider.outside import Confinement
 from pytest_llmfault._reports.findings import WIDTH, Case, explain
 from pytest_llmfault._safety.text import plain
-from pytest_llmfault._simulation.simulation import MethodCall, Simulation
+from pytest_llmfault._simulation.forking.messages import raised_by
+from pytest_llmfault._simulation.simulation import Simulation
 from pytest_llmfault._specs.verdict import Policy
-from pytest_llmfault._transports.server import LOOPBACK, Server, variables
-from pytest_llmfault._verify.runner import Runner, finish
+from pytest_llmfault._subjects.program import finish
+from pytest_llmfault._subjects.served import CALL_LIMIT, ServedProgram
+from pytest_llmfault._subjects.subject import Conditions, Play
 
-CALL_LIMIT = 10  # A call that takes more seconds than this is stopped, and not judged.
+_MODE = Mode(name="audit", most_bugs_per_rule=1, tries_recovery=False)
 _RETRY_AFTER = 2
 # A socket cannot turn a connection down after it has read the request, so these are as the others.
 _REDUNDANT = (faults.connect_error(), faults.connect_timeout())
-
-
-class _OutOfTime(BaseException):
-    """Not an `Exception`, which the application might catch."""
 
 
 @dataclass(frozen=True)
@@ -49,72 +43,35 @@ class ServedAudit:
     notes: list[str]
 
 
-class Serving:
-    """Gives each fork of a simulation a server, always at the same address."""
-
-    def __init__(self, simulation: Simulation) -> None:
-        with socket.create_server((LOOPBACK, 0)) as probe:
-            self._port = probe.getsockname()[1]
-        self.simulation = self.latest = simulation
-        simulation.set_up(self._serve, MethodCall("serve", (), {}))
-        # A module may read these as it is imported.
-        environment = mock.patch.dict(os.environ, variables(f"http://{LOOPBACK}:{self._port}"))
-        environment.start()
-        simulation.on_stop(environment.stop)
-
-    def _serve(self, fork: Simulation) -> None:
-        if fork is not self.simulation:
-            server = Server(fork.provider, port=self._port).__enter__()
-            fork.on_stop(server.__exit__)
-            self.latest = fork
-
-
 def audit_served(
-    serving: Serving,
-    make_app: Callable[..., Any],
-    factory: str,
-    prompt: str,
-    ignore: Sequence[str],
-    progress: Display,
+    simulation: Simulation, factory: str, prompt: str, ignore: Sequence[str], progress: Display
 ) -> ServedAudit:
-    policy = Policy(ignore=tuple(ignore))
-    confinement = serving.simulation.project.confinement
+    """Nothing is shrunk or replayed, and no leak looked for, since each call takes real time."""
+    subject = ServedProgram(simulation, lambda: startup.load(factory))
+    policy, confinement = Policy(ignore=tuple(ignore)), simulation.project.confinement
     calls: dict[Fault, Record] = {}
-    cases: dict[str, Case] = {}
-    with Runner(serving.simulation, make_app) as runner:
-        runner.ignore = policy.ignore
-
-        def play(*actions: Action) -> Record:
-            try:
-                with _time_limit():
-                    return finish(runner.play(Scenario((*actions, Ask(prompt))))).record
-            except _OutOfTime:
-                return replace(serving.latest.provider.record(), calls=())
-
+    with Executor(subject, Conditions(simulation, ignore=policy.ignore)) as executor:
+        explorer = Explorer(executor, policy, _MODE, LeakWatch())
         try:
-            healthy = play()
+            healthy = finish(executor.observe(Play(Scenario((Ask(prompt),))))).record
         except Exception as error:
-            raise startup.Unauditable(
-                f"The application raised {startup.describe(error)}."
-            ) from None
+            raised = startup.describe(raised_by(error))
+            raise startup.Unauditable(f"The application raised {raised}.") from None
         _require_healthy(healthy, prompt, confinement)
         for fault in _faults_for(healthy):
             progress("Trying every fault", len(calls))
-            calls[fault] = play(Outage(fault) if fault.times is None else Inject((fault,)))
-            for finding in policy.judge(calls[fault]).findings if calls[fault].calls else ():
-                known = cases.get(finding.rule)
-                if known is None or worst_first(finding) < worst_first(known.finding):
-                    cases[finding.rule] = Case(finding, calls[fault], finding.level == "error")
-    ranked = ranked_cases(cases.values())
+            trouble = Outage(fault) if fault.times is None else Inject((fault,))
+            calls[fault] = finish(explorer.observe(Scenario((trouble, Ask(prompt))))).record
     notes = outside.refusals([healthy, *calls.values()], confinement)
-    return ServedAudit(factory, calls, ranked, notes)
+    cases = (explorer.trials.case_of(bug) for bug in explorer.reported_bugs())
+    return ServedAudit(factory, calls, ranked(cases), notes)
 
 
 def _require_healthy(record: Record, prompt: str, confinement: Confinement | None) -> None:
     asked = f"With no fault, ask({prompt[:60]!r})"
     if not record.calls:
         problem = f"{asked} took over {CALL_LIMIT} s."
-    elif error := record.calls[-1].error:
+    elif error := record.calls[-1].raised:
         problem = f"{asked} raised {startup.describe(error)}."
     elif not record.attempts:
         problem = (
@@ -133,20 +90,6 @@ def _faults_for(healthy: Record) -> list[Fault]:
         if not any(_wire.why_inapplicable(each.request, fault) for each in healthy.attempts)
     ]
     return [faults.rate_limit(retry_after=_RETRY_AFTER), *lasting]
-
-
-@contextmanager
-def _time_limit() -> Iterator[None]:
-    def stop(*_: object) -> None:
-        raise _OutOfTime
-
-    earlier = signal.signal(signal.SIGALRM, stop)
-    signal.setitimer(signal.ITIMER_REAL, CALL_LIMIT)
-    try:
-        yield
-    finally:
-        signal.setitimer(signal.ITIMER_REAL, 0)
-        signal.signal(signal.SIGALRM, earlier)
 
 
 def served_lines(audit: ServedAudit) -> Iterator[str]:
@@ -176,8 +119,8 @@ def _ending(record: Record) -> str:
     if not record.calls:
         return f"still going after {CALL_LIMIT} s, so not judged"
     call = record.calls[-1]
-    if call.error is not None:
-        return f"raises {type(call.error).__name__}"
-    if isinstance(call.value, str):
-        return f"returns {count(len(call.value), 'character')}"
-    return f"returns {type(call.value).__name__}"
+    if call.raised:
+        return f"raises {call.raised.name}"
+    if call.snapshot.text is not None:
+        return f"returns {count(len(call.snapshot.text), 'character')}"
+    return f"returns {call.snapshot.type_name}"

@@ -7,49 +7,62 @@ fork, under watch for leaked state, and each gets its own only if that fails.
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from typing import TypeVar
 
 from pytest_llmfault._audit import keys, startup
-from pytest_llmfault._audit.audit import Audit, Wishes, audit
-from pytest_llmfault._audit.forked import in_fork
+from pytest_llmfault._audit.audit import Audit, AuditOptions, audit
 from pytest_llmfault._audit.keys import Keys
 from pytest_llmfault._audit.progress import Progress
+from pytest_llmfault._explorer import prompts as prompting
+from pytest_llmfault._explorer.leaks import may_come_from_leaked_state
 from pytest_llmfault._model.errors import HarnessError
+from pytest_llmfault._simulation.forking.children import ChildLost
+from pytest_llmfault._simulation.forking.work import in_fork, obstacle_to_forking
 from pytest_llmfault._simulation.simulation import Simulation
-from pytest_llmfault._verify import isolation
-from pytest_llmfault._verify import prompts as prompting
-from pytest_llmfault._verify.factories import Ready
+from pytest_llmfault._subjects.functions import Factory
+
+T = TypeVar("T")
 
 
-def audit_named(simulation: Simulation, factory: str, wishes: Wishes, progress: Progress) -> Audit:
-    """`factory` is `module:name`."""
+def audit_named(
+    simulation: Simulation,
+    factory: str,
+    options: AuditOptions,
+    progress: Progress,
+    present: Callable[[Audit], T],
+) -> T:
+    """`factory` is `module:name`. `present` makes plain data of the audit, perhaps in a fork."""
     progress.begin(f"Importing {factory.partition(':')[0]}")
-    lookups, make_app = keys.Lookups(), None
+    lookups, program = keys.Lookups(), None
     with suppress(startup.Unauditable), keys.watching(lookups):  # It may only lack a key.
-        make_app = startup.load(factory)
+        program = startup.load(factory)
 
-    def settle() -> Keys:
-        prompt = prompting.checked(wishes.prompts or None)[0]
+    def settle_keys() -> Keys:
+        prompt = prompting.checked(options.prompts or None)[0]
         return keys.settle(simulation, factory, prompt, lookups)
 
     def run(needed: Keys, *, isolate: bool) -> Audit:
         with needed.applied(factory):
-            loaded = startup.load(factory)
-            return audit(
-                simulation, loaded, factory, replace(wishes, keys=needed), progress, isolate=isolate
-            )
+            loaded, with_keys = startup.load(factory), replace(options, keys=needed)
+            return audit(simulation, loaded, factory, with_keys, progress, isolate=isolate)
 
-    def shared(sign_of_life: Callable[[], None]) -> Audit:
-        progress.on_step = sign_of_life
-        return run(settle(), isolate=False)
-
-    if reason := isolation.obstacle(simulation):
+    if reason := obstacle_to_forking(simulation):
         note = f"The scenarios shared one process, since {reason}."
         try:
             found = run(Keys(), isolate=False)
         except HarnessError as error:
             error.add_note(note)
             raise
-        return replace(found, notes=[*found.notes, note])
-    if make_app and not isinstance(make_app, Ready) and (whole := in_fork(simulation, shared)):
-        return whole
-    return run(in_fork(simulation, lambda _: settle()) or Keys(), isolate=True)
+        return present(replace(found, notes=[*found.notes, note]))
+    # A function at module level has no factory that could reset its state.
+    if isinstance(program, Factory):
+        try:
+            return in_fork(simulation, lambda: present(run(settle_keys(), isolate=False)))
+        except Exception as error:
+            if not (isinstance(error, startup.Unauditable) or may_come_from_leaked_state(error)):
+                raise
+    try:
+        needed = in_fork(simulation, settle_keys)
+    except ChildLost:
+        needed = Keys()  # The first scenario will be lost in the same way, and say where.
+    return present(run(needed, isolate=True))

@@ -12,17 +12,19 @@ from typing import Any
 
 from pytest_llmfault._analysis.wording import describe_error
 from pytest_llmfault._audit import outside
+from pytest_llmfault._explorer.executor import Executor
+from pytest_llmfault._explorer.explorer import Explorer
+from pytest_llmfault._explorer.leaks import Canaries
+from pytest_llmfault._explorer.survey import find_profiles
 from pytest_llmfault._model.errors import HarnessError, NotExercised
-from pytest_llmfault._model.events import Record
+from pytest_llmfault._model.events import Raised, Record
 from pytest_llmfault._model.scenarios import AppProfile, Ask, Scenario
 from pytest_llmfault._model.validation import unknown
 from pytest_llmfault._provider.outside import Confinement
 from pytest_llmfault._provider.sites import Sources
-from pytest_llmfault._verify.factories import NotCallable, Ready
-from pytest_llmfault._verify.leaks import LeakWatch
-from pytest_llmfault._verify.runner import Runner, finish
-from pytest_llmfault._verify.search import Search
-from pytest_llmfault._verify.survey import find_profiles
+from pytest_llmfault._simulation.forking.messages import raised_by
+from pytest_llmfault._subjects.functions import Factory, NamedFunction, NotCallable
+from pytest_llmfault._subjects.program import Program, finish
 
 _NEEDS_A_PROMPT = "If it needs a prompt of its own, give one with --prompt."
 _NEEDS_A_REPLY = "If it needs a reply of some form, give one with --reply."
@@ -39,49 +41,42 @@ class Unauditable(Exception):
         self.shows_shape = shows_shape
 
 
-def describe(error: BaseException) -> str:
+def describe(error: Raised) -> str:
     """Names an exception, and the application's line that it came from."""
-    site = Sources().raised_at(error)
-    return describe_error(error) + (f" at {site.file}:{site.line}" if site else "")
+    where = f" at {error.site.file}:{error.site.line}" if error.site else ""
+    return describe_error(error) + where
 
 
-def watch_for_leaks(runner: Runner, prompts: Sequence[str]) -> LeakWatch:
+def watch_for_leaks(executor: Executor, prompts: Sequence[str]) -> Canaries:
     """Calls the factory for the first time, and so also refuses one of the wrong shape."""
-    try:
-        given = {"llmfault": None} if runner.factory.takes_harness else {}
-        inspect.signature(runner.factory.make_app).bind(**given)
-    except TypeError as error:
-        raise Unauditable(f"The factory takes arguments: {error}.") from None
-    except ValueError:
-        pass  # A built-in has no signature.
-    leaks = LeakWatch(runner, prompts)
+    leaks = Canaries(executor, prompts)
     try:
         finish(leaks.start())
     except HarnessError:
         raise
     except NotCallable as error:
-        raise Unauditable("The factory returned " + f"{error.returned!r}."[:200]) from None
+        raise Unauditable("The factory returned " + f"{error.args[0]}."[:200]) from None
     except (Exception, SystemExit) as error:
-        raise Unauditable(f"The application raised {describe(error)}.") from None
+        raise Unauditable(f"The application raised {describe(raised_by(error))}.") from None
     return leaks
 
 
-def survey(search: Search, prompts: Sequence[str], *, each_prompt: bool) -> list[AppProfile]:
-    confinement = search.runner.simulation.project.confinement
+def survey(explorer: Explorer, prompts: Sequence[str], *, each_prompt: bool) -> list[AppProfile]:
+    confinement = explorer.executor.project.confinement
     for prompt in prompts if each_prompt else prompts[:1]:
-        record = finish(search.play(Scenario((Ask(prompt),)))).record
+        record = finish(explorer.observe(Scenario((Ask(prompt),)))).record
         if record.failed_assertion:
             raise Unauditable(f"The application raised {describe(record.failed_assertion)}.")
         call = record.calls[-1]
-        if call.error is None:
+        if call.raised is None:
             continue
-        what = f"With no fault, ask({prompt[:60]!r}) raised {describe(call.error)}."
+        what = f"With no fault, ask({prompt[:60]!r}) raised {describe(call.raised)}."
         if call.attempts:
             advice = outside.refusals([record], confinement) or [_NEEDS_A_REPLY]
             raise Unauditable(what, *advice, shows_shape=False)
         raise _asks_no_model(what, record, confinement)
     try:
-        return finish(find_profiles(search, prompts, each_prompt=each_prompt))
+        return finish(find_profiles(explorer, prompts, each_prompt=each_prompt))
     except NotExercised:
         what = f"ask({prompts[0][:60]!r}) sent no request to a model."
         raise _asks_no_model(what, record, confinement) from None
@@ -109,9 +104,20 @@ def checked_name(text: str) -> str:
     return f"{module}:{name}"
 
 
-def load(factory: str) -> Callable[[], Any]:
+def load(factory: str) -> Program:
+    """The subject that the command line names."""
     found = function_named(factory, "factory")
-    return Ready(found, *factory.split(":")) if _takes_a_prompt(found) else found
+    if _takes_a_prompt(found):
+        return NamedFunction(found, *factory.split(":"))
+    program = Factory(found)
+    try:
+        given = {"llmfault": None} if program.takes_harness else {}
+        inspect.signature(found).bind(**given)
+    except TypeError as error:
+        raise Unauditable(f"The factory takes arguments: {error}.") from None
+    except ValueError:
+        pass  # A built-in has no signature.
+    return program
 
 
 def function_named(text: str, what: str) -> Callable[..., Any]:
@@ -170,7 +176,9 @@ def _import(module: str) -> object:
         if missing and f"{module}.".startswith(f"{missing}."):
             raise Unauditable(f"There is no module {missing!r} here.") from None
         advice = _where_to_run(module, missing) if missing else []
-        raise Unauditable(f"Importing {module} raised {describe(error)}.", *advice) from None
+        raise Unauditable(
+            f"Importing {module} raised {describe(raised_by(error))}.", *advice
+        ) from None
     finally:
         new = {name: vars(m) for name, m in list(sys.modules.items()) if m and name not in before}
         own = (n for n in new if Sources().source_of(new[n].get("__file__") or "<frozen"))

@@ -38,7 +38,7 @@ def grouped_rows(behaviour: Behaviour) -> list[Row]:
     alike: dict[object, list[Reaction]] = {}
     for each in behaviour.reactions:
         # The SDK's exceptions share a row. A built-in one suggests a bug, and gets its own.
-        bug = each.error if each.error and each.error.__module__ == "builtins" else None
+        bug = each.error.name if each.error and each.error.is_built_in else None
         key = _traffic(each), each.outcome, bug, each.breaks_a_rule
         alike.setdefault(key, []).append(each)
     groups = sorted(alike.values(), key=lambda group: -group[0].attempts)
@@ -79,7 +79,7 @@ def _traffic(reaction: Reaction) -> tuple[str, ...]:
 
 
 def _outcome(reactions: Sequence[Reaction]) -> str:
-    errors = list(dict.fromkeys(each.error.__name__ for each in reactions if each.error))
+    errors = list(dict.fromkeys(each.error.name for each in reactions if each.error))
     got = reactions[0].outcome
     if got == "nothing":  # The call hung, so its error is only the harness stopping it.
         return got

@@ -7,7 +7,6 @@ from textwrap import indent, shorten, wrap
 from pytest_llmfault._analysis.wording import count
 from pytest_llmfault._audit import tables
 from pytest_llmfault._audit.audit import Audit
-from pytest_llmfault._audit.cases import by_cause
 from pytest_llmfault._audit.inference.drafts import join_names
 from pytest_llmfault._model.findings import IMPACTS, Finding
 from pytest_llmfault._reports.document import Code, Section, Table, build_report
@@ -16,6 +15,7 @@ from pytest_llmfault._reports.findings import Case, describe, field, heading, pl
 from pytest_llmfault._reports.history_data import Data
 from pytest_llmfault._reports.printing import block, import_lines
 from pytest_llmfault._safety.text import plain, plain_lines
+from pytest_llmfault._specs import all_rules
 
 # This takes a text and the name of a style, and returns the text in that style.
 Paint = Callable[[str, str], str]
@@ -120,6 +120,18 @@ def _row(cells: Sequence[str], widths: Sequence[int], mark: str) -> Iterator[str
 
 def _wrapped(text: str, width: int, hanging: str = "") -> list[str]:
     return wrap(plain(text), width, subsequent_indent=hanging, break_on_hyphens=False)
+
+
+def by_cause(cases: Sequence[Case]) -> list[list[Case]]:
+    """One retry loop often breaks several rules, and a single edit fixes it."""
+    groups: dict[object, list[Case]] = {}
+    for index, case in enumerate(cases):
+        finding = case.finding
+        is_shared = (
+            finding.at and finding.owner != "sdk" and all_rules()[finding.rule].is_about_retries
+        )
+        groups.setdefault(finding.at if is_shared else index, []).append(case)
+    return list(groups.values())
 
 
 def _findings(cases: Sequence[Case], paint: Paint) -> Iterator[str]:

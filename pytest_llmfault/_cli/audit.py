@@ -8,35 +8,35 @@ import itertools
 import os
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import replace
 from pathlib import Path
 from textwrap import fill
 from typing import NamedTuple, TextIO
 
-from pytest_llmfault._audit.audit import Audit, Wishes
-from pytest_llmfault._audit.cases import fail
+from pytest_llmfault._audit.audit import Audit, AuditOptions
 from pytest_llmfault._audit.progress import Progress
 from pytest_llmfault._audit.starting import audit_named
-from pytest_llmfault._audit.startup import Unauditable, checked_name, load
+from pytest_llmfault._audit.startup import Unauditable, checked_name
 from pytest_llmfault._audit.text import audit_lines, to_document
 from pytest_llmfault._cli.baseline import AuditBaseline
 from pytest_llmfault._cli.console import Exit, ProgressLine, UsageError, paint, writing
 from pytest_llmfault._cli.worker import in_worker
+from pytest_llmfault._explorer.prompts import checked
 from pytest_llmfault._harness.harness import LLMFault, simulation_of
 from pytest_llmfault._model.errors import HarnessError
+from pytest_llmfault._model.findings import Impact, is_at_least
 from pytest_llmfault._provider.outside import Confinement
 from pytest_llmfault._reports import plain
 from pytest_llmfault._reports.baseline import Searched
 from pytest_llmfault._reports.files import FORMS, write_report
-from pytest_llmfault._reports.findings import WIDTH
+from pytest_llmfault._reports.findings import WIDTH, Case
 from pytest_llmfault._reports.history_data import Data
 from pytest_llmfault._reports.known import KnownFindings
 from pytest_llmfault._safety.files import check_writable
 from pytest_llmfault._simulation.project import Project, using
 from pytest_llmfault._specs import check_rule_ids
-from pytest_llmfault._verify.prompts import checked
 
 _SHAPE = """
 Expected MODULE:FACTORY, such as app:make_app, for an app.py in the current directory with:
@@ -72,9 +72,7 @@ def run(arguments: argparse.Namespace) -> Exit:
             gc.set_threshold(200_000)
             if arguments.serve:
                 return _audit_served(factory, arguments)
-            found = _audit(factory, arguments, baseline.known if baseline else None)
-            lines, fails = list(audit_lines(found, paint)), fail(found.cases, arguments.fail_on)
-            return _Outcome(lines, fails, to_document(found) if files else None, found.known)
+            return _audit(factory, arguments, baseline.known if baseline else None, bool(files))
 
         outcome = in_worker(work, arguments.allow_host)
     notes = baseline.settle(outcome.known) if baseline and outcome.known else []
@@ -162,11 +160,9 @@ def _audit_served(factory: str, arguments: argparse.Namespace) -> _Outcome:
     ):
         if arguments.reply is not None:
             llm.reply(arguments.reply)
-        serving, prompt = served.Serving(simulation_of(llm)), checked(arguments.prompt or None)[0]
-        found = served.audit_served(
-            serving, load(factory), factory, prompt, arguments.ignore, progress
-        )
-    return _Outcome(list(served.served_lines(found)), fail(found.cases, arguments.fail_on))
+        prompt = checked(arguments.prompt or None)[0]
+        found = served.audit_served(simulation_of(llm), factory, prompt, arguments.ignore, progress)
+    return _Outcome(list(served.served_lines(found)), _fails(found.cases, arguments.fail_on))
 
 
 def _print(text: str) -> None:
@@ -174,27 +170,42 @@ def _print(text: str) -> None:
     print(text.encode(encoding, "backslashreplace").decode(encoding))
 
 
-def _audit(factory: str, arguments: argparse.Namespace, known: KnownFindings | None) -> Audit:
+def _audit(
+    factory: str, arguments: argparse.Namespace, known: KnownFindings | None, needs_document: bool
+) -> _Outcome:
     hosts = dict(arguments.map_host)
     project = replace(_project(arguments), known=known)
     replies = [] if arguments.reply is None else [arguments.reply]
+    needs = [
+        f"The tests need `{host} = {name}` under llmfault_hosts in pytest's configuration."
+        for host, name in hosts.items()
+    ]
+    terminal = sys.stdout
+
+    def present(found: Audit) -> _Outcome:
+        found = replace(found, notes=[*needs, *found.notes])
+        with redirect_stdout(terminal):  # It decides whether the lines have colours.
+            lines = list(audit_lines(found, paint))
+        document = to_document(found) if needs_document else None
+        return _Outcome(lines, _fails(found.cases, arguments.fail_on), document, found.known)
+
     # The harness comes first: a module may build clients, or use them, as it is imported.
     with closing(ProgressLine()) as progress, _silenced(), using(project), LLMFault() as llm:
         if replies:
             llm.reply(*replies)
-        wishes = Wishes(
+        options = AuditOptions(
             prompts=arguments.prompt,
             replies=replies,
             ignore=arguments.ignore,
             answer=arguments.answer,
             tier=arguments.tier,
         )
-        found = audit_named(simulation_of(llm), factory, wishes, Progress(progress))
-    needs = [
-        f"The tests need `{host} = {name}` under llmfault_hosts in pytest's configuration."
-        for host, name in hosts.items()
-    ]
-    return replace(found, notes=[*needs, *found.notes])
+        return audit_named(simulation_of(llm), factory, options, Progress(progress), present)
+
+
+def _fails(cases: Iterable[Case], least: Impact | None) -> bool:
+    """With no impact given, every error fails. With one, so does a warning that reaches it."""
+    return any(is_at_least(case.finding.impact, least) if least else case.fails for case in cases)
 
 
 @contextmanager

@@ -348,7 +348,7 @@ class LLMFault:
         """
         simulation = self._simulation
         simulation.raise_harness_errors()
-        record = with_sdk_errors(simulation.provider.record(), specs)
+        record = with_sdk_errors(simulation.provider.record(), specs, simulation.provider.sources)
         return simulation.check(record, Policy(specs, answer, strict, _as_tuple(ignore)))
 
     def verify(
@@ -369,12 +369,12 @@ class LLMFault:
         parameter called `llmfault` gets the scenario's harness. Each scenario is judged as by
         `check`. With `isolate` each runs in a fork, `workers` of them at a time.
         """
-        from pytest_llmfault._verify.runner import finish
-        from pytest_llmfault._verify.verify import runner_for, verify
+        from pytest_llmfault._subjects.program import finish
+        from pytest_llmfault._verify.verify import executor_for, verify
 
         policy = Policy(specs, answer, strict, _as_tuple(ignore))
-        with runner_for(self._simulation, make_app, isolate, workers) as runner:
-            return finish(verify(runner, policy, prompts, settings))
+        with executor_for(self._simulation, make_app, isolate, workers) as executor:
+            return finish(verify(executor, policy, prompts, settings))
 
     @must_be_awaited
     async def averify(
@@ -390,12 +390,12 @@ class LLMFault:
         workers: int = 1,
     ) -> Coverage:
         """`verify`, on the running event loop."""
-        from pytest_llmfault._verify.verify import runner_for, verify
+        from pytest_llmfault._verify.verify import executor_for, verify
 
         policy = Policy(specs, answer, strict, _as_tuple(ignore))
-        runner = runner_for(self._simulation, make_app, isolate, workers, on_running_loop=True)
-        with runner:
-            return await verify(runner, policy, prompts, settings)
+        executor = executor_for(self._simulation, make_app, isolate, workers, on_running_loop=True)
+        with executor:
+            return await verify(executor, policy, prompts, settings)
 
     def exception(
         self, fault: Fault | str, *, provider: str = "openai", stream: bool = False

@@ -44,6 +44,10 @@ class Runaway(HarnessError):
     __module__ = "pytest_llmfault"
 
 
+class StateLeak(HarnessError):
+    """What one scenario did has changed what a later one does."""
+
+
 class Inapplicable(HarnessError):
     """A scripted fault met a request that it cannot apply to."""
 

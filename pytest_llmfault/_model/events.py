@@ -5,7 +5,7 @@ end in the order in which they came.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from types import CodeType
 from typing import Any, Generic, Literal, NamedTuple, TypeVar, cast
@@ -13,7 +13,7 @@ from typing import Any, Generic, Literal, NamedTuple, TypeVar, cast
 from pytest_llmfault._model.faults import Fault
 from pytest_llmfault._model.messages import Defect, Reply, Request
 from pytest_llmfault._model.services import Undeclared
-from pytest_llmfault._model.values import Snapshot
+from pytest_llmfault._model.snapshots import Original, Reader, Snapshot
 
 T = TypeVar("T")
 
@@ -81,6 +81,37 @@ class Surroundings(NamedTuple):
     wait: int | None = None  # a sleep in that loop, or in the `except` that the line is part of
     decorator: int | None = None
     returns_whole: bool = False  # the line returns what it calls, untouched
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Raised:
+    """An exception as plain data."""
+
+    name: str
+    classes: tuple[str, ...]  # its own class and then each base, as in "builtins.KeyError"
+    message: str
+    identity: int  # equal for the events that one exception object passed through
+    site: Site | None = None  # the innermost line of its traceback that is the application's
+    path: tuple[Frame, ...] = ()  # its traceback, the outermost line first
+    origin: Definition | None = None  # the function that raised it
+    origin_module: str = ""
+    is_from_test_module: bool = False  # pytest has rewritten the assertions of that module
+    cause: "Raised | None" = None
+    context: "Raised | None" = None
+    members: "tuple[Raised, ...]" = ()  # of an exception group
+    original: Original = field(default_factory=Original, repr=False, compare=False)
+
+    def is_a(self, *kinds: type[BaseException]) -> bool:
+        return any(f"{kind.__module__}.{kind.__qualname__}" in self.classes for kind in kinds)
+
+    @property
+    def is_built_in(self) -> bool:
+        return self.classes[0].startswith("builtins.")
+
+    def release(self) -> None:
+        self.original.release()
+        for other in filter(None, (self.cause, self.context, *self.members)):
+            other.release()
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -154,33 +185,51 @@ class Attempt:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Call(Generic[T]):
-    """One finished call of the application, with its result or its exception."""
+    """One finished call of the application, with its result or its exception.
+
+    `args`, `kwargs`, `value` and `error` are the application's own objects, and are for the test.
+    Checks and reports read `inputs`, `snapshot` and `raised`, which outlive the process.
+    """
 
     number: int  # from 1
     name: str
-    args: tuple[Any, ...] = ()
-    kwargs: Mapping[str, Any] = field(default_factory=dict)
+    inputs: Mapping[int | str, Snapshot] = field(default_factory=dict)  # by position or keyword
     started: float
     ended: float
-    error: BaseException | None = None
-    value: T | None = None  # of an iterator that raised, the items that came first
+    raised: Raised | None = None
     attempts: list[Attempt] = field(default_factory=list, repr=False)
     start_order: int = field(default=0, repr=False)
     end_order: int = field(default=0, repr=False)
     departure: Departure | None = field(default=None, repr=False)
     # Of the function that was called, beneath any partial or decorator.
     definition: Definition | None = field(default=None, repr=False, compare=False)
-    snapshot: Snapshot = field(default=Snapshot.of(None), repr=False, compare=False)
+    snapshot: Snapshot = field(default_factory=lambda: Snapshot(None))
+
+    @property
+    def args(self) -> tuple[Any, ...]:
+        return tuple(
+            each.original.get() for key, each in self.inputs.items() if isinstance(key, int)
+        )
+
+    @property
+    def kwargs(self) -> dict[str, Any]:
+        return {
+            key: each.original.get() for key, each in self.inputs.items() if isinstance(key, str)
+        }
+
+    @property
+    def value(self) -> T | None:
+        """What it returned. Of an iterator that raised, the items that came first."""
+        return cast(T | None, self.snapshot.original.get())
+
+    @property
+    def error(self) -> BaseException | None:
+        return self.raised.original.get() if self.raised else None
 
     @property
     def cancelled_at(self) -> float | None:
         """When the caller went away, by `llmfault.cancel`. None if it stayed."""
         return self.departure.at if self.departure else None
-
-    @property
-    def returned(self) -> Any:
-        """`value`, as it was when the call ended."""
-        return self.snapshot.restore(self.value)
 
     @property
     def duration(self) -> float:
@@ -193,6 +242,12 @@ class Call(Generic[T]):
             raise self.error
         return cast(T, self.value)
 
+    def __repr__(self) -> str:
+        ending = f"raised {self.raised.name}" if self.raised else f"returned {self.snapshot.shown}"
+        return (
+            f"<Call {self.number} of {self.name}, {self.started:g} to {self.ended:g} s: {ending}>"
+        )
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ToolRun:
@@ -200,13 +255,15 @@ class ToolRun:
 
     number: int  # from 1
     name: str
-    arguments: Mapping[str, Any]
+    inputs: Mapping[str, Snapshot] = field(repr=False)
+    fingerprints: Mapping[str, str] = field(repr=False)  # of the inputs, equal for equal values
     fault: Fault | None = None
     started: float
     ended: float | None = None
     outcome: Outcome = "pending"
-    value: Any = None
-    error: BaseException | None = None
+    snapshot: Snapshot = field(default_factory=lambda: Snapshot(None), repr=False, compare=False)
+    raised: Raised | None = field(default=None, repr=False)
+    error_fingerprint: str = field(default="", repr=False)  # equal for errors with equal contents
     did_work: bool = False  # the tool's own code ran to its end, whatever a fault did next
     call: int | None = None
 
@@ -217,6 +274,20 @@ class ToolRun:
     # The faults of requests that can befall it too, because it is reached over a connection.
     transport_faults: tuple[Fault, ...] = field(default=(), repr=False)
 
+    # These three are the application's own objects, and are for the test, as a call's are.
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        return {name: each.original.get() for name, each in self.inputs.items()}
+
+    @property
+    def value(self) -> Any:
+        return self.snapshot.original.get()
+
+    @property
+    def error(self) -> BaseException | None:
+        return self.raised.original.get() if self.raised else None
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class LogLine:
@@ -226,7 +297,7 @@ class LogLine:
     logger: str
     level: int
     message: str
-    fields: Mapping[str, object]
+    fields: Mapping[str, Snapshot]
     call: int | None
     order: int
 
@@ -246,12 +317,13 @@ class BlockedLoop:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class SdkError:
-    """What an installed SDK raises for a fault."""
+    """What an installed SDK raises for a fault, and what the user's classifiers make of that."""
 
     sdk: str
     fault: Fault
     stream: bool
-    exception: Exception
+    raised: Raised
+    verdicts: Mapping[int, Snapshot | Raised]  # by the id of the classifier
 
 
 class OutageSpan(NamedTuple):
@@ -293,18 +365,11 @@ class Record:
     outages: tuple[OutageSpan, ...] = ()
     sdk_errors: tuple[SdkError, ...] = ()  # gathered only for a spec that needs them
     halt: Halt | None = None
-    failed_assertion: AssertionError | None = None  # raised outside any call, as by a factory
+    failed_assertion: Raised | None = None  # raised outside any call, as by a factory
     control: "Record | None" = None  # the same calls with no fault
     now: float = 0
     providers: frozenset[str] = frozenset()  # the names that a target may use
     simulated: bool = True  # False: real time, in which every wait runs a little long
-    # Finds the application's line in a traceback. That may read files, so the run supplies it.
-    raised_at: Callable[[BaseException | None], Site | None] = field(
-        default=lambda error: None, repr=False, compare=False
-    )
-    raised_through: Callable[[BaseException | None], tuple[Frame, ...]] = field(
-        default=lambda error: (), repr=False, compare=False
-    )
     surroundings: Callable[[Site], Surroundings] = field(
         default=lambda site: Surroundings(), repr=False, compare=False
     )
@@ -315,6 +380,22 @@ class Record:
         if not self.service_attempts:
             return self.attempts
         return sorted((*self.attempts, *self.service_attempts), key=lambda each: each.number)
+
+    def release(self, readers: Collection[Reader]) -> None:
+        """Lets go of the application's objects, once the `readers` have read each result."""
+        for call in self.calls:
+            call.snapshot.release(() if call.raised else readers)
+        events: tuple[Call[Any] | ToolRun, ...] = (*self.calls, *self.tool_runs)
+        for event in events:
+            for snapshot in (event.snapshot, *event.inputs.values()):
+                snapshot.release()
+        for line in self.logs:
+            for snapshot in line.fields.values():
+                snapshot.release()
+        for raised in filter(None, (self.failed_assertion, *(event.raised for event in events))):
+            raised.release()
+        if self.control:
+            self.control.release(readers)
 
     def showing(self, attempts: Sequence[Attempt]) -> "Record":
         """The same history, in which `attempts` stand where those on models do."""

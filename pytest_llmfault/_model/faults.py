@@ -90,6 +90,10 @@ class ToolError:
     exception: BaseException | type[BaseException] | None
     after: bool
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """The user's exception stays in its process. A history needs only the fault's `repr`."""
+        return ToolError, (None, self.after)
+
 
 @dataclass(frozen=True)
 class ToolHang:
@@ -99,6 +103,10 @@ class ToolHang:
 @dataclass(frozen=True)
 class ToolResult:
     value: Any
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """The user's value stays in its process. A history needs only the fault's `repr`."""
+        return ToolResult, (None,)
 
 
 RequestEffect = ErrorStatus | NoResponse | BadBody | Trickle | StreamBreak | ReplyEdit

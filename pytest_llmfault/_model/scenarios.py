@@ -1,4 +1,4 @@
-"""Scenarios: what `verify` does to a fresh application, as data. Each action is a harness call."""
+"""Scenarios: what an explorer does to a fresh subject, as data. Each action is a harness call."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -62,6 +62,9 @@ class Scenario:
     seed: int = 0
     clause: str = field(default="", compare=False)  # what the scenario sets out to test
 
+    def followed_by(self, actions: tuple[Action, ...]) -> "Scenario":
+        return Scenario(self.actions + actions, self.seed, self.clause)
+
     @property
     def faults(self) -> Iterator[Fault]:
         for action in self.actions:
@@ -69,6 +72,12 @@ class Scenario:
                 yield from action.faults
             elif isinstance(action, Outage):
                 yield action.fault
+
+
+def prompts_of(action: Action) -> tuple[str, ...]:
+    if isinstance(action, AskTogether):
+        return action.prompts
+    return (action.prompt,) if isinstance(action, Ask) else ()
 
 
 def scenario_for(clause: str, *actions: Action) -> Scenario:

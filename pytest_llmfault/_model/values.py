@@ -4,7 +4,6 @@ import json
 from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from enum import Enum
 from functools import cached_property
 from inspect import getattr_static
@@ -12,7 +11,7 @@ from itertools import islice
 from types import FunctionType, MemberDescriptorType, ModuleType
 from typing import Any, NamedTuple
 
-from pytest_llmfault._safety.showing import message_of, show, stored_attributes
+from pytest_llmfault._safety.showing import message_of, name_of, show, stored_attributes
 
 # These limits keep the search out of a client or a framework that a result refers to.
 _MAX_DEPTH = 6
@@ -31,33 +30,20 @@ class Member(str):
     """The name of an enum's member."""
 
 
+class ClassName(NamedTuple):
+    """Stands among the leaves for the class of an object."""
+
+    module: str
+    name: str
+    is_exception: bool
+
+
 class Leaf(NamedTuple):
     path: str  # the names of the fields that lead to it, with dots and without indexes
     value: object
 
 
-@dataclass(frozen=True, slots=True)
-class Snapshot:
-    """A result as it was when its call ended. The application may change the object later."""
-
-    leaves: tuple[Leaf, ...]  # with the class of each object, and a response's body
-    status: int | None  # set if the result is an HTTP response
-    copy: Any
-
-    @classmethod
-    def of(cls, value: object) -> "Snapshot":
-        if status := _http_status(value):
-            return cls(tuple(leaves(_body(value), classes=True)), status, value)
-        return cls(tuple(leaves(value, classes=True)), None, _copy(value, 0, {}))
-
-    def restore(self, value: object) -> Any:
-        """The object itself if it is unchanged, since a user's function may test its identity."""
-        if self.copy is value or tuple(leaves(value, classes=True)) == self.leaves:
-            return value
-        return self.copy
-
-
-def _http_status(value: Any) -> int | None:
+def http_status(value: Any) -> int | None:
     if issubclass(type(value), (*_PLAIN, *_COLLECTIONS, dict)):
         return None
     stored = stored_attributes(value)
@@ -75,7 +61,7 @@ def _is_plain_attribute(kind: type, name: str, stored: Mapping[str, object]) -> 
     return name in stored or declared is not type(None)
 
 
-def _body(response: Any) -> object:
+def body_of(response: Any) -> object:
     # A stream may be unread, JSON may be cut off, and a server's response has only `body`.
     with suppress(Exception):
         if "json" in response.headers.get("content-type", ""):
@@ -102,7 +88,8 @@ def leaves(value: object, *, classes: bool = False) -> Iterator[Leaf]:
             continue
         is_notable = kind.__module__ != "builtins" or issubclass(kind, BaseException)
         if classes and is_notable and not issubclass(kind, Enum):
-            yield Leaf(f"{path}:class", kind)
+            named = ClassName(kind.__module__, name_of(kind), issubclass(kind, BaseException))
+            yield Leaf(f"{path}:class", named)
         if issubclass(kind, Enum):
             yield Leaf(path, Member(item._name_))
         elif issubclass(kind, bytes):
@@ -110,13 +97,20 @@ def leaves(value: object, *, classes: bool = False) -> Iterator[Leaf]:
         elif issubclass(kind, str):
             yield Leaf(path, str.__str__(item))
         elif item is None or issubclass(kind, int | float):
-            yield Leaf(path, item)
+            yield Leaf(path, _plain_number(item))
         elif depth < _MAX_DEPTH and id(item) not in seen and objects < _MAX_OBJECTS:
             seen[id(item)] = item
             objects += not issubclass(kind, dict | list | tuple)
             with suppress(Exception):  # a mapping or an exception of its own may raise anything
                 for name, child in reversed(_children(item)):
                     stack.append((".".join(filter(None, (path, name))), child, depth + 1))
+
+
+def _plain_number(item: Any) -> object:
+    """A subclass of a number, such as NumPy's, becomes the built-in type."""
+    if item is None or type(item) is bool:
+        return item
+    return int.__int__(item) if issubclass(type(item), int) else float.__float__(item)
 
 
 def _as_vectors(item: Any) -> list[Vector]:
@@ -162,7 +156,7 @@ def _name(key: Any) -> str:
     return key._name_ or "" if issubclass(type(key), Enum) else show(key)
 
 
-def _copy(item: Any, depth: int, made: dict[int, Any]) -> Any:
+def copy_of(item: Any, depth: int, made: dict[int, Any]) -> Any:
     """Copies what `leaves` would read. `deepcopy` would run the object's code, and copy clients."""
     kind = type(item)
     if issubclass(kind, _PLAIN) or depth >= _MAX_DEPTH or len(made) >= _MAX_OBJECTS:
@@ -172,15 +166,15 @@ def _copy(item: Any, depth: int, made: dict[int, Any]) -> Any:
     made[id(item)] = item
     with suppress(Exception):  # a class that is written in C has no empty instance to fill
         if issubclass(kind, dict):
-            made[id(item)] = {k: _copy(child, depth + 1, made) for k, child in dict.items(item)}
+            made[id(item)] = {k: copy_of(child, depth + 1, made) for k, child in dict.items(item)}
         elif kind in _COLLECTIONS:
             made[id(item)] = kind(
-                item if _as_vectors(item) else (_copy(c, depth + 1, made) for c in item)
+                item if _as_vectors(item) else (copy_of(c, depth + 1, made) for c in item)
             )
         elif not hasattr(kind, "__del__"):  # a copy's finalizer would close what they share
             twin = object.__new__(kind)
             for name, child in stored_attributes(item).items():
-                kept = child if name.startswith("_") else _copy(child, depth + 1, made)
+                kept = child if name.startswith("_") else copy_of(child, depth + 1, made)
                 if isinstance(getattr_static(kind, name, None), MemberDescriptorType):
                     object.__setattr__(twin, name, kept)
                 else:

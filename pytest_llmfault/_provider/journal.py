@@ -22,7 +22,8 @@ from pytest_llmfault._model.events import (
 from pytest_llmfault._model.faults import Crash
 from pytest_llmfault._model.messages import Request
 from pytest_llmfault._model.services import ServiceRequest
-from pytest_llmfault._model.values import Snapshot
+from pytest_llmfault._model.snapshots import Snapshot
+from pytest_llmfault._provider.exceptions import as_raised
 from pytest_llmfault._provider.sites import Sources
 
 # Searching a whole fleet's prompts for each request would make a load quadratic.
@@ -36,8 +37,7 @@ class OpenCall:
     journal: "Journal"
     number: int
     name: str
-    args: tuple[Any, ...]
-    kwargs: Mapping[str, Any]
+    inputs: Mapping[int | str, Snapshot]
     started: float
     start_order: int
     actor: int
@@ -49,8 +49,7 @@ class OpenCall:
 
     @property
     def texts(self) -> list[str]:
-        given = (*self.args, *self.kwargs.values())
-        return [each.casefold() for each in given if isinstance(each, str) and each]
+        return [each.text.casefold() for each in self.inputs.values() if each.text]
 
     def is_quoted_in(self, request: Request, *, apart_from: "OpenCall | None" = None) -> bool:
         """A text does not count where it is only a part of a longer one of `apart_from`."""
@@ -100,8 +99,10 @@ class Journal:
     def open_call(self, name: str, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> OpenCall:
         number = next(self._call_numbers)
         loop = asyncio._get_running_loop()
+        given: list[tuple[int | str, Any]] = [*enumerate(args), *kwargs.items()]
+        inputs = {key: Snapshot.of(value) for key, value in given}
         call = OpenCall(
-            self, number, name, args, kwargs, self.clock.now, self.next_order(), self.actor(), loop
+            self, number, name, inputs, self.clock.now, self.next_order(), self.actor(), loop
         )
         self._open_calls[number] = call
         return call
@@ -111,16 +112,14 @@ class Journal:
             # A framework caught our exception and tripped over it, which a dead process cannot.
             cause, error = error, Crashed("the call was crashed")
             error.__cause__ = cause
-        finished = Call(
+        finished: Call[Any] = Call(
             number=call.number,
             name=call.name,
             definition=call.definition,
-            args=call.args,
-            kwargs=call.kwargs,
+            inputs=call.inputs,
             started=call.started,
             ended=self.clock.now,
-            error=error,
-            value=value,
+            raised=None if error is None else as_raised(error, self.sources),
             snapshot=Snapshot.of(value),
             attempts=self._attempts_of(call),
             start_order=call.start_order,
@@ -198,7 +197,7 @@ class Journal:
                 logger=logger,
                 level=level,
                 message=message,
-                fields=fields,
+                fields={name: Snapshot(value) for name, value in fields.items()},
                 call=call.number if call else None,
                 order=self.next_order(),
             )

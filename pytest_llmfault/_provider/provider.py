@@ -131,8 +131,6 @@ class Provider:
                 now=self.clock.now,
                 providers=self.hosts.providers,
                 simulated=isinstance(self.clock, SimulatedClock),
-                raised_at=self.sources.raised_at,
-                raised_through=self.sources.raised_through,
                 surroundings=surroundings,
             )
         if not record.services:

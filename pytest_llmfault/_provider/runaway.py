@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 from pytest_llmfault._model.events import Attempt, ToolRun
 from pytest_llmfault._model.markers import find_markers
-from pytest_llmfault._safety.showing import fingerprint
 
 _CONVERSATION_LIMIT = 500
 _MOST_TRIES = 50  # of each request of a batch
@@ -49,7 +48,7 @@ class RunawayWatch:
         return self._count(_loops_of(attempt), attempt.started, size, fault_ends_at)
 
     def note_tool_fault(self, run: ToolRun, fault_ends_at: float | None) -> int | None:
-        key = run.call or run.actor, run.name, fingerprint(run.arguments)
+        key = run.call or run.actor, run.name, tuple(run.fingerprints.items())
         return self._count([key], run.started, 0, fault_ends_at)
 
     def _count(self, keys: list[Hashable], at: float, size: int, end: float | None) -> int | None:

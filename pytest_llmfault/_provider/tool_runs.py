@@ -17,10 +17,13 @@ from pytest_llmfault._model.faults import (
     ToolResult,
     has_trait,
 )
+from pytest_llmfault._model.snapshots import Snapshot
 from pytest_llmfault._model.targets import TOOL
+from pytest_llmfault._provider.exceptions import as_raised
 from pytest_llmfault._provider.exchange import ENDLESS
 from pytest_llmfault._provider.provider import Provider
 from pytest_llmfault._provider.schedule import Candidate
+from pytest_llmfault._safety.showing import fingerprint
 
 __tracebackhide__ = True
 
@@ -64,7 +67,7 @@ class ToolExchange:
         else:
             self.write(did_work=True)
         self.raise_fault(after=True)
-        self.write(value=value)
+        self.write(snapshot=Snapshot(value))
         return value
 
     def raise_fault(self, *, after: bool) -> None:
@@ -106,7 +109,10 @@ def running_tool(
             outcome = "failed"
     except BaseException as error:
         outcome = "failed" if isinstance(error, Exception) else "cancelled"
-        exchange.write(error=error)
+        exchange.write(
+            raised=as_raised(error, provider.sources),
+            error_fingerprint=fingerprint((error.args, vars(error))),
+        )
         raise
     finally:
         order = provider.journal.next_order()
@@ -129,7 +135,8 @@ def _open(
         run = ToolRun(
             number=len(journal.tool_runs) + 1,
             name=name,
-            arguments=dict(arguments),
+            inputs={name: Snapshot.of(value) for name, value in arguments.items()},
+            fingerprints={name: fingerprint(value) for name, value in arguments.items()},
             fault=fault,
             started=provider.clock.now,
             call=call.number if call else None,

@@ -18,11 +18,12 @@ from pytest_llmfault._model.events import (
     Call,
     LogLine,
     OutageSpan,
+    Raised,
     Record,
     ToolRun,
 )
 from pytest_llmfault._model.messages import Reply
-from pytest_llmfault._safety.showing import message_of
+from pytest_llmfault._model.snapshots import Snapshot
 from pytest_llmfault._safety.text import Mask
 
 T = TypeVar("T")
@@ -199,24 +200,28 @@ def _span(event: Attempt | Call[Any] | ToolRun) -> Data:
     }
 
 
-def _error(error: BaseException | None, mask: Mask) -> Data | None:
+def _error(error: Raised | None, mask: Mask) -> Data | None:
     if error is None:
         return None
-    return {
-        "type": mask.text(type(error).__name__),
-        "message": mask.text(message_of(error), _EXCERPT),
-    }
+    return {"type": mask.text(error.name), "message": mask.text(error.message, _EXCERPT)}
+
+
+def _value(value: Snapshot, mask: Mask) -> str:
+    """Shows a string as it is, without quotes."""
+    return mask.text(value.shown if value.text is None else value.text, _EXCERPT)
 
 
 def _call(call: Call[Any], analysis: Analysis, mask: Mask) -> Data:
-    given = [mask.value(value, _EXCERPT) for value in call.args]
-    given += (f"{name}={mask.value(value, _EXCERPT)}" for name, value in call.kwargs.items())
+    given = (
+        _value(value, mask) if isinstance(key, int) else f"{key}={_value(value, mask)}"
+        for key, value in call.inputs.items()
+    )
     return {
         **_span(call),
         "name": mask.text(call.name),
         "arguments": mask.text(", ".join(given), _EXCERPT),
-        "result": None if call.value is None else mask.value(call.value, _EXCERPT),
-        "error": _error(call.error, mask),
+        "result": None if call.snapshot.is_none else _value(call.snapshot, mask),
+        "error": _error(call.raised, mask),
         "cancelled_at": rounded(call.cancelled_at),
         "tier": inferred_tier(analysis.provenance.served[call.number], analysis),
     }
@@ -251,15 +256,16 @@ def _reply_text(reply: Reply) -> str:
 
 
 def _tool_call(run: ToolRun, mask: Mask) -> Data:
+    arguments = ", ".join(f"{name!r}: {value.shown}" for name, value in run.inputs.items())
     return {
         **_span(run),
         "call": run.call,
         "name": mask.text(run.name),
-        "arguments": mask.value(dict(run.arguments), _EXCERPT),
+        "arguments": mask.text(f"{{{arguments}}}", _EXCERPT),
         "fault": run.fault and run.fault.kind,
         "outcome": run.outcome,
-        "result": None if run.value is None else mask.value(run.value, _EXCERPT),
-        "error": _error(run.error, mask),
+        "result": None if run.snapshot.is_none else _value(run.snapshot, mask),
+        "error": _error(run.raised, mask),
     }
 
 
@@ -267,7 +273,7 @@ def _log(line: LogLine, mask: Mask) -> Data:
     fields = {}
     for name, value in list(line.fields.items())[:_MOST_FIELDS]:
         # Name and value are masked together, since only the name may show that the value is a key.
-        pair = mask.text(f"{name}={mask.value(value, _EXCERPT)}", 2 * _EXCERPT)
+        pair = mask.text(f"{name}={_value(value, mask)}", 2 * _EXCERPT)
         shown_name, _, shown_value = pair.partition("=")
         fields[shown_name] = shown_value
     return {

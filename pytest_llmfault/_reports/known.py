@@ -10,7 +10,6 @@ from pytest_llmfault._model.events import Record, Site
 from pytest_llmfault._model.findings import Finding
 from pytest_llmfault._reports.baseline import Baseline, BaselineKey, Searched, Sighting, code_of
 from pytest_llmfault._reports.findings import Case
-from pytest_llmfault._safety.showing import name_of
 from pytest_llmfault._safety.text import plain
 from pytest_llmfault._specs.defaults.conduct import UNEXPECTED_ERROR
 
@@ -82,14 +81,14 @@ class KnownFindings:
             file, _, name = self._test.partition("::")
             return BaselineKey(file, name, "", breach.rule, "", finder, ())
         linecache.checkcache(site.file)
-        errors = (call.error for call in record.calls if call.number == breach.call)
+        errors = (call.raised for call in record.calls if call.number == breach.call)
         error = next(errors, None) if breach.rule == UNEXPECTED_ERROR.id else None
         return BaselineKey(
             plain(portable(site, self._root).file),
             plain(site.function),
             code_of(linecache.getline(site.file, site.line)),
             breach.rule,
-            "" if error is None else plain(name_of(type(error))),
+            "" if error is None else plain(error.name),
             finder,
             callers_of(breach, self._root, self._is_test),
         )

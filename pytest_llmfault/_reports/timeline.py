@@ -11,7 +11,7 @@ from pytest_llmfault._analysis.attempts import destination_of
 from pytest_llmfault._analysis.wording import count, describe_error, excerpt, seconds
 from pytest_llmfault._model.events import Attempt, Call, Record
 from pytest_llmfault._model.services import ServiceRequest
-from pytest_llmfault._safety.showing import has_default_repr, name_of, show
+from pytest_llmfault._model.snapshots import Snapshot
 from pytest_llmfault._safety.text import plain
 
 _MAX_ROWS = 40
@@ -99,7 +99,7 @@ def _outcome(attempt: Attempt) -> str:
 
 def _other_rows(record: Record, flagged: Collection[int]) -> Iterator[_Row]:
     for call in record.calls:
-        given = [*map(_brief, call.args), *_keywords(call.kwargs)]
+        given = _arguments(call.inputs)
         text = f"call {call.number}: {call.name}({', '.join(given)})"
         yield _Row(call.start_order, call.started, text, "start")
         if left := call.departure:
@@ -107,7 +107,7 @@ def _other_rows(record: Record, flagged: Collection[int]) -> Iterator[_Row]:
             yield _Row(left.order, left.at, text, "left")
         text = f"call {call.number} {_ending(call)}"
         is_flagged = call.number in flagged
-        likeness = "end", type(call.error).__name__, is_flagged
+        likeness = "end", call.raised and call.raised.name, is_flagged
         yield _Row(call.end_order, call.ended, text, likeness, is_flagged)
     for block in record.blocked_loops:
         text = f"  event loop blocked for {seconds(block.seconds)}"
@@ -119,40 +119,43 @@ def _tool_rows(record: Record) -> Iterator[_Row]:
         if run.ended is None:
             ending = "still running"
         elif run.outcome == "ok":
-            ending = f"returned {_brief(run.value)}"
+            ending = f"returned {_brief(run.snapshot)}"
         else:
-            ending = run.outcome if run.error is None else f"raised {describe_error(run.error)}"
+            ending = run.outcome if run.raised is None else f"raised {describe_error(run.raised)}"
         if run.ended is not None and run.ended > run.started:
             ending += f" after {seconds(run.ended - run.started)}"
         if run.fault:
             ending += f"  ({run.fault.kind}{', its work done' * run.did_work})"
-        text = f"  tool {run.name}({', '.join(_keywords(run.arguments))}) {ending}"
+        text = f"  tool {run.name}({', '.join(_arguments(run.inputs))}) {ending}"
         yield _Row(run.start_order, run.started, text, ("tool", run.name, run.outcome))
 
 
 def _log_rows(record: Record) -> Iterator[_Row]:
     for line in record.logs:
         level = logging.getLevelName(line.level)
-        text = " ".join([f"  log {level}", excerpt(line.message, 80), *_keywords(line.fields)[:6]])
+        text = " ".join([f"  log {level}", excerpt(line.message, 80), *_arguments(line.fields)[:6]])
         yield _Row(line.order, line.at, text, ("log", line.logger, level))
 
 
-def _keywords(values: Mapping[str, object]) -> list[str]:
-    return [f"{name}={_brief(value)}" for name, value in values.items()]
+def _arguments(values: Mapping[Any, Snapshot]) -> list[str]:
+    """Those that were given by position have a number for a key, and are shown without it."""
+    return [
+        _brief(value) if isinstance(key, int) else f"{key}={_brief(value)}"
+        for key, value in values.items()
+    ]
 
 
 def _ending(call: Call[Any]) -> str:
-    if call.error is not None:
-        return f"raised {describe_error(call.error)}"
+    if call.raised:
+        return f"raised {describe_error(call.raised)}"
     status = call.snapshot.status
-    return f"answered with status {status}" if status else f"returned {_brief(call.returned)}"
+    return f"answered with status {status}" if status else f"returned {_brief(call.snapshot)}"
 
 
-def _brief(value: object) -> str:
-    if type(value) is str:
-        return excerpt(value, 60)
-    kind = type(value)
-    text = plain((name_of(kind) if has_default_repr(kind) else show(value))[:1000])
+def _brief(value: Snapshot) -> str:
+    if value.text is not None:
+        return excerpt(value.text, 60)
+    text = plain((value.shown if value.has_repr else value.type_name)[:1000])
     return text if len(text) <= 80 else f"{text[:77]}..."
 
 

@@ -12,10 +12,13 @@ from typing import Any
 
 from pytest_llmfault import faults
 from pytest_llmfault._model.catalogue import plain_faults
-from pytest_llmfault._model.events import Record, SdkError
+from pytest_llmfault._model.events import Raised, Record, SdkError
 from pytest_llmfault._model.faults import Fault, ReplyEdit
 from pytest_llmfault._model.keys import DUMMY_KEY
+from pytest_llmfault._model.snapshots import Reader, Snapshot
 from pytest_llmfault._model.targets import Target
+from pytest_llmfault._provider.exceptions import as_raised
+from pytest_llmfault._provider.sites import Sources
 from pytest_llmfault._simulation.project import Project
 from pytest_llmfault._simulation.simulation import Options, Simulation
 from pytest_llmfault._specs.classifier import Classifier
@@ -121,12 +124,25 @@ def raised_for(fault: Fault, provider: str, stream: bool) -> Exception | None:
         simulation.stop()
 
 
-def with_sdk_errors(record: Record, specs: Iterable[object]) -> Record:
+def with_sdk_errors(record: Record, specs: Iterable[object], sources: Sources) -> Record:
     """Adds what the SDKs raise to the record, if one of the specs judges that."""
     classifiers = [spec.fn for spec in specs if isinstance(spec, Classifier)]
     if not classifiers:
         return record
-    return replace(record, sdk_errors=_sdk_errors(*_providers_for(classifiers)))
+    errors = (
+        replace(error, verdicts={id(fn): _verdict(fn, error, sources) for fn in classifiers})
+        for error in _sdk_errors(*_providers_for(classifiers))
+    )
+    return replace(record, sdk_errors=tuple(errors))
+
+
+def _verdict(classifier: Reader, error: SdkError, sources: Sources) -> Snapshot | Raised:
+    try:
+        verdict = Snapshot(classifier(error.raised.original.get()))
+    except Exception as bug:
+        return as_raised(bug, sources)
+    verdict.release()
+    return verdict
 
 
 def _providers_for(classifiers: list[Callable[..., object]]) -> list[str]:
@@ -167,7 +183,9 @@ def _sdk_errors(*providers: str) -> tuple[SdkError, ...]:
     raising = [f for f in plain_faults() if f.severity and not isinstance(f.effect, ReplyEdit)]
     raising += [faults.http(408), faults.http(422), faults.http(520)]
     return tuple(
-        SdkError(sdk=sdk, fault=fault, stream=stream, exception=error)
+        SdkError(
+            sdk=sdk, fault=fault, stream=stream, raised=as_raised(error, Sources()), verdicts={}
+        )
         for sdk in providers
         for fault in raising
         for stream in (False, True)

@@ -332,7 +332,7 @@ class Simulation:
         site = self.provider.sources.current_site()
         shown: dict[Hashable, str | None] = {}
         for index, spec in enumerate(policy.specs):
-            advice = verdict.unexercised.get(spec)
+            advice = verdict.unexercised.get(repr(spec))
             shown[site, index] = advice and f"Nothing exercised {spec!r}. {advice}"
         if not policy.specs:
             idle = f"check() had nothing to judge.\n{evidence.requests_seen(record)}"

@@ -76,11 +76,10 @@ def _of_request(breach: Finding, rule: Rule, attempt: Attempt, analysis: Analysi
 def _raised(breach: Finding, analysis: Analysis) -> _Path:
     """The way to the raise, for a rule that pointed at the call's exception."""
     call = analysis.calls.get(breach.call or 0)
-    error = call.error if call else None
-    while isinstance(error, BaseExceptionGroup):
-        alike = (e for e in error.exceptions if analysis.record.raised_at(e) == breach.site)
-        error = next(alike, error.exceptions[0])
-    return analysis.record.raised_through(error)
+    error = call.raised if call else None
+    while error and error.members:
+        error = next((each for each in error.members if each.site == breach.site), error.members[0])
+    return error.path if error else ()
 
 
 def _resends(breach: Finding, analysis: Analysis) -> Iterator[Resend]:
@@ -181,4 +180,4 @@ def _accepting(attempt: Attempt, analysis: Analysis) -> _Place:
         return _Place(_to_the_application(path))
     is_bare = bool(_sdk_of(attempt)) and not has_library
     call = analysis.call_of(attempt)
-    return _Place(path, is_bare and call is not None and not isinstance(call.value, str))
+    return _Place(path, is_bare and call is not None and call.snapshot.text is None)

@@ -9,7 +9,7 @@ from pytest_llmfault._analysis import Analysis
 from pytest_llmfault._analysis.attempts import REQUEST_TIMEOUT, as_told_by
 from pytest_llmfault._analysis.results import label_of
 from pytest_llmfault._analysis.wording import describe_error, excerpt
-from pytest_llmfault._model.events import Record, SdkError
+from pytest_llmfault._model.events import Raised, SdkError
 from pytest_llmfault._model.faults import Fault, Severity
 from pytest_llmfault._model.findings import Finding
 from pytest_llmfault._model.validation import check_function
@@ -65,24 +65,28 @@ class Classifier(Spec):
         # No classifier can tell apart two faults for which an SDK raises the same.
         alike: dict[object, list[SdkError]] = defaultdict(list)
         for error in analysis.record.sdk_errors:
-            alike[error.sdk, type(error.exception), str(error.exception)].append(error)
+            alike[error.sdk, error.raised.classes[0], error.raised.message].append(error)
         for errors in alike.values():
             faults = [_as_judged(error) for error in errors]
-            breaches = (self._misjudged(error, faults, analysis.record) for error in errors)
+            breaches = (self._misjudged(error, faults) for error in errors)
             yield next(filter(None, breaches), None) or errors[0].fault.kind
 
-    def _misjudged(self, error: SdkError, faults: list[Fault], record: Record) -> Finding | None:
-        case = f"{error.sdk}'s {describe_error(error.exception)}, raised for {error.fault!r}"
-        case += " in a stream" * error.stream
-        try:
-            verdict = self.fn(error.exception)
-        except Exception as bug:
-            observed, site = f"it raised {describe_error(bug)}", record.raised_at(bug)
-            return RAISED.broken((), expected=f"a verdict on {case}", observed=observed, site=site)
+    def _misjudged(self, error: SdkError, faults: list[Fault]) -> Finding | None:
+        case = f"{error.sdk}'s {describe_error(error.raised)}, raised for {error.fault!r}"
+        if error.stream:
+            case += " in a stream"
+        returned = error.verdicts[id(self.fn)]
+        if isinstance(returned, Raised):
+            observed = f"it raised {describe_error(returned)}"
+            return RAISED.broken(
+                (), expected=f"a verdict on {case}", observed=observed, site=returned.site
+            )
+        verdict: object
         right: list[object]
-        if isinstance(verdict, bool):
+        if returned.type_name == "bool":
+            verdict = returned.leaves[0].value
             rule, right = WRONG_RETRY, [fault.resend == "expected" for fault in faults]
-        elif (verdict := label_of(verdict, _SEVERITIES)) in _SEVERITIES:
+        elif (verdict := label_of(returned, _SEVERITIES)) in _SEVERITIES:
             rule, right = WRONG_SEVERITY, [fault.severity for fault in faults]
         else:
             observed = f"it returned {excerpt(verdict)}"

@@ -66,7 +66,7 @@ class Resume(Spec):
                 assert crash
                 assert crash.end_order
                 yield from _Restart(episode, crash.end_order, resumed).repeats()
-                if resumed.error is None:
+                if resumed.raised is None:
                     yield "resumes"
 
 

@@ -12,6 +12,7 @@ from pytest_llmfault._model.catalogue import selectors
 from pytest_llmfault._model.events import Attempt, Call, Record
 from pytest_llmfault._model.findings import Finding
 from pytest_llmfault._model.scenarios import AppProfile, Outage, Scenario, Wait
+from pytest_llmfault._model.snapshots import Reader
 from pytest_llmfault._model.targets import Target
 from pytest_llmfault._specs.rules import Rule
 
@@ -71,6 +72,11 @@ class Spec(ABC):
 
     def scenarios(self, profile: AppProfile) -> Iterable[Scenario]:
         """What `verify` plays for this spec, besides the scenarios of the default rules."""
+        return ()
+
+    @property
+    def readers(self) -> tuple[Reader, ...]:
+        """The user's functions that it applies to results. An explorer runs them beforehand."""
         return ()
 
     def is_blind_to(self, records: Collection[Record]) -> bool:

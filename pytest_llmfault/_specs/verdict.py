@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
 
@@ -10,6 +10,7 @@ from pytest_llmfault._analysis import Analysis
 from pytest_llmfault._model.events import Record
 from pytest_llmfault._model.findings import Finding
 from pytest_llmfault._model.scenarios import Action
+from pytest_llmfault._model.snapshots import Reader
 from pytest_llmfault._model.validation import check_choice, check_function, unknown
 from pytest_llmfault._specs import defaults
 from pytest_llmfault._specs.blame import attributed
@@ -19,10 +20,14 @@ from pytest_llmfault._specs.spec import Complaint, Spec
 
 @dataclass(frozen=True)
 class Verdict:
-    findings: list[Finding]  # errors first
-    failures: list[Finding]  # the findings that fail the test
-    unexercised: dict[Spec, str]  # each spec without evidence, and what to inject for it
-    clauses: dict[Spec, frozenset[str]]  # the clauses that the history put to the test
+    """Plain data, in which a spec is known by its `repr`."""
+
+    findings: list[Finding] = field(default_factory=list)  # errors first
+    failures: list[Finding] = field(default_factory=list)  # the findings that fail the test
+    # Each spec without evidence, and what to inject for it.
+    unexercised: dict[str, str] = field(default_factory=dict)
+    # The clauses of each spec that the history put to the test.
+    clauses: dict[str, frozenset[str]] = field(default_factory=dict)
 
     def without(self, accepts: Callable[[Finding], bool], *, warnings: bool = False) -> "Verdict":
         """Drops the failures that a baseline accepts and, if asked to, the warnings."""
@@ -84,14 +89,14 @@ def judge(
         return any(spec.excuses(complaint, spec.view_of(analysis)) for spec in specs)
 
     breaches: list[Finding] = []
-    clauses: dict[Spec, frozenset[str]] = {}
-    unexercised: dict[Spec, str] = {}
+    clauses: dict[str, frozenset[str]] = {}
+    unexercised: dict[str, str] = {}
     for spec in specs:
         evidence = list(spec.judge(spec.view_of(analysis), excused))
         breaches += (item for item in evidence if isinstance(item, Finding))
-        clauses[spec] = frozenset(item for item in evidence if isinstance(item, str))
+        clauses[repr(spec)] = frozenset(item for item in evidence if isinstance(item, str))
         if not evidence:
-            unexercised[spec] = spec.advice(record)
+            unexercised[repr(spec)] = spec.advice(record)
     breaches += (breach for breach in defaults.check(analysis) if not excused(breach))
     reported = _unexplained([breach for breach in breaches if breach.rule not in ignored])
     rules = all_rules()
@@ -130,9 +135,14 @@ class Policy:
     """The arguments of `check`."""
 
     specs: tuple[Spec, ...] = ()
-    answer: Callable[[Any], str] | None = None
+    answer: Reader | None = None
     strict: bool = False
     ignore: tuple[str, ...] = ()
+
+    @property
+    def readers(self) -> list[Reader]:
+        """The user's functions that judging applies to results."""
+        return [*filter(None, [self.answer]), *(each for s in self.specs for each in s.readers)]
 
     def ignoring(self, rules: Iterable[str]) -> "Policy":
         return replace(self, ignore=(*self.ignore, *rules))

@@ -17,7 +17,7 @@ __tracebackhide__ = True
 
 
 @contextmanager
-def offline(project: Project) -> Iterator[None]:
+def offline(project: Project) -> Iterator[Simulation]:
     """This must also surround the fixtures that outlive one rerun."""
     project = replace(project, record="none", listener=Listener())
     with using(project), ExitStack() as exits:
@@ -28,7 +28,7 @@ def offline(project: Project) -> Iterator[None]:
         guard = Simulation(Options(virtual_time=False, hosts=project.hosts), project)
         guard.start()
         exits.callback(guard.stop)
-        yield
+        yield guard
 
 
 def _protect_cassettes(exits: ExitStack) -> None:

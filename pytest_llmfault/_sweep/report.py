@@ -12,7 +12,7 @@ from pytest_llmfault._reports.fault_table import Tally
 from pytest_llmfault._reports.history_data import Data
 from pytest_llmfault._safety.text import Mask
 from pytest_llmfault._sweep.results import Problem, SweepResult
-from pytest_llmfault._sweep.runner import Cell
+from pytest_llmfault._sweep.strikes import Strike
 from pytest_llmfault._sweep.text import Summary
 
 
@@ -25,14 +25,14 @@ class SweepEntry:
         self._shown_runs: dict[Hashable, ShownRun] = {}
         self._targets: dict[int, str] = {}  # by the number of the request
 
-    def add(self, cell: Cell, record: Record, found: dict[Problem, Finding]) -> None:
+    def add(self, strike: Strike, record: Record, found: dict[Problem, Finding]) -> None:
         self._tally.count(record)
-        for attempt in record.attempts[cell.request - 1 :][:1]:
-            self._targets[cell.request] = f"{attempt.provider}/{attempt.model}"
+        for attempt in record.attempts[strike.request - 1 :][:1]:
+            self._targets[strike.request] = f"{attempt.provider}/{attempt.model}"
         for problem, breach in found.items():
-            if problem.is_warning or not self._text.accepts(problem, cell.fault.kind):
-                command = self._text.command(self._test, cell.fault.kind)
-                shown = ShownRun(f"With {cell}", record, [breach], command)
+            if problem.is_warning or not self._text.accepts(problem, strike.fault.kind):
+                command = self._text.command(self._test, strike.fault.kind)
+                shown = ShownRun(f"With {strike}", record, [breach], command)
                 kept = self._shown_runs.setdefault(problem.bug, shown)
                 if worst_first(breach) < worst_first(kept.findings[0]):
                     self._shown_runs[problem.bug] = shown

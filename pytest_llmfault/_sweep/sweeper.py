@@ -1,27 +1,29 @@
 """Reruns one test with each fault at each of its requests."""
 
-import itertools
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
-from functools import partial
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, field
 
 from pytest_llmfault import _wire, faults
+from pytest_llmfault._explorer.executor import Executor
+from pytest_llmfault._explorer.explorer import Explorer, Mode
+from pytest_llmfault._explorer.trials import Trial
 from pytest_llmfault._model import faults as effects
 from pytest_llmfault._model.catalogue import is_selected, plain_faults, selectors
+from pytest_llmfault._model.errors import StateLeak
 from pytest_llmfault._model.events import Record, Site
 from pytest_llmfault._model.faults import Fault, has_trait
-from pytest_llmfault._model.findings import Finding
-from pytest_llmfault._model.messages import Request
-from pytest_llmfault._model.targets import Target
-from pytest_llmfault._provider import Provider
-from pytest_llmfault._reports.findings import explain
-from pytest_llmfault._sweep.results import CellResult, Problem, SweepResult
-from pytest_llmfault._sweep.runner import Cell, Memory, Rerunnable, Runner, Unsweepable
-from pytest_llmfault._sweep.stacks import Stacks
-from pytest_llmfault._sweep.tracing import Tracer
-from pytest_llmfault._sweep.verdicts import Judge, Rerun
+from pytest_llmfault._model.findings import Bug, Impact
+from pytest_llmfault._simulation.simulation import Simulation
+from pytest_llmfault._specs import Policy
+from pytest_llmfault._subjects.program import finish
+from pytest_llmfault._subjects.subject import Conditions
+from pytest_llmfault._sweep.reruns import Rerun, RerunnableTest
+from pytest_llmfault._sweep.state import RerunWatch, Unsweepable
+from pytest_llmfault._sweep.strikes import Strike
+from pytest_llmfault._sweep.verdicts import RerunJudge, rate
 
+_MODE = Mode(name="sweep", tries_recovery=False, shrinks_to_other_faults=False)
 # The work grows with the square of a test's requests.
 MAX_REQUESTS_PER_SITE = 20
 # This is longer than a first backoff, and short enough for the SDKs to honour.
@@ -51,80 +53,111 @@ def chosen_faults(names: Sequence[str]) -> list[Fault]:
     return [fault for fault in every if "all" in names or is_selected(fault, tuple(names))]
 
 
-def prepare_rerun(provider: Provider, stacks: Stacks, cell: Cell | None) -> Tracer:
-    numbers = itertools.count(1)  # Requests to services are not heard of, and are not swept.
-    tracer = Tracer(stacks.own, provider.journal)
+@dataclass
+class SweptTest:
+    """All that the sweep of one test has seen."""
 
-    def on_request(request: Request) -> None:
-        stacks.note_request()
-        tracer.note_request()
-        # The fault is added just in time, so that it shadows none of the test's own scripts.
-        if cell and next(numbers) == cell.request:
-            provider.schedule.add_script([cell.fault], Target(), drawn=True)
-
-    provider.on_request = on_request
-    return tracer
-
-
-Observer = Callable[[Cell, Record, dict[Problem, Finding]], None]
+    test: RerunnableTest
+    judge: RerunJudge | None = None  # None if the test could not be swept at all.
+    control: Record = field(default_factory=Record)
+    trials: dict[Strike, Trial] = field(default_factory=dict)  # of the planned runs, in order
+    # Runs that were skipped, each with the one that has shown what it would.
+    skipped: dict[Strike, Strike] = field(default_factory=dict)
+    examples: dict[Bug, Trial] = field(default_factory=dict)  # the smallest run for each bug
+    shortfall: str = ""  # why some or all of the runs are missing
+    failed_at: str = ""  # A rerun without a fault failed at this line.
+    hosts: Collection[str] = ()
+    is_cut_short: bool = False
 
 
 class Sweeper:
     """Sweeps each test by itself, since any value may make another test fare differently."""
 
     def __init__(
-        self, chosen: Sequence[Fault], judge_for: Callable[[Rerun], Judge], *, skips_alike: bool
+        self, chosen: Sequence[Fault], fail_on: Impact | None, *, skips_alike: bool
     ) -> None:
         self._faults = chosen
-        self._judge_for = judge_for
+        self._fail_on = fail_on
         self._skips_alike = skips_alike
-        self._memory = Memory()
+        self._last_end: float = 0
 
-    def sweep(self, name: str, test: Rerunnable, observer: Observer | None) -> SweepResult:
-        runner = Runner(test, self._memory, self._judge_for)
+    def sweep(self, test: RerunnableTest, simulation: Simulation) -> SweptTest:
+        executor = Executor(test, Conditions(simulation))
+        watch = RerunWatch(executor, test, self._last_end)
         try:
-            control = runner.find_control()
-            runner.require_repeatable()
+            control = watch.find_control()
+            judge = RerunJudge(control, test.own, simulation.project.ignore, self._fail_on)
+            watch.on_healthy = judge.returns.compare_controls
+            watch.require_repeatable()
         except Unsweepable as error:
-            return SweepResult(test=name, shortfall=error.reason, failed_at=error.line)
+            return SweptTest(test, shortfall=error.reason, failed_at=error.line)
         requests, shortfall = _requests_to_break(control.record)
-        faults = {number: self._faults_for(control, number) for number in requests}
-        total = 2 * sum(map(len, faults.values()))
-        inferred: dict[Cell, Cell] = {}  # Each has the result of another cell, which was run.
-        if requests and not total:
+        test.swept_requests = requests
+        strikes = [each for number in requests for each in self._strikes(control.record, number)]
+        if requests and not strikes:
             shortfall = "none of the chosen faults applies to its requests"
+        swept = SweptTest(test, judge, control.record, shortfall=shortfall, hosts=watch.hosts)
+
+        def explore() -> None:
+            explorer = Explorer(executor, Policy(), _MODE, watch, judge)
+            explorer.controls.adopt(control)
+            self._explore(explorer, watch, strikes, swept)
+
         try:
-            runner.play(partial(self._play, runner, faults, inferred))
-            alike = len(inferred)
-        except Unsweepable as error:
-            shortfall, alike = f"it stopped after {len(runner.results)} of {total} runs", 0
-            shortfall += f", because {error.reason}"
-        return SweepResult(
-            test=name,
-            runs=tuple(_results(runner, faults, inferred, observer)),
-            shortfall=shortfall,
-            hosts=tuple(sorted(runner.hosts)),
-            alike=alike,
-            is_cut_short=runner.is_cut_short,
-        )
+            _starting_again_if_state_leaks(explore, watch)
+        except StateLeak as leak:
+            if len(swept.trials) + len(swept.skipped) < len(strikes):
+                done = f"it stopped after {len(swept.trials)} of {len(strikes)} runs"
+                swept.shortfall, swept.is_cut_short = f"{done}, because {leak}", True
+        self._last_end = watch.last_end
+        return swept
 
-    def _play(
-        self, runner: Runner, faults: Mapping[int, Sequence[Fault]], inferred: dict[Cell, Cell]
+    def _explore(
+        self, explorer: Explorer, watch: RerunWatch, strikes: Sequence[Strike], swept: SweptTest
     ) -> None:
-        inferred.clear()  # The runner may be starting the test again.
-        for cell in _cells(faults):
-            if cell in inferred:
+        swept.trials, swept.skipped = {}, {}
+        for strike in strikes:
+            if strike in swept.skipped:
                 continue
-            rerun = runner.run(cell)
-            # If no request follows the faulted one, a fault that lasts would play out the same.
-            is_last_request = rerun is not None and len(rerun.record.attempts) == cell.request
-            if self._skips_alike and is_last_request and cell.fault.times is not None:
-                inferred[_lasting(cell)] = cell
-        runner.check_health()
+            trial = finish(explorer.attempt(strike.scenario))
+            assert trial
+            swept.trials[strike] = trial
+            if self._skips_alike and strike.fault.times and _is_last_request(strike, trial):
+                swept.skipped[strike.lasting] = strike
+        watch.require_clean()
+        finish(explorer.shrink_failures())
+        for bug, example in explorer.trials.examples.items():
+            watch.require_clean()
+            # A finding counts only once its own fault has shown it, with no earlier one's help.
+            if not watch.carefully and not finish(explorer.recurs(bug)):
+                raise StateLeak(f"{Strike.of(example.observation.scenario)} depends on another.")
+        watch.require_clean()
+        swept.examples = explorer.trials.examples
 
-    def _faults_for(self, control: Rerun, number: int) -> list[Fault]:
-        request = control.record.attempts[number - 1].request
-        return [fault for fault in self._faults if _wire.why_inapplicable(request, fault) is None]
+    def _strikes(self, control: Record, number: int) -> Iterator[Strike]:
+        request = control.attempts[number - 1].request
+        for fault in self._faults:
+            if _wire.why_inapplicable(request, fault) is None:
+                yield Strike(number, fault)
+                yield Strike(number, fault).lasting
+
+
+def _starting_again_if_state_leaks(explore: Callable[[], None], watch: RerunWatch) -> None:
+    try:
+        explore()
+    except StateLeak:
+        if not watch.clear():
+            raise
+        watch.carefully = True
+        explore()
+
+
+def _is_last_request(strike: Strike, trial: Trial) -> bool:
+    """If no request follows the faulted one, a fault that lasts would play out the same."""
+    rerun = trial.observation
+    assert isinstance(rerun, Rerun)
+    is_judged = rate(rerun, trial.verdict)[0] != "not judged"
+    return is_judged and len(rerun.record.attempts) == strike.request
 
 
 def _requests_to_break(control: Record) -> tuple[list[int], str]:
@@ -143,47 +176,3 @@ def _requests_to_break(control: Record) -> tuple[list[int], str]:
     if len(numbers) < len(chosen):
         return numbers, f"only the first {MAX_REQUESTS_PER_SITE} requests of a line are swept"
     return numbers, ""
-
-
-def _cells(faults: Mapping[int, Sequence[Fault]]) -> Iterator[Cell]:
-    for number, each in faults.items():
-        for fault in each:
-            yield Cell(number, fault)
-            yield _lasting(Cell(number, fault))
-
-
-def _lasting(cell: Cell) -> Cell:
-    return Cell(cell.request, replace(cell.fault, times=None))
-
-
-def _results(
-    runner: Runner,
-    faults: Mapping[int, Sequence[Fault]],
-    inferred: Mapping[Cell, Cell],
-    observer: Observer | None,
-) -> Iterator[CellResult]:
-    explained = set()
-    for cell in _cells(faults):
-        played = cell if cell in runner.results else inferred.get(cell)
-        if played not in runner.results:
-            continue
-        site, verdict = runner.results[played]
-        problems = []
-        for problem, breach in verdict.found.items():
-            if played == cell and not problem.is_warning:
-                if problem.case not in explained:
-                    problem = replace(problem, text=explain([breach], verdict.record))
-                explained.add(problem.case)
-            problems.append(problem)
-        if observer and played == cell:
-            observer(cell, verdict.record, verdict.found)
-        yield CellResult(
-            site=site,
-            request=cell.request,
-            fault=cell.fault.kind,
-            for_good=cell.fault.times is None,
-            outcome=verdict.outcome,
-            problems=tuple(problems),
-            reason=verdict.reason,
-            is_inferred=played != cell,
-        )

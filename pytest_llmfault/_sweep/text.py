@@ -54,19 +54,14 @@ class Summary:
         bugs = self._bugs([result], self._fails)
         if not bugs:
             return ""
-        texts = {p.case: (run, p.text) for _, run, p in result.occurrences() if p.text}
+        texts = {p.case: p.text for _, _, p in result.occurrences() if p.text}
         firsts = (first.problem for first, *_ in bugs)
         sections = ["; ".join(f"{each.name} at {_where(each.place)}" for each in firsts)]
         for occurrences in bugs:
             worst = occurrences[0].problem
-            run, text = texts[worst.case]
-            when = (
-                f"from request {run.request} on"
-                if run.for_good
-                else f"once, at request {run.request}"
-            )
+            text = texts[worst.case]
             details = "\n".join(self._details(occurrences, ""))
-            sections.append(f"With {run.fault} {when}:\n{text}\n\n{details}")
+            sections.append(f"{text}\n\n{details}")
         return "\n\n".join(sections)
 
     def summary(self, results: Iterable[SweepResult]) -> Iterator[str]:

@@ -18,7 +18,8 @@ from types import CodeType, FrameType
 from typing import Any
 
 from pytest_llmfault._model.events import Attempt
-from pytest_llmfault._model.values import Leaf, Snapshot
+from pytest_llmfault._model.snapshots import Snapshot
+from pytest_llmfault._model.values import Leaf
 from pytest_llmfault._provider.journal import Journal
 from pytest_llmfault._sweep.signs import signs_in
 from pytest_llmfault._sweep.stacks import OwnCode

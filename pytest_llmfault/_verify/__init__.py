@@ -1,1 +1,1 @@
-"""Drives an application through scenarios, and finds the smallest that break its policy."""
+"""`verify`: the explorer, given specs and drawn scenarios, ending in a failure or a summary."""

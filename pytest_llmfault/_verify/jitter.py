@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 from pytest_llmfault._analysis import Analysis
 from pytest_llmfault._analysis.wording import seconds
+from pytest_llmfault._explorer.explorer import Explorer
+from pytest_llmfault._explorer.reproduction import jitter_test
 from pytest_llmfault._model.scenarios import AppProfile, Scenario
 from pytest_llmfault._reports.findings import Case
 from pytest_llmfault._specs.retry import NO_JITTER, Retry, jitter_scenarios
-from pytest_llmfault._verify.reproduction import jitter_test
-from pytest_llmfault._verify.search import Search
 
 __tracebackhide__ = True
 
@@ -16,26 +16,26 @@ __tracebackhide__ = True
 _SEEDS = 12
 
 
-async def check(search: Search, profile: AppProfile) -> list[Case]:
-    if NO_JITTER.id in search.ignored:
+async def check(explorer: Explorer, profile: AppProfile) -> list[Case]:
+    if NO_JITTER.id in explorer.ignored:
         return []
-    for spec, scenario in _candidates(search, profile):
-        if case := await _without_jitter(search, spec, scenario):
+    for spec, scenario in _candidates(explorer, profile):
+        if case := await _without_jitter(explorer, spec, scenario):
             return [case]
     return []
 
 
-def _candidates(search: Search, profile: AppProfile) -> Iterator[tuple[Retry, Scenario]]:
-    for spec in search.policy.specs:
+def _candidates(explorer: Explorer, profile: AppProfile) -> Iterator[tuple[Retry, Scenario]]:
+    for spec in explorer.policy.specs:
         if isinstance(spec, Retry):
             yield from ((spec, scenario) for scenario in jitter_scenarios(spec, profile))
 
 
-async def _without_jitter(search: Search, spec: Retry, scenario: Scenario) -> Case | None:
+async def _without_jitter(explorer: Explorer, spec: Retry, scenario: Scenario) -> Case | None:
     seen = set()
     for seed in range(_SEEDS):
-        run = await search.play(Scenario(scenario.actions, seed))
-        analysis = Analysis(run.record)
+        observation = await explorer.observe(Scenario(scenario.actions, seed))
+        analysis = Analysis(observation.record)
         resends = spec.random_waits(analysis)
         seen.add(tuple(resend.wait for resend in resends))
         if len(seen) > 1 or not resends:
@@ -47,5 +47,5 @@ async def _without_jitter(search: Search, spec: Retry, scenario: Scenario) -> Ca
         observed=f"{waits}, under each of {_SEEDS} seeds",
     )
     positions = [analysis.timed_resends.index(resend) for resend in resends]
-    test = jitter_test(run.played, _SEEDS, positions, search.runner)
-    return Case(breach, run.record, fails=True, reproduction=test)
+    test = jitter_test(observation.played, _SEEDS, positions, explorer.executor)
+    return Case(breach, observation.record, fails=True, reproduction=test)

@@ -13,7 +13,9 @@ from pytest_llmfault._analysis import Analysis
 from pytest_llmfault._model.events import Attempt, Call, Record, ToolRun
 from pytest_llmfault._model.markers import Marker
 from pytest_llmfault._model.messages import Message, Reply, Request, Usage
-from pytest_llmfault._model.values import Snapshot
+from pytest_llmfault._model.snapshots import Snapshot
+from pytest_llmfault._provider.exceptions import as_raised
+from pytest_llmfault._provider.sites import Sources
 
 DOWN = faults.unavailable()
 GPT, CLAUDE = "openai/gpt", "anthropic/claude"
@@ -57,13 +59,20 @@ def call(*events, prompt="hi", returns="Sorry.", raises=None):
         builder.call, builder.prompt = number, prompt
         builder.play(events)
         builder.call = None
-        result = (
-            {"error": raises} if raises else {"value": returns, "snapshot": Snapshot.of(returns)}
-        )
+        result = {"raised": as_raised(raises, Sources())} if raises else {}
+        result["snapshot"] = Snapshot.of(None if raises else returns)
         end = {"ended": builder.now, "end_order": next(builder.orders)}
         own = builder.attempts[first:]
         builder.calls.append(
-            Call(number=number, name="ask", args=(prompt,), attempts=own, **start, **end, **result)
+            Call(
+                number=number,
+                name="ask",
+                inputs={0: Snapshot(prompt)},
+                attempts=own,
+                **start,
+                **end,
+                **result,
+            )
         )
 
     return event
@@ -138,10 +147,11 @@ def run_tool(name, fault=None, **arguments):
         run = ToolRun(
             number=len(builder.tool_runs) + 1,
             name=name,
-            arguments=arguments,
+            inputs={name: Snapshot(value) for name, value in arguments.items()},
+            fingerprints={name: repr(value) for name, value in arguments.items()},
             fault=fault,
             outcome="failed" if fault else "ok",
-            error=ConnectionError() if fault else None,
+            raised=as_raised(ConnectionError(), Sources()) if fault else None,
             did_work=not fault,
             call=builder.call,
             started=builder.now,

@@ -1,7 +1,6 @@
 """Audits an application, and compares the policy that it gets with a declared one."""
 
 import logging
-import pkgutil
 from contextlib import contextmanager
 
 import hypothesis
@@ -9,6 +8,7 @@ import pytest
 
 from pytest_llmfault import LLMFault, specs
 from pytest_llmfault._audit.audit import audit
+from pytest_llmfault._audit.startup import load
 from pytest_llmfault._model.targets import Target
 from pytest_llmfault._specs.backoff import wait_range
 
@@ -24,7 +24,7 @@ def without_logs():
 
 def audited(factory):
     with without_logs(), LLMFault() as llmfault:
-        return audit(llmfault._simulation, pkgutil.resolve_name(factory), factory)
+        return audit(llmfault._simulation, load(factory), factory)
 
 
 def run_printed(source, examples):

@@ -20,12 +20,13 @@ import openai
 import pytest
 
 from pytest_llmfault import HarnessError, LLMFault, SpecViolation, faults
+from pytest_llmfault._explorer.executor import Executor
+from pytest_llmfault._explorer.forks import ForkExecutor
 from pytest_llmfault._model.scenarios import Ask, Inject, Scenario
 from pytest_llmfault._simulation.forking import children
 from pytest_llmfault._verify import verify as verifying
-from pytest_llmfault._verify.isolation import IsolatedRunner
-from pytest_llmfault._verify.runner import Runner, finish
 from tests.explorer.pasting import reproductions, run_pasted
+from tests.explorer.playing import executor_for, record_of
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 
@@ -61,9 +62,10 @@ def few_scenarios(monkeypatch):
     cache.clear()
 
 
-def played(llmfault, make_app, scenario=HI, runner=IsolatedRunner):
-    with runner(llmfault._simulation, make_app) as playing:
-        return finish(playing.play(scenario)).record
+def played(llmfault, make_app, scenario=HI, kind=ForkExecutor, readers=()):
+    with executor_for(llmfault, make_app, kind) as executor:
+        executor.readers += readers
+        return record_of(executor, scenario)
 
 
 def verdict(llmfault, make_app, **options):
@@ -135,7 +137,7 @@ async def test_averify_isolates_too(llmfault):
     assert not permit.locked()
 
 
-def test_results_and_errors_arrive_as_they_were(llmfault):
+def test_results_and_errors_arrive_as_plain_data(llmfault):
     @dataclasses.dataclass
     class Known:
         text: str
@@ -157,20 +159,38 @@ def test_results_and_errors_arrive_as_they_were(llmfault):
 
         return ask
 
+    def tier(result):
+        return result[0].tier
+
     scenario = Scenario((Ask("Hi"), Inject((faults.rate_limit(),)), Ask("Hi")))
     (fine, failed), (same, same_failure) = (
-        (record := played(llmfault, make_app, scenario, runner)).calls
-        for runner in (IsolatedRunner, Runner)
+        played(llmfault, make_app, scenario, kind, [tier]).calls
+        for kind in (ForkExecutor, Executor)
     )
-    pair, response = fine.value
-    assert repr(fine.value) == repr(same.value)
-    assert (pair.tier.name, type(pair.known), response.json()) == ("FULL", Known, [1])
-    assert repr(failed.error) == repr(same_failure.error)
-    own, sdks = failed.error.exceptions
-    assert isinstance(own, LookupError)
-    assert (type(sdks), sdks.response.status_code) == (openai.RateLimitError, 429)
-    assert failed.error.__cause__ is sdks
-    assert record.raised_at(sdks) == record.raised_at(same_failure.error.__cause__)
+    assert fine.snapshot.shown == same.snapshot.shown
+    assert fine.snapshot.read(tier).labels == ("1", "FULL")
+    own, sdks = failed.raised.members
+    assert (own.is_a(LookupError), own.message) == (True, "because it is down")
+    assert sdks.is_a(openai.RateLimitError)
+    assert failed.raised.cause.identity == sdks.identity
+    assert sdks.site == same_failure.raised.cause.site
+    assert sdks.site.function == "complete"
+
+
+def test_a_reader_sees_the_real_result_in_the_fork(llmfault):
+    def make_app():
+        class Answer:
+            def __init__(self, text):
+                self._text = text
+
+            def text(self):
+                return self._text
+
+        return lambda prompt: Answer(complete(prompt))
+
+    assert "bad-reply-accepted" in verdict(
+        llmfault, make_app, answer=lambda result: result.text(), isolate=True, strict=True
+    )
 
 
 def test_an_error_of_the_factory_is_raised_here(llmfault):
@@ -256,7 +276,7 @@ def test_an_executor_that_has_been_used_works_in_a_fork():
         pool.submit(int).result()
         with LLMFault() as llmfault:
             record = played(llmfault, lambda: lambda prompt: pool.submit(complete, prompt).result())
-    assert record.calls[0].result().startswith("Simulated reply")
+    assert record.calls[0].snapshot.text.startswith("Simulated reply")
 
 
 def test_where_it_cannot_work_the_remedy_is_given(llmfault, monkeypatch, tmp_path):
@@ -272,7 +292,7 @@ def test_where_it_cannot_work_the_remedy_is_given(llmfault, monkeypatch, tmp_pat
 
 def test_forks_need_no_waitid_which_macos_lacks(llmfault, monkeypatch):
     monkeypatch.delattr(os, "waitid", raising=False)
-    assert played(llmfault, lambda: complete).calls[0].result().startswith("Simulated reply")
+    assert played(llmfault, lambda: complete).calls[0].snapshot.text.startswith("Simulated reply")
 
 
 def test_what_was_buffered_before_the_forks_is_written_once(llmfault, tmp_path):

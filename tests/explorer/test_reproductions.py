@@ -8,12 +8,12 @@ import pytest
 
 from fixtures.corpus.base import GPT, App
 from pytest_llmfault import LLMFault, SpecViolation, faults, specs
+from pytest_llmfault._explorer.reproduction import checking_test
 from pytest_llmfault._model.scenarios import Ask, Heal, Inject, Outage
 from pytest_llmfault._reports.source import Source
 from pytest_llmfault._specs.verdict import Policy
-from pytest_llmfault._verify.reproduction import checking_test
-from pytest_llmfault._verify.runner import Runner
 from tests.explorer.pasting import QUICK, reproductions, run_pasted
+from tests.explorer.playing import executor_for
 
 AGENT = """
 import openai
@@ -126,8 +126,8 @@ def test_an_object_that_cannot_be_written_gets_a_stand_in():
 )
 def test_a_regex_among_the_ignored_fields_is_written_whole(pattern, tmp_path):
     harness = LLMFault(cassette=tmp_path / "any.yaml", ignore_fields=["user", pattern])
-    with Runner(harness._simulation, App) as runner:
-        source = str(checking_test("any", [Ask("hi")], 0, runner, Policy()))
+    with executor_for(harness, App) as executor:
+        source = str(checking_test("any", [Ask("hi")], 0, executor, Policy()))
     namespace = {}
     exec(source, namespace)
     assert namespace["test_any"].pytestmark[0].kwargs["ignore_fields"] == ["user", pattern]
@@ -152,6 +152,6 @@ HI = Ask("hi")
     ],
 )
 def test_unfired_faults_are_allowed_only_where_there_may_be_some(actions, is_needed):
-    with Runner(LLMFault()._simulation, App) as runner:
-        source = str(checking_test("any", actions, 0, runner, Policy()))
+    with executor_for(LLMFault(), App) as executor:
+        source = str(checking_test("any", actions, 0, executor, Policy()))
     assert ("allow_unfired" in source) == ("import pytest\n" in source) == is_needed

@@ -6,8 +6,9 @@ import hypothesis
 from hypothesis.database import InMemoryExampleDatabase
 
 from pytest_llmfault import faults
+from pytest_llmfault._explorer.saving import Saved
 from pytest_llmfault._model.scenarios import Ask, AskTogether, Heal, Inject, Outage, Scenario, Wait
-from pytest_llmfault._verify.saving import Saved
+from pytest_llmfault._subjects.functions import Factory
 
 SAVED_BY_0_1_0 = (
     b'[7, [["Outage", {"fault": "faults.rate_limit(retry_after=30)"}, "openai/gpt-4o"], '
@@ -30,4 +31,4 @@ def test_a_scenario_of_the_first_release_loads():
         Inject((faults.ok(times=2), faults.stream_cut(after=0))),
         AskTogether(("a", "b")),
     )
-    assert Saved(settings, dict).fetch() == [Scenario(actions, seed=7)]
+    assert Saved(settings, Factory(dict).name).fetch() == [Scenario(actions, seed=7)]

@@ -290,7 +290,7 @@ def test_module_state_that_nothing_heals_is_reported_and_is_no_finding(sweep):
         [
             "Not swept: it fails when rerun*",
             "  test_it.py::test_b",
-            "Partly swept: it stopped after 1 of 2 runs, because server_error at request 1 left*",
+            "Partly swept: it stopped after 1 of 2 runs, because server_error once, at request 1 *",
             "The sweep included 0 of the 2 passing tests that asked a model (0%).",
         ]
     )

@@ -8,8 +8,8 @@ import pytest
 
 from pytest_llmfault._model.scenarios import Ask, Scenario, Wait
 from pytest_llmfault._verify import verify as verifying
-from pytest_llmfault._verify.runner import Runner, finish
 from tests.explorer.pasting import QUICK
+from tests.explorer.playing import executor_for, record_of
 from tests.sdks import achat
 
 
@@ -55,8 +55,8 @@ def test_it_can_be_verified(llmfault, monkeypatch, prelude):
 
 @pytest.mark.parametrize("prelude", PRELUDES)
 def test_it_sends_nothing_in_the_next_scenario(llmfault, prelude):
-    with Runner(llmfault._simulation, naming_chats(PRELUDES[prelude])) as runner:
-        finish(runner.play(Scenario((Ask("First"),))))
-        second = finish(runner.play(Scenario((Ask("Second"), Wait(60))))).record
+    with executor_for(llmfault, naming_chats(PRELUDES[prelude])) as executor:
+        record_of(executor, Scenario((Ask("First"),)))
+        second = record_of(executor, Scenario((Ask("Second"), Wait(60))))
     sent = [attempt.request.messages[0].content for attempt in second.attempts]
     assert (sent, llmfault.history.attempts) == (["Second", "A title for: Second"], [])

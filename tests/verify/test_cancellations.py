@@ -8,8 +8,8 @@ import openai
 import pytest
 
 from pytest_llmfault import SpecViolation
+from pytest_llmfault._explorer.explorer import Explorer
 from pytest_llmfault._model.scenarios import Ask, Cancel, Scenario
-from pytest_llmfault._verify.search import Search
 from tests.explorer.pasting import reproductions, run_pasted
 from tests.specs.apps import ERRORS, async_gpt, user
 
@@ -19,12 +19,12 @@ SHRUNK = hypothesis.settings(database=None, phases=[hypothesis.Phase.shrink])
 
 @pytest.fixture(autouse=True)
 def _only_callers_who_leave(monkeypatch):
-    async def attempt_some(search, scenarios):
+    async def attempt_some(explorer, scenarios):
         for scenario in scenarios:
             if sum(isinstance(action, Cancel) for action in scenario.actions) == 1:
-                await search.attempt(scenario)
+                await explorer.attempt(scenario)
 
-    monkeypatch.setattr(Search, "attempt_all", attempt_some)
+    monkeypatch.setattr(Explorer, "attempt_all", attempt_some)
 
 
 class App:
@@ -93,10 +93,10 @@ def test_the_reproduction_passes_once_the_bug_is_fixed(llmfault, monkeypatch, ap
 
 
 def test_a_drawn_scenario_that_stops_at_a_cancel_is_completed(llmfault, monkeypatch):
-    async def attempt_one(search, scenarios):
-        await search.attempt(Scenario((Cancel(1), Ask("Hi"))))
+    async def attempt_one(explorer, scenarios):
+        await explorer.attempt(Scenario((Cancel(1), Ask("Hi"))))
 
-    monkeypatch.setattr(Search, "attempt_all", attempt_one)
+    monkeypatch.setattr(Explorer, "attempt_all", attempt_one)
     with pytest.raises(SpecViolation) as raised:
         llmfault.verify(WaitsBeforeItAsks, settings=SHRUNK)
     monkeypatch.setattr(WaitsBeforeItAsks, "is_fixed", True)

@@ -8,7 +8,7 @@ import openai
 import pytest
 
 from pytest_llmfault import SpecViolation
-from pytest_llmfault._verify.search import Search
+from pytest_llmfault._explorer.explorer import Explorer
 from tests.explorer.pasting import reproductions, run_pasted
 from tests.specs.apps import ERRORS, user
 
@@ -17,11 +17,11 @@ DIRECTED = hypothesis.settings(database=None, phases=[])
 
 @pytest.fixture(autouse=True)
 def _only_an_outage_before_a_crowd(monkeypatch):
-    async def attempt_one(search, scenarios):
+    async def attempt_one(explorer, scenarios):
         for scenario in [each for each in scenarios if "many failures" in each.clause][:1]:
-            await search.attempt(scenario)
+            await explorer.attempt(scenario)
 
-    monkeypatch.setattr(Search, "attempt_all", attempt_one)
+    monkeypatch.setattr(Explorer, "attempt_all", attempt_one)
 
 
 class Additive:

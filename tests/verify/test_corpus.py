@@ -16,8 +16,8 @@ from hypothesis import core
 from fixtures import corpus, hardened_agent, tutorial_agent
 from fixtures.corpus.bugs import BUGS
 from pytest_llmfault import LLMFault, SpecViolation
+from pytest_llmfault._explorer.explorer import Explorer
 from pytest_llmfault._specs import all_rules
-from pytest_llmfault._verify.search import Search
 from tests.explorer.pasting import QUICK, reproductions, run_pasted
 
 SEEDS = range(int(os.environ.get("LLMFAULT_CORPUS_SEEDS", "1")))
@@ -75,13 +75,13 @@ def test_a_correct_application_passes(seeded, name):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", BUGS)
 def test_a_planted_bug_is_found_and_reproduced(seeded, name, monkeypatch):
-    async def attempt_until_found(search, scenarios):
+    async def attempt_until_found(explorer, scenarios):
         for scenario in reversed(scenarios):  # The specs' own scenarios come last.
-            if BUGS[name].rule not in search.failures():
-                await search.attempt(scenario)
+            if BUGS[name].rule not in explorer.trials.failing_rules():
+                await explorer.attempt(scenario)
 
     if "LLMFAULT_CORPUS_SEEDS" not in os.environ:
-        monkeypatch.setattr(Search, "attempt_all", attempt_until_found)
+        monkeypatch.setattr(Explorer, "attempt_all", attempt_until_found)
     assert_found(seeded, name, hypothesis.settings(QUICK, derandomize=False))
 
 

@@ -15,9 +15,9 @@ import pytest
 
 from fixtures.helpdesk.bugs import BUGS
 from pytest_llmfault import SpecViolation
-from pytest_llmfault._verify import survey
-from pytest_llmfault._verify.leaks import LeakWatch
-from pytest_llmfault._verify.search import Search
+from pytest_llmfault._explorer import survey
+from pytest_llmfault._explorer.explorer import Explorer
+from pytest_llmfault._explorer.leaks import LeakWatch
 
 pytestmark = pytest.mark.slow
 
@@ -62,22 +62,22 @@ def with_settings(monkeypatch, llmfault, **settings):
 
 
 def narrow(monkeypatch, pattern):
-    find_profiles, attempt_all = survey.find_profiles, Search.attempt_all
+    find_profiles, attempt_all = survey.find_profiles, Explorer.attempt_all
 
-    async def surveyed_once(search, *args, **kwargs):
+    async def surveyed_once(explorer, *args, **kwargs):
         if not _profiles:
             with monkeypatch.context() as correct:
                 correct.delenv("HELPDESK_BUG")
-                apart = Search(search.runner, search.policy, LeakWatch(search.runner, ["Hi"]))
+                apart = Explorer(explorer.executor, explorer.policy, explorer.mode, LeakWatch())
                 _profiles.extend(await find_profiles(apart, *args, **kwargs))
         return _profiles
 
-    async def attempt_some(search, scenarios):
+    async def attempt_some(explorer, scenarios):
         some = [each for each in scenarios if re.search(pattern, f"{each.clause} {each.actions}")]
-        await attempt_all(search, some)
+        await attempt_all(explorer, some)
 
     monkeypatch.setattr(survey, "find_profiles", surveyed_once)
-    monkeypatch.setattr(Search, "attempt_all", attempt_some)
+    monkeypatch.setattr(Explorer, "attempt_all", attempt_some)
 
 
 @pytest.mark.timeout(1800)

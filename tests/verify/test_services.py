@@ -14,6 +14,7 @@ from pytest_llmfault import LLMFault, NotExercised, SpecViolation, specs
 from pytest_llmfault._audit.audit import audit
 from pytest_llmfault._audit.text import audit_lines
 from pytest_llmfault._specs.defaults.services import service_scenarios
+from pytest_llmfault._subjects.functions import Factory
 from pytest_llmfault._verify import verify as verifying
 from tests.explorer.pasting import reproductions, run_pasted
 
@@ -194,7 +195,7 @@ def make_search(llmfault):
 @pytest.mark.slow
 def test_the_audit_shows_what_happens_when_a_service_fails():
     with LLMFault() as llmfault:
-        found = audit(llmfault._simulation, make_search, f"{__name__}:make_search")
+        found = audit(llmfault._simulation, Factory(make_search), f"{__name__}:make_search")
     reactions = {each.fault.kind: each for each in found.behaviours[-1].reactions}
     assert reactions["connect_error"].error is httpx.ConnectError
     assert (reactions["unavailable"].outcome, reactions["hang"].outcome) == (

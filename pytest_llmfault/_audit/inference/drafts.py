@@ -46,9 +46,10 @@ def confirm(
             for analysis in prober.evidence()
             for item in _judge(draft.spec, [each.spec for each in kept], analysis)
         ]
+        broken_rules = prober.explorer.trials.bugs_by_rule()
         errors = [b for b in seen if isinstance(b, Finding) and b.level == "error"]
         # A bug that a default rule has found is the application's, so the spec stays.
-        breaches = [b for b in errors if not explanations(b, "inference", prober.search.smallest)]
+        breaches = [b for b in errors if not explanations(b, "inference", broken_rules)]
         if seen and not breaches:
             prober.notes += loosenings
             index, loosenings = index + 1, []
@@ -59,11 +60,11 @@ def confirm(
         else:
             prober.notes.append(_why_left_out(kept.pop(index).spec, breaches))
             loosenings = []
-    search = prober.search
-    policy = replace(search.policy, specs=tuple(draft.spec for draft in kept))
-    shown = (search.smallest[rule].run.record for rule in search.failures())
+    explorer = prober.explorer
+    policy = replace(explorer.policy, specs=tuple(draft.spec for draft in kept))
+    shown = (trial.observation.record for trial in explorer.failing_examples().values())
     failures = (
-        f for record in shown for f in policy.ignoring(search.ignored).judge(record).failures
+        f for record in shown for f in policy.ignoring(explorer.ignored).judge(record).failures
     )
     return kept, sorted({failure.rule for failure in failures})
 

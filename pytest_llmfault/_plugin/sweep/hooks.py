@@ -30,9 +30,9 @@ from pytest_llmfault._sweep.known import add_sweep, sighting
 from pytest_llmfault._sweep.offline import offline
 from pytest_llmfault._sweep.report import SweepEntry, extent
 from pytest_llmfault._sweep.results import Problem, SweepResult
+from pytest_llmfault._sweep.summarising import result_of
 from pytest_llmfault._sweep.sweeper import Sweeper, chosen_faults
 from pytest_llmfault._sweep.text import Summary, included_percent
-from pytest_llmfault._sweep.verdicts import Judge
 from pytest_llmfault._workspace import Workspace
 
 _Location = tuple[str, int | None, str]
@@ -94,9 +94,8 @@ class _SweepRunner:
     def __init__(self, config: pytest.Config, faults: Sequence[Fault], text: Summary) -> None:
         self._config = config
         self._text = text
-        ignore, fail_on = config.stash[PROJECT].ignore, config.option.llmfault_fail_on
-        judge_for = partial(Judge, ignore=ignore, fail_on=fail_on)
-        self._sweeper = Sweeper(faults, judge_for, skips_alike=config.option.llmfault_sweep is True)
+        skips_alike = config.option.llmfault_sweep is True
+        self._sweeper = Sweeper(faults, config.option.llmfault_fail_on, skips_alike=skips_alike)
         self._watch = RequestWatcher(config.stash[PROJECT])
         config.pluginmanager.register(self._watch)
         config.add_cleanup(self._watch.close)
@@ -109,7 +108,7 @@ class _SweepRunner:
             failures, most = session.testsfailed, self._config.getoption("maxfail") or 0
             with (
                 Workspace(is_search=True),
-                offline(self._config.stash[PROJECT]),
+                offline(self._config.stash[PROJECT]) as self._simulation,
                 ExitStack() as exits,
             ):
                 exits.callback(clean_up, session)
@@ -149,7 +148,8 @@ class _SweepRunner:
         reruns = Reruns(item, watched, lambda: self._show(f" run {next(runs)}"))
         try:
             with reruns.active():
-                return self._sweeper.sweep(name_of(item), reruns, builder.add if builder else None)
+                swept = self._sweeper.sweep(reruns, self._simulation)
+            return result_of(swept, builder.add if builder else None)
         finally:
             self._show(" " * 20)  # This erases the progress text.
 

@@ -2,7 +2,7 @@
 
 import gc
 import warnings
-from collections.abc import Callable, Collection, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -10,18 +10,13 @@ import pytest
 
 from pytest_llmfault._harness.harness import LLMFault, simulation_of
 from pytest_llmfault._model.errors import HarnessError
-from pytest_llmfault._model.events import Record
 from pytest_llmfault._model.targets import Target
 from pytest_llmfault._plugin import pytest_private
 from pytest_llmfault._plugin.state import IN_USE, name_of
 from pytest_llmfault._plugin.sweep.watch import Watched
-from pytest_llmfault._provider import Provider
-from pytest_llmfault._sweep.runner import Cell
-from pytest_llmfault._sweep.stacks import OwnCode, Stacks
-from pytest_llmfault._sweep.sweeper import prepare_rerun
-from pytest_llmfault._sweep.tracing import Trace, Tracer
-from pytest_llmfault._sweep.verdicts import Rerun, TimedOut
-from pytest_llmfault._workspace import Workspace
+from pytest_llmfault._subjects.subject import Conditions, OpenWorkspace
+from pytest_llmfault._sweep.reruns import RerunnableTest, RunningTest, TimedOut
+from pytest_llmfault._sweep.stacks import OwnCode
 
 __tracebackhide__ = True
 
@@ -36,30 +31,23 @@ def clean_up(session: pytest.Session) -> None:
         gc.collect()
 
 
-class Reruns:
+class Reruns(RerunnableTest):
     """A plugin that takes over the running of one test."""
 
     def __init__(
         self, item: pytest.Function, watched: Watched, on_rerun: Callable[[], None]
     ) -> None:
-        self.models: Collection[str] = watched.models
+        functions = [item.function, *pytest_private.fixture_functions(item)]
+        own = OwnCode(name_of(item), functions, item.path, item.config.rootpath)
+        super().__init__(own, watched.models)
         # Tracing slows what it follows, so it begins as late as the ordinary run allows.
         self._traces_setup, self._asks_directly = watched.asks_in_setup, watched.asks_directly
         self._on_rerun = on_rerun
         self._was_simulated = IN_USE in item.stash
-        self._tracer: Tracer | None = None
         self._item = item
-        functions = [item.function, *pytest_private.fixture_functions(item)]
-        self._own = OwnCode(name_of(item), functions, item.path, item.config.rootpath)
         # The first node's fixtures outlive a rerun. `rebuild_more` moves on to the next node.
         self._keep: list[Any] = [item.parent, item.session, None]
-        self._cell: Cell | None = None
-        self._delay: float = 0
-        self._stacks = Stacks(self._own)
-        self._provider: Provider | None = None
-        self._raised: list[BaseException] = []
         self._files = ExitStack()
-        self._file_errors: list[BaseException] = []
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -73,18 +61,14 @@ class Reruns:
         finally:
             plugins.unregister(self)
 
-    def rerun(self, cell: Cell | None, *, delay: float) -> Rerun:
-        self._cell, self._delay = cell, delay
-        self._stacks, self._raised, self._file_errors = Stacks(self._own), [], []
-        self._provider = self._tracer = None
+    def shared_objects(self, conditions: Conditions) -> list[object]:
+        return [self._item.session]
+
+    def run(self, running: RunningTest, open_workspace: OpenWorkspace) -> None:
+        self._running, self._open_workspace = running, open_workspace
         self._on_rerun()
         # The rerun goes through the hook, so that warning filters and timeouts apply as usual.
         self._item.config.hook.pytest_runtest_protocol(item=self._item, nextitem=self._keep[0])
-        provider, tracer = self._provider, self._tracer
-        if provider is None or tracer is None:  # A wider fixture failed.
-            return Rerun(Record(), self._stacks, Trace(), self._raised, ())
-        errors = [*self._file_errors, *provider.errors]
-        return Rerun(provider.record(), self._stacks, tracer.trace, self._raised, errors)
 
     def rebuild_more(self) -> bool:
         if len(self._keep) == 1:
@@ -99,19 +83,19 @@ class Reruns:
         with pytest_private.fresh_run(item), self._files:
             try:
                 if self._phase(hooks.pytest_runtest_setup, item=item):
-                    if self._tracer and self._asks_directly:
-                        self._tracer.start_at_request()
-                    elif self._tracer and not self._traces_setup:
-                        self._tracer.start()
+                    if self._running.tracer and self._asks_directly:
+                        self._running.tracer.start_at_request()
+                    elif self._running.tracer and not self._traces_setup:
+                        self._running.tracer.start()
                     self._phase(hooks.pytest_runtest_call, item=item)
             finally:
-                if self._tracer:
-                    self._tracer.stop()
+                if self._running.tracer:
+                    self._running.tracer.stop()
                 self._phase(hooks.pytest_runtest_teardown, item=item, nextitem=item.parent)
                 try:
                     self._files.close()
                 except HarnessError as error:
-                    self._file_errors.append(error)
+                    self._running.harness_errors.append(error)
         pytest_private.tear_down_to(item.session, nextitem)
         return True
 
@@ -119,24 +103,24 @@ class Reruns:
     def pytest_fixture_setup(self, fixturedef: Any) -> Generator[None, Any, Any]:
         if fixturedef.argname == "llmfault":
             # It comes after the wider fixtures, whose files must last as long as they do.
-            self._files.enter_context(Workspace(lambda: [self._item.session]))
+            self._files.enter_context(self._open_workspace())
         value = yield
         if fixturedef.argname == "llmfault" and isinstance(value, LLMFault):
-            self._provider = simulation_of(value).provider
+            provider = simulation_of(value).provider
             simulation_of(value).mark_repeated()
             if not self._was_simulated:
-                self._provider.capacity.set(Target(), _LATENCY, None, None, None)
-            if self._delay:
-                self._provider.clock.advance(self._delay)
-            self._tracer = prepare_rerun(self._provider, self._stacks, self._cell)
-            if self._traces_setup:
-                self._tracer.start()
+                provider.capacity.set(Target(), _LATENCY, None, None, None)
+            if self.delay:
+                provider.clock.advance(self.delay)
+            self._running.attach(provider)
+            if self._traces_setup and self._running.tracer:
+                self._running.tracer.start()
         return value
 
     def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> None:
         """In a rerun, only subtests make reports."""
         if call.excinfo and not isinstance(call.excinfo.value, pytest.skip.Exception):
-            self._raised.append(call.excinfo.value)
+            self._running.raised.append(call.excinfo.value)
 
     def _phase(self, hook: Any, **arguments: object) -> bool:
         try:
@@ -145,6 +129,8 @@ class Reruns:
             raise
         except BaseException as error:
             is_timeout = isinstance(error, pytest.fail.Exception) and "pytest-timeout" in str(error)
-            self._raised.append(TimedOut("pytest-timeout stopped it") if is_timeout else error)
+            self._running.raised.append(
+                TimedOut("pytest-timeout stopped it") if is_timeout else error
+            )
             return False
         return True

@@ -2,9 +2,11 @@
 
 import faulthandler
 import gc
+import mmap
 import os
 import select
 import signal
+import struct
 import sys
 import tempfile
 import traceback
@@ -29,6 +31,17 @@ _LENGTH_BYTES = 8
 _TEARDOWN_TIME = 10.0  # real seconds that an interrupted child has, before it is killed
 
 
+# In a child: memory that it shares with its parent, which holds the time of its last sign of life.
+_heartbeats: list[mmap.mmap] = []
+_TIME = struct.Struct("d")
+
+
+def show_sign_of_life() -> None:
+    """A child that does many pieces of work calls this between them, so as not to be killed."""
+    for heartbeat in _heartbeats:
+        _TIME.pack_into(heartbeat, 0, real_monotonic())
+
+
 class ChildLost(Exception):
     """A child died or hung. Its arguments say how it ended, and where its threads were."""
 
@@ -38,7 +51,8 @@ class _Child:
 
     def __init__(self, work: Callable[[], bytes], siblings: Iterable["_Child"]) -> None:
         self.received = bytearray()
-        self.started = real_monotonic()
+        self._heartbeat = mmap.mmap(-1, _TIME.size)
+        _TIME.pack_into(self._heartbeat, 0, real_monotonic())
         self.workspace = Workspace()
         self._exit_code: int | None = None
         self._stacks = tempfile.TemporaryFile()  # noqa: SIM115
@@ -54,6 +68,7 @@ class _Child:
         if self._pid == 0:
             for each in (self, *siblings):
                 each._close_pipes()
+            _heartbeats.append(self._heartbeat)
             _live(work, self.workspace, results, lifeline, self._stacks.fileno())
         os.close(results)
         os.close(lifeline)
@@ -66,6 +81,11 @@ class _Child:
         size = int.from_bytes(self.received[:_LENGTH_BYTES])
         is_whole = len(self.received) == _LENGTH_BYTES + size
         return bytes(self.received[_LENGTH_BYTES:]) if is_whole else None
+
+    @property
+    def silent_for(self) -> float:
+        """The real seconds since it began, or last showed a sign of life."""
+        return float(real_monotonic() - _TIME.unpack_from(self._heartbeat)[0])
 
     def has_exited(self) -> bool:
         self._reap(os.WNOHANG)
@@ -206,7 +226,7 @@ class Children:
             self.changed_files |= child.workspace.changed
 
     def _ending(self, child: _Child, data: bytes | None) -> bytes | ChildLost | None:
-        age = real_monotonic() - child.started
+        age = child.silent_for
         if (result := child.result) is not None:
             self._longest = max(self._longest, age)
             child.end()

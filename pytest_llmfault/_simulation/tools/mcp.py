@@ -25,6 +25,7 @@ from pytest_llmfault._model.faults import (
     ToolResult,
     has_trait,
 )
+from pytest_llmfault._model.snapshots import Snapshot
 from pytest_llmfault._provider.exchange import ENDLESS
 from pytest_llmfault._provider.tool_runs import ToolExchange, running_tool
 from pytest_llmfault._transports.patches import active_provider
@@ -188,7 +189,7 @@ class _Call:
         await self._clock.await_(seconds)
 
     def _returned(self, result: Any) -> Any:
-        self._exchange.write(value=result)
+        self._exchange.write(snapshot=Snapshot(result))
         if _is_error(result):
             self._exchange.write(outcome="failed")
         return result

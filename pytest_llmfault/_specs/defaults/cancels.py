@@ -6,6 +6,7 @@ from typing import Any
 
 from pytest_llmfault._analysis import Analysis, cached
 from pytest_llmfault._analysis.attempts import destination_of, end_of
+from pytest_llmfault._analysis.results import is_interruption
 from pytest_llmfault._analysis.tools import describe_run
 from pytest_llmfault._analysis.wording import seconds
 from pytest_llmfault._model.events import Attempt, Call, Departure, ToolRun
@@ -71,7 +72,7 @@ def _judge(
     later = [each for each in own if each.actor in departure.survivors]
     later += (each for each in new if each.start_order > call.end_order)
     own = [each for each in own if each.actor not in departure.survivors]
-    gave_way = not isinstance(call.error, Exception | None)
+    gave_way = is_interruption(call.raised)
     # A tool or a service that is used while the cancellation passes through may undo something.
     to_models = {attempt.number for attempt in call.attempts}
     asks = [each for each in own if isinstance(each, Attempt) and each.number in to_models]

@@ -2,14 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from traceback import walk_tb
 from typing import Any
 
 from pytest_llmfault._analysis import Analysis
 from pytest_llmfault._analysis.attempts import end_of, stalls, start_of
 from pytest_llmfault._analysis.results import has_failed, was_aborted
 from pytest_llmfault._analysis.wording import describe_error, describe_failure, seconds
-from pytest_llmfault._model.events import Call
+from pytest_llmfault._model.events import Call, Raised
 from pytest_llmfault._model.findings import Cause, Finding
 from pytest_llmfault._specs.rules import Rule
 
@@ -114,18 +113,21 @@ def _endless_tools(analysis: Analysis) -> Iterator[Finding]:
 
 def describe_ending(call: Call[Any]) -> str:
     """How a failed call ended."""
-    if call.error is None:
+    if call.raised is None:
         return f"call {call.number} answered with status {call.snapshot.status}"
-    return f"call {call.number} raised {describe_error(call.error)}"
+    return f"call {call.number} raised {describe_error(call.raised)}"
 
 
 def _unexpected_error(call: Call[Any], analysis: Analysis) -> Iterator[Finding]:
     # Cleaning up after a caller that left may run into a bug as well.
-    if not has_failed(call) or (was_aborted(call) and not (call.departure and bug_in(call.error))):
+    if not has_failed(call) or (was_aborted(call) and not (call.departure and bug_in(call.raised))):
         return
-    error = call.error
+    error = call.raised
     if bug := bug_in(error):
-        if any(run.fault and run.error is bug for run in analysis.record.tool_runs):
+        if any(
+            run.fault and run.raised and run.raised.identity == bug.identity
+            for run in analysis.record.tool_runs
+        ):
             return  # the test injected it
         error, expected = bug, "a result, or an exception that is raised on purpose"
     elif call.end_order < analysis.first_trouble:
@@ -136,27 +138,26 @@ def _unexpected_error(call: Call[Any], analysis: Analysis) -> Iterator[Finding]:
     yield UNEXPECTED_ERROR.broken(
         met[-1:],
         expected=expected,
-        observed=describe_ending(replace(call, error=error)),
+        observed=describe_ending(replace(call, raised=error)),
         call=call,
-        site=analysis.record.raised_at(error),
+        site=error.site if error else None,
         impact=None if analysis.troubles else "high",  # Healthy calls fail, as when they overlap.
-        error=type(error).__name__,
+        error=error.name if error else "",
     )
 
 
-def bug_in(error: BaseException | None) -> BaseException | None:
-    if isinstance(error, BaseExceptionGroup):
-        return next(filter(None, map(bug_in, error.exceptions)), None)
-    if type(error) is RuntimeError and isinstance(error.__cause__, _ENDS_OF_ITERATION):
+def bug_in(error: Raised | None) -> Raised | None:
+    """The exception, or one inside it, if that points to a mistake in the code."""
+    if error is None:
+        return None
+    if error.members:
+        return next(filter(None, map(bug_in, error.members)), None)
+    cause = error.cause
+    if error.classes[0] == "builtins.RuntimeError" and cause and cause.is_a(*_ENDS_OF_ITERATION):
         # Python wraps one that leaves a generator or a coroutine, and so does a careful `except`.
-        is_pythons = str(error).endswith(f" raised {type(error.__cause__).__name__}")
-        return bug_in(error.__cause__) if is_pythons else None
-    if isinstance(error, _ENDS_OF_ITERATION):
-        modules = [frame.f_globals.get("__name__") for frame, _ in walk_tb(error.__traceback__)]
-        if modules[-1:] == ["unittest.mock"]:
-            return None  # The test's own mock has run out of side effects.
-    is_mistake = isinstance(
-        error, (AttributeError, TypeError, LookupError, NameError, *_ENDS_OF_ITERATION)
-    )
+        return bug_in(cause) if error.message.endswith(f" raised {cause.name}") else None
+    if error.is_a(*_ENDS_OF_ITERATION) and error.origin_module == "unittest.mock":
+        return None  # The test's own mock has run out of side effects.
+    is_mistake = error.is_a(AttributeError, TypeError, LookupError, NameError, *_ENDS_OF_ITERATION)
     # An exception class that the application defines is raised on purpose.
-    return error if is_mistake and type(error).__module__ == "builtins" else None
+    return error if is_mistake and error.is_built_in else None

@@ -3,12 +3,11 @@
 import re
 from collections.abc import Iterator
 from math import inf
-from traceback import walk_tb
 
 from pytest_llmfault._analysis import Analysis
 from pytest_llmfault._analysis.wording import count, describe_error, describe_trouble
 from pytest_llmfault._model.errors import HarnessError
-from pytest_llmfault._model.events import Attempt, Definition, Halt, Site
+from pytest_llmfault._model.events import Attempt, Definition, Halt, Raised, Site
 from pytest_llmfault._model.findings import Cause, Finding
 from pytest_llmfault._specs.defaults import retries
 from pytest_llmfault._specs.rules import Rule, shown
@@ -47,17 +46,17 @@ def check(analysis: Analysis) -> Iterator[Finding]:
     record = analysis.record
     if record.halt:
         yield (_stuck if record.halt.reason == "stuck" else _endless)(record.halt, analysis)
-    failed: list[tuple[BaseException | None, int | None, float]] = [
+    failed: list[tuple[Raised | None, int | None, float]] = [
         *(
-            (c.error, c.number, c.end_order)
+            (c.raised, c.number, c.end_order)
             for c in record.calls
-            if _is_the_tests(c.error, c.definition)
+            if _is_the_tests(c.raised, c.definition)
         ),
-        *((r.error, r.call, r.start_order) for r in record.tool_runs if _is_the_tests(r.error)),
+        *((r.raised, r.call, r.start_order) for r in record.tool_runs if _is_the_tests(r.raised)),
         (record.failed_assertion, None, inf),
     ]
     for error, call, order in failed:
-        if error and (site := record.raised_at(error)):
+        if error and (site := error.site):
             cause = analysis.trouble_before(order)
             after = f"after {describe_trouble(cause)}, " if cause else ""
             yield ASSERTION_FAILED.broken(
@@ -69,20 +68,17 @@ def check(analysis: Analysis) -> Iterator[Finding]:
             )
 
 
-def _is_the_tests(error: BaseException | None, called: Definition | None = None) -> bool:
+def _is_the_tests(error: Raised | None, called: Definition | None = None) -> bool:
     """Whether an `assert` failed in a test's file, in the function called, or beside a closure.
 
     An application or a library may well use `assert` to reject a bad reply.
     """
-    if not isinstance(error, AssertionError) or isinstance(error, HarnessError):
+    if not error or not error.is_a(AssertionError) or error.is_a(HarnessError):
         return False
-    frames = [frame for frame, _ in walk_tb(error.__traceback__)]
-    if not frames:
-        return False
-    if "@pytest_ar" in frames[-1].f_globals:
+    if error.is_from_test_module:
         return True
-    raised_in = Definition.of(frames[-1].f_code)
-    if called is None or called.file != raised_in.file:
+    raised_in = error.origin
+    if called is None or raised_in is None or called.file != raised_in.file:
         return False
     return called == raised_in or "<locals>" in called.qualname
 

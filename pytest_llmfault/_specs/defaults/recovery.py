@@ -80,7 +80,7 @@ def check(analysis: Analysis, pause: float = RECOVERY_TIME) -> Iterator[Finding]
             expected="the service that the same calls get when nothing has failed",
             observed=f"{seconds(round(pause))} after {describe_trouble(cause)}, {observed}",
             call=call,
-            site=analysis.record.raised_at(call.error),
+            site=call.raised.site if call.raised else None,
         )
 
 

@@ -108,7 +108,7 @@ def qualified(breach: Finding, analysis: Analysis) -> Finding:
         )
         observed = breach.observed.replace(", unmarked", ", perhaps unmarked")
         return replace(breach, level="warning", observed=observed, fix=f"{advice} {breach.fix}")
-    if not is_plain_text(served.call) and served.call.value is not None:
+    if not is_plain_text(served.call) and not served.call.snapshot.is_none:
         advice = f"If a field that `answer=` leaves out tells of the trouble, {control}."
         return replace(breach, fix=f"{breach.fix} {advice}")
     return breach
@@ -168,7 +168,7 @@ def _passed_off(served: Served, analysis: Analysis) -> Attempt | None:
     if served.failed or not attempts:
         return None
     if is_empty(attempts[-1]) and not served.fresh and not served.reused:
-        if served.call.value is None and _made_the_sdk_raise(attempts[-1]):
+        if served.call.snapshot.is_none and _made_the_sdk_raise(attempts[-1]):
             return None  # None is then how the application says that it failed
         if may_be_blank(served, analysis):
             # An application may hand on no reply even when it has a whole one.

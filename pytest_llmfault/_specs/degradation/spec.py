@@ -20,7 +20,7 @@ from pytest_llmfault._analysis.attempts import (
 )
 from pytest_llmfault._analysis.marks import is_blank, mark_of
 from pytest_llmfault._analysis.provenance import Served, squeeze
-from pytest_llmfault._analysis.results import label_of, was_aborted
+from pytest_llmfault._analysis.results import gave_items_before_failing, label_of, was_aborted
 from pytest_llmfault._analysis.tiers import (
     TIERS,
     Tier,
@@ -39,6 +39,7 @@ from pytest_llmfault._model.scenarios import (
     Scenario,
     scenario_for,
 )
+from pytest_llmfault._model.snapshots import Reader
 from pytest_llmfault._model.targets import Target
 from pytest_llmfault._model.validation import check_choice, check_function
 from pytest_llmfault._specs.defaults import conduct, replies
@@ -142,6 +143,10 @@ class Degradation(Spec):
             for endpoint in profile.endpoints:
                 yield endpoint.scenario("each model's answer is cached", ask, Heal(), down, ask)
 
+    @property
+    def readers(self) -> tuple[Reader, ...]:
+        return (self.tier,) if self.tier else ()
+
     def how_to_exercise(self) -> str:
         return (
             "No call met a fault that it could absorb. Call llmfault.run() once, start"
@@ -165,7 +170,7 @@ class Degradation(Spec):
 def _claim(spec: Degradation, served: Served) -> str | None:
     if spec.tier is None or served.failed:
         return None
-    return label_of(spec.tier(served.call.returned), TIERS)
+    return label_of(served.call.snapshot.read(spec.tier), TIERS)
 
 
 def _received(served: Served) -> list[Attempt]:
@@ -206,7 +211,7 @@ class _Judge:
         faults = [fault for attempt in causes if (fault := fault_met(attempt))]
         if not faults or any(fault.severity == "permanent" for fault in faults):
             return
-        if served.call.error is not None and served.call.value:
+        if gave_items_before_failing(served.call):
             return  # the call had begun to stream an answer, and can only break off
         if self._has_a_tier_left(served, attempts):
             yield rules.RAISED.broken(

@@ -13,7 +13,6 @@ from pytest_llmfault._model.faults import has_trait
 from pytest_llmfault._model.findings import Finding
 from pytest_llmfault._model.messages import ToolCall
 from pytest_llmfault._model.targets import TOOL, Target
-from pytest_llmfault._model.values import leaves
 from pytest_llmfault._specs.defaults import conduct, replies
 from pytest_llmfault._specs.rules import Rule
 from pytest_llmfault._specs.spec import Evidence, Excused, Omission
@@ -54,7 +53,7 @@ def judge_bad_calls(
                     expected=f"an error as the result of {_shown(tool_call)}",
                     observed=conduct.describe_ending(call) if has_failed(call) else silence,
                     call=call,
-                    site=analysis.record.raised_at(call.error),
+                    site=call.raised.site if call.raised else None,
                 )
                 yield replies.qualified(breach, analysis)
             elif rule is rules.UNKNOWN_TOOL_UNHANDLED:
@@ -86,13 +85,13 @@ def _depends_on(run: ToolRun, tool_call: ToolCall, turn: Attempt) -> bool:
     if turn.request.tools.get(tool_call.name, {}).get("properties"):
         return True
     # A schema may leave its properties open, and then only the traffic can tell.
-    if arguments_of(tool_call) is not None or not run.arguments:
+    if arguments_of(tool_call) is not None or not run.inputs:
         return False
     meant = turn.intact.tool_calls if turn.intact else ()
     if any(arguments_of(each) for each in meant if each.name == tool_call.name):
         return True
     raw = str(tool_call.arguments).strip()
-    given = {leaf.strip() for _, leaf in leaves(run.arguments) if isinstance(leaf, str)}
+    given = {text.strip() for each in run.inputs.values() for text in each.strings}
     return raw != "" and raw in given
 
 

@@ -204,8 +204,8 @@ class _Judge:
         elif self._may_stop(use, series):
             yield "yields to another spec"
         else:
-            assert last.error
-            observed = f"{tried}, the last ending in {describe_error(last.error)}"
+            assert last.raised
+            observed = f"{tried}, the last ending in {describe_error(last.raised)}"
             yield rules.TOO_FEW.broken_by(use, last, allowed, observed)
 
     def _is_owed_a_retry(self, use: ToolUse, series: list[ToolRun]) -> bool:
@@ -229,12 +229,12 @@ class _Judge:
         until = max(since, end_of(call))
         if later := self.episode.requests_after(last):
             until = min(until, max(since, start_of(later[0])))
-        if call.error is not None and until.order >= call.end_order:
+        if call.raised and until.order >= call.end_order:
             # One tool's exception ends its siblings, in the middle of their waits.
             others = (run for run in self.episode.runs if run not in series)
-            by_sibling = any(
-                run.error is call.error for run in others if run.error is not last.error
-            )
+            theirs = {run.raised.identity for run in others if run.raised}
+            theirs.discard(last.raised.identity if last.raised else 0)
+            by_sibling = call.raised.identity in theirs
             if by_sibling or self.episode.aborted(call):
                 return True
         gaps = [later.started - (earlier.ended or 0) for earlier, later in pairwise(series)]
@@ -298,7 +298,7 @@ class _Judge:
                     continue  # the test may be driving the loop itself
                 expected = f"a request with a result for {use}"
                 silence = f"call {call.number} returned without one"
-                observed = conduct.describe_ending(call) if call.error else silence
+                observed = conduct.describe_ending(call) if call.raised else silence
                 yield rules.NOT_FED_BACK.broken_by(use, last, expected, observed, call)
 
     def _repeats(self) -> Evidence:
@@ -324,10 +324,10 @@ class _Judge:
 
 def _holds_result(attempt: Attempt, run: ToolRun) -> bool:
     """Whether the request quotes what `run` returned, so the application must have waited."""
-    if not isinstance(run.value, str) or end_of(run).order > attempt.start_order:
+    if run.snapshot.text is None or end_of(run).order > attempt.start_order:
         return False
     newest = takewhile(lambda message: message.role == "tool", reversed(attempt.request.messages))
-    return any(message.content == run.value for message in newest)
+    return any(message.content == run.snapshot.text for message in newest)
 
 
 def _failures_after_a_tool(endpoint: Endpoint, first_turn: int) -> Iterator[Inject]:

@@ -15,9 +15,9 @@ from pytest_llmfault._model.scenarios import (
     Outage,
     Scenario,
     Wait,
+    prompts_of,
 )
 from pytest_llmfault._specs.defaults.aftermath import after_leaving
-from pytest_llmfault._verify.controls import prompts_of
 
 __tracebackhide__ = True
 

@@ -11,11 +11,16 @@ from pytest_llmfault._analysis import Analysis
 from pytest_llmfault._analysis.attempts import REQUEST_TIMEOUT, destination_of
 from pytest_llmfault._analysis.conversations import conversations, remembers
 from pytest_llmfault._analysis.results import has_failed
+from pytest_llmfault._explorer import prompts as prompting
+from pytest_llmfault._explorer.executor import Executor
+from pytest_llmfault._explorer.explorer import Explorer
+from pytest_llmfault._explorer.service_survey import calling_every_tool, find_services
 from pytest_llmfault._model.catalogue import KINDS, plain_faults
 from pytest_llmfault._model.errors import HarnessError, NotExercised
 from pytest_llmfault._model.events import Attempt, Call, Record
 from pytest_llmfault._model.faults import Fault, StreamBreak
 from pytest_llmfault._model.messages import Request
+from pytest_llmfault._model.observations import Observation
 from pytest_llmfault._model.scenarios import (
     Action,
     AppProfile,
@@ -32,14 +37,11 @@ from pytest_llmfault._model.scenarios import (
 from pytest_llmfault._model.targets import TOOL
 from pytest_llmfault._simulation.evidence import requests_seen
 from pytest_llmfault._specs.spec import SLOW
-from pytest_llmfault._verify import prompts as prompting
-from pytest_llmfault._verify.runner import Run, Runner
-from pytest_llmfault._verify.search import Search
-from pytest_llmfault._verify.service_survey import calling_every_tool, find_services
+from pytest_llmfault._subjects.subject import Play
 
 __tracebackhide__ = True
 
-Play = Callable[[Scenario], Awaitable[Run]]
+_Observe = Callable[[Scenario], Awaitable[Observation]]
 Name = Callable[[Request], str]  # gives the target by which scenarios name a request's model
 
 # The first that leads past a model becomes the setup of the next. An overflow is tried first
@@ -54,22 +56,24 @@ _MOST_TURNS = 3  # of a conversation, each of which is given its own scenarios
 
 
 async def find_profiles(
-    search: Search, given: Sequence[str], *, each_prompt: bool
+    explorer: Explorer, given: Sequence[str], *, each_prompt: bool
 ) -> list[AppProfile]:
     """One profile for each route that the prompts take. None if a healthy call already fails."""
     routes: dict[tuple[str, ...], list[str]] = {}
     for prompt in given if each_prompt else given[:1]:
-        record = (await search.play(scenario_for("no fault", Ask(prompt)))).record
+        record = (await explorer.observe(scenario_for("no fault", Ask(prompt)))).record
         _require_connections(record)
-        if record.halt or record.failed_assertion or record.calls[-1].error:
-            if search.has_new_failures():
+        if record.halt or record.failed_assertion or record.calls[-1].raised:
+            if explorer.has_new_failures():
                 return []
-            if record.halt and search.failures():  # A call that only fails can still meet faults.
+            broken = explorer.trials.failing_rules()
+            if record.halt and broken:  # A call that only fails can still meet faults.
                 raise NotExercised(
                     "verify() could try no fault, since a call never ends even with none. A "
-                    f"baseline cannot make up for that: fix {', '.join(search.failures())} first."
+                    f"baseline cannot make up for that: fix {', '.join(broken)} first."
                 )
-        search.runner.usual_requests = max(search.runner.usual_requests, len(record.all_attempts))
+        conditions = explorer.executor.conditions
+        conditions.usual_requests = max(conditions.usual_requests, len(record.all_attempts))
         if record.attempts:
             route = {f"{attempt.host}/{attempt.model}" for attempt in record.all_attempts}
             routes.setdefault(tuple(sorted(route)), []).append(prompt)
@@ -82,7 +86,7 @@ async def find_profiles(
         )
     return [
         replace(
-            await _profile(search, alike if each_prompt else given),
+            await _profile(explorer, alike if each_prompt else given),
             other_routes=tuple(Ask(other[0]) for other in routes.values() if other is not alike),
         )
         for alike in routes.values()
@@ -91,36 +95,41 @@ async def find_profiles(
 
 def _require_connections(healthy: Record) -> None:
     """A failure that we caused is no finding."""
-    if healthy.refused_hosts and any(call.error for call in healthy.calls):
+    if healthy.refused_hosts and any(call.raised for call in healthy.calls):
         raise NotExercised(
             "verify() could try no fault, since a call fails even with none. It needs a "
             f"connection to {', '.join(healthy.refused_hosts)}, which was refused."
         )
 
 
-async def _profile(search: Search, given: Sequence[str]) -> AppProfile:
-    runner = search.runner
-    prompts, similar_prompts = await _find_prompts(runner, given)
-    search.prompts = prompts
-    endpoints, name = await _find_endpoints(search.play, prompts[0])
-    healthy = Analysis((await search.play(Scenario((Ask(prompts[0]),)))).record)
+async def _profile(explorer: Explorer, given: Sequence[str]) -> AppProfile:
+    executor = explorer.executor
+    prompts, similar_prompts = await _find_prompts(executor, given)
+    explorer.prompts = prompts
+    endpoints, name = await _find_endpoints(explorer.observe, prompts[0])
+    healthy = Analysis((await explorer.observe(Scenario((Ask(prompts[0]),)))).record)
     tool_setup = () if healthy.record.tool_runs else tuple(calling_every_tool(endpoints)[-1:])
-    using_tools = await _try(runner, *tool_setup, Ask(prompts[0])) if tool_setup else healthy.record
-    calls, shares_history = await _converse(runner, prompts, is_long_allowed=bool(similar_prompts))
-    obstacle = await _obstacle_to_overlap(runner, prompts, healthy, shares_history)
+    using_tools = (
+        await _try(executor, *tool_setup, Ask(prompts[0])) if tool_setup else healthy.record
+    )
+    calls, shares_history = await _converse(
+        executor, prompts, is_long_allowed=bool(similar_prompts)
+    )
+    obstacle = await _obstacle_to_overlap(executor, prompts, healthy, shares_history)
     unchecked = [f"Calls that overlap, since {obstacle}."] if obstacle else []
+    if not executor.subject.takes_prompts:
+        unchecked.append("Caches and breakers across prompts, since the program has one input.")
     if not any(served.fresh for served in healthy.provenance):
         unchecked.append(
             "Which reply a result came from, since no result holds one as it was sent."
         )
-    probe = await _try(runner, SLOW, Cancel(0.01), Ask(prompts[0]))
     return AppProfile(
         endpoints=endpoints,
         prompts=prompts,
         similar_prompts=similar_prompts,
         can_overlap=not obstacle,
-        can_cancel=any(call.cancelled_at is not None for call in probe.calls),
-        services=await find_services(search, Ask(prompts[0]), healthy.record, endpoints),
+        can_cancel=await _can_be_cancelled(executor, prompts[0]),
+        services=await find_services(explorer, Ask(prompts[0]), healthy.record, endpoints),
         tools=tuple(dict.fromkeys(run.name for run in using_tools.tool_runs)),
         tool_setup=tool_setup,
         tool_faults=tuple(dict.fromkeys(_tool_faults(using_tools))),
@@ -129,15 +138,22 @@ async def _profile(search: Search, given: Sequence[str]) -> AppProfile:
     )
 
 
+async def _can_be_cancelled(executor: Executor, prompt: str) -> bool:
+    if not executor.subject.can_cancel:
+        return False
+    record = await _try(executor, SLOW, Cancel(0.01), Ask(prompt))
+    return any(call.cancelled_at is not None for call in record.calls)
+
+
 def _tool_faults(record: Record) -> Iterator[Inject]:
     for run in record.tool_runs:
         for fault in run.transport_faults:
             yield Inject((fault,), f"{TOOL}/{glob.escape(run.name)}")
 
 
-async def _keeps_turns_apart(runner: Runner, prompts: Sequence[str]) -> bool:
+async def _keeps_turns_apart(executor: Executor, prompts: Sequence[str]) -> bool:
     """Whether overlapping calls on one conversation work: neither sees nor loses the other."""
-    record = await _try(runner, SLOW, AskTogether(tuple(prompts[:2])), *map(Ask, prompts[2:3]))
+    record = await _try(executor, SLOW, AskTogether(tuple(prompts[:2])), *map(Ask, prompts[2:3]))
     if len(record.calls) < 3 or any(has_failed(call) or not call.attempts for call in record.calls):
         return False
     seen, (*both, later) = conversations(Analysis(record)), record.calls
@@ -145,24 +161,24 @@ async def _keeps_turns_apart(runner: Runner, prompts: Sequence[str]) -> bool:
     return not is_mixed and len(seen.others_in(later.attempts[-1])) == len(both)
 
 
-async def _try(runner: Runner, *actions: Action) -> Record:
+async def _try(executor: Executor, *actions: Action) -> Record:
     """An empty record if the actions cannot be played, as when a cassette has no reply for one."""
     try:
-        return (await runner.play(Scenario(actions))).record
+        return (await executor.observe(Play(Scenario(actions)))).record
     except HarnessError:
         return Record()
 
 
 async def _converse(
-    runner: Runner, prompts: Sequence[str], *, is_long_allowed: bool
+    executor: Executor, prompts: Sequence[str], *, is_long_allowed: bool
 ) -> tuple[tuple[Call[Any], ...], bool]:
     """A healthy conversation, long enough for a summary or a trim, and whether it is remembered."""
-    record = await _try(runner, *map(Ask, prompts[:_FEW_TURNS]))
+    record = await _try(executor, *map(Ask, prompts[:_FEW_TURNS]))
     if not remembers(Analysis(record)):
         return record.calls, False
     lengths = [prompts, [prompting.lengthened(each) for each in prompts]]
     for texts in lengths[: 1 + is_long_allowed]:
-        longer = await _try(runner, *map(Ask, texts[:_MANY_TURNS]))
+        longer = await _try(executor, *map(Ask, texts[:_MANY_TURNS]))
         if len(_changes(longer.calls)) > len(_changes(record.calls)):
             return longer.calls, True
     return record.calls, True
@@ -182,7 +198,7 @@ def _changes(calls: Sequence[Call[Any]]) -> list[int]:
 
 
 def _turns(calls: Sequence[Call[Any]], shares_history: bool, name: Name) -> Iterator[Turn]:
-    asks = [Ask(call.args[0]) for call in calls]
+    asks = [Ask(call.inputs[0].text or "") for call in calls]
     for index in sorted({*_changes(calls), *[1] * shares_history}):
         endpoints = tuple(_endpoint(name(a.request), [a], [a]) for a in calls[index].attempts)
         after = (*asks[index + 1 :], *asks)[:2]
@@ -190,20 +206,25 @@ def _turns(calls: Sequence[Call[Any]], shares_history: bool, name: Name) -> Iter
 
 
 async def _obstacle_to_overlap(
-    runner: Runner, prompts: Sequence[str], healthy: Analysis, shares_history: bool
+    executor: Executor, prompts: Sequence[str], healthy: Analysis, shares_history: bool
 ) -> str:
+    subject = executor.subject
+    if not subject.can_overlap:
+        return "the program serves one call at a time"
     if len(prompts) < 2:
         return "the application takes only one prompt"
-    if shares_history and not await _keeps_turns_apart(runner, prompts):
+    if shares_history and not await _keeps_turns_apart(executor, prompts):
         return "they would share one conversation"
-    if runner.uses_loop and not runner.is_async:
+    if (
+        executor.conditions.on_running_loop or subject.learned.starts_async
+    ) and not subject.learned.calls_async:
         return "ask() is not async and runs on an event loop"
-    if await _library_refuses_overlap(runner, prompts, healthy):
+    if await _library_refuses_overlap(executor, prompts, healthy):
         return "a library that it uses turns a second call away"
-    if runner.is_async:
+    if subject.learned.calls_async:
         return ""
     # A connection to SQLite, or a timeout by signal, works only on the thread that made it.
-    threaded = Analysis(await _try(runner, AskTogether((prompts[0],))))
+    threaded = Analysis(await _try(executor, AskTogether((prompts[0],))))
     outcomes = (
         [(len(s.call.attempts), s.failed, bool(s.fresh)) for s in each.provenance]
         for each in (healthy, threaded)
@@ -212,21 +233,21 @@ async def _obstacle_to_overlap(
 
 
 async def _library_refuses_overlap(
-    runner: Runner, prompts: Sequence[str], healthy: Analysis
+    executor: Executor, prompts: Sequence[str], healthy: Analysis
 ) -> bool:
     """An agent may say that it serves one call at a time, which is no bug under faults."""
     if all(frame.role != "library" for each in healthy.record.attempts for frame in each.path):
         return False
-    record = await _try(runner, SLOW, AskTogether(tuple(prompts[:2])))
-    turned_away = (call.error for call in record.calls if not call.attempts)
+    record = await _try(executor, SLOW, AskTogether(tuple(prompts[:2])))
+    turned_away = (call.raised for call in record.calls if call.raised and not call.attempts)
     return any(
-        isinstance(error, RuntimeError) and frame.role == "library"
+        error.is_a(RuntimeError) and frame.role == "library"
         for error in turned_away
-        for frame in record.raised_through(error)[-1:]
+        for frame in error.path[-1:]
     )
 
 
-async def _find_endpoints(play: Play, prompt: str) -> tuple[tuple[Endpoint, ...], Name]:
+async def _find_endpoints(play: _Observe, prompt: str) -> tuple[tuple[Endpoint, ...], Name]:
     """Every model that `prompt` reaches, when all is well or when those before it are down."""
     ask = Ask(prompt)
     endpoints, seen = await _walk(play, ask, _by_provider)
@@ -236,16 +257,18 @@ async def _find_endpoints(play: Play, prompt: str) -> tuple[tuple[Endpoint, ...]
     return endpoints, _by_provider
 
 
-async def _walk(play: Play, ask: Ask, name: Name) -> tuple[tuple[Endpoint, ...], list[Request]]:
+async def _walk(play: _Observe, ask: Ask, name: Name) -> tuple[tuple[Endpoint, ...], list[Request]]:
     reached: dict[str, tuple[tuple[Outage, ...], list[Attempt]]] = {}
     seen: list[Request] = []
 
     async def explore(*setup: Outage) -> dict[str, list[Attempt]]:
-        run = await play(
+        observation = await play(
             scenario_for("every fault on every model" if setup else "no fault", *setup, ask)
         )
         attempts: dict[str, list[Attempt]] = {}
-        for attempt in run.record.calls[-1].attempts if run.record.calls else ():
+        calls = observation.record.calls
+        last_attempts = calls[-1].attempts if calls else []
+        for attempt in last_attempts:
             attempts.setdefault(name(attempt.request), []).append(attempt)
             seen.append(attempt.request)
         for target in attempts:
@@ -293,7 +316,7 @@ def _applicable(request: Request) -> Iterator[Fault]:
 
 
 async def _find_prompts(
-    runner: Runner, given: Sequence[str]
+    executor: Executor, given: Sequence[str]
 ) -> tuple[tuple[str, ...], tuple[tuple[str, str], ...]]:
     """The given prompts with the variations of them that the application accepts, and twins.
 
@@ -301,12 +324,12 @@ async def _find_prompts(
     """
 
     async def accepts(prompt: str) -> bool:
-        record = await _try(runner, Ask(prompt))
+        record = await _try(executor, Ask(prompt))
         healthy = all(attempt.fault is None for attempt in record.attempts)
-        return (
-            bool(record.attempts) and healthy and not record.halt and record.calls[0].error is None
-        )
+        return bool(record.attempts) and healthy and not record.halt and not record.calls[0].raised
 
+    if not executor.subject.takes_prompts:
+        return tuple(given[:1]), ()
     more = prompting.numbered(given)
     prompts = (*given, *more) if more and await accepts(more[0]) else tuple(given)
     pairs = prompting.twins(*prompts[:2]) if len(prompts) > 1 else ()

@@ -19,12 +19,11 @@ _ACTIONS = {kind.__name__: kind for kind in get_args(Action)}
 class Saved:
     """The scenarios saved for one application in the current test."""
 
-    def __init__(self, settings: hypothesis.settings, make_app: object) -> None:
+    def __init__(self, settings: hypothesis.settings, subject: str) -> None:
         self._database = settings.database
         self._reuses = hypothesis.Phase.reuse in settings.phases
         test = os.environ.get("PYTEST_CURRENT_TEST", "")
-        name = [getattr(make_app, part, "") for part in ("__module__", "__qualname__")]
-        self._key = ascii(("pytest-llmfault", test, name)).encode()
+        self._key = ascii(("pytest-llmfault", test, subject.split(":"))).encode()
 
     def fetch(self) -> list[Scenario]:
         if self._database is None or not self._reuses:

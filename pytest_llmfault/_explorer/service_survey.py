@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from pytest_llmfault import faults
 from pytest_llmfault._analysis.attempts import REQUEST_TIMEOUT
+from pytest_llmfault._explorer.explorer import Explorer
 from pytest_llmfault._model.catalogue import plain_faults
 from pytest_llmfault._model.events import Record
 from pytest_llmfault._model.scenarios import (
@@ -16,7 +17,6 @@ from pytest_llmfault._model.scenarios import (
 )
 from pytest_llmfault._model.services import SERVICE, ServiceRequest, is_write
 from pytest_llmfault._specs.spec import DOWN, SETTLE
-from pytest_llmfault._verify.search import Search
 from pytest_llmfault._wire.services import why_inapplicable
 
 __tracebackhide__ = True
@@ -31,13 +31,13 @@ _FAULTS = tuple(
 
 
 async def find_services(
-    search: Search, ask: Ask, healthy: Record, models: Sequence[Endpoint]
+    explorer: Explorer, ask: Ask, healthy: Record, models: Sequence[Endpoint]
 ) -> tuple[ServiceEndpoint, ...]:
     """Those that a healthy call reaches, then those behind a tool or behind a failure."""
 
     async def requests(setup: _Setup) -> dict[str, list[ServiceRequest]]:
-        trial = await search.attempt(scenario_for("reaching each service", *setup, ask, SETTLE))
-        record = trial.run.body.record if trial else Record()
+        trial = await explorer.attempt(scenario_for("reaching each service", *setup, ask, SETTLE))
+        record = trial.observation.body.record if trial else Record()
         began = min((call.start_order for call in record.calls), default=0)
         found: dict[str, list[ServiceRequest]] = {}
         for attempt in record.service_attempts:

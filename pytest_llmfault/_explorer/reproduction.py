@@ -1,9 +1,11 @@
-"""Writes a scenario as a complete test, which fails until the application is mended."""
+"""Writes a scenario as a complete test, which fails until the application is fixed."""
 
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from pytest_llmfault._explorer.executor import Executor
+from pytest_llmfault._explorer.prompts import FILLER, FILLER_TIMES
 from pytest_llmfault._model.scenarios import (
     Action,
     Ask,
@@ -17,21 +19,19 @@ from pytest_llmfault._model.scenarios import (
 from pytest_llmfault._reports.printing import Import, PrintedTest, block, call
 from pytest_llmfault._reports.source import Source
 from pytest_llmfault._specs.verdict import Policy
-from pytest_llmfault._verify.factories import Ready
-from pytest_llmfault._verify.prompts import FILLER, FILLER_TIMES
-from pytest_llmfault._verify.runner import Runner
+from pytest_llmfault._subjects.program import Program
 
 
 def checking_test(
     name: str,
     actions: Sequence[Action],
     seed: int,
-    runner: Runner,
+    executor: Executor,
     policy: Policy,
     control: Sequence[Action] = (),
 ) -> PrintedTest:
     """A test that plays the `control`, if there is one, and the actions, and then calls `check`."""
-    writer = _Writer(runner)
+    writer = _Writer(executor)
     source = writer.source
     specs = policy.for_scenario(actions).specs
     arguments = [source.write(spec, "spec") for spec in specs]
@@ -58,10 +58,10 @@ def checking_test(
 
 
 def jitter_test(
-    actions: Sequence[Action], seeds: int, waits: list[int], runner: Runner
+    actions: Sequence[Action], seeds: int, waits: list[int], executor: Executor
 ) -> PrintedTest:
     """A test that plays the actions under several seeds, and compares some of the waits."""
-    writer = _Writer(runner)
+    writer = _Writer(executor)
     harness = call(f"with {writer.source.use('LLMFault')}", writer.options("seed", actions))
     run = [
         f"{harness} as llmfault:",
@@ -79,12 +79,15 @@ def jitter_test(
 
 
 class _Writer:
-    def __init__(self, runner: Runner) -> None:
-        self.runner = runner
+    def __init__(self, executor: Executor) -> None:
+        assert isinstance(executor.subject, Program)
+        self._program = executor.subject
+        self._simulation = executor.conditions.simulation
+        self._uses_loop = self._program.uses_loop(executor.conditions)
         self.source = Source()
 
     def options(self, seed: str, actions: Sequence[Action]) -> list[str]:
-        options = self.runner.simulation.options
+        options = self._simulation.options
         written = [] if seed == "0" else [f"seed={seed}"]
         if _may_go_unfired(actions):
             written.append("allow_unfired=True")
@@ -102,46 +105,24 @@ class _Writer:
         if control:
             healthy = block(self._with_application(control))
             lines = ["with llmfault.control():  # the same calls, with no fault", healthy, *lines]
-        if not self.runner.uses_loop:
+        if not self._uses_loop:
             return setup + lines
         self.source.module("asyncio")
         return [*setup, "async def scenario():", block(lines), "asyncio.run(scenario())"]
 
     def _with_application(self, actions: Sequence[Action]) -> list[str]:
-        factory = self.runner.factory
-        if isinstance(ready := factory.make_app, Ready):
-            self.source.imports.add(Import(ready.module, ready.name.partition(".")[0]))
-            function = f"lambda: {ready.name}"
-        else:
-            function = self.source.write(factory.make_app, "make_app")
-        given = "llmfault=llmfault" if factory.takes_harness else ""
-        if factory.shape.endswith("generator"):
-            wrap = "contextmanager" if factory.shape == "generator" else "asynccontextmanager"
-            built = f"{self.source.module('contextlib')}.{wrap}({function})({given})"
-        elif function.startswith("lambda: "):
-            built = function.removeprefix("lambda: ")
-        else:
-            built = (
-                f"({function})({given})"
-                if function.startswith("lambda ")
-                else f"{function}({given})"
-            )
-        is_at_hand = built.isidentifier() and factory.shape == "plain"
-        ask = built if is_at_hand else "ask_app" if "ask" in self.source.names else "ask"
-        lines = [self._statement(action, ask) for action in actions]
-        if factory.shape in ("plain", "coroutine"):
-            return (
-                lines if is_at_hand else [f"{ask} = {'await ' * factory.is_async}{built}", *lines]
-            )
-        return [f"{'async ' * factory.is_async}with {built} as {ask}:", block(lines)]
+        def statements(invoke: str) -> list[str]:
+            return [self._statement(action, invoke) for action in actions]
+
+        return self._program.printed(self.source, statements)
 
     def _setup(self) -> Iterator[str]:
-        setup = self.runner.simulation.shared_setup
+        setup = self._simulation.shared_setup
         methods = {each.method for _, each in setup}
-        if self.runner.changes_files and "protect_files" not in methods:
+        if self._program.learned.changes_files and "protect_files" not in methods:
             yield "llmfault.protect_files()"
-        is_confined = "confine" in methods or self.runner.simulation.project.confinement
-        if self.runner.refused_hosts and not is_confined:
+        is_confined = "confine" in methods or self._simulation.project.confinement
+        if self._program.learned.refused_hosts and not is_confined:
             yield "llmfault.confine(allow_hosts=['localhost'], allow_subprocess=True)"
         for _, (method, args, given) in setup:
             keywords = {name: value for name, value in given.items() if value}
@@ -150,7 +131,7 @@ class _Writer:
             yield call(f"llmfault.{method}", arguments)
 
     def _statement(self, action: Action, ask: str) -> str:
-        on_loop = self.runner.uses_loop
+        on_loop = self._uses_loop
         match action:
             case Ask(prompt):
                 run = "await llmfault.arun" if on_loop else "llmfault.run"
@@ -179,9 +160,9 @@ class _Writer:
 
 
 def _may_go_unfired(actions: Sequence[Action]) -> bool:
-    """Whether a fault may be left over, now or once the application is mended.
+    """Whether a fault may be left over, now or once the application is fixed.
 
-    Only the first request is sure to be sent, and a mend may change its target.
+    Only the first request is sure to be sent, and a fix may change its target.
     """
     for index, action in enumerate(actions):
         if isinstance(action, Cancel):

@@ -4,11 +4,14 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from pytest_llmfault import faults
-from pytest_llmfault._model.errors import HarnessError
+from pytest_llmfault._explorer.executor import Executor
+from pytest_llmfault._model.errors import HarnessError, StateLeak
 from pytest_llmfault._model.events import Attempt, Call
+from pytest_llmfault._model.observations import Observation
 from pytest_llmfault._model.scenarios import AppProfile, Ask, Heal, Inject, Outage, Scenario
-from pytest_llmfault._safety.showing import fingerprint
-from pytest_llmfault._verify.runner import Run, Runner
+from pytest_llmfault._simulation.forking.children import ChildLost
+from pytest_llmfault._simulation.forking.messages import raised_by
+from pytest_llmfault._subjects.subject import Play
 
 __tracebackhide__ = True
 
@@ -29,20 +32,42 @@ _OUTSIDE = (
 )
 
 
+def may_come_from_leaked_state(error: BaseException) -> bool:
+    """Whether scenarios that share a process may be to blame. An error in our own code never is.
+
+    Beside a leak that was seen, a factory may fail when it is called again, or the process be lost.
+    """
+    return isinstance(error, HarnessError | ChildLost) or raised_by(error).site is not None
+
+
 class LeakWatch:
+    """Raises `StateLeak` if a scenario has changed what later ones do. This one never looks."""
+
+    async def check(self) -> None:
+        """The explorer calls this before it trusts a new finding."""
+
+    async def before_scenario(self) -> None:
+        """The explorer is about to play a scenario."""
+
+    def after_scenario(self, observation: Observation) -> None:
+        """The explorer has played one."""
+
+
+class Canaries(LeakWatch):
     """Replays the very first scenario, whose application was surely fresh, and compares."""
 
-    def __init__(self, runner: Runner, prompts: Sequence[str]) -> None:
-        self._runner = runner
+    def __init__(self, executor: Executor, prompts: Sequence[str]) -> None:
+        self._executor = executor
         first, last = Ask(prompts[0]), Ask(prompts[-1])
         down = Inject((faults.unavailable(times=40),))
         # The short one takes no time, so an open breaker stays open while it is repeated.
         self._canaries = Scenario((first,)), Scenario((first, down, last, Heal(), last))
         self._fresh: dict[tuple[int, str], str] = {}
         self._replies: set[str] = set()
+        self._played = 0
 
     async def start(self) -> None:
-        run = await self._runner.play(self._canaries[-1])
+        run = await self._executor.observe(Play(self._canaries[-1]))
         self._replies = {a.reply.text for a in run.record.attempts if a.reply and a.reply.text}
         self._fresh = dict(self._traits(run))
         if self._fresh[_ENDING] != _WELL:  # The outage may be why, and the short canary has none.
@@ -51,7 +76,7 @@ class LeakWatch:
             await self.check()
         except HarnessError:
             # The application may make a table or a file on first use, and rely on it afterwards.
-            if not self._runner.redo_first_changes():
+            if not self._executor.redo_first_changes():
                 raise
             await self.check()
 
@@ -59,19 +84,22 @@ class LeakWatch:
         """Fails enough calls to open a breaker, and looks whether it is still open."""
         new_calls = [*map(Ask, (profile.prompts * _FAILED_CALLS)[-_FAILED_CALLS:])]
         for target in (profile.endpoints[0].target, None):
-            await self._runner.play(Scenario((Outage(faults.unavailable(), target), *new_calls)))
+            await self._executor.observe(
+                Play(Scenario((Outage(faults.unavailable(), target), *new_calls)))
+            )
             await self.check()
 
-    async def check_now_and_then(self, played: int) -> None:
+    async def before_scenario(self) -> None:
         """Some state leaks only after a rare fault, and should not wait for the end to show."""
-        if played % _SCENARIOS_BETWEEN_CHECKS == 0 and not self._runner.is_isolated:
+        self._played += 1
+        if self._played % _SCENARIOS_BETWEEN_CHECKS == 0 and not self._executor.is_isolated:
             await self.check()
 
     async def check(self) -> None:
         for canary in self._canaries:
             changed: dict[tuple[int, str], str] | None = None
             for _ in range(_TRIES):
-                traits = self._traits(await self._runner.play(canary))
+                traits = self._traits(await self._executor.observe(Play(canary)))
                 changed = {
                     key: value
                     for key, value in traits
@@ -82,7 +110,7 @@ class LeakWatch:
             if changed:
                 raise self._leak(*next(iter(changed.items())))
 
-    def _traits(self, run: Run) -> Iterator[tuple[tuple[int, str], str]]:
+    def _traits(self, run: Observation) -> Iterator[tuple[tuple[int, str], str]]:
         record = run.record
         ending = "broke an assertion" if record.failed_assertion else _WELL
         yield _ENDING, "got stuck" if record.halt else ending
@@ -96,19 +124,19 @@ class LeakWatch:
                 yield (call.number, "size"), f"sent {len(first.request.messages)} message(s)"
 
     def _result(self, call: Call[Any], attempts: Sequence[Attempt]) -> str:
-        if call.error is not None:
+        if call.raised:
             return "raised"
         if any(attempt.outcome == "ok" for attempt in attempts):
             return "got a reply"
-        shown = fingerprint(call.value)
+        shown = "".join(call.snapshot.strings)
         remembered = any(reply in shown for reply in self._replies)
         return "served a remembered reply" if remembered else "had no reply to serve"
 
-    def _leak(self, key: tuple[int, str], now: str) -> HarnessError:
+    def _leak(self, key: tuple[int, str], now: str) -> StateLeak:
         what = {0: "a call", 2: "a call in an outage"}.get(key[0], "a call to a healthy provider")
-        return HarnessError(
+        return StateLeak(
             "State leaks between scenarios, so no finding could be trusted.\n"
             f"  On the first application from make_app(), {what} {self._fresh[key]}.\n"
             f"  On a later one, the same call {now}.\n"
-            f"  {_OUTSIDE if self._runner.is_isolated else _INSIDE}"
+            f"  {_OUTSIDE if self._executor.is_isolated else _INSIDE}"
         )

@@ -1,0 +1,1 @@
+"""Chooses scenarios for a subject, has them played and judged, and shrinks those that fail."""

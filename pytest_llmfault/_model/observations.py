@@ -1,0 +1,33 @@
+"""What came of one scenario."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from typing import Self
+
+from pytest_llmfault._model.events import Record
+from pytest_llmfault._model.scenarios import Action, Scenario
+from pytest_llmfault._model.snapshots import Reader
+
+
+@dataclass(frozen=True, kw_only=True)
+class Observation:
+    """A scenario and its history. Once released, it is plain data that any process can judge."""
+
+    scenario: Scenario
+    played: tuple[Action, ...]  # as far as it got, with each wait as long as it proved to be
+    record: Record
+    before_epilogue: "Observation | None" = None  # set if it had an epilogue, and reached it
+    unjudgeable: str = ""  # why no rule can be applied, as when a call was stopped in real time
+
+    @property
+    def body(self) -> "Observation":
+        """The observation without its epilogue."""
+        return self.before_epilogue or self
+
+    def compared_with(self, control: Record | None) -> Self:
+        body = self.before_epilogue and self.before_epilogue.compared_with(control)
+        return replace(self, record=replace(self.record, control=control), before_epilogue=body)
+
+    def release(self, readers: Collection[Reader]) -> None:
+        self.record.release(readers)
+        self.body.record.release(readers)

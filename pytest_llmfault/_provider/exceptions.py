@@ -1,0 +1,37 @@
+"""Turns an exception into plain data, while its traceback is at hand."""
+
+from traceback import walk_tb
+
+from pytest_llmfault._model.events import Definition, Raised
+from pytest_llmfault._model.snapshots import Original
+from pytest_llmfault._provider.sites import Sources
+from pytest_llmfault._safety.showing import message_of, name_of
+
+
+def as_raised(error: BaseException, sources: Sources, *, with_causes: bool = True) -> Raised:
+    """No check looks beyond an exception's own cause and context, so theirs are left out."""
+
+    def related(other: BaseException | None) -> Raised | None:
+        if other is None or not with_causes:
+            return None
+        return as_raised(other, sources, with_causes=False)
+
+    frames = [frame for frame, _ in walk_tb(error.__traceback__)]
+    origin_globals = frames[-1].f_globals if frames else {}
+    members = error.exceptions if isinstance(error, BaseExceptionGroup) else ()
+    cause = related(error.__cause__)
+    return Raised(
+        name=name_of(type(error)),
+        classes=tuple(f"{kind.__module__}.{kind.__qualname__}" for kind in type(error).__mro__),
+        message=message_of(error),
+        identity=id(error),
+        site=sources.raised_at(error),
+        path=sources.raised_through(error),
+        origin=Definition.of(frames[-1].f_code) if frames else None,
+        origin_module=str(origin_globals.get("__name__", "")),
+        is_from_test_module="@pytest_ar" in origin_globals,
+        cause=cause,
+        context=cause if error.__context__ is error.__cause__ else related(error.__context__),
+        members=tuple(as_raised(member, sources, with_causes=with_causes) for member in members),
+        original=Original(error),
+    )

@@ -1,0 +1,63 @@
+"""Takes one action of a scenario in that scenario's simulation."""
+
+import asyncio
+import functools
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from pytest_llmfault._model.scenarios import (
+    Action,
+    Ask,
+    AskTogether,
+    Cancel,
+    Heal,
+    Inject,
+    Outage,
+    Wait,
+)
+from pytest_llmfault._model.targets import Target
+from pytest_llmfault._simulation.simulation import Simulation
+
+__tracebackhide__ = True
+
+# Calls a started program with a prompt. It may be async, and may return an iterator.
+Invoke = Callable[[str], Any]
+
+
+async def take(action: Action, simulation: Simulation, invoke: Invoke, on_loop: bool) -> None:
+    match action:
+        case Inject(faults, target):
+            simulation.inject(faults, simulation.target(target))
+        case Outage(fault, target):
+            simulation.outage(fault, simulation.target(target))
+        case Heal(target):
+            simulation.heal(simulation.target(target))
+        case Cancel(after):
+            simulation.cancel(after)
+        case Wait(seconds) if on_loop:
+            await asyncio.sleep(seconds)
+        case Wait(seconds):
+            simulation.provider.clock.advance(seconds)
+        case Ask(prompt) if on_loop:
+            await simulation.arun(invoke, prompt)
+        case Ask(prompt):
+            simulation.run(invoke, prompt)
+        case AskTogether(prompts) if on_loop:
+            await asyncio.gather(*(simulation.arun(invoke, prompt) for prompt in prompts))
+        case AskTogether(prompts):
+            with ThreadPoolExecutor(len(prompts)) as threads:
+                list(threads.map(functools.partial(simulation.run, invoke), prompts))
+
+
+def resolved(action: Action, simulation: Simulation) -> Action:
+    """Turns a wait that counts from a target's last failure into one that counts from now."""
+    if not isinstance(action, Wait) or not action.since:
+        return action
+    target, now = Target.parse(action.since), simulation.provider.clock.now
+    failures = (
+        attempt.ended or 0
+        for attempt in simulation.provider.journal.attempts
+        if attempt.outcome != "ok" and target.matches(attempt.request)
+    )
+    return Wait(max(round(max(failures, default=now) + action.seconds - now, 6), 0))

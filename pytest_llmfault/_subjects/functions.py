@@ -1,0 +1,159 @@
+"""Programs that are a function of a prompt: one that a factory builds, or one in a module."""
+
+import contextlib
+import inspect
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, AsyncExitStack
+from typing import Any, Literal
+
+from pytest_llmfault._reports.printing import Import, block
+from pytest_llmfault._reports.source import Source
+from pytest_llmfault._simulation.simulation import Simulation
+from pytest_llmfault._subjects.actions import Invoke
+from pytest_llmfault._subjects.program import NeedsLoop, Program
+
+__tracebackhide__ = True
+
+# What a factory returns. Only calling it tells for sure.
+_Form = Literal["plain", "coroutine", "generator", "async generator", "context", "async context"]
+_ASYNC_FORMS = ("coroutine", "async generator", "async context")
+
+_USAGE = "make_app() must take no arguments and return ask(prompt), as `lambda: Agent().ask` does."
+
+
+class NotCallable(TypeError):
+    """`make_app` returned something other than `ask`. The argument is its `repr`."""
+
+    def __str__(self) -> str:
+        return f"{_USAGE} It returned {self.args[0]}."
+
+
+def as_program(given: object) -> Program:
+    """What `verify` makes of its first argument."""
+    if isinstance(given, Program):
+        return given
+    if not callable(given):
+        raise TypeError(f"{_USAGE} Got {given!r}.")
+    return Factory(given)
+
+
+class NamedFunction(Program):
+    """A function that needs no building, and that `module` has under the dotted `path`."""
+
+    def __init__(self, function: Invoke, module: str, path: str) -> None:
+        super().__init__()
+        self._function, self._module, self._path = function, module, path
+
+    @property
+    def name(self) -> str:
+        return f"{self._module}:{self._path}"
+
+    async def start(self, simulation: Simulation, exits: AsyncExitStack, on_loop: bool) -> Invoke:
+        return self._function
+
+    def printed(self, source: Source, statements: Callable[[str], list[str]]) -> list[str]:
+        source.imports.add(Import(self._module, self._path.partition(".")[0]))
+        return _assigned(self._path, source, statements)
+
+
+class Factory(Program):
+    """The user's `make_app`, which returns or yields the function, and may be async."""
+
+    def __init__(self, make_app: Callable[..., Any]) -> None:
+        super().__init__()
+        self.make_app = make_app
+        self._note_form("coroutine" if inspect.iscoroutinefunction(make_app) else "plain")
+        self.takes_harness = False
+        with contextlib.suppress(ValueError):  # a built-in has no signature
+            parameter = inspect.signature(make_app).parameters.get("llmfault")
+            # A default, as in `lambda llmfault=llmfault: ...`, is the test's own choice.
+            self.takes_harness = parameter is not None and parameter.default is parameter.empty
+
+    @property
+    def name(self) -> str:
+        return ":".join(getattr(self.make_app, part, "") for part in ("__module__", "__qualname__"))
+
+    def _note_form(self, form: _Form) -> None:
+        self.learned.start_form, self.learned.starts_async = form, form in _ASYNC_FORMS
+
+    async def start(self, simulation: Simulation, exits: AsyncExitStack, on_loop: bool) -> Invoke:
+        given = {"llmfault": simulation.make_harness(simulation)} if self.takes_harness else {}
+        try:
+            made = self.make_app(**given)
+        except TypeError as error:
+            if error.__traceback__ and error.__traceback__.tb_next is None:
+                error.add_note(_USAGE)
+            raise
+        self._note_form(form := _form_of(made))
+        if self.learned.starts_async and not on_loop:
+            if inspect.iscoroutine(made):
+                made.close()
+            raise NeedsLoop
+        match form:
+            case "coroutine":
+                made = await made
+            case "generator":
+                made = exits.enter_context(contextlib.contextmanager(lambda: made)())
+            case "async generator":
+                manager = contextlib.asynccontextmanager(lambda: made)()
+                made = await exits.enter_async_context(manager)
+            case "context":
+                made = exits.enter_context(made)
+            case "async context":
+                made = await exits.enter_async_context(made)
+        if not callable(made):
+            if inspect.iscoroutine(made):
+                made.close()
+            raise NotCallable(repr(made))
+        invoke: Invoke = made
+        return invoke
+
+    def printed(self, source: Source, statements: Callable[[str], list[str]]) -> list[str]:
+        form, building = self.learned.start_form, self._printed_call(source)
+        if form == "plain":
+            return _assigned(building, source, statements)
+        if form == "coroutine":
+            return _assigned(f"await {building}", source, statements)
+        name = _free_name(source)
+        keyword = "async with" if self.learned.starts_async else "with"
+        return [f"{keyword} {building} as {name}:", block(statements(name))]
+
+    def _printed_call(self, source: Source) -> str:
+        form, function = self.learned.start_form, source.write(self.make_app, "make_app")
+        given = "llmfault=llmfault" if self.takes_harness else ""
+        if form.endswith("generator"):
+            wrap = "contextmanager" if form == "generator" else "asynccontextmanager"
+            return f"{source.module('contextlib')}.{wrap}({function})({given})"
+        if function.startswith("lambda: "):
+            return function.removeprefix("lambda: ")
+        if function.startswith("lambda "):
+            return f"({function})({given})"
+        return f"{function}({given})"
+
+
+def _assigned(expression: str, source: Source, statements: Callable[[str], list[str]]) -> list[str]:
+    if expression.isidentifier():
+        return statements(expression)
+    name = _free_name(source)
+    return [f"{name} = {expression}", *statements(name)]
+
+
+def _free_name(source: Source) -> str:
+    return "ask_app" if "ask" in source.names else "ask"
+
+
+def _form_of(made: object) -> _Form:
+    if inspect.isawaitable(made):
+        return "coroutine"
+    if inspect.isgenerator(made):
+        return "generator"
+    if inspect.isasyncgen(made):
+        return "async generator"
+    # An agent may be both callable and a context manager, and is then `ask` itself. What
+    # `contextmanager` makes is callable only as a decorator.
+    decorators = contextlib.ContextDecorator, contextlib.AsyncContextDecorator
+    if callable(made) and not isinstance(made, decorators):
+        return "plain"
+    if isinstance(made, AbstractContextManager):
+        return "context"
+    return "async context" if isinstance(made, AbstractAsyncContextManager) else "plain"

@@ -1,0 +1,249 @@
+"""A subject that is started anew for each scenario, and then called."""
+
+import asyncio
+import functools
+import inspect
+from abc import abstractmethod
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from contextlib import AsyncExitStack, contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
+
+from pytest_llmfault._clock import Stuck
+from pytest_llmfault._model.errors import HarnessError
+from pytest_llmfault._model.observations import Observation
+from pytest_llmfault._model.scenarios import Action
+from pytest_llmfault._model.targets import Target
+from pytest_llmfault._provider.exceptions import as_raised
+from pytest_llmfault._reports.source import Source
+from pytest_llmfault._simulation.simulation import Simulation
+from pytest_llmfault._subjects import actions
+from pytest_llmfault._subjects.actions import Invoke
+from pytest_llmfault._subjects.subject import Conditions, OpenWorkspace, Play, Subject
+from pytest_llmfault._workspace import Workspace, uninterrupted
+
+__tracebackhide__ = True
+
+T = TypeVar("T")
+
+_MOST_DEADLOCKS = 10  # in one scenario, whose teardown may run into more of them
+_MOMENT = 1e-6  # Simulated time moves only when every task and thread waits.
+
+
+class NeedsLoop(BaseException):
+    """The program has turned out to be async, so its scenario starts again on an event loop.
+
+    This is not an `Exception`, which would be captured as the outcome of a call.
+    """
+
+
+class _WrongLoop(BaseException):
+    """This is not an `Exception`, for the same reason."""
+
+
+@dataclass
+class _Progress:
+    """How far one scenario has got."""
+
+    play: Play
+    simulation: Simulation
+    on_loop: bool
+    played: list[Action] = field(default_factory=list)
+    before_epilogue: Observation | None = None
+
+
+class Program(Subject):
+    """A new kind of program implements `name`, `start` and `printed`.
+
+    `play` is a coroutine so that `verify` and `averify` can share all that is built on it. It
+    suspends only on a loop that is running already. Otherwise `finish` runs it, with no loop.
+    """
+
+    @abstractmethod
+    async def start(self, simulation: Simulation, exits: AsyncExitStack, on_loop: bool) -> Invoke:
+        """Builds a fresh instance, leaves its teardown on `exits`, and returns what calls it.
+
+        It may suspend only `on_loop`. If it has to otherwise, it sets `learned.starts_async` and
+        raises `NeedsLoop`.
+        """
+
+    @abstractmethod
+    def printed(self, source: Source, statements: Callable[[str], list[str]]) -> list[str]:
+        """The lines of a reproduction that do what `start` does, and then use the program.
+
+        `statements` takes an expression for what `start` returns, and gives the lines that use it.
+        """
+
+    def uses_loop(self, conditions: Conditions) -> bool:
+        learned = self.learned
+        return conditions.on_running_loop or learned.starts_async or bool(learned.calls_async)
+
+    def shared_objects(self, conditions: Conditions) -> list[object]:
+        setup = conditions.simulation.shared_setup
+        return [self, *((call.args, call.keywords) for _, call in setup)]
+
+    @contextmanager
+    def searching(self, conditions: Conditions) -> Iterator[None]:
+        # One loop for all scenarios: a module's semaphore or client is tied to the first it meets.
+        self._loop_runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
+        self._is_interrupted = False
+        # This workspace is for what the application does between scenarios, or as its loop closes.
+        with Workspace(lambda: self.shared_objects(conditions), is_search=True):
+            try:
+                yield
+            finally:
+                self._loop_runner.close()
+
+    async def play(
+        self, play: Play, conditions: Conditions, open_workspace: OpenWorkspace
+    ) -> Observation:
+        work = functools.partial(self._play, play, conditions, open_workspace)
+        if conditions.on_running_loop:
+            return await work(on_loop=True)
+        if not self.uses_loop(conditions):
+            with suppress(NeedsLoop):
+                return await work(on_loop=False)
+        _refuse_running_loop()
+        return self._run_on_own_loop(work(on_loop=True))
+
+    def _run_on_own_loop(self, work: Coroutine[Any, Any, T]) -> T:
+        """A deadlock stops the loop with the scenario's task still waiting, to be cancelled."""
+        task = self._loop_runner.get_loop().create_task(work)
+        for _ in range(_MOST_DEADLOCKS):
+            try:
+                task.get_loop().run_until_complete(task)
+            except Stuck:
+                pass
+            except KeyboardInterrupt:
+                self._is_interrupted = True
+            if not task.cancel():
+                break
+        if self._is_interrupted:
+            with suppress(BaseException):
+                task.result()
+            raise KeyboardInterrupt
+        return task.result()
+
+    async def _play(
+        self, play: Play, conditions: Conditions, open_workspace: OpenWorkspace, on_loop: bool
+    ) -> Observation:
+        simulation = conditions.simulation.nested(
+            play.scenario.seed, conditions.ignore, conditions.tolerated_defects
+        )
+        progress = _Progress(play, simulation, on_loop)
+        failed_assertion = record = None
+        try:
+            with open_workspace() as workspace, simulation:
+                simulation.mark_repeated()
+                if conditions.usual_requests:
+                    simulation.provider.runaways.expect(conditions.usual_requests)
+                if play.prepare:
+                    play.prepare()
+                earlier_tasks = asyncio.all_tasks() if on_loop else set()
+                await self._start_and_use(progress)
+                if on_loop and asyncio.all_tasks() - earlier_tasks:
+                    record = simulation.provider.record()
+                    await _let_tasks_settle(simulation)
+        except (HarnessError, Stuck):
+            if simulation.provider.record().halt is None:
+                raise
+        except AssertionError as error:
+            failed_assertion = as_raised(error, simulation.provider.sources)
+            if failed_assertion.site is None:
+                raise
+        finally:
+            if simulation.has_started:
+                self._note_side_effects(simulation, workspace)
+        record = record or simulation.provider.record()
+        return Observation(
+            scenario=play.scenario.followed_by(play.epilogue),
+            played=tuple(progress.played),
+            record=replace(record, failed_assertion=failed_assertion),
+            before_epilogue=progress.before_epilogue,
+        )
+
+    def _note_side_effects(self, simulation: Simulation, workspace: Workspace) -> None:
+        learned, provider = self.learned, simulation.provider
+        learned.undeclared = provider.services.undeclared | learned.undeclared
+        learned.refused_hosts.update(provider.outside.refused)
+        learned.refused_programs.update(provider.outside.refused_programs)
+        learned.changes_files |= bool(workspace.changed)
+
+    async def _start_and_use(self, progress: _Progress) -> None:
+        async with AsyncExitStack() as exits:
+            invoke = await self.start(progress.simulation, exits, progress.on_loop)
+            try:
+                await self._take_actions(progress, invoke)
+            except (NeedsLoop, KeyboardInterrupt, asyncio.CancelledError) as error:
+                if self._is_interrupted or not isinstance(error, asyncio.CancelledError):
+                    # Raised into a factory, it would skip the code after a bare `yield`.
+                    with suppress(Exception):
+                        await exits.aclose()
+                raise
+            with uninterrupted():
+                await exits.aclose()
+
+    async def _take_actions(self, progress: _Progress, invoke: Invoke) -> None:
+        (scenario, epilogue, _), simulation = progress.play, progress.simulation
+        for index, planned in enumerate(scenario.actions + epilogue):
+            if index == len(scenario.actions):
+                progress.before_epilogue = Observation(
+                    scenario=scenario,
+                    played=tuple(progress.played),
+                    record=simulation.provider.record(),
+                )
+            action = actions.resolved(planned, simulation)
+            progress.played.append(action)
+            watched = self._watching_first_call(invoke, progress.on_loop)
+            await actions.take(action, simulation, watched, progress.on_loop)
+
+    def _watching_first_call(self, invoke: Invoke, on_loop: bool) -> Invoke:
+        """Only its result tells whether `lambda prompt: agent.ask(prompt)` is async."""
+        if self.learned.calls_async is not None:
+            return invoke
+
+        @functools.wraps(invoke, updated=())
+        def watched(prompt: str) -> Any:
+            self.learned.calls_async = False
+            value = invoke(prompt)
+            is_async = inspect.isawaitable(value) or isinstance(value, AsyncIterator)
+            self.learned.calls_async = is_async
+            if is_async and not on_loop:
+                if inspect.iscoroutine(value):
+                    value.close()
+                _refuse_running_loop()
+                raise NeedsLoop
+            return value
+
+        watched.__name__ = getattr(invoke, "__name__", type(invoke).__name__)
+        return watched
+
+
+def _refuse_running_loop() -> None:
+    if asyncio._get_running_loop():
+        raise _WrongLoop
+
+
+def finish(work: Coroutine[Any, Any, T]) -> T:
+    """Runs a coroutine that never suspends."""
+    try:
+        work.send(None)
+    except StopIteration as done:
+        return done.value  # type: ignore[no-any-return]
+    except _WrongLoop:
+        raise HarnessError(
+            "verify() was given an async application while an event loop is running. "
+            "Write `await llmfault.averify(...)` instead."
+        ) from None
+    raise AssertionError("a scenario suspended outside an event loop")
+
+
+async def _let_tasks_settle(simulation: Simulation) -> None:
+    """A task that is ready to run would go on in the next scenario, and take its faults.
+
+    Once it has ended or waits, the clock can deal with it. What it does until then is not judged.
+    """
+    errors = len(simulation.provider.errors)
+    simulation.heal(Target())
+    await asyncio.sleep(_MOMENT)
+    del simulation.provider.errors[errors:]

@@ -1,0 +1,90 @@
+"""What an executor needs of anything that it plays scenarios on."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from pytest_llmfault._model.observations import Observation
+from pytest_llmfault._model.scenarios import Action, Scenario
+from pytest_llmfault._model.services import Undeclared
+from pytest_llmfault._simulation.simulation import Simulation
+from pytest_llmfault._workspace import Workspace
+
+
+class Play(NamedTuple):
+    """One scenario to play."""
+
+    scenario: Scenario
+    epilogue: tuple[Action, ...] = ()
+    # This is called in the scenario's simulation, before the subject is started.
+    prepare: Callable[[], object] | None = None
+
+
+@dataclass
+class Learned:
+    """What playing has shown about a subject. A fork sends this back with each observation."""
+
+    starts_async: bool = False
+    calls_async: bool | None = None  # None until the first call
+    start_form: str = ""  # The subject's own note of how it started, for printing reproductions.
+    changes_files: bool = False
+    refused_hosts: set[str] = field(default_factory=set)
+    refused_programs: set[str] = field(default_factory=set)
+    undeclared: dict[str, Undeclared] = field(default_factory=dict)  # by origin
+
+    def add(self, other: "Learned") -> None:
+        self.starts_async, self.calls_async = other.starts_async, other.calls_async
+        self.start_form = other.start_form
+        self.changes_files |= other.changes_files
+        self.refused_hosts |= other.refused_hosts
+        self.refused_programs |= other.refused_programs
+        self.undeclared = other.undeclared | self.undeclared
+
+
+@dataclass
+class Conditions:
+    """What every scenario of one search is played under."""
+
+    simulation: Simulation  # Each scenario's own simulation is nested in this one.
+    ignore: tuple[str, ...] = ()  # Ignoring `invalid-request` also changes the provider.
+    tolerated_defects: tuple[str, ...] = ()
+    usual_requests: int = 0  # the most that a healthy call was seen to make
+    on_running_loop: bool = False  # The search was awaited, and scenarios use the caller's loop.
+
+
+# Begins the workspace of one scenario. Its changes to files are undone when the block ends.
+OpenWorkspace = Callable[[], AbstractContextManager[Workspace]]
+
+
+class Subject(ABC):
+    """Most subjects are a `Program`, which has only to say how it is started and called."""
+
+    # If not, every call gets the same input, and scenarios that need another are not tried.
+    takes_prompts = True
+    # A subject may deny these. If it does not, the survey finds out whether they hold.
+    can_overlap = True
+    can_cancel = True
+
+    def __init__(self) -> None:
+        self.learned = Learned()
+
+    @property
+    @abstractmethod
+    def name(self) -> str:
+        """Tells its saved scenarios from those of another subject in the same test."""
+
+    @abstractmethod
+    async def play(
+        self, play: Play, conditions: Conditions, open_workspace: OpenWorkspace
+    ) -> Observation:
+        """Plays the scenario on a fresh instance. Suspends only on the caller's running loop."""
+
+    def shared_objects(self, conditions: Conditions) -> list[object]:
+        """The objects, beside modules, that outlive a scenario, and may hold files open."""
+        return [self]
+
+    def searching(self, conditions: Conditions) -> AbstractContextManager[object]:
+        """Surrounds all the scenarios of one search."""
+        return nullcontext()

@@ -1,0 +1,192 @@
+"""A test as a subject, and what is observed when it is run again."""
+
+import itertools
+from abc import abstractmethod
+from collections import Counter, defaultdict
+from collections.abc import Collection, Hashable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from pytest_llmfault._model.errors import Inapplicable
+from pytest_llmfault._model.events import Attempt, Call, Definition, Raised, Record
+from pytest_llmfault._model.messages import Request
+from pytest_llmfault._model.observations import Observation
+from pytest_llmfault._model.scenarios import Scenario
+from pytest_llmfault._model.snapshots import Reader, Snapshot
+from pytest_llmfault._model.targets import Target
+from pytest_llmfault._model.values import Leaf
+from pytest_llmfault._provider import Provider
+from pytest_llmfault._provider.exceptions import as_raised
+from pytest_llmfault._provider.sites import Sources
+from pytest_llmfault._specs.defaults.conduct import bug_in
+from pytest_llmfault._subjects.subject import Conditions, OpenWorkspace, Play, Subject
+from pytest_llmfault._sweep.stacks import ITERATION, OwnCode, Stacks
+from pytest_llmfault._sweep.strikes import HEALTHY, Strike
+from pytest_llmfault._sweep.tracing import Entry, Trace, Tracer
+
+
+class TimedOut(Exception):
+    """Stands for whatever stopped a rerun that took too much real time."""
+
+
+class TracedCall(NamedTuple):
+    """A call into the application that the test made without `llmfault.run`."""
+
+    call: Call[Any]
+    signs: frozenset[Leaf]  # the flags in its result and on its arguments, when it ended
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rerun(Observation):
+    """One run of a test."""
+
+    traced_calls: tuple[TracedCall, ...] = ()  # those that got a reply
+    raised: tuple[Raised, ...] = ()  # by the test, its subtests and its fixtures
+    harness_errors: tuple[Raised, ...] = ()
+    # The application's errors that point to a bug, even if the test's client caught them.
+    bugs: tuple[Raised, ...] = ()
+    application_raised: bool = False  # one of `raised` came out of the application
+    application_is_async: bool = False
+
+    @property
+    def passed(self) -> bool:
+        return not self.raised and not self.harness_errors
+
+    @property
+    def traffic(self) -> Counter[Hashable]:
+        """Counts the requests, and ignores their prompts, which may hold a time or a random id."""
+        return Counter(
+            (a.site, a.provider, a.model, a.api, a.fault and a.fault.kind)
+            for a in self.record.attempts
+        )
+
+    def release(self, readers: Collection[Reader]) -> None:
+        super().release(readers)
+        Record(calls=tuple(each.call for each in self.traced_calls)).release(readers)
+        for error in (*self.raised, *self.harness_errors, *self.bugs):
+            error.release()
+
+
+class RunningTest:
+    """Follows one run of a test, from the moment when its harness exists."""
+
+    def __init__(self, own: OwnCode, scenario: Scenario) -> None:
+        self.raised: list[BaseException] = []
+        self.harness_errors: list[BaseException] = []
+        self.tracer: Tracer | None = None
+        self._scenario = scenario
+        self._stacks = Stacks(own)
+        self._sources = Sources(str(own.root))
+        self._provider: Provider | None = None
+
+    def attach(self, provider: Provider) -> None:
+        self._provider = provider
+        tracer = self.tracer = Tracer(self._stacks.own, provider.journal)
+        strike = Strike.of(self._scenario)
+        numbers = itertools.count(1)  # Requests to services are not heard of, and are not swept.
+
+        def on_request(request: Request) -> None:
+            self._stacks.note_request()
+            tracer.note_request()
+            # The fault is added just in time, so that it shadows none of the test's own scripts.
+            if strike and next(numbers) == strike.request:
+                provider.schedule.add_script([strike.fault], Target(), drawn=True)
+
+        provider.on_request = on_request
+
+    def observation(self) -> Rerun:
+        # There is no provider if a wider fixture failed.
+        record = self._provider.record() if self._provider else Record()
+        harness_errors = [*self.harness_errors, *(self._provider.errors if self._provider else ())]
+        asking = _asking_entries(record, self.tracer.trace if self.tracer else Trace())
+        traced = tuple(self._traced(number, *pair) for number, pair in enumerate(asking.items(), 1))
+        raised = tuple(as_raised(error, self._sources) for error in self.raised)
+        caught = (call.raised for call in (*record.calls, *(each.call for each in traced)))
+        # Of an exception's descriptions the last is kept, since its traceback is the longest.
+        found = map(bug_in, _ungrouped([*filter(None, caught), *raised]))
+        bugs = {bug.identity: bug for bug in found if bug}
+        return Rerun(
+            scenario=self._scenario,
+            played=self._scenario.actions,
+            record=record,
+            traced_calls=traced,
+            raised=raised,
+            harness_errors=tuple(as_raised(error, self._sources) for error in harness_errors),
+            bugs=tuple(filter(self._is_the_applications, bugs.values())),
+            application_raised=any(map(self._is_the_applications, _ungrouped(raised))),
+            application_is_async=self._stacks.application_is_async,
+        )
+
+    def _is_the_applications(self, error: Raised) -> bool:
+        return self._stacks.blames_application(error.original.get())
+
+    def _traced(self, number: int, entry: Entry, attempts: list[Attempt]) -> TracedCall:
+        assert entry.snapshot
+        texts = (each for each in entry.arguments if type(each) is str)
+        call: Call[Any] = Call(
+            number=number,
+            name=entry.code.co_qualname,
+            definition=Definition.of(entry.code),
+            inputs=dict(enumerate(map(Snapshot, texts))),
+            started=entry.started,
+            ended=entry.ended,
+            raised=None if entry.error is None else as_raised(entry.error, self._sources),
+            attempts=[replace(attempt, call=number) for attempt in attempts],
+            start_order=entry.start_order,
+            end_order=int(entry.end_order),
+            snapshot=entry.snapshot,
+        )
+        return TracedCall(call, entry.signs)
+
+
+class RerunnableTest(Subject):
+    """The plugin implements this, since only it knows how pytest runs a test."""
+
+    takes_prompts = can_overlap = can_cancel = False
+
+    def __init__(self, own: OwnCode, models: Collection[str]) -> None:
+        super().__init__()
+        self.own = own
+        self.models = models  # Its ordinary run asked these.
+        self.swept_requests: Collection[int] = ()  # the numbers of those that a fault may strike
+        self.delay: float = 0  # the simulated seconds that pass before each rerun
+
+    @property
+    def name(self) -> str:
+        return self.own.name
+
+    async def play(
+        self, play: Play, conditions: Conditions, open_workspace: OpenWorkspace
+    ) -> Rerun:
+        strike = Strike.of(play.scenario)
+        if play.scenario != HEALTHY and not (strike and strike.request in self.swept_requests):
+            raise Inapplicable("A test is run once, with one fault at most, at a swept request.")
+        running = RunningTest(self.own, play.scenario)
+        self.run(running, open_workspace)
+        return running.observation()
+
+    @abstractmethod
+    def run(self, running: RunningTest, open_workspace: OpenWorkspace) -> None:
+        """Runs the test with fresh fixtures."""
+
+    @abstractmethod
+    def rebuild_more(self) -> bool:
+        """Rebuilds the next wider fixtures too from now on. Returns False if there are none."""
+
+
+def _asking_entries(record: Record, trace: Trace) -> dict[Entry, list[Attempt]]:
+    """The calls that got a reply and have ended. One step of an iterator is no whole result."""
+    found = defaultdict(list)
+    for attempt in record.attempts:
+        entry = trace.reader_of(attempt)
+        if entry and entry.snapshot and entry.code.co_name not in ITERATION:
+            found[entry].append(attempt)
+    return dict(sorted(found.items(), key=lambda pair: pair[0].start_order))
+
+
+def _ungrouped(errors: Iterable[Raised]) -> Iterator[Raised]:
+    for error in errors:
+        if error.members:
+            yield from _ungrouped(error.members)
+        else:
+            yield error
