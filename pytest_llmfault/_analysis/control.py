@@ -26,7 +26,8 @@ from pytest_llmfault._analysis.results import (
     text_arguments,
     was_aborted,
 )
-from pytest_llmfault._model.events import Attempt, Call, Record, Site, ToolRun
+from pytest_llmfault._model.code import Site
+from pytest_llmfault._model.events import Attempt, Call, Record, ToolRun
 from pytest_llmfault._model.markers import without_markers
 
 # Later turns may add a stage, such as a summary. A fleet's further calls add nothing.

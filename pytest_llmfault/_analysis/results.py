@@ -4,7 +4,8 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
-from pytest_llmfault._model.events import Call, Raised
+from pytest_llmfault._model.code import Raised
+from pytest_llmfault._model.events import Call
 from pytest_llmfault._model.snapshots import Reader, Snapshot
 
 

@@ -1,7 +1,8 @@
 """The phrases that findings, metrics and reports share."""
 
 from pytest_llmfault._analysis.attempts import fault_met
-from pytest_llmfault._model.events import Attempt, Raised, ToolRun
+from pytest_llmfault._model.code import Raised
+from pytest_llmfault._model.events import Attempt, ToolRun
 from pytest_llmfault._model.faults import has_trait
 from pytest_llmfault._safety.urls import hide_in_urls
 

@@ -13,7 +13,8 @@ from pytest_llmfault._analysis.results import gave_items_before_failing, has_fai
 from pytest_llmfault._analysis.tiers import TIERS, inferred_tier
 from pytest_llmfault._audit.prober import Prober, attempts_on, last_attempts, longest_leg
 from pytest_llmfault._explorer.trials import Trial
-from pytest_llmfault._model.events import Attempt, Raised, Record
+from pytest_llmfault._model.code import Raised
+from pytest_llmfault._model.events import Attempt, Record
 from pytest_llmfault._model.faults import Fault
 from pytest_llmfault._model.findings import Finding
 from pytest_llmfault._model.scenarios import AppProfile, Endpoint, Outage, Scenario, ServiceEndpoint

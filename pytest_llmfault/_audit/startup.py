@@ -16,8 +16,9 @@ from pytest_llmfault._explorer.executor import Executor
 from pytest_llmfault._explorer.explorer import Explorer
 from pytest_llmfault._explorer.leaks import Canaries
 from pytest_llmfault._explorer.survey import find_profiles
+from pytest_llmfault._model.code import Raised
 from pytest_llmfault._model.errors import HarnessError, NotExercised
-from pytest_llmfault._model.events import Raised, Record
+from pytest_llmfault._model.events import Record
 from pytest_llmfault._model.scenarios import AppProfile, Ask, Scenario
 from pytest_llmfault._model.validation import unknown
 from pytest_llmfault._provider.outside import Confinement

@@ -7,13 +7,13 @@ end in the order in which they came.
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from types import CodeType
 from typing import Any, Generic, Literal, NamedTuple, TypeVar, cast
 
+from pytest_llmfault._model.code import Definition, Frame, HandlerRun, Raised, Site, Surroundings
 from pytest_llmfault._model.faults import Fault
 from pytest_llmfault._model.messages import Defect, Reply, Request
 from pytest_llmfault._model.services import Undeclared
-from pytest_llmfault._model.snapshots import Original, Reader, Snapshot
+from pytest_llmfault._model.snapshots import Reader, Snapshot
 
 T = TypeVar("T")
 
@@ -40,78 +40,6 @@ class Departure(NamedTuple):
     unread: frozenset[int] = frozenset()  # the attempts that nobody was reading when the call ended
     awaited: frozenset[int] = frozenset()  # those that an unfinished asyncio task was waiting for
     survivors: frozenset[int] = frozenset()  # the asyncio tasks that outlived the call, as actors
-
-
-class Site(NamedTuple):
-    """A line of the application."""
-
-    file: str
-    line: int
-    function: str
-
-
-class Definition(NamedTuple):
-    """Where a function is written."""
-
-    file: str
-    line: int
-    qualname: str
-
-    @classmethod
-    def of(cls, code: CodeType) -> "Definition":
-        return cls(code.co_filename, code.co_firstlineno, code.co_qualname)
-
-
-class Frame(NamedTuple):
-    """A line on the way to a request or an exception, and whose code it is."""
-
-    site: Site
-    role: Literal["application", "library", "sdk", "retrier"]  # a retrier is such as tenacity
-    package: str = ""
-
-
-class Surroundings(NamedTuple):
-    """What the source says around a line, within its function. Each number is another line."""
-
-    handler: int | None = None  # the innermost `except` that may swallow what the line raises
-    handler_ends_it: bool = False  # that `except` never raises, and gives a result
-    handling: int | None = None  # the `except` that the line is part of
-    loop: int | None = None  # the innermost loop that repeats the line
-    loop_handler: int | None = None  # the innermost `except` after which a loop goes on
-    wait: int | None = None  # a sleep in that loop, or in the `except` that the line is part of
-    decorator: int | None = None
-    returns_whole: bool = False  # the line returns what it calls, untouched
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Raised:
-    """An exception as plain data."""
-
-    name: str
-    classes: tuple[str, ...]  # its own class and then each base, as in "builtins.KeyError"
-    message: str
-    identity: int  # equal for the events that one exception object passed through
-    site: Site | None = None  # the innermost line of its traceback that is the application's
-    path: tuple[Frame, ...] = ()  # its traceback, the outermost line first
-    origin: Definition | None = None  # the function that raised it
-    origin_module: str = ""
-    is_from_test_module: bool = False  # pytest has rewritten the assertions of that module
-    cause: "Raised | None" = None
-    context: "Raised | None" = None
-    members: "tuple[Raised, ...]" = ()  # of an exception group
-    original: Original = field(default_factory=Original, repr=False, compare=False)
-
-    def is_a(self, *kinds: type[BaseException]) -> bool:
-        return any(f"{kind.__module__}.{kind.__qualname__}" in self.classes for kind in kinds)
-
-    @property
-    def is_built_in(self) -> bool:
-        return self.classes[0].startswith("builtins.")
-
-    def release(self) -> None:
-        self.original.release()
-        for other in filter(None, (self.cause, self.context, *self.members)):
-            other.release()
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -360,6 +288,7 @@ class Record:
     calls: tuple[Call[Any], ...] = ()  # in the order of their start
     tool_runs: tuple[ToolRun, ...] = ()
     logs: tuple[LogLine, ...] = ()
+    handlers: tuple[HandlerRun, ...] = ()
     blocked_loops: tuple[BlockedLoop, ...] = ()
     loads: tuple[tuple[int, int], ...] = ()  # the order at which each `load` began and ended
     outages: tuple[OutageSpan, ...] = ()

@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from pytest_llmfault._model.events import Attempt, Site
+from pytest_llmfault._model.code import Site
+from pytest_llmfault._model.events import Attempt
 from pytest_llmfault._safety.urls import hide_in_urls
 
 Level = Literal["error", "warning"]

@@ -2,7 +2,7 @@
 
 from traceback import walk_tb
 
-from pytest_llmfault._model.events import Definition, Raised
+from pytest_llmfault._model.code import Definition, Raised
 from pytest_llmfault._model.snapshots import Original
 from pytest_llmfault._provider.sites import Sources
 from pytest_llmfault._safety.showing import message_of, name_of

@@ -9,16 +9,9 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from pytest_llmfault._clock import Clock, lineage
+from pytest_llmfault._model.code import Definition, HandlerRun
 from pytest_llmfault._model.errors import Crashed
-from pytest_llmfault._model.events import (
-    Attempt,
-    BlockedLoop,
-    Call,
-    Definition,
-    Departure,
-    LogLine,
-    ToolRun,
-)
+from pytest_llmfault._model.events import Attempt, BlockedLoop, Call, Departure, LogLine, ToolRun
 from pytest_llmfault._model.faults import Crash
 from pytest_llmfault._model.messages import Request
 from pytest_llmfault._model.services import ServiceRequest
@@ -72,6 +65,7 @@ class Journal:
         self.attempts: list[Attempt] = []
         self.tool_runs: list[ToolRun] = []
         self.logs: list[LogLine] = []
+        self.handlers: list[HandlerRun] = []
         self.loads: list[tuple[int, int]] = []
         self.blocked_loops: list[BlockedLoop] = []
         self.unread: set[int] = set()  # the attempts whose reader has not asked for the next chunk

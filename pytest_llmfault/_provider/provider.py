@@ -123,6 +123,7 @@ class Provider:
                 calls=self.journal.calls(),
                 tool_runs=tuple(self.journal.tool_runs),
                 logs=tuple(self.journal.logs),
+                handlers=tuple(self.journal.handlers),
                 loads=tuple(self.journal.loads),
                 blocked_loops=tuple(self.journal.blocked_loops),
                 outages=tuple(self.schedule.spans),

@@ -14,7 +14,7 @@ from traceback import StackSummary, walk_tb
 from types import CodeType, FrameType
 from weakref import WeakKeyDictionary
 
-from pytest_llmfault._model.events import Frame, Site
+from pytest_llmfault._model.code import Frame, Site
 from pytest_llmfault._provider.owners import package_of
 
 _NOT_THE_APPLICATION = (

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from pytest_llmfault._model.events import Record, Site
+from pytest_llmfault._model.code import Site
+from pytest_llmfault._model.events import Record
 from pytest_llmfault._model.findings import Finding, worst_first
 from pytest_llmfault._reports.fault_table import Tally
 from pytest_llmfault._reports.findings import Case, short_file

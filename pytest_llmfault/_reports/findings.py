@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from textwrap import indent, wrap
 
 from pytest_llmfault._analysis.wording import count
-from pytest_llmfault._model.events import Record, Site
+from pytest_llmfault._model.code import Site
+from pytest_llmfault._model.events import Record
 from pytest_llmfault._model.findings import Finding, worst_first
 from pytest_llmfault._reports.printing import PrintedTest
 from pytest_llmfault._reports.timeline import timeline

@@ -12,13 +12,13 @@ from pytest_llmfault._analysis.attempts import retry_after_of
 from pytest_llmfault._analysis.breakers import breaker_changes
 from pytest_llmfault._analysis.metrics import Metrics, measure
 from pytest_llmfault._analysis.tiers import inferred_tier
+from pytest_llmfault._model.code import Raised
 from pytest_llmfault._model.events import (
     Attempt,
     BlockedLoop,
     Call,
     LogLine,
     OutageSpan,
-    Raised,
     Record,
     ToolRun,
 )

@@ -6,7 +6,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from pytest_llmfault._analysis.attempts import fault_met
-from pytest_llmfault._model.events import Record, Site
+from pytest_llmfault._model.code import Site
+from pytest_llmfault._model.events import Record
 from pytest_llmfault._model.findings import Finding
 from pytest_llmfault._reports.baseline import Baseline, BaselineKey, Searched, Sighting, code_of
 from pytest_llmfault._reports.findings import Case

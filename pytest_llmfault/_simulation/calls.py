@@ -12,8 +12,9 @@ from functools import partial
 from typing import Any
 
 from pytest_llmfault._clock import Aborted, lineage
+from pytest_llmfault._model.code import Definition
 from pytest_llmfault._model.errors import Crashed
-from pytest_llmfault._model.events import Call, Definition
+from pytest_llmfault._model.events import Call
 from pytest_llmfault._provider import Provider
 from pytest_llmfault._provider.leaving import Leaving
 from pytest_llmfault._simulation import cancelling

@@ -12,7 +12,8 @@ from typing import Any
 
 from pytest_llmfault import faults
 from pytest_llmfault._model.catalogue import plain_faults
-from pytest_llmfault._model.events import Raised, Record, SdkError
+from pytest_llmfault._model.code import Raised
+from pytest_llmfault._model.events import Record, SdkError
 from pytest_llmfault._model.faults import Fault, ReplyEdit
 from pytest_llmfault._model.keys import DUMMY_KEY
 from pytest_llmfault._model.snapshots import Reader, Snapshot

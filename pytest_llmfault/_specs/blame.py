@@ -7,7 +7,8 @@ from typing import NamedTuple
 from pytest_llmfault._analysis import Analysis
 from pytest_llmfault._analysis.conversations import all_overlapping
 from pytest_llmfault._analysis.steps import Resend
-from pytest_llmfault._model.events import Attempt, Frame, Site
+from pytest_llmfault._model.code import Frame, Site
+from pytest_llmfault._model.events import Attempt
 from pytest_llmfault._model.findings import Finding
 from pytest_llmfault._specs.rules import Rule
 

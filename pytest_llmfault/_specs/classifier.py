@@ -9,7 +9,8 @@ from pytest_llmfault._analysis import Analysis
 from pytest_llmfault._analysis.attempts import REQUEST_TIMEOUT, as_told_by
 from pytest_llmfault._analysis.results import label_of
 from pytest_llmfault._analysis.wording import describe_error, excerpt
-from pytest_llmfault._model.events import Raised, SdkError
+from pytest_llmfault._model.code import Raised
+from pytest_llmfault._model.events import SdkError
 from pytest_llmfault._model.faults import Fault, Severity
 from pytest_llmfault._model.findings import Finding
 from pytest_llmfault._model.validation import check_function

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from pytest_llmfault._analysis.tools import ToolUse
-from pytest_llmfault._model.events import Attempt, Call, Site, ToolRun
+from pytest_llmfault._model.code import Site
+from pytest_llmfault._model.events import Attempt, Call, ToolRun
 from pytest_llmfault._model.findings import Cause, CauseScope, Finding, Impact, Level
 
 # The kind of line whose change fixes a breach of a rule. `blame` finds it in the history.

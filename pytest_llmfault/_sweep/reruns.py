@@ -7,8 +7,9 @@ from collections.abc import Collection, Hashable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from pytest_llmfault._model.code import Definition, Raised
 from pytest_llmfault._model.errors import Inapplicable
-from pytest_llmfault._model.events import Attempt, Call, Definition, Raised, Record
+from pytest_llmfault._model.events import Attempt, Call, Record
 from pytest_llmfault._model.messages import Request
 from pytest_llmfault._model.observations import Observation
 from pytest_llmfault._model.scenarios import Scenario

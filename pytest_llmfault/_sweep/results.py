@@ -4,7 +4,7 @@ import json
 from dataclasses import asdict, dataclass
 from typing import Literal, NamedTuple
 
-from pytest_llmfault._model.events import Site
+from pytest_llmfault._model.code import Site
 from pytest_llmfault._model.findings import Impact
 
 Rating = Literal["survived", "failed cleanly", "not judged", "finding"]

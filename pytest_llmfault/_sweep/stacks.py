@@ -8,7 +8,7 @@ from traceback import walk_stack, walk_tb
 from types import CodeType
 from typing import Literal
 
-from pytest_llmfault._model.events import Site
+from pytest_llmfault._model.code import Site
 from pytest_llmfault._provider.sites import Sources
 from pytest_llmfault._transports.upstream import Upstream
 

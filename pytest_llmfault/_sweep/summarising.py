@@ -5,7 +5,8 @@ from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
 
 from pytest_llmfault._explorer.trials import Trial
-from pytest_llmfault._model.events import Record, Site
+from pytest_llmfault._model.code import Site
+from pytest_llmfault._model.events import Record
 from pytest_llmfault._model.findings import Finding, worst_first
 from pytest_llmfault._reports.baseline import code_of
 from pytest_llmfault._reports.findings import explain, short_file

@@ -10,8 +10,9 @@ from pytest_llmfault._explorer.explorer import Explorer, Mode
 from pytest_llmfault._explorer.trials import Trial
 from pytest_llmfault._model import faults as effects
 from pytest_llmfault._model.catalogue import is_selected, plain_faults, selectors
+from pytest_llmfault._model.code import Site
 from pytest_llmfault._model.errors import StateLeak
-from pytest_llmfault._model.events import Record, Site
+from pytest_llmfault._model.events import Record
 from pytest_llmfault._model.faults import Fault, has_trait
 from pytest_llmfault._model.findings import Bug, Impact
 from pytest_llmfault._simulation.simulation import Simulation

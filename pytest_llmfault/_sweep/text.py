@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from textwrap import fill
 
 from pytest_llmfault._analysis.wording import count
-from pytest_llmfault._model.events import Site
+from pytest_llmfault._model.code import Site
 from pytest_llmfault._model.findings import IMPACTS, Impact, is_at_least
 from pytest_llmfault._reports import plain
 from pytest_llmfault._reports.findings import WIDTH, impact_text, outside_warning

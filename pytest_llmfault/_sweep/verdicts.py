@@ -9,7 +9,8 @@ from functools import partial
 from pytest_llmfault import _reports, _specs
 from pytest_llmfault._analysis.attempts import conversation_of, destination_of
 from pytest_llmfault._analysis.wording import describe_error
-from pytest_llmfault._model.events import Attempt, Call, Raised, Record
+from pytest_llmfault._model.code import Raised
+from pytest_llmfault._model.events import Attempt, Call, Record
 from pytest_llmfault._model.findings import Finding, Impact, is_at_least
 from pytest_llmfault._model.observations import Observation
 from pytest_llmfault._specs import Verdict

@@ -8,7 +8,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from pytest_llmfault._model.events import Frame
+from pytest_llmfault._model.code import Frame
 from pytest_llmfault._provider.sites import origins
 from pytest_llmfault._transports import patches
 

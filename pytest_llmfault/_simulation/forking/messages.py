@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from pytest_llmfault._model.events import Raised
+from pytest_llmfault._model.code import Raised
 from pytest_llmfault._provider.exceptions import as_raised
 from pytest_llmfault._provider.sites import Sources
 

@@ -8,7 +8,8 @@ from pytest_llmfault._analysis import Analysis
 from pytest_llmfault._analysis.attempts import end_of, stalls, start_of
 from pytest_llmfault._analysis.results import has_failed, was_aborted
 from pytest_llmfault._analysis.wording import describe_error, describe_failure, seconds
-from pytest_llmfault._model.events import Call, Raised
+from pytest_llmfault._model.code import Raised
+from pytest_llmfault._model.events import Call
 from pytest_llmfault._model.findings import Cause, Finding
 from pytest_llmfault._specs.rules import Rule
 

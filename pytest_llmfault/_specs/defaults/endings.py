@@ -6,8 +6,9 @@ from math import inf
 
 from pytest_llmfault._analysis import Analysis
 from pytest_llmfault._analysis.wording import count, describe_error, describe_trouble
+from pytest_llmfault._model.code import Definition, Raised, Site
 from pytest_llmfault._model.errors import HarnessError
-from pytest_llmfault._model.events import Attempt, Definition, Halt, Raised, Site
+from pytest_llmfault._model.events import Attempt, Halt
 from pytest_llmfault._model.findings import Cause, Finding
 from pytest_llmfault._specs.defaults import retries
 from pytest_llmfault._specs.rules import Rule, shown
