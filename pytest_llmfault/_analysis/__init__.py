@@ -10,19 +10,16 @@ from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
 from pytest_llmfault._analysis.attempts import (
     Moment,
-    conversation_of,
     end_of,
     fault_met,
-    has_other_ids,
-    is_restamped,
     is_trouble,
     retry_after_of,
     scope_of,
-    stamps_of,
     start_of,
 )
 from pytest_llmfault._analysis.control import Control
-from pytest_llmfault._analysis.provenance import Provenance, Served, quotes
+from pytest_llmfault._analysis.identity import RequestIdentity
+from pytest_llmfault._analysis.provenance import Provenance, Served
 from pytest_llmfault._analysis.steps import Leg, Resend, Step, find_legs, find_steps
 from pytest_llmfault._model.events import Attempt, Call, Record, ToolRun
 from pytest_llmfault._model.targets import Target
@@ -45,6 +42,8 @@ class Analysis:
         self.tolerance = 1e-3 if record.simulated else 0.02
         self.all_attempts = record.all_attempts  # on models and services, whichever are judged
         self.control = Control(record)
+        self.noise = self.control.noise
+        self.identity = RequestIdentity(record, self.control)
         self._answer = answer
         self._derived: dict[Hashable, Any] = {}  # filled by `cached`
 
@@ -66,7 +65,7 @@ class Analysis:
     def _failures_beside(self) -> dict[int | None, list[Attempt]]:
         found = defaultdict(list)
         for attempt in self.all_attempts:
-            if attempt.number not in self._topics and fault_met(attempt):
+            if attempt.number not in self.identity.conversations and fault_met(attempt):
                 found[attempt.call].append(attempt)
         return found
 
@@ -74,54 +73,18 @@ class Analysis:
         """The longest that a wait of `seconds` may be seen to take."""
         return seconds + 1e-3 if self.record.simulated else seconds * 1.1 + 0.5
 
-    @cached_property
-    def _topics(self) -> dict[int, int]:
-        numbers: dict[Hashable, int] = {}
-        topics: dict[int, int] = {}
-        latest: dict[Hashable, Attempt] = {}
-        for each in self.record.attempts:
-            scope = scope_of(each)
-            key, before = (scope, conversation_of(each)), latest.get(scope)
-            if key not in numbers and before and self._is_brought_up_to_date(before, each):
-                numbers[key] = topics[before.number]
-            topics[each.number] = numbers.setdefault(key, len(numbers))
-            latest[scope] = each
-        return topics
-
-    def _is_brought_up_to_date(self, failed: Attempt, later: Attempt) -> bool:
-        """Whether `later` asks again, with the time now or with what another call has added."""
-        if not fault_met(failed):
-            return False
-        if is_restamped(failed, later) and not has_other_ids(failed, later):
-            return True
-        if failed.request.messages[-1:] != later.request.messages[-1:]:
-            return False
-        return any(
-            other.call != later.call and quotes(later, other)
-            for other in self.record.attempts
-            if failed.start_order < end_of(other).order < later.start_order
-        )
-
     def topic_of(self, attempt: Attempt) -> int:
         """A number shared by the attempts of one call that carry one conversation."""
-        return self._topics[attempt.number]
+        return self.identity.conversations[attempt.number]
 
     @cached_property
     def legs(self) -> list[Leg]:
-        attempts, topics = self.record.attempts, [*self._topics.values()]
+        attempts, topics = self.record.attempts, [*self.identity.conversations.values()]
         return find_legs(attempts, topics, self.is_one_request, self.stands_in, self.instant)
 
     def is_one_request(self, earlier: Attempt, later: Attempt) -> bool | None:
         """Whether a healthy call has one request in the place of two like ones. None if unknown."""
-        call = self.call_of(later)
-        if not has_other_ids(earlier, later):
-            return self.control.sends_once(later, call)
-        # An id that the caller gave names a record. It was not made for one try.
-        inputs = call.inputs.values() if call else ()
-        given = {str(leaf.value) for each in inputs for leaf in each.leaves}
-        if given.intersection(stamps_of(later)).difference(stamps_of(earlier)):
-            return False
-        return self.control.sends_once(later, call, whatever_its_ids=True)
+        return self.identity.is_one_request(earlier, later)
 
     def legs_on(self, target: Target) -> list[Leg]:
         return [leg for leg in self.legs if target.matches(leg.first.request)]

@@ -20,6 +20,7 @@ from pytest_llmfault._analysis.attempts import (
     system_prompt_of,
     unstamped,
 )
+from pytest_llmfault._analysis.noise import Noise
 from pytest_llmfault._analysis.results import (
     has_failed,
     repeats_an_item,
@@ -67,6 +68,7 @@ class Control:
         self._judged = record
         self.is_exact = record.control is not None
         self.record = record.control or record
+        self.noise = Noise(record)
         self._ranked: dict[int, list[Call[Any]]] = {}
         self._stages: dict[Hashable, dict[Stage, list[Attempt]]] = {}
 
