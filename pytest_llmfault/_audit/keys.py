@@ -15,8 +15,8 @@ from unittest import mock
 from pytest_llmfault._audit import startup
 from pytest_llmfault._explorer.executor import Executor
 from pytest_llmfault._model.keys import DUMMY_KEY
+from pytest_llmfault._model.owners import Owners
 from pytest_llmfault._model.scenarios import Ask, Scenario
-from pytest_llmfault._provider.owners import package_of
 from pytest_llmfault._simulation.forking.children import show_sign_of_life
 from pytest_llmfault._simulation.simulation import Simulation
 from pytest_llmfault._subjects.program import finish
@@ -71,7 +71,7 @@ def watching(seen: Lookups) -> Iterator[None]:
             frame: Any = sys._getframe(1)
             while frame.f_globals.get("__name__") in ("os", "collections.abc"):
                 frame = frame.f_back
-            role, package = package_of(frame.f_code.co_filename) or ("", "")
+            role, _, package, _ = Owners().of(frame.f_code.co_filename)
             if not frame.f_globals.get("__name__", "").startswith(__name__.partition(".")[0]):
                 seen.names.append(name)
                 (seen.by_sdks if role == "sdk" or package == "litellm" else seen.by_others).add(

@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass, field
 from types import CodeType
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
+from pytest_llmfault._model.owners import Role
 from pytest_llmfault._model.snapshots import Original
 
 
@@ -31,7 +32,7 @@ class Frame(NamedTuple):
     """A line on the way to a request or an exception, and whose code it is."""
 
     site: Site
-    role: Literal["application", "library", "sdk", "retrier"]  # a retrier is such as tenacity
+    role: Role  # "application", which includes its tests, "library", "sdk" or "retrier"
     package: str = ""
 
 
@@ -60,7 +61,7 @@ class Raised:
     path: tuple[Frame, ...] = ()  # its traceback, the outermost line first
     origin: Definition | None = None  # the function that raised it
     origin_module: str = ""
-    is_from_test_module: bool = False  # pytest has rewritten the assertions of that module
+    origin_role: Role | None = None  # whose code that function is
     cause: "Raised | None" = None
     context: "Raised | None" = None
     members: "tuple[Raised, ...]" = ()  # of an exception group

@@ -29,7 +29,7 @@ def as_raised(error: BaseException, sources: Sources, *, with_causes: bool = Tru
         path=sources.raised_through(error),
         origin=Definition.of(frames[-1].f_code) if frames else None,
         origin_module=str(origin_globals.get("__name__", "")),
-        is_from_test_module="@pytest_ar" in origin_globals,
+        origin_role=sources.owners.of_frame(frames[-1]).role if frames else None,
         cause=cause,
         context=cause if error.__context__ is error.__cause__ else related(error.__context__),
         members=tuple(as_raised(member, sources, with_causes=with_causes) for member in members),

@@ -1,30 +1,21 @@
-"""Tells the application's files from a library's, and finds its own line on a stack."""
+"""Finds the application's own lines on a stack or in a traceback."""
 
 import asyncio
-import filecmp
 import os
-import re
 import sys
-import sysconfig
 import threading
-from contextlib import suppress
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from traceback import StackSummary, walk_tb
 from types import CodeType, FrameType
 from weakref import WeakKeyDictionary
 
 from pytest_llmfault._model.code import Frame, Site
-from pytest_llmfault._provider.owners import package_of
+from pytest_llmfault._model.owners import Owner, Owners
 
-_NOT_THE_APPLICATION = (
-    os.path.dirname(os.path.dirname(__file__)) + os.sep,
-    sysconfig.get_path("stdlib") + os.sep,
-    sysconfig.get_path("scripts") + os.sep,
-    "<frozen",
-)
-_INSTALLED = re.compile(r".*(?:site|dist)-packages[/\\](.*)")
-_CALLS = os.path.join(_NOT_THE_APPLICATION[0], "_simulation", "calls.py")
+# A path leaves out all other code, since no finding ever points at a line of it.
+_ROLES_ON_A_PATH = frozenset({"application", "library", "sdk", "retrier"})
+_CALLS = os.path.join(os.path.dirname(os.path.dirname(__file__)), "_simulation", "calls.py")
 _LOOP_STEP = asyncio.Handle._run.__code__
 _LONGEST_PATH = 80  # Tasks that each start the next would make a path without end.
 
@@ -36,9 +27,14 @@ origins: WeakKeyDictionary[object, tuple[Frame, ...]] = WeakKeyDictionary()
 class Sources:
     root: str | None = None  # the project, which holds the source of an installed application
 
+    @cached_property
+    def owners(self) -> Owners:
+        return Owners(self.root)
+
     def source_of(self, file: str) -> str | None:
         """The application's file that code from `file` was written in. None for a library's."""
-        return _source_under(file, self.root)
+        owner = self.owners.of(file)
+        return owner.file if owner.role in ("application", "generated") else None
 
     def innermost_frame(self) -> FrameType | None:
         frame: FrameType | None = sys._getframe(1)
@@ -46,7 +42,7 @@ class Sources:
         while frame is not None:
             if frame.f_code.co_filename == "<string>":
                 generated = generated or frame
-            elif _source_under(frame.f_code.co_filename, self.root):
+            elif self.source_of(frame.f_code.co_filename):
                 return frame
             frame = frame.f_back
         return generated
@@ -74,10 +70,11 @@ class Sources:
         flags = is_faulted and not hasattr(getattr(sys.gettrace(), "__self__", None), "set_break")
         while frame is not None and origin is None:
             code = frame.f_code
-            if _owner(code.co_filename, self.root):
+            owner = self.owners.of(code.co_filename)
+            if owner.role in _ROLES_ON_A_PATH:
                 if new is None and frame.f_trace_opcodes:
                     new = len(found)
-                found.append(_frame(code.co_filename, frame.f_lineno, code.co_name, self.root))
+                found.append(_frame(owner, frame.f_lineno, code.co_name))
                 if flags and found[-1].role != "sdk":
                     frame.f_trace_opcodes = True
             elif code.co_filename == _CALLS:
@@ -95,9 +92,9 @@ class Sources:
         """The lines of the traceback, the outermost first."""
         lines = walk_tb(None if error is None else error.__traceback__)
         return tuple(
-            _frame(frame.f_code.co_filename, line, frame.f_code.co_name, self.root)
+            _frame(owner, line, frame.f_code.co_name)
             for frame, line in lines
-            if _owner(frame.f_code.co_filename, self.root)
+            if (owner := self.owners.of(frame.f_code.co_filename)).role in _ROLES_ON_A_PATH
         )
 
     def sites_in(self, frames: StackSummary) -> tuple[Site, ...]:
@@ -109,42 +106,15 @@ class Sources:
         """The innermost line of the traceback that is not in a library."""
         site = None
         for frame, line in walk_tb(None if error is None else error.__traceback__):
-            file = self.source_of(frame.f_code.co_filename)
-            if file and not file.startswith("<"):
-                site = Site(file, line, frame.f_code.co_name)
+            owner = self.owners.of(frame.f_code.co_filename)
+            if owner.is_the_users:
+                site = Site(owner.file, line, frame.f_code.co_name)
         return site
 
 
 @lru_cache(maxsize=4096)
-def _owner(file: str, root: str | None) -> Frame | None:
-    """A frame for the file, with no line yet. None if nothing in it is ever the line to mend."""
-    if source := _source_under(file, root):
-        return None if source.startswith("<") else Frame(Site(source, 0, ""), "application")
-    package = package_of(file)
-    return package and Frame(Site(file, 0, ""), *package)
-
-
-@lru_cache(maxsize=4096)
-def _frame(file: str, line: int, function: str, root: str | None) -> Frame:
-    owner = _owner(file, root)
-    assert owner
-    return owner._replace(site=Site(owner.site.file, line, function))
-
-
-@lru_cache(maxsize=4096)
-def _source_under(file: str, root: str | None) -> str | None:
-    installed = _INSTALLED.match(file)
-    if not installed:
-        return None if file.startswith(_NOT_THE_APPLICATION) else file
-    if root is None or _INSTALLED.match(root + os.sep) or file.startswith(_NOT_THE_APPLICATION[0]):
-        return None
-    # What tox or `pip install .` has installed is a copy of a file in the project.
-    for folder in root, os.path.join(root, "src"):
-        source = os.path.join(folder, installed[1])
-        with suppress(OSError):
-            if filecmp.cmp(file, source, shallow=False):
-                return source
-    return None
+def _frame(owner: Owner, line: int, function: str) -> Frame:
+    return Frame(Site(owner.file, line, function), owner.role, owner.package)
 
 
 class Invocations:

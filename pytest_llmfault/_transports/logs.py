@@ -13,7 +13,7 @@ from functools import lru_cache, partial
 from types import ModuleType
 from typing import Any
 
-from pytest_llmfault._provider.owners import package_of
+from pytest_llmfault._model.owners import Owners
 from pytest_llmfault._safety.showing import message_of, show
 from pytest_llmfault._transports.patches import active_provider, before, installed
 
@@ -33,8 +33,7 @@ def install_structlog(structlog: ModuleType) -> None:
 
 @lru_cache(maxsize=1024)
 def _is_in_or_beneath_an_sdk(file: str) -> bool:
-    package = package_of(file)
-    if package and package[0] == "sdk":
+    if Owners().of(file).role == "sdk":
         return True
     modules = (sys.modules.get(name) for name in _BENEATH_THE_SDKS)
     folders = (folder for module in modules for folder in getattr(module, "__path__", ()))

@@ -76,7 +76,7 @@ def _is_the_tests(error: Raised | None, called: Definition | None = None) -> boo
     """
     if not error or not error.is_a(AssertionError) or error.is_a(HarnessError):
         return False
-    if error.is_from_test_module:
+    if error.origin_role == "test":
         return True
     raised_in = error.origin
     if called is None or raised_in is None or called.file != raised_in.file:
