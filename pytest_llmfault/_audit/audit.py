@@ -109,8 +109,8 @@ def audit(
         found = ranked([*(refused or ()), *_cases(prober.explorer)])
 
     drafts.sort(key=lambda draft: _SPEC_ORDER.index(type(draft.spec).__name__))
-    specs, runs = [draft.spec for draft in drafts], prober.runs()
-    records = [simulation.provider.record(), *(run.record for run in runs)]
+    specs, observations = [draft.spec for draft in drafts], prober.observations()
+    records = [simulation.provider.record(), *(observation.record for observation in observations)]
     prober.notes += outside.refusals(records, simulation.project.confinement)
     opening = _Opening(
         options.keys, outside.confining_line(records, simulation.project.confinement)
@@ -130,8 +130,8 @@ def audit(
         test=str(opening.added_to(policy_test)),
         test_breaks=test_breaks,
         notes=list(dict.fromkeys([*_key_notes(options.keys), *prober.notes, *executor.notes()])),
-        scenarios=len(runs),
-        requests=sum(len(run.record.all_attempts) for run in runs),
+        scenarios=len(observations),
+        requests=sum(len(observation.record.all_attempts) for observation in observations),
         known=known.searched if (known := simulation.project.known) else Searched(),
     )
 
@@ -162,12 +162,12 @@ def _observe(prober: Prober, profiles: Sequence[AppProfile]) -> list[Behaviour]:
             if endpoint.target not in behaviours:
                 behaviours[endpoint.target] = observe(prober, endpoint, profile)
         for scenario in default_scenarios(profile):
-            if not _is_foregone(scenario, behaviours):
+            if not _is_redundant(scenario, behaviours):
                 prober.trial(scenario)
     return [behaviour for behaviour in behaviours.values() if behaviour.reactions]
 
 
-def _is_foregone(scenario: Scenario, behaviours: dict[str, Behaviour]) -> bool:
+def _is_redundant(scenario: Scenario, behaviours: dict[str, Behaviour]) -> bool:
     """Whether it compares two faults that have been seen to cause the same requests."""
     if scenario.clause != LIKE_FAULTS:
         return False

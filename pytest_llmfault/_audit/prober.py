@@ -48,11 +48,9 @@ class Prober:
         """Returns None if one of the scenario's faults cannot apply to the request that it met."""
         self._step()
         trial = finish(self.explorer.attempt(scenario, epilogue=epilogue))
-        self._progress.announce(
-            finding
-            for finding in (trial.verdict.findings if trial else ())
-            if trial and not self.explorer.is_known(trial, finding)
-        )
+        if trial:
+            findings = trial.verdict.findings
+            self._progress.announce(f for f in findings if not self.explorer.is_known(trial, f))
         return trial
 
     def _step(self) -> None:
@@ -61,21 +59,22 @@ class Prober:
         self._progress.explain_if_slow(self._why_slow)
 
     def _why_slow(self) -> str:
-        executor, runs = self.explorer.executor, self.runs()
+        executor, observations = self.explorer.executor, self.observations()
         began = real_monotonic()
         finish(executor.observe(Play(Scenario(()))))
-        building, each = real_monotonic() - began, (began - self._began) / max(len(runs), 1)
-        if building > each / 3:
+        building = real_monotonic() - began
+        per_scenario = (began - self._began) / max(len(observations), 1)
+        if building > per_scenario / 3:
             what = "forking and building" if executor.is_isolated else "building"
             return f"{what} the application takes {building:.2f} s, and each scenario does that"
-        sent = sum(len(run.record.all_attempts) for run in runs)
+        sent = sum(len(observation.record.all_attempts) for observation in observations)
         return (
-            f"a scenario takes {each:.2f} s, in which the application and its libraries make "
-            f"{sent / max(len(runs), 1):.0f} requests on average, retries included"
+            f"a scenario takes {per_scenario:.2f} s, in which the application and its libraries "
+            f"make {sent / max(len(observations), 1):.0f} requests on average, retries included"
         )
 
     def play(self, *actions: Action, seed: int = 0) -> Analysis:
-        """Measures, with faults that can apply to any request. Other scenarios try recovery."""
+        """Plays a scenario with no epilogue, to measure. Its faults must apply to any request."""
         trial = self.trial(Scenario(actions, seed), epilogue=False)
         assert trial is not None
         return self.analysis_of(trial.observation.body)
@@ -90,19 +89,21 @@ class Prober:
             self._pinned[end, actions] = observation.compared_with(control)
         return self.analysis_of(self._pinned[end, actions])
 
-    def analysis_of(self, run: Observation) -> Analysis:
-        if id(run) not in self._analyses:
-            self._analyses[id(run)] = Analysis(run.record, self.explorer.policy.answer)
-        return self._analyses[id(run)]
+    def analysis_of(self, observation: Observation) -> Analysis:
+        if id(observation) not in self._analyses:
+            self._analyses[id(observation)] = Analysis(
+                observation.record, self.explorer.policy.answer
+            )
+        return self._analyses[id(observation)]
 
-    def runs(self) -> list[Observation]:
+    def observations(self) -> list[Observation]:
         return [
             *(trial.observation for trial in self.explorer.trials.values()),
             *self._pinned.values(),
         ]
 
     def evidence(self) -> Iterator[Analysis]:
-        return (self.analysis_of(run) for run in self.runs() if not run.record.halt)
+        return (self.analysis_of(each) for each in self.observations() if not each.record.halt)
 
 
 def attempts_on(target: str, attempts: Iterable[Attempt]) -> list[Attempt]:

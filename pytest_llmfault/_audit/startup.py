@@ -64,7 +64,8 @@ def watch_for_leaks(executor: Executor, prompts: Sequence[str]) -> Canaries:
 
 def survey(explorer: Explorer, prompts: Sequence[str], *, each_prompt: bool) -> list[AppProfile]:
     confinement = explorer.executor.project.confinement
-    for prompt in prompts if each_prompt else prompts[:1]:
+    surveyed = prompts if each_prompt else prompts[:1]
+    for prompt in surveyed:
         record = finish(explorer.observe(Scenario((Ask(prompt),)))).record
         if record.failed_assertion:
             raise Unauditable(f"The application raised {describe(record.failed_assertion)}.")

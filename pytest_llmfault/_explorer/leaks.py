@@ -60,16 +60,18 @@ class Canaries(LeakWatch):
         self._executor = executor
         first, last = Ask(prompts[0]), Ask(prompts[-1])
         down = Inject((faults.unavailable(times=40),))
-        # The short one takes no time, so an open breaker stays open while it is repeated.
+        # The short canary takes no time, so an open breaker stays open while it is replayed.
         self._canaries = Scenario((first,)), Scenario((first, down, last, Heal(), last))
         self._fresh: dict[tuple[int, str], str] = {}
         self._replies: set[str] = set()
         self._played = 0
 
     async def start(self) -> None:
-        run = await self._executor.observe(Play(self._canaries[-1]))
-        self._replies = {a.reply.text for a in run.record.attempts if a.reply and a.reply.text}
-        self._fresh = dict(self._traits(run))
+        observation = await self._executor.observe(Play(self._canaries[-1]))
+        self._replies = {
+            a.reply.text for a in observation.record.attempts if a.reply and a.reply.text
+        }
+        self._fresh = dict(self._traits(observation))
         if self._fresh[_ENDING] != _WELL:  # The outage may be why, and the short canary has none.
             del self._fresh[_ENDING]
         try:
@@ -110,8 +112,8 @@ class Canaries(LeakWatch):
             if changed:
                 raise self._leak(*next(iter(changed.items())))
 
-    def _traits(self, run: Observation) -> Iterator[tuple[tuple[int, str], str]]:
-        record = run.record
+    def _traits(self, observation: Observation) -> Iterator[tuple[tuple[int, str], str]]:
+        record = observation.record
         ending = "broke an assertion" if record.failed_assertion else _WELL
         yield _ENDING, "got stuck" if record.halt else ending
         for call in record.calls:
@@ -119,7 +121,8 @@ class Canaries(LeakWatch):
             attempts = [each for each in call.attempts if each.start_order < call.end_order]
             yield (call.number, "requests"), f"sent {len(attempts)} request(s)"
             yield (call.number, "result"), self._result(call, attempts)
-            for first in attempts[:1]:
+            if attempts:
+                first = attempts[0]
                 yield (call.number, "model"), f"began with {first.provider}/{first.model}"
                 yield (call.number, "size"), f"sent {len(first.request.messages)} message(s)"
 

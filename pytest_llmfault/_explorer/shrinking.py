@@ -24,14 +24,14 @@ __tracebackhide__ = True
 _MOST_TRIES = 300
 _MILDEST = (faults.rate_limit(), faults.server_error())
 _COUNTS = (1, 2, 3, 4, 6, 11)
-_FOR_GOOD = 1000  # what an outage weighs, in entries of a script
+_PERMANENT = 1000  # what an outage weighs, in entries of a script
 
 Size = tuple[float, ...]
 
 
 def size(scenario: Scenario) -> Size:
     """Sorts first the scenario that is easiest to read."""
-    actions, harm = scenario.actions, list(scenario.faults)
+    actions, injected = scenario.actions, list(scenario.faults)
     prompts = [prompt for action in actions for prompt in prompts_of(action)]
     overlapping = len(prompts) - sum(isinstance(action, Ask) for action in actions)
     outages = sum(isinstance(action, Outage) for action in actions)
@@ -39,10 +39,10 @@ def size(scenario: Scenario) -> Size:
         len(prompts),
         len(actions),
         overlapping,
-        len(harm),
-        outages * _FOR_GOOD + sum(fault.times or _FOR_GOOD for fault in harm),
-        sum(list(KINDS).index(fault.kind) for fault in harm),
-        sum(len(fault.arguments) for fault in harm),
+        len(injected),
+        outages * _PERMANENT + sum(fault.times or _PERMANENT for fault in injected),
+        sum(list(KINDS).index(fault.kind) for fault in injected),
+        sum(len(fault.arguments) for fault in injected),
         sum(getattr(action, "target", None) is not None for action in actions),
         sum(map(len, prompts)),
         sum(action.seconds for action in actions if isinstance(action, Wait)),

@@ -54,9 +54,8 @@ def conclude(explorer: Explorer, cases: Sequence[Case], profiles: Sequence[AppPr
     listener = explorer.executor.project.listener
     for case in cases:
         listener.case_found(case)
-    if hosts := {
-        h for trial in explorer.trials.values() for h in trial.observation.record.reached_hosts
-    }:
+    records = [trial.observation.record for trial in explorer.trials.values()]
+    if hosts := {host for record in records for host in record.reached_hosts}:
         warnings.warn(ResilienceWarning(outside_warning("verify()", hosts)), stacklevel=1)
     if failures := [case for case in cases if case.fails]:
         text = cases_text(failures, len(explorer.trials))
@@ -73,12 +72,10 @@ def conclude(explorer: Explorer, cases: Sequence[Case], profiles: Sequence[AppPr
         spec: frozenset().union(*(trial.verdict.clauses.get(repr(spec), ()) for trial in trials))
         for spec in explorer.policy.specs
     }
-    records = [trial.observation.record for trial in trials]
     for spec in clauses:
-        verdicts = (trial.verdict for trial in trials if repr(spec) in trial.verdict.clauses)
-        if all(repr(spec) in verdict.unexercised for verdict in verdicts) or spec.is_blind_to(
-            records
-        ):
+        name = repr(spec)
+        verdicts = (trial.verdict for trial in trials if name in trial.verdict.clauses)
+        if all(name in verdict.unexercised for verdict in verdicts) or spec.is_blind_to(records):
             raise NotExercised(
                 f"None of {count(len(trials), 'scenario')} exercised {spec!r}. "
                 f"{spec.advice(records[0])}\n"

@@ -41,11 +41,11 @@ async def _without_jitter(explorer: Explorer, spec: Retry, scenario: Scenario) -
         if len(seen) > 1 or not resends:
             return None
     waits = ", ".join(seconds(resend.wait or 0) for resend in resends)
-    breach = NO_JITTER.broken(
+    finding = NO_JITTER.broken(
         [resend.attempt for resend in resends],
         expected=f"waits that vary, as {spec.backoff!r} declares",
         observed=f"{waits}, under each of {_SEEDS} seeds",
     )
     positions = [analysis.timed_resends.index(resend) for resend in resends]
     test = jitter_test(observation.played, _SEEDS, positions, explorer.executor)
-    return Case(breach, observation.record, fails=True, reproduction=test)
+    return Case(finding, observation.record, fails=True, reproduction=test)

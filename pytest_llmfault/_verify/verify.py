@@ -119,9 +119,9 @@ async def _start(
         accepted = [
             attempt.defect.condition
             for trial in explorer.trials.values()
-            for breach in trial.verdict.failures
-            for attempt in breach.attempts
-            if attempt.defect and breach.rule in _REFUSALS and explorer.is_known(trial, breach)
+            for finding in trial.verdict.failures
+            for attempt in finding.attempts
+            if attempt.defect and finding.rule in _REFUSALS and explorer.is_known(trial, finding)
         ]
         if not accepted:
             return leaks

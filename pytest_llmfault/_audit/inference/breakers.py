@@ -29,10 +29,10 @@ def drafts(prober: Prober, behaviours: Sequence[Behaviour]) -> list[Draft]:
     providers = {c.target: Target.parse(c.target).provider for c in behaviours if not c.is_endless}
     for provider in dict.fromkeys(providers.values()):
         models = [each for each in behaviours if providers.get(each.target) == provider]
-        probes = [_Experiment(prober, each, each.target) for each in models]
+        probes = [_BreakerExperiment(prober, each, each.target) for each in models]
         if len(models) > 1 and not probes[0].opens:
             # A shared breaker never opens for one model: the others' successes reset its count.
-            shared = _Experiment(prober, models[0], provider)
+            shared = _BreakerExperiment(prober, models[0], provider)
             probes = [shared] if shared.opens and not any(p.opens for p in probes) else probes
         unguarded += (probe.target for probe in probes if not probe.opens)
         found += filter(None, (probe.draft() for probe in probes if probe.opens))
@@ -42,7 +42,7 @@ def drafts(prober: Prober, behaviours: Sequence[Behaviour]) -> list[Draft]:
     return found
 
 
-class _Experiment:
+class _BreakerExperiment:
     def __init__(self, prober: Prober, behaviour: Behaviour, target: str) -> None:
         self.target = target
         self._prober, self._behaviour = prober, behaviour
@@ -126,7 +126,7 @@ class _Experiment:
                     return successes
         return _THRESHOLDS[-1].stop
 
-    def _loosen(self, spec: Breaker, breaches: Sequence[Finding]) -> WeakerSpec:
+    def _loosen(self, spec: Breaker, findings: Sequence[Finding]) -> WeakerSpec:
         calls = [None] * (max(spec.fail_max, len(self._failures)) + 1)
         uncounted = [
             fault.kind

@@ -42,8 +42,11 @@ def curve_with_late_jitter(ranges: Ranges) -> Backoff | None:
 def _complexity(curve: Backoff) -> tuple[int, int]:
     """Counts the curve's bounds, and then the digits in the arguments that are not defaults."""
     numbers = [curve.initial, curve.min, curve.max or 0, curve.jitter]
-    numbers += [curve.factor] * (curve.factor != 2) + [end for end in curve.scale if end != 1]
-    return bool(curve.min) + bool(curve.max), sum(digits(number) for number in numbers if number)
+    numbers += [end for end in curve.scale if end != 1]
+    if curve.factor != 2:
+        numbers.append(curve.factor)
+    bounds = [bound for bound in (curve.min, curve.max) if bound]
+    return len(bounds), sum(digits(number) for number in numbers if number)
 
 
 def _candidates(ranges: Ranges) -> Iterator[Backoff]:

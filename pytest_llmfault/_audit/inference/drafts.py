@@ -49,16 +49,16 @@ def confirm(
         broken_rules = prober.explorer.trials.bugs_by_rule()
         errors = [b for b in seen if isinstance(b, Finding) and b.level == "error"]
         # A bug that a default rule has found is the application's, so the spec stays.
-        breaches = [b for b in errors if not explanations(b, "inference", broken_rules)]
-        if seen and not breaches:
+        findings = [b for b in errors if not explanations(b, "inference", broken_rules)]
+        if seen and not findings:
             prober.notes += loosenings
             index, loosenings = index + 1, []
-        elif looser := breaches and draft.loosen(draft.spec, breaches):
+        elif looser := findings and draft.loosen(draft.spec, findings):
             kept[index] = replace(draft, spec=looser[0])
             loosenings.append(looser[1])
             _play_scenarios(prober, looser[0], profiles)
         else:
-            prober.notes.append(_why_left_out(kept.pop(index).spec, breaches))
+            prober.notes.append(_why_left_out(kept.pop(index).spec, findings))
             loosenings = []
     explorer = prober.explorer
     policy = replace(explorer.policy, specs=tuple(draft.spec for draft in kept))
@@ -82,30 +82,30 @@ def _judge(spec: Spec, policy: Sequence[Spec], analysis: Analysis) -> Iterable[F
     )
 
 
-def _why_left_out(spec: Spec, breaches: Sequence[Finding]) -> str:
-    if not breaches:
+def _why_left_out(spec: Spec, findings: Sequence[Finding]) -> str:
+    if not findings:
         return f"{spec!r} is left out, since no scenario put it to the test."
-    rule = all_rules()[breaches[0].rule]
-    causes = causes_of([breach for breach in breaches if breach.rule == rule.id])
+    rule = all_rules()[findings[0].rule]
+    causes = causes_of([finding for finding in findings if finding.rule == rule.id])
     after = f", after {causes}" if causes else ""
     return f"{spec!r} is left out, since it would fail with {rule.id}{after}. {rule.message}"
 
 
-def _last_faults(breaches: Iterable[Finding]) -> list[Fault]:
-    met = ([*filter(None, map(fault_met, breach.attempts))] for breach in breaches)
+def _last_faults(findings: Iterable[Finding]) -> list[Fault]:
+    met = ([*filter(None, map(fault_met, finding.attempts))] for finding in findings)
     return [faults[-1] for faults in met if faults]
 
 
-def causing_kinds(breaches: Iterable[Finding]) -> list[str]:
-    """Returns the kinds of fault that led to the breaches."""
-    return list(dict.fromkeys(fault.kind for fault in _last_faults(breaches)))
+def causing_kinds(findings: Iterable[Finding]) -> list[str]:
+    """Returns the kinds of fault that led to the findings."""
+    return list(dict.fromkeys(fault.kind for fault in _last_faults(findings)))
 
 
-def causes_of(breaches: Sequence[Finding]) -> str:
-    """Names the kinds of fault that led to the breaches, for use in a sentence."""
-    plain = {fault.kind for fault in _last_faults(breaches) if fault.retry_after is None}
+def causes_of(findings: Sequence[Finding]) -> str:
+    """Names the kinds of fault that led to the findings, for use in a sentence."""
+    plain = {fault.kind for fault in _last_faults(findings) if fault.retry_after is None}
     return join_names(
-        [kind + " with Retry-After" * (kind not in plain) for kind in causing_kinds(breaches)]
+        [kind if kind in plain else f"{kind} with Retry-After" for kind in causing_kinds(findings)]
     )
 
 

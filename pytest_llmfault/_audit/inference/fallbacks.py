@@ -84,9 +84,9 @@ def _after_permanent(chain: list[str], behaviours: Sequence[Behaviour]) -> Perma
     return "continue" if goes_on == {True} else "stop" if goes_on == {False} else "either"
 
 
-def _loosen(spec: Fallback, breaches: Sequence[Finding]) -> WeakerSpec:
-    broken = {breach.rule for breach in breaches}
-    missing = [breach for breach in breaches if breach.rule == rules.MISSING.id]
+def _loosen(spec: Fallback, findings: Sequence[Finding]) -> WeakerSpec:
+    broken = {finding.rule for finding in findings}
+    missing = [finding for finding in findings if finding.rule == rules.MISSING.id]
     kinds = causing_kinds(missing)
     on, permanent, ordered = spec.on, spec.permanent, spec.ordered
     if ordered and broken & {rules.OUT_OF_ORDER.id, rules.AFTER_SUCCESS.id, rules.SKIPPED.id}:

@@ -55,7 +55,7 @@ class RetryPattern:
 
 def pattern_of(prober: Prober, behaviour: Behaviour) -> RetryPattern | None:
     """Returns None if the application retries without limit."""
-    return None if behaviour.is_endless else _Experiment(prober, behaviour).pattern()
+    return None if behaviour.is_endless else _RetryExperiment(prober, behaviour).pattern()
 
 
 def drafts(prober: Prober, patterns: dict[str, RetryPattern | None]) -> list[Draft]:
@@ -72,7 +72,7 @@ def drafts(prober: Prober, patterns: dict[str, RetryPattern | None]) -> list[Dra
     return [Draft(replace(h.spec, target=name), _loosen, h.remark) for name, h in known.items()]
 
 
-class _Experiment:
+class _RetryExperiment:
     def __init__(self, prober: Prober, behaviour: Behaviour) -> None:
         self._prober, self._behaviour = prober, behaviour
         self._notes: list[str] = []
@@ -182,9 +182,9 @@ class _Experiment:
         if wait_after(LONGEST) is None and wait_after(limit + 1) is None:
             return limit, f"Honours Retry-After up to {seconds(limit)}, and gives up beyond."
         if limit <= max(plain_waits) + 0.1:  # Its usual wait alone is about this long.
-            return 0, "Ignores Retry-After" + ", except in the SDK's retries" * (
-                self._inner > 1
-            ) + "."
+            if self._inner > 1:
+                return 0, "Ignores Retry-After, except in the SDK's retries."
+            return 0, "Ignores Retry-After."
         return limit, f"Ignores a Retry-After above {seconds(limit)}."
 
     def _deadline(self, attempts: int, honoured: float, waits: list[float]) -> float | None:
@@ -252,19 +252,19 @@ def _widened(low: float, high: float) -> tuple[float, float]:
     return max(low - margin, 0), high + margin
 
 
-def _loosen(spec: Retry, breaches: Sequence[Finding]) -> WeakerSpec:
-    broken = {breach.rule for breach in breaches}
+def _loosen(spec: Retry, findings: Sequence[Finding]) -> WeakerSpec:
+    broken = {finding.rule for finding in findings}
     where = f" on {spec.target}" if spec.target else ""
     if rules.PAST_DEADLINE.id in broken:
         note = f"Some retries{where} stop after {seconds(spec.deadline or 0)}, and others go on."
         return replace(spec, deadline=None), note
-    misfits = [b for b in breaches if b.rule in (rules.WAIT_TOO_LONG.id, rules.WAIT_TOO_SHORT.id)]
+    misfits = [b for b in findings if b.rule in (rules.WAIT_TOO_LONG.id, rules.WAIT_TOO_SHORT.id)]
     if misfits:
         note = (
             f"The policy states no backoff, as the waits{where} differ after {causes_of(misfits)}."
         )
         return replace(spec, backoff=None), note
-    lacking = [b for b in breaches if b.rule in (rules.MISSING.id, rules.TOO_FEW.id)]
+    lacking = [b for b in findings if b.rule in (rules.MISSING.id, rules.TOO_FEW.id)]
     if on := without(spec.on, causing_kinds(lacking)):
         return replace(spec, on=on), (
             f"Fewer than {spec.max_attempts} attempts{where} follow {causes_of(lacking)}, so the "

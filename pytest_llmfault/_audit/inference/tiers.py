@@ -70,8 +70,8 @@ def _always_names_a_tier(field: Field, results: Sequence[Snapshot]) -> bool:
     return all(label_of(result.read(field), _TIERS) in _TIERS for result in results)
 
 
-def _loosen(spec: Degradation, breaches: Sequence[Finding]) -> WeakerSpec:
-    untrue = [b for b in breaches if b.rule in (rules.WRONG_TIER.id, rules.UNDECLARED_TIER.id)]
+def _loosen(spec: Degradation, findings: Sequence[Finding]) -> WeakerSpec:
+    untrue = [b for b in findings if b.rule in (rules.WRONG_TIER.id, rules.UNDECLARED_TIER.id)]
     if spec.tier is None or not untrue:
         return None
     note = (

@@ -105,13 +105,13 @@ def _total(
     return math.ceil(worst), "The total is a sum: every attempt and every wait at its longest."
 
 
-def _loosen(spec: Timeouts, breaches: Sequence[Finding]) -> WeakerSpec:
-    name = _FIELDS[breaches[0].rule]
+def _loosen(spec: Timeouts, findings: Sequence[Finding]) -> WeakerSpec:
+    name = _FIELDS[findings[0].rule]
     limits = {field: getattr(spec, field) for field in _FIELDS.values()}
     limit = limits.pop(name)
     if not any(limits.values()):
         return None
-    causes = causes_of([breach for breach in breaches if breach.rule == breaches[0].rule])
+    causes = causes_of([finding for finding in findings if finding.rule == findings[0].rule])
     cause = f" under {causes}" if causes else " at times"
     note = f"The {name} timeout of {seconds(limit)} is passed{cause}, so the policy leaves it out."
     return Timeouts(**limits, target=spec.target), note
