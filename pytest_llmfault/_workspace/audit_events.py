@@ -1,4 +1,4 @@
-"""Our one hook for Python's audit events. It cannot be removed, and each hook slows the process."""
+"""The package's only audit hook. A hook cannot be removed, and each one slows the process."""
 
 import sys
 from collections.abc import Callable
@@ -12,10 +12,17 @@ _listeners: dict[str, Callable[..., None]] = {}
 def listen(event: str, listener: Callable[..., None]) -> None:
     """From now on `listener` gets the event's arguments. If it raises, so does the operation."""
     if not _listeners:
-        sys.addaudithook(_hear)
+        sys.addaudithook(_make_hook())
     _listeners[event] = listener
 
 
-def _hear(event: str, arguments: tuple[Any, ...]) -> None:
-    if event in _listeners:
-        _listeners[event](*arguments)
+def _make_hook() -> Callable[[str, tuple[Any, ...]], None]:
+    # Python goes on calling the hook while it exits, after it has set the globals of modules to
+    # None. So the hook reads no global, and by then it no longer calls the listeners, which do.
+    listeners, is_finalizing = _listeners, sys.is_finalizing
+
+    def hook(event: str, arguments: tuple[Any, ...]) -> None:
+        if event in listeners and not is_finalizing():
+            listeners[event](*arguments)
+
+    return hook
