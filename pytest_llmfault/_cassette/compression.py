@@ -7,15 +7,13 @@ import sys
 import zlib
 from collections.abc import Callable
 
-import brotli
-
 from pytest_llmfault._cassette.limits import Unusable, too_large
 
 GZIP_MAGIC = b"\x1f\x8b"
 
 
 def _unzstd(data: bytes, size: int) -> bytes:
-    # Whoever recorded zstd had this installed, as httpx2 asks for zstd only then.
+    # httpx2 asks for zstd only if this module is installed, so whoever recorded the data had it.
     name = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
     try:
         zstd = importlib.import_module(name)
@@ -45,10 +43,18 @@ def _inflate(data: bytes, size: int) -> bytes:
 
 
 def _unbrotli(data: bytes, size: int) -> bytes:
+    # The import is here because brotli is a compiled extension, and few cassettes need it.
+    try:
+        import brotli
+    except ImportError:
+        raise Unusable("holds brotli data, which needs brotli. Install it") from None
     # Only brotli 1.2 can limit its output, so we limit the input. A few bytes can yield 16 MiB.
     decoder, content, step = brotli.Decompressor(), bytearray(), 16
     for start in range(0, len(data), step):
-        content += decoder.process(data[start : start + step])
+        try:
+            content += decoder.process(data[start : start + step])
+        except brotli.error as error:
+            raise OSError(error) from None
         if len(content) >= size:
             break
     if len(content) < size and not decoder.is_finished():
@@ -66,8 +72,9 @@ DECODERS: dict[str, Callable[[bytes, int], bytes]] = {
 
 def decompress(data: bytes, encoding: str, limit: int, where: str = "") -> bytes:
     try:
-        content = DECODERS[encoding](data, limit + 1)  # One byte more shows an excess.
-    except (OSError, EOFError, zlib.error, brotli.error) as error:
+        # Ask for one byte more than the limit, to see whether it is exceeded.
+        content = DECODERS[encoding](data, limit + 1)
+    except (OSError, EOFError, zlib.error) as error:
         raise Unusable(f"has cut-off or damaged {encoding} data{where} ({error})") from None
     if len(content) > limit:
         raise too_large(" once decompressed")
