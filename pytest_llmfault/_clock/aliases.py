@@ -57,7 +57,8 @@ def _aliases(namespace: Mapping[Any, Any], replacements: Mapping[int, object]) -
 
 
 def _rebind_in(holder: Any, replacements: Mapping[int, object]) -> None:
-    # Goes by `type` and descriptors alone: lazy modules and proxies run code on any attribute.
+    # Use only `type` and descriptors, because lazy modules and proxies run code whenever one of
+    # their attributes is read.
     kind = type(holder)
     if kind is dict:
         return

@@ -1,7 +1,7 @@
 """Finds the tasks that a socket, a subprocess or a future could wake.
 
-asyncio does not record what a future stands for. But whatever is going to complete a future must
-refer to it, so following references finds it, whichever library made the connection.
+asyncio does not record what a future is waiting for. But whatever is going to complete a future
+must refer to it, so following references finds it, whichever library made the connection.
 """
 
 import asyncio
@@ -17,19 +17,20 @@ from typing import Any
 
 Future = asyncio.Future[Any]
 
-# The longest usual chain is a pipe, its protocol, the process, its protocol and a stream reader.
+# How many references to follow. The longest usual chain is a pipe, its protocol, the process, its
+# protocol and a stream reader.
 _REACH = 5
 # A done callback holds its future itself, or through a task group.
 _REACH_OF_CALLBACK = 2
 _MOST_OBJECTS = 5000
 
-# Passing through one of these does not count towards the reach.
+# Following a reference from an object of these types does not count towards the reach.
 _CONTAINERS = (
     *(dict, list, tuple, set, deque, functools.partial, weakref.ref),
     *(types.CellType, types.FunctionType, types.MethodType, types.BuiltinMethodType),
     *(types.CoroutineType, types.GeneratorType, types.AsyncGeneratorType),
 )
-# These lead to everything, and so tell nothing.
+# Objects of these types refer to nearly everything, so the search stops at them.
 _HUBS = (
     *(type, types.ModuleType, types.FrameType, contextvars.Context, logging.Logger),
     *(asyncio.AbstractEventLoop, asyncio.AbstractServer, asyncio.Handle, asyncio.Task),
@@ -50,9 +51,9 @@ def futures_held_by(roots: Iterable[object], reach: int = _REACH) -> Iterator[Fu
             if isinstance(item, asyncio.Future) and not item.done():
                 yield item
         elif issubclass(kind, _CONTAINERS):
-            queue.extend((each, left) for each in _references(item))
+            queue.extend((referent, left) for referent in _references(item))
         elif left:
-            queue.extend((each, left - 1) for each in _references(item))
+            queue.extend((referent, left - 1) for referent in _references(item))
 
 
 def _references(item: Any) -> Iterator[object]:
@@ -60,8 +61,8 @@ def _references(item: Any) -> Iterator[object]:
     if kind is types.FunctionType:
         found = list(item.__closure__ or ())
         found += (item.__globals__.get(name) for name in item.__code__.co_names)
-        # Other functions are code that it calls, and not state that it holds.
-        found = [each for each in found if type(each) is not types.FunctionType]
+        # The globals that are functions are code to call, and not state that this function holds.
+        found = [value for value in found if type(value) is not types.FunctionType]
     elif kind is weakref.ref:
         found = [item()]
     else:
@@ -70,10 +71,10 @@ def _references(item: Any) -> Iterator[object]:
 
 
 def woken_by(futures: Iterable[Future], *, relayed: bool = False) -> set[Future]:
-    """These futures, and the tasks and futures that await them, however indirectly.
+    """These futures, and the tasks and futures that await them, directly or indirectly.
 
-    With `relayed`, a woken task is also taken to complete the futures that it holds, as one does
-    that reads a connection and hands each message on.
+    With `relayed`, a woken task is also assumed to complete the futures that it holds. That is true
+    of a task that reads a connection and passes each message on.
     """
     found: set[Future] = set()
     pending = list(futures)
@@ -94,7 +95,7 @@ def woken_by(futures: Iterable[Future], *, relayed: bool = False) -> set[Future]
 
 
 def has_main_task(futures: Iterable[Future]) -> bool:
-    """Whether the loop is being run until one of these is complete."""
+    """Whether one of the futures is the one that `run_until_complete` is waiting for."""
     stop = asyncio.base_events._run_until_complete_cb  # type: ignore[attr-defined]
     return any(callback is stop for future in futures for callback in _callbacks(future))
 

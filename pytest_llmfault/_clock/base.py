@@ -84,7 +84,7 @@ class Clock(ABC):
 
     @abstractmethod
     def check_caller(self) -> None:
-        """Make the calling thread a participant, and raise `Aborted` if its time cannot be kept."""
+        """Make the calling thread a participant. Raise `Aborted` if it cannot be simulated."""
 
     @abstractmethod
     def abort(self, reason: str) -> None:
@@ -92,7 +92,7 @@ class Clock(ABC):
 
     @abstractmethod
     def park(self) -> None:
-        """Block the calling thread for good, unless it is the test's own."""
+        """Block the calling thread permanently, unless it is the test's thread."""
 
     @abstractmethod
     def real_work(self) -> AbstractContextManager[None]:

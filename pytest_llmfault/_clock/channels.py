@@ -12,14 +12,15 @@ from .awaiting import Future, futures_held_by, has_main_task, woken_by
 class Timeout(NamedTuple):
     """A timer that is not a sleep."""
 
-    task: asyncio.Task[Any] | None  # It set the timer. A thread's or a callback's has none.
+    # The task that set the timer. None if a thread or a callback set it.
+    task: asyncio.Task[Any] | None
     started: int
     real_expiry: float
 
 
 @dataclass
 class Traffic:
-    """The simulated instants at which a channel was last in use, and was then found silent."""
+    """The simulated times at which a channel was last used, and was later found to be silent."""
 
     last: int
     silent_at: int | None = None
@@ -27,7 +28,7 @@ class Traffic:
 
 @dataclass(eq=False)
 class Channel:
-    """A connection, a pipe or a subprocess, as it stands while its event loop is blocked."""
+    """A connection, a pipe or a subprocess, as seen while its event loop is blocked."""
 
     handlers: Sequence[object]  # The loop passes the channel's events to these.
     traffic: Traffic | None
@@ -36,9 +37,9 @@ class Channel:
 
     @cached_property
     def readers(self) -> set[Future]:
-        """The tasks that await its next event, and those that await them."""
+        """The tasks that await the channel's next event, directly or through other tasks."""
         woken = woken_by(futures_held_by(self.handlers))
-        return {each for each in woken if isinstance(each, asyncio.Task)}
+        return {future for future in woken if isinstance(future, asyncio.Task)}
 
     @cached_property
     def recipients(self) -> set[Future]:
@@ -47,14 +48,14 @@ class Channel:
 
     @cached_property
     def blocks_main_task(self) -> bool:
-        """Whether the loop's main task awaits it, and no simulated wait."""
+        """Whether the loop's main task awaits this channel, and awaits no simulated wait."""
         return has_main_task(self.readers) and not self.main_task_sleeps()
 
     def is_read_under(self, timeout: Timeout) -> bool:
-        """Whether the timeout's task awaits it, other than as an idle listener in the background.
+        """Whether the timeout's task awaits this channel, and is not just an idle listener.
 
-        A listener is idle if nothing was ever sent or received, or if it has sat through one
-        whole timeout since.
+        A listener in the background is idle if nothing was ever sent or received, or if a whole
+        timeout has expired since the last traffic.
         """
         if timeout.task not in self.readers:
             return False
@@ -86,10 +87,15 @@ class Channels:
     def are_bounded_by(self, timeout: Timeout, *, provider_waits: bool) -> bool:
         if any(channel.is_read_under(timeout) for channel in self.outside):
             return True
-        used = [each for each in self.outside if each.was_used_under(timeout) and each.readers]
+        used = [
+            channel
+            for channel in self.outside
+            if channel.was_used_under(timeout) and channel.readers
+        ]
         if not used:
             return False
-        if timeout.task is None or any(timeout.task in each.readers for each in self._inside):
-            # What it waits for is out of sight. A slow provider would explain the wait too.
+        if timeout.task is None or any(timeout.task in channel.readers for channel in self._inside):
+            # We cannot see what the timeout guards. Assume that it is real I/O, unless a slow
+            # provider explains the wait.
             return not provider_waits
         return any(timeout.task in channel.recipients for channel in used)

@@ -54,6 +54,7 @@ class _Pool:
             del self.backlog[submission]
             self.free -= 1
             self.admitted += 1
+            # The submission's turn is queued only now that a worker is free to run it.
             if not submission.participant.scheduler.closed:
                 submission.participant.scheduler.wake(submission.turn)
         while self.on_empty and not self.is_busy:
@@ -110,7 +111,7 @@ class _Submission:
 
 @around(ThreadPoolExecutor, "submit")
 def _submit(original: Any, self: Any, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
-    me = waits.current_or_leftover()  # A leftover's work is a leftover too.
+    me = waits.current_or_leftover()  # Work that a leftover thread submits is a leftover too.
     if me is None:
         return original(self, fn, *args, **kwargs)
     initializes = _has_initializer(self)
@@ -133,7 +134,7 @@ def _has_initializer(executor: Any) -> bool:
 
 @contextlib.contextmanager
 def _initializing(executor: Any, scheduler: Scheduler, pool: _Pool) -> Iterator[None]:
-    """If the block starts a worker, its initializer takes part, and it is free only after that."""
+    """If the block starts a worker, simulate its initializer. The worker is free after that."""
     me = Participant(scheduler)
     turn = me.waiter = Waiter(me, Kind.TURN)
 
@@ -231,6 +232,7 @@ def _submit_to_process(original: Any, self: Any, fn: Any, /, *args: Any, **kwarg
 
 
 def _end_real_work(scheduler: Scheduler) -> None:
-    # Later callbacks have yet to wake the future's waiters, so the watchdog dispatches, not we.
+    # Do not dispatch here, because the future's later callbacks have yet to wake its waiters. The
+    # watchdog will dispatch.
     with LOCK:
         scheduler.real_work -= 1

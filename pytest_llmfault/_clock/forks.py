@@ -1,4 +1,4 @@
-"""Requests from a process that was forked under a clock, which cannot reach that clock's test."""
+"""Refuses requests from a process that was forked under a clock: the test cannot see them."""
 
 import mmap
 from typing import NoReturn

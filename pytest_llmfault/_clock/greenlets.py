@@ -20,6 +20,7 @@ def install() -> None:
 
 def monkey_patcher() -> str | None:
     """The library that has replaced the standard library's threads or sleep, if one has."""
+    # Each row has a module, its function that says what is patched, and its name for threads.
     for module, check, threads in (
         ("gevent.monkey", "is_module_patched", "threading"),
         ("eventlet.patcher", "is_monkey_patched", "thread"),

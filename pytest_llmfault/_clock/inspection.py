@@ -1,4 +1,4 @@
-"""What a thread is doing, as far as another one can tell."""
+"""Finds out from the outside what a thread is doing, by its stack and by asking the kernel."""
 
 import asyncio
 import ctypes
@@ -36,7 +36,7 @@ _WAITING_MACHINERY = (
     __package__,
 )
 
-# This signal is ignored by default and hardly used, so our handler is in nobody's way.
+# This signal is ignored by default and rarely used, so our handler should not disturb any other.
 _INTERRUPT = getattr(signal, "SIGURG", None)
 _pending_interrupt: list[Aborted] = []
 
@@ -44,11 +44,11 @@ _pending_interrupt: list[Aborted] = []
 RUNNABLE = object()
 # Linux's number for the system call in which threads wait for locks.
 _FUTEX = {"x86_64": b"202", "aarch64": b"98"}.get(platform.machine())
-_watchdog = [0, 0]  # its identifiers, in Python and in the kernel
+_watchdog = [0, 0]  # The watchdog thread's identifiers, in Python and in the kernel.
 
 
 def _modules(frame: FrameType) -> list[str]:
-    return [module_of(each) or "" for each in outwards(frame)]
+    return [module_of(caller) or "" for caller in outwards(frame)]
 
 
 def _packages(frame: FrameType) -> set[str]:
@@ -57,10 +57,10 @@ def _packages(frame: FrameType) -> set[str]:
 
 def does_real_work(frame: FrameType) -> bool:
     """Whether the thread waits for another process, or for a person at a debugger."""
-    for each in outwards(frame):
-        if each.f_code.co_qualname == "BaseProcess.run":
+    for caller in outwards(frame):
+        if caller.f_code.co_qualname == "BaseProcess.run":
             break  # The rest of the stack is how `multiprocessing` started this process.
-        if (module_of(each) or "").partition(".")[0] in _REAL_WORK:
+        if (module_of(caller) or "").partition(".")[0] in _REAL_WORK:
             return True
     return False
 
@@ -81,20 +81,20 @@ def on_process_lock(frame: FrameType) -> bool:
 def reads_process_queue(frame: FrameType) -> bool:
     """Whether the thread listens on a `multiprocessing` queue, as a log listener does."""
     return any(
-        module_of(each) == "multiprocessing.queues" and each.f_code.co_name == "get"
-        for each in outwards(frame)
+        module_of(caller) == "multiprocessing.queues" and caller.f_code.co_name == "get"
+        for caller in outwards(frame)
     )
 
 
 def foreign_loop(frame: FrameType | None) -> str | None:
-    """The name of the event loop in which a blocked thread rests, unless it is asyncio's own."""
+    """The name of the event loop in which a thread is blocked, unless that is asyncio's loop."""
     module = module_of(frame) or ""
     return _FOREIGN_LOOPS.get(module) or _FOREIGN_LOOPS.get(module.partition(".")[0])
 
 
 def identify(frame: FrameType) -> object:
-    """A value that is equal for threads which have come to the same place in the same way."""
-    return tuple((each.f_code, each.f_lineno) for each in outwards(frame))
+    """A key that is equal for threads whose stacks have the same functions and lines."""
+    return tuple((caller.f_code, caller.f_lineno) for caller in outwards(frame))
 
 
 def awaits_process(ignored: Collection[int | None] = ()) -> bool:
@@ -105,8 +105,8 @@ def awaits_process(ignored: Collection[int | None] = ()) -> bool:
             continue
         modules = _modules(top)
         if "multiprocessing.pool" in modules:  # A pool's threads also wait while it is idle.
-            pool = (each for each in outwards(top) if module_of(each) == "multiprocessing.pool")
-            if any(local_of(each, "cache") for each in pool):
+            pool_frames = (f for f in outwards(top) if module_of(f) == "multiprocessing.pool")
+            if any(local_of(frame, "cache") for frame in pool_frames):  # It holds pending jobs.
                 return True
         elif (
             "multiprocessing" not in _packages(top)
@@ -123,9 +123,10 @@ def ignore_this_thread() -> None:
 
 
 def activity(native_id: int | None) -> object:
-    """A value that changes unless the thread sleeps in the kernel. Constant except on Linux.
+    """A value that stays the same only while the thread sleeps in the kernel.
 
-    It tells a thread that is blocked from one that lacks a CPU, or the interpreter lock.
+    It tells a blocked thread from one that is waiting for a CPU or for the interpreter lock.
+    Outside Linux the value is constant.
     """
     status = _read(f"/proc/self/task/{native_id}/status")
     if status and b"State:\tS" not in status:
@@ -134,10 +135,13 @@ def activity(native_id: int | None) -> object:
 
 
 def dormancy(first: Iterable[int] = ()) -> object:
-    """None if any thread but the caller could act by itself, as after a timeout or some input.
+    """A sample of the other threads' state, or None if any of them could wake by itself.
 
-    Otherwise it is a value that changes if a thread has run. Two equal ones prove a deadlock, which
-    one does not: a thread may wake another that was looked at earlier, and then block.
+    A thread can wake by itself if its wait has a timeout, or if it waits for input.
+
+    The sample changes whenever a thread has run, so two equal samples prove a deadlock. A single
+    sample does not: a thread may wake another that was inspected earlier, and then block.
+
     `first` names the threads that are likeliest to be active, to save looking at all the others.
     """
     frames = top_frames()
@@ -175,13 +179,14 @@ def _wakes_nobody(thread: threading.Thread, frame: FrameType) -> bool:
     package = (getattr(target, "__module__", None) or "").partition(".")[0]
     if package in _TEST_RUNNER:
         return True
-    if type(thread).__module__ == "anyio._backends._asyncio":  # Its timeout only ends it.
+    # An anyio worker waits with a timeout, but only so that it can exit when it has been idle.
+    if type(thread).__module__ == "anyio._backends._asyncio":
         return getattr(vars(thread).get("queue"), "unfinished_tasks", None) == 0
     callers = outwards(frame)[1:] if module_of(frame) == "selectors" else []
     if not callers or callers[0].f_code.co_name != "_run_once":
         return False
     loop = local_of(callers[0], "self")
-    # Its one file is the pipe through which other threads wake it.
+    # An idle loop watches one file: the pipe through which other threads wake it.
     return not (loop._ready or loop._scheduled) and len(loop._selector.get_map()) == 1
 
 
@@ -247,7 +252,7 @@ def _raise_pending(number: int, frame: FrameType | None) -> None:
 
 
 def interrupt(ident: int, error: Aborted, *, computes: bool) -> None:
-    """Raise `error` in a thread that is in no wait of ours, if that can be done."""
+    """Raise `error`, if possible, in a thread that is not in a simulated wait."""
     is_main = ident == threading.main_thread().ident
     if is_main and _INTERRUPT is not None and signal.getsignal(_INTERRUPT) is _raise_pending:
         _pending_interrupt[:] = [error]

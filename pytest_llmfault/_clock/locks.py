@@ -1,8 +1,8 @@
 """Locks and `SimpleQueue`, whose waits are written in C.
 
 Applications make these objects at import, before any clock opens, so only a change to their types
-reaches them all. Nothing watches a release. Instead the scheduler asks, whenever it has nobody to
-resume, whether a lock that someone waits for has become free.
+reaches them all. `release` is not patched. Instead, whenever the scheduler has nobody to resume, it
+asks whether a lock that a participant waits for has become free.
 """
 
 import _thread
@@ -26,8 +26,8 @@ from .scheduler import LOCK, Kind, Participant
 # A thread outside the clock may hold a lock for a moment. A participant that waits for it this many
 # real seconds keeps its turn.
 _GRACE = 0.001
-# A test that is alone under its clock, with a timeout, can only be waiting for a thread outside it.
-# That thread gets this many real seconds, at most.
+# If the test is the only participant and waits with a timeout, it can only be waiting for a thread
+# outside the clock. That thread gets at most this many real seconds.
 _PATIENCE = 5.0
 
 _acquire_lock = inspect.unwrap(_thread.LockType.acquire)
@@ -35,19 +35,19 @@ _acquire_rlock = inspect.unwrap(_thread.RLock.acquire)
 _get = inspect.unwrap(queue.SimpleQueue.get)
 
 
-class _Line(NamedTuple):
+class _WaitQueue(NamedTuple):
     """The participants that wait for one lock or queue, in their order of arrival."""
 
     is_free: Callable[[], bool]
     wakeups: deque[waits.Wakeup]
 
 
-_lines: dict[int, _Line] = {}
+_wait_queues: dict[int, _WaitQueue] = {}
 _originals: dict[tuple[type, str], object] = {}
 
 
 def install() -> None:
-    """Replace the methods that block. This slows every lock a little, so it is not for good."""
+    """Replace the blocking methods. This slows every lock a little, so `uninstall` undoes it."""
     for cls, acquire in (_thread.LockType, _acquire_lock), (_thread.RLock, _acquire_rlock):
         for name in "acquire", "__enter__":
             _replace(cls, name, _simulated_acquire(acquire))
@@ -63,7 +63,7 @@ def uninstall() -> None:
 
 def forget() -> None:
     """Uninstall in a forked child, where the threads that waited are gone."""
-    _lines.clear()
+    _wait_queues.clear()
     uninstall()
 
 
@@ -163,7 +163,7 @@ def _wait(
         finally:
             me.on_real_lock = False
     scheduler, is_queue = me.scheduler, isinstance(subject, queue.SimpleQueue)
-    if id(subject) not in _lines and threading.active_count() > len(scheduler.participants):
+    if id(subject) not in _wait_queues and threading.active_count() > len(scheduler.participants):
         is_alone = len(scheduler.participants) == 1 and not scheduler.ready
         if timeout is not None and is_alone and inspection.others_may_act():
             if take(min(timeout, _PATIENCE)):
@@ -174,7 +174,7 @@ def _wait(
             scheduler.contended = True
     wakeup = waits.Wakeup(timeout)
     while current() is not None:
-        _wait_in_line(subject, wakeup, Kind.WORK if is_queue else Kind.LOCK)
+        _wait_in_queue(subject, wakeup, Kind.WORK if is_queue else Kind.LOCK)
         if take(0):
             return True
         if wakeup.timeout == 0:
@@ -183,17 +183,19 @@ def _wait(
     return take(wakeup.timeout)  # The clock has closed.
 
 
-def _wait_in_line(subject: Any, wakeup: waits.Wakeup, kind: Kind) -> None:
+def _wait_in_queue(subject: Any, wakeup: waits.Wakeup, kind: Kind) -> None:
     with LOCK:
-        line = _lines.setdefault(id(subject), _Line(functools.partial(_is_free, subject), deque()))
-        line.wakeups.append(wakeup)
+        waiting = _wait_queues.setdefault(
+            id(subject), _WaitQueue(functools.partial(_is_free, subject), deque())
+        )
+        waiting.wakeups.append(wakeup)
     try:
         wakeup.simulate(kind)
     finally:
         with LOCK:
-            line.wakeups.remove(wakeup)
-            if not line.wakeups:
-                _lines.pop(id(subject), None)
+            waiting.wakeups.remove(wakeup)
+            if not waiting.wakeups:
+                _wait_queues.pop(id(subject), None)
 
 
 def _is_free(subject: Any) -> bool:
@@ -209,7 +211,7 @@ def _is_free(subject: Any) -> bool:
 
 
 def wake_next() -> None:
-    """Wake the first in each line whose lock or queue is free. Needs `LOCK`."""
-    for line in list(_lines.values()):
-        if line.wakeups and line.is_free():
-            line.wakeups[0].wake()
+    """Wake the first waiter of each lock that is free or queue that has an item. Needs `LOCK`."""
+    for waiting in list(_wait_queues.values()):
+        if waiting.wakeups and waiting.is_free():
+            waiting.wakeups[0].wake()

@@ -1,4 +1,4 @@
-"""Follows an event loop's real I/O, which a jump would falsely time out."""
+"""Tracks an event loop's real I/O, so that a jump in time does not make it time out."""
 
 import asyncio
 import selectors
@@ -10,14 +10,14 @@ from .awaiting import has_main_task
 from .channels import Channel, Timeout, Traffic
 from .real import real_monotonic
 
-# Real seconds for which I/O holds back a jump that is not known to cut it short:
-# (an answer is owed, data has just arrived).
-# Ending a sleep early for I/O does little harm, while firing a timeout does.
+# For how many real seconds I/O delays a jump, when we cannot tell if the jump would cut it short.
+# Each pair is (while an answer is outstanding, after data has arrived). The delay is longer before
+# a timeout, because ending a sleep during I/O does little harm, and firing a timeout does.
 _BEFORE_SLEEP = (1.0, 0.02)
 _BEFORE_TIMEOUT_OF_PROVIDER = (5.0, 0.05)
 _BEFORE_TIMEOUT = (10.0, 1.0)
 
-# For so many real seconds, a loop that awaits an answer is not called deadlocked.
+# For this many real seconds, a loop that awaits an answer is not reported as deadlocked.
 _PATIENCE = 30.0
 
 
@@ -29,7 +29,7 @@ class RealIO:
     ) -> None:
         self._loop = loop
         self._now, self._main_task_sleeps = now, main_task_sleeps
-        # The key is a transport if there is one, since the number of a closed file is used again.
+        # The key is the transport if there is one, because descriptors are reused after a close.
         self._traffic: dict[object, Traffic] = {}
         self._channels: list[Channel] | None = None
         self._requested: dict[int, float] = {}
@@ -71,7 +71,7 @@ class RealIO:
             }
         if self._traffic:
             alive = {*keys, *self._processes, *self._open_transports().values()}
-            self._traffic = {key: each for key, each in self._traffic.items() if key in alive}
+            self._traffic = {key: traffic for key, traffic in self._traffic.items() if key in alive}
         if len(keys) == 1 and not self._processes:
             self._requested.clear()
             return bool(getattr(self._loop, "_signal_handlers", None))
@@ -84,7 +84,7 @@ class RealIO:
         return True
 
     def channels(self) -> list[Channel]:
-        """Call this only while the loop is blocked. The answer stands until `end_wait`."""
+        """Call this only while the loop is blocked. The result is cached until `end_wait`."""
         if self._channels is None:
             self._channels = list(self._find_channels())
         return self._channels
@@ -106,7 +106,9 @@ class RealIO:
         transports = self._open_transports()
         for key in self._loop._selector.get_map().values():
             handles = [handle for handle in key.data if handle is not None]
-            is_listener = any(each._callback == self._loop._accept_connection for each in handles)
+            is_listener = any(
+                handle._callback == self._loop._accept_connection for handle in handles
+            )
             if is_listener or self.is_wake_up(key):
                 continue
             transport = transports.pop(key.fd, None)
@@ -119,9 +121,14 @@ class RealIO:
             yield Channel([], None, main_task_sleeps, _addresses(paused))
 
     def _open_transports(self) -> dict[int, asyncio.BaseTransport]:
-        return {fd: each for fd, each in self._loop._transports.items() if not each.is_closing()}
+        return {
+            fd: transport
+            for fd, transport in self._loop._transports.items()
+            if not transport.is_closing()
+        }
 
     def holds(self, *, is_sleep: bool, provider_waits: bool) -> bool:
+        """Whether an outstanding answer, or recent data, is a reason to delay a jump."""
         if is_sleep:
             owed, received = _BEFORE_SLEEP
         else:
@@ -132,7 +139,7 @@ class RealIO:
         if self._processes or self._is_owed(_PATIENCE):
             return True
         is_recent = real_monotonic() - self._received < _PATIENCE
-        return is_recent and any(has_main_task(each.recipients) for each in self.channels())
+        return is_recent and any(has_main_task(channel.recipients) for channel in self.channels())
 
     def _is_owed(self, within: float) -> bool:
         latest = max([self._connecting, *self._requested.values(), *self._processes.values()])

@@ -28,7 +28,7 @@ _end_sleep = getattr(asyncio.futures, "_set_result_unless_cancelled", None)
 
 
 def end_provider_wait(future: asyncio.Future[None]) -> None:
-    """The timer callback by which the provider's waits are told from others."""
+    """The timer callback that ends a provider's wait, and identifies the timer as such a wait."""
     if not future.done():
         future.set_result(None)
 
@@ -255,7 +255,10 @@ class LoopTimers:
         }
 
     def abandon(self) -> None:
-        """End this clock's tasks that sleep, or that queue behind those. Others may be services."""
+        """End this clock's tasks that sleep, wait for a lock or have not started.
+
+        Other tasks are left alone, since they may be services that outlive the test.
+        """
         loop = self._loop
         if loop.is_closed() or (loop.is_running() and asyncio._get_running_loop() is not loop):
             return

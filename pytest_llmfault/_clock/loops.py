@@ -8,7 +8,7 @@ from typing import Any
 from . import waits
 from .loop_timers import LoopTimers
 from .nesting import current, process
-from .patching import around, wrap_for_good
+from .patching import around, wrap_permanently
 from .scheduler import LOCK
 
 # Proactor loops on Windows wait in another way.
@@ -16,7 +16,7 @@ SupportedLoop = selector_events.BaseSelectorEventLoop
 
 
 def timers_of(loop: Any) -> LoopTimers | None:
-    """The loop's timers under the calling thread's clock. Its timers follow it between clocks."""
+    """The loop's timers under the calling thread's clock, moved there if the clock has changed."""
     me = current()
     scheduler = me.scheduler if me is not None and isinstance(loop, SupportedLoop) else None
     if scheduler is not None:
@@ -38,7 +38,7 @@ def timers_of(loop: Any) -> LoopTimers | None:
 def _follow_replaced_iteration(cls: Any) -> None:
     """nest_asyncio gives a loop's class a `_run_once` of its own, which never calls ours."""
     if cls._run_once is not BaseEventLoop._run_once:  # type: ignore[attr-defined]
-        wrap_for_good(cls, "_run_once", _run_once)
+        wrap_permanently(cls, "_run_once", _run_once)
 
 
 @around(BaseEventLoop, "time")
@@ -119,7 +119,8 @@ def _loop_request(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
 @around("asyncio.selector_events:_SelectorSocketTransport", "write", "writelines")
 def _transport_write(original: Any, self: Any, *args: Any, **kwargs: Any) -> None:
     original(self, *args, **kwargs)
-    if args and self._server is None:  # What a server writes is itself an answer.
+    # What a server writes is itself an answer, so none is expected.
+    if args and self._server is None:
         _expect_answer(self._loop, self._sock_fd)
 
 

@@ -8,7 +8,7 @@ from .real import real_monotonic
 from .scheduler import GRID, Participant, Scheduler
 
 
-class _Process:
+class _ProcessClocks:
     """What all clocks of this process share."""
 
     #: The innermost open clock.
@@ -18,7 +18,7 @@ class _Process:
     reached_on: int | None = None
 
 
-process = _Process()
+process = _ProcessClocks()
 
 
 def current() -> Participant | None:
@@ -47,8 +47,8 @@ def push(scheduler: Scheduler) -> None:
 
 def pop(scheduler: Scheduler) -> None:
     """Undo `push`, even if clocks are closed out of order."""
-    # The next clock goes on from here, for the sake of limiters and breakers that outlive this
-    # one. It starts afresh only when readings would lose their precision.
+    # The next clock continues from this reading, because rate limiters and breakers may outlive
+    # this clock. It starts again from real time only when readings would lose their precision.
     reached = max(process.reached, scheduler.monotonic())
     process.reached = reached if reached < GRID else 0.0
     process.reached_on = scheduler.test.ident

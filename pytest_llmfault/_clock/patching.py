@@ -13,12 +13,12 @@ from typing import Any, TypeVar
 from pytest_llmfault._model.errors import HarnessError
 
 _INHERITED = object()
-_Function = TypeVar("_Function", bound=Callable[..., Any])
+_Patch = TypeVar("_Patch", bound=Callable[..., Any])
 _declared: list[tuple[object, str, Callable[..., Any]]] = []
 
 
 def private(owner: object, path: str) -> Any:
-    """An attribute that its package does not promise. If it is gone, the error says so."""
+    """Read an attribute that its package does not document, with a clear error if it is gone."""
     try:
         return functools.reduce(getattr, path.split("."), owner)
     except AttributeError:
@@ -54,10 +54,10 @@ class Patches:
         self._undo = ExitStack()
 
     def wrap(self, owner: Any, name: str, factory: Callable[[Any], Callable[..., Any]]) -> None:
-        """Replace a function or a method by `factory(original)`, unless this set has.
+        """Replace a function or a method by `factory(original)`, unless this set already has.
 
-        The replacement must call the original when it has nothing to do, since it may outlive
-        `undo`: whoever patches over it will put it back later.
+        The replacement must call the original when it has nothing to do, because it may outlive
+        `undo`: if another library patches over it, that library will put it back later.
         """
         own = vars(owner).get(name, _INHERITED)
         if own is self._replacements.get((owner, name)):
@@ -90,13 +90,13 @@ class Patches:
 _permanent = Patches()
 
 
-def around(owner: object, *names: str) -> Callable[[_Function], _Function]:
+def around(owner: object, *names: str) -> Callable[[_Patch], _Patch]:
     """Declare one of the clock's patches. It is called with the original, then the arguments.
 
     A private class is given as "module:name", so that only opening a clock fails without it.
     """
 
-    def declare(patch: _Function) -> _Function:
+    def declare(patch: _Patch) -> _Patch:
         _declared.extend((owner, name, patch) for name in names)
         return patch
 
@@ -109,15 +109,15 @@ def caller() -> FrameType:
 
 
 def install() -> None:
-    """Make the declared patches for good. They do nothing while no clock is open."""
+    """Apply the declared patches permanently. They do nothing while no clock is open."""
     for owner, name, patch in _declared:
         if isinstance(owner, str):
             module, _, cls = owner.partition(":")
             owner = private(pkgutil.resolve_name(module), cls)
-        wrap_for_good(owner, name, patch)
+        wrap_permanently(owner, name, patch)
 
 
-def wrap_for_good(owner: object, name: str, patch: Callable[..., Any]) -> None:
+def wrap_permanently(owner: object, name: str, patch: Callable[..., Any]) -> None:
     _permanent.wrap(owner, name, functools.partial(_bind, patch))
 
 

@@ -66,7 +66,7 @@ _HOOKS = f"{__name__.partition('.')[0]}._transports.patches"
 
 
 def waits_for_real(frame: FrameType | None) -> bool:
-    """Whether the wait that this frame makes is on behalf of a package that keeps real time."""
+    """Whether this frame waits on behalf of a package that keeps real time."""
     while frame is not None and (module_of(frame) in ("threading", "queue") or _is_a_patch(frame)):
         frame = frame.f_back
     return keeps_real_time(module_of(frame))

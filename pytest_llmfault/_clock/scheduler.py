@@ -43,13 +43,15 @@ LOCK = _RealLock()
 # Differences of readings therefore do not depend on where the clock started.
 GRID = 2**26
 
-# Real work holds a deadline back for as long as it is away, and for at least these real seconds.
+# Real work delays a deadline by as much real time as was left until the deadline, and by at least
+# this many real seconds.
 _MIN_HOLD = 1.0
 
 # A nudge is a microsecond, the least that `time.time` and `datetime.now` can show.
 _NUDGE = 1000
 
-# Time has run away after so many jumps with no request: the lower number if they span a day.
+# Time has run away after `_MAX_JUMPS` jumps with no request, or after `_RUNAWAY_JUMPS` jumps that
+# span more than a day.
 _RUNAWAY_JUMPS, _MAX_JUMPS, _DAY = 100_000, 1_000_000, 86_400 * NS
 
 
@@ -87,7 +89,7 @@ class EventLoop(Protocol):
         """The tasks that await a sleep or the provider, however indirectly."""
 
     def main_task_sleeps(self) -> bool:
-        """Whether the task for which it runs is among the sleepers."""
+        """Whether the task that the loop is being run for is among the sleepers."""
 
     def expects_io(self) -> bool:
         """Whether a socket or a subprocess has yet to answer."""
@@ -126,7 +128,7 @@ class Participant:
 
     @property
     def may_be_background(self) -> bool:
-        """Whether nothing shows that anyone depends on this thread."""
+        """Whether this may be a background thread, since no one is known to depend on it."""
         if self.thread is None or self is self.scheduler.test or self.on_park is not None:
             return False
         return not (self.made_request or self.adopted or vars(self.thread).get("_llmfault_joiners"))
@@ -156,7 +158,7 @@ class Waiter:
         real_acquire(self.gate)
 
     def timeouts(self) -> list[Timeout]:
-        """Those that expire at its deadline. A sleep has none."""
+        """The timeouts that expire at this wait's deadline. A sleep is not a timeout."""
         if self.deadline is None:
             return []
         if self.loop is not None:
@@ -193,6 +195,7 @@ class Scheduler:
         self._wake_lock_waiters = wake_lock_waiters
         self._on_error = on_error
         self._on_jump = on_jump
+        # Simulated time, in nanoseconds since the clock started.
         self.now = 0
         self.elapsed = 0.0  # This is `now` on the grid. Jumps round up, so no wait looks short.
         self.monotonic_base = 0
@@ -214,7 +217,7 @@ class Scheduler:
         self.steps = 0  # changes whenever a participant resumes
         self.idle_reads = 0  # clock readings since anything happened
         self.idle_reads_cpu = 0.0
-        self.idle_yields = 0  # the zero sleeps that followed one of those
+        self.idle_yields = 0  # Zero-length sleeps that followed such a reading.
         self.reads_at_yield = 0
         self.alarm: Alarm | None = None
         self.aborted: str | None = None
@@ -256,7 +259,7 @@ class Scheduler:
         self.dispatch()
 
     def set_aside(self, participant: Participant) -> None:
-        """Go on without a thread that idles where the clock cannot see, until it waits again."""
+        """Go on without a thread that idles in an unknown wait, until its next simulated wait."""
         self.running.remove(participant)
         self.background.add(participant)
         self.dispatch()
@@ -269,13 +272,13 @@ class Scheduler:
             self.running.add(participant)
 
     def background_holding(self, waiter: Waiter) -> list[Participant]:
-        """The threads set aside for which this wait, as a timeout, could yet be meant."""
+        """The threads that were set aside, but that this timeout may be waiting for."""
         if waiter.is_sleep or self.provider_waits:
             return []
         return [participant for participant in self.background if participant.holds_timeouts]
 
     def note_request(self) -> None:
-        """The application is getting somewhere: it is neither spinning nor running away."""
+        """Note progress: the application is not in a busy wait, and time is not running away."""
         self.idle_reads = self.idle_yields = self._idle_jumps = 0
         self._idle_since = self.now
 
@@ -359,7 +362,7 @@ class Scheduler:
         return timers[0][2] if timers else None
 
     def due_with(self, waiter: Waiter) -> list[Waiter]:
-        """The waits that a jump to this one's deadline would end."""
+        """The waits that a jump to this waiter's deadline would end."""
         return [w for at, _, w in self._timers if at == waiter.deadline and not w.woken]
 
     def is_held(self, waiter: Waiter) -> bool:
@@ -371,8 +374,9 @@ class Scheduler:
         loops = [w.loop for w in self.io_waiters if w.loop]
         if not loops:
             return False
-        due = [timeout for each in self.due_with(waiter) for timeout in each.timeouts()]
-        # Sleeps may have used up most of a timeout in no real time, so it counts from its start.
+        due = [timeout for other in self.due_with(waiter) for timeout in other.timeouts()]
+        # Sleeps may have used up most of a timeout in no real time. So the real time that a timeout
+        # allows is counted from when it was set.
         now = real_monotonic()
         early = [timeout for timeout in due if timeout.real_expiry > now]
         channels, is_slow = self._channels(), self.provider_waits > 0
@@ -383,7 +387,8 @@ class Scheduler:
         return bool(early or not self.is_overdue(waiter)) and _have_recent_io(loops, due)
 
     def _channels(self) -> Channels:
-        return Channels(each for w in self.io_waiters if w.loop for each in w.loop.channels())
+        loops = (waiter.loop for waiter in self.io_waiters if waiter.loop)
+        return Channels(channel for loop in loops for channel in loop.channels())
 
     def _keeps_real_pace(self, loops: list[EventLoop], channels: Channels) -> bool:
         """Whether a main task awaits real I/O under a timeout, which sleeps must not use up."""
@@ -431,10 +436,10 @@ class Scheduler:
         self._on_jump(self.now)
 
     def nudge(self) -> None:
-        """Step past an instant at which code waits for the clock to be strictly later.
+        """Move time on by a microsecond, for code that waits until the clock is strictly later.
 
-        A limiter that sleeps to the very end of its window relies on a real sleep running over.
-        Only once in a row, so that a true busy wait is still found.
+        A rate limiter that sleeps to the very end of its window relies on a real sleep lasting a
+        little too long. Time is never nudged twice in a row, so a true busy wait is still found.
         """
         with LOCK:
             instant, timer = self.now + _NUDGE, self.next_timer()
@@ -486,7 +491,8 @@ class Scheduler:
         message = self.report(cause, advise=advise, is_stuck=is_stuck)
         with LOCK:
             for waiter in self.waiters():
-                # A pool's job is no idle worker, and Python would wait for it at exit.
+                # A pool's job that waits on a queue is not an idle worker. It must end too, or
+                # Python would wait for it at exit.
                 is_job = waiter.participant.on_park is not None
                 if waiter.kind is not Kind.WORK or waiter.participant is self.test or is_job:
                     self.wake(waiter, message)
@@ -508,7 +514,7 @@ class Scheduler:
         return tuple(stacks)
 
     def begin_closing(self) -> None:
-        """Stop time for good, and start to unwind what the test leaves behind."""
+        """Stop time permanently, and start to unwind what the test leaves behind."""
         self.closing = True
         for waiter in self.waiters():
             if waiter.loop is not None:

@@ -1,4 +1,4 @@
-"""Stand-ins for `time.sleep`, `time.monotonic` and `time.perf_counter`."""
+"""Replacements for `time.sleep`, `time.monotonic` and `time.perf_counter`."""
 
 import asyncio
 import gc
@@ -64,7 +64,7 @@ def _simulate_sleep(me: Participant, seconds: float) -> None:
     waits.sleep(seconds, Kind.SLEEP)
 
 
-class _Reading(_Shim):
+class _ClockReader(_Shim):
     __slots__ = ("_simulated",)
 
     def __init__(self, name: str, simulated: Callable[[Scheduler], float]) -> None:
@@ -84,7 +84,8 @@ class _Reading(_Shim):
 
 
 def _note_real_reading(module: str) -> None:
-    # A fixture that has just stamped a cache must not find it hours old when its clock opens.
+    # A fixture may have just stored this real reading, as a cache does. The next clock must then
+    # start from real time, and not where the last clock stopped, or the entry would look hours old.
     top_level = module.partition(".")[0]
     if get_ident() == process.reached_on and top_level not in sys.stdlib_module_names:
         process.reached = 0.0
@@ -94,10 +95,10 @@ _SHIMS = {
     shim.__name__: shim
     for shim in (
         _Sleep("sleep"),
-        _Reading("monotonic", Scheduler.monotonic),
-        _Reading("monotonic_ns", lambda s: s.monotonic_base * NS + s.now),
-        _Reading("perf_counter", lambda s: s.perf_counter_base + s.elapsed),
-        _Reading("perf_counter_ns", lambda s: s.perf_counter_base * NS + s.now),
+        _ClockReader("monotonic", Scheduler.monotonic),
+        _ClockReader("monotonic_ns", lambda s: s.monotonic_base * NS + s.now),
+        _ClockReader("perf_counter", lambda s: s.perf_counter_base + s.elapsed),
+        _ClockReader("perf_counter_ns", lambda s: s.perf_counter_base * NS + s.now),
     )
 }
 
@@ -122,14 +123,14 @@ def _is_earlier_shim(function: object) -> bool:
 
 
 def restore() -> None:
-    """Put back any shim that was overwritten with the original, from a copy beyond our reach."""
+    """Put back any shim that was overwritten with an original which `install` did not find."""
     for name, shim in _SHIMS.items():
         if type(vars(time)[name]) is BuiltinFunctionType:
             setattr(time, name, shim)
 
 
 def mocked_sleep() -> str | None:
-    """The reason to refuse a test that has replaced a sleep function, if it has."""
+    """A message that refuses the test if it has mocked a sleep function, and otherwise None."""
     is_time = vars(time)["sleep"] is not _SHIMS["sleep"]
     if not is_time and asyncio.sleep is asyncio.tasks.sleep:
         return None

@@ -79,7 +79,7 @@ def is_from_earlier_clock(thread: Thread) -> bool:
 
 
 def work_is_left() -> bool:
-    """With no clock open: whether one left a thread at work, or work in an executor's queue."""
+    """Whether a closed clock left a thread running, or work in an executor's queue."""
     return bool(waits.leftovers or executors.unfinished)
 
 
@@ -119,7 +119,7 @@ class SimulatedClock(Clock):
         return self._successor.now if self._successor else self._scheduler.now / NS
 
     def hand_over(self) -> RealClock:
-        """Go on in real time from `now`, for good. Waits under way run out in real time."""
+        """Switch permanently to real time, from `now`. Waits under way finish in real time."""
         successor = RealClock(self.now).__enter__()
         with LOCK:
             self._successor = successor
@@ -216,7 +216,8 @@ class SimulatedClock(Clock):
         _install()
         shims.restore()
         if (me := current()) is not None and me.scheduler.ready:
-            waits.sleep(0, Kind.TURN)  # A thread that has yet to start could not be woken later.
+            # Let the threads that have yet to start run first, since they could not be woken later.
+            waits.sleep(0, Kind.TURN)
         self._scheduler.perf_counter_base = math.ceil(real_time.perf_counter())
         self._wall.start()
         with LOCK:

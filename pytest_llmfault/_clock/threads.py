@@ -1,4 +1,4 @@
-"""Threads as participants: starting, joining, and `Condition`, on which the other waits rest."""
+"""Threads as participants: starting, joining, and `Condition`, which the other waits use."""
 
 import asyncio
 import contextlib
@@ -77,10 +77,11 @@ def _adopt_owner(lock: object) -> None:
 
 @around(threading.Thread, "start")
 def _thread_start(original: Any, self: threading.Thread) -> Any:
-    me = waits.current_or_leftover()  # A thread that a leftover starts is a leftover too.
+    me = waits.current_or_leftover()  # A thread that a leftover thread starts is a leftover too.
     if me is None:
         return original(self)
-    # A server would leave at once. Waiting for its turn, it would keep its first client waiting.
+    # A server's thread starts outside the clock. It would leave the simulation at once anyway, and
+    # while it waited for its turn it would keep its first client waiting.
     serves = getattr(vars(self).get("_target"), "__func__", None) is BaseServer.serve_forever
     outside = serves or me.in_real_wait or self.ident is not None or waits_for_real(caller())
     with real_waits(me):
@@ -152,7 +153,7 @@ def _has_finished(thread: threading.Thread, me: Participant) -> bool:
 
 
 def _joiners(thread: Any, me: Participant) -> list[waits.Wakeup] | None:
-    """Who waits for a participating thread to end. None for any other, which is joined for real."""
+    """The wakeups of those who join a participating thread. None if it is joined in real time."""
     attributes: dict[str, list[waits.Wakeup]] = vars(thread)
     other = me.scheduler.participants.get(thread.ident)
     if other is not None and other.thread is thread and other.on_park is None:

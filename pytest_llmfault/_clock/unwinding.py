@@ -1,4 +1,4 @@
-"""Getting rid of code that must stop, without noise."""
+"""Stops the threads and tasks that a test leaves behind, without printing tracebacks."""
 
 import asyncio
 import concurrent.futures.thread
@@ -15,11 +15,11 @@ if sys.version_info >= (3, 13):
     THREAD_END = "_os_thread_handle" if sys.version_info >= (3, 14) else "_handle"
 
 
-class _State(ctypes.c_void_p):
+class _ThreadState(ctypes.c_void_p):
     """The address of a thread's state in the interpreter."""
 
 
-_parked_states: list[_State] = []
+_parked_states: list[_ThreadState] = []
 
 
 def is_abort(error: object) -> bool:
@@ -57,7 +57,7 @@ def silence_loop(loop: asyncio.AbstractEventLoop) -> None:
 
 
 def park_thread() -> NoReturn:
-    """Block for good, but look finished: neither `join` nor the interpreter's exit will wait."""
+    """Block for ever, but look finished, so that neither `join` nor Python's exit will wait."""
     thread: Any = threading.current_thread()
     thread._daemonic = True
     concurrent.futures.thread._threads_queues.pop(thread, None)  # type: ignore[attr-defined]
@@ -68,7 +68,9 @@ def park_thread() -> NoReturn:
     elif thread._tstate_lock is not None:
         thread._tstate_lock.release()
     if sys.version_info >= (3, 15):
-        _parked_states.append(ctypes.PYFUNCTYPE(_State)(("PyThreadState_Get", ctypes.pythonapi))())
+        _parked_states.append(
+            ctypes.PYFUNCTYPE(_ThreadState)(("PyThreadState_Get", ctypes.pythonapi))()
+        )
     forever = threading.Lock()
     while True:
         real_acquire(forever)
@@ -82,8 +84,8 @@ def _join_non_daemons() -> None:
         if thread is not me and not thread.daemon and thread.is_alive()
     ]:
         threads[0].join()
-    # Python 3.15 does not exit while it has the state of a thread that was started as no daemon.
-    # So we drop those of parked threads, as it is about to do for daemons.
+    # Python 3.15 does not exit while the state of a thread that started as a non-daemon exists. So
+    # we delete the states of parked threads, as Python is about to do for daemon threads.
     while _parked_states:
         state = _parked_states.pop()
         ctypes.pythonapi.PyThreadState_Clear(state)

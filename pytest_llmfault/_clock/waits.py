@@ -26,7 +26,7 @@ _NUDGE_YIELDS = 2000
 
 
 class Wakeup:
-    """A one-time wake-up for the thread that made it, whichever clock that is under by then."""
+    """A one-time wake-up for the thread that made it, even if its clock has changed meanwhile."""
 
     __slots__ = ("_ident", "_is_waiting", "_left", "_real", "_turn", "fired", "waiter")
 
@@ -129,7 +129,7 @@ def _is_active(ident: int) -> bool:
 
 
 def adopt_woken(ident: int) -> bool:
-    """Let a thread that a participant wakes take part. Returns whether it is new. Needs `LOCK`."""
+    """Adopt a thread that a participant wakes. Returns whether it is new. Needs `LOCK`."""
     return _is_active(get_ident()) and _adopt(ident)
 
 
@@ -160,7 +160,7 @@ def sleep(seconds: float, kind: Kind) -> None:
 def unwind(error: Aborted | None = None) -> NoReturn:
     """Raise `Aborted`, or park a thread that keeps swallowing it."""
     me = current_or_leftover()
-    # A loop's thread is unwound once for each of its tasks.
+    # An event loop's thread is not counted, since it is rightly unwound once for each of its tasks.
     if me is not None and me is not me.scheduler.test and not asyncio._get_running_loop():
         me.aborts += 1
         if me.aborts > _MAX_ABORTS:
@@ -186,7 +186,7 @@ def refuse_leftover() -> None:
 
 
 def park() -> NoReturn:
-    """Take the calling thread out of every clock, and block it for good."""
+    """Take the calling thread out of every clock, and block it permanently."""
     me = current_or_leftover()
     if me is not None and me.on_park is not None:
         me.on_park()
@@ -195,7 +195,7 @@ def park() -> NoReturn:
 
 
 def end_thread(thread: threading.Thread) -> None:
-    """Wake those who join the calling thread, and go on without it."""
+    """Wake the threads that are joining the calling thread, and take it out of every clock."""
     with LOCK:
         for wakeup in vars(thread).pop("_llmfault_joiners", ()):
             wakeup.release()
@@ -205,7 +205,7 @@ def end_thread(thread: threading.Thread) -> None:
 
 
 def take_turn(me: Participant, turn: Waiter) -> None:
-    """Give a participant that was announced earlier the calling thread, and wait for its turn."""
+    """Bind a participant that was created earlier to the calling thread, and wait for its turn."""
     scheduler = me.scheduler
     with LOCK:
         if scheduler.closed:
@@ -229,7 +229,7 @@ def note_yield(scheduler: Scheduler, *, may_spin: bool = True) -> None:
 
 
 def note_idle_read(scheduler: Scheduler) -> None:
-    """Count a look at a clock that has not moved, and end a loop that does nothing else."""
+    """Count a reading of a clock that has not moved, and abort a loop that does nothing else."""
     reads = scheduler.idle_reads = scheduler.idle_reads + 1
     if reads < _SPIN_READS or reads % 1000:  # Reading the CPU time is too slow to do each time.
         return

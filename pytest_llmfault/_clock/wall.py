@@ -1,4 +1,4 @@
-"""Wall time: `time.time`, `datetime.now` and their kin, moved through time-machine or freezegun."""
+"""Wall time, such as `time.time` and `datetime.now`, moved through time-machine or freezegun."""
 
 import functools
 import sys
@@ -29,7 +29,7 @@ def _travellers() -> list[Any]:
 
 
 class WallTime:
-    """Follows one simulated clock. A freezer of the test's own is moved instead of replaced."""
+    """Follows one simulated clock. If the test has frozen time itself, its freezer is moved."""
 
     def __init__(self) -> None:
         self._travel: time_machine.travel | None = None
@@ -61,7 +61,9 @@ class WallTime:
         if self._travel is None:
             return
         stack = _travellers()
-        if self._traveller in stack:  # `stop` ends the last one, which may be the test's own
+        # `stop` ends the last travel on the stack, which may be the test's. So move ours to the
+        # end.
+        if self._traveller in stack:
             stack.remove(self._traveller)
             stack.append(self._traveller)
         self._travel.stop()

@@ -1,7 +1,7 @@
-"""A real thread that looks after participants which block where the clock cannot see.
+"""A real thread that keeps time moving when participants block in waits that are not simulated.
 
-It counts its patience in its own naps and in CPU time, never by the wall: on a loaded machine
-it slows down with the threads that it watches.
+It measures its limits by adding up its own naps, and in CPU time, but never by the wall clock. So
+on a loaded machine it slows down with the threads that it watches.
 """
 
 import _thread
@@ -25,24 +25,27 @@ _LINGER = 0.2  # The watchdog ends when no clock has been open for this long.
 # The limits below are in seconds.
 # A thread that has not moved for this long is blocked, even if others keep the CPU busy.
 _SETTLED = 0.05
-# A participant that is blocked, or computes, keeps its turn for this long. After that the order of
-# threads depends on real time, so there is no point in being as patient again under that clock.
+# A participant that is blocked, or computes, keeps its turn for this long. Once a participant has
+# lost its turn, the order of threads depends on real time anyway, so shorter limits apply for the
+# rest of that clock.
 TURN = 3.0
-# This is the wait for an adopted thread to go back to its own business, for the standard library's
-# handshakes, and for a blocked thread before a sleep ends beside it.
+# How long to wait for an adopted thread to return to its own work, for the standard library's
+# handshakes between threads, and for a blocked thread before another thread's sleep may end.
 _BRIEF = 1.0
-# A daemon thread that has been blocked for so long holds back no sleep, and then no timeout.
+# A daemon thread that has been blocked for this long no longer delays sleeps, or timeouts.
 IDLE_FOR_SLEEPS, IDLE_FOR_TIMEOUTS = 1.0, 4.0
-# Standing still is an error after this long: in one call, in a series of calls, and computing.
+# Time may stand still for this long before that is an error: while a thread is blocked in one call,
+# while it makes a series of blocking calls, and while it computes.
 STALL_BLOCKED, STALL_POLLING, STALL_COMPUTING = 5.0, 7.0, 10.0
 
 # The share of a CPU above which the process counts as being at work.
 _BUSY = 0.1
 
-_Stacks = dict[Participant, FrameType | None]
+_TopFrames = dict[Participant, FrameType | None]
 
 _alive = _thread.allocate_lock()
-# How long daemon threads have been seen to idle, by stack. The next test need not find out again.
+# How long daemon threads have been seen to idle, by stack, so that later tests need not wait to
+# find that out again.
 _idled: dict[object, float] = {}
 
 
@@ -61,7 +64,7 @@ def forget() -> None:
 
 def _run() -> None:
     inspection.ignore_this_thread()
-    observation = None
+    monitor = None
     unneeded = 0.0
     nap = _SHORTEST_NAP
     try:
@@ -74,11 +77,11 @@ def _run() -> None:
                     return _alive.release()
             acted = False
             if scheduler is None:
-                observation = None
-            elif observation is None or observation.scheduler is not scheduler:
-                observation = _Observation(scheduler)
+                monitor = None
+            elif monitor is None or monitor.scheduler is not scheduler:
+                monitor = _Monitor(scheduler)
             else:
-                acted = observation.look(nap)
+                acted = monitor.look(nap)
             nap = _SHORTEST_NAP if acted else min(nap * _NAP_GROWTH, _LONGEST_NAP)
     except BaseException:
         _alive.release()
@@ -89,8 +92,8 @@ def _cpu_of_others() -> float:
     return float(real_time.process_time() - real_time.thread_time())
 
 
-class _Observation:
-    """What a clock's participants have done since one of them last resumed."""
+class _Monitor:
+    """Tracks what a clock's participants have done since one last resumed, and acts on it."""
 
     def __init__(self, scheduler: Scheduler) -> None:
         self.scheduler = scheduler
@@ -135,7 +138,7 @@ class _Observation:
                 self._act(stacks, background, is_dormant)
             return scheduler.steps != self._steps or (scheduler.contended and not self._still)
 
-    def _sample(self, stacks: _Stacks, activity: dict[Participant, object], nap: float) -> float:
+    def _sample(self, stacks: _TopFrames, activity: dict[Participant, object], nap: float) -> float:
         """Update the durations. Returns how much of the nap the process spent at rest."""
         positions: dict[Participant, object] = {
             p: (f and (id(f), f.f_lasti), activity.get(p)) for p, f in stacks.items()
@@ -157,7 +160,7 @@ class _Observation:
         self._cpu = cpu
         return rested
 
-    def _note_blocked(self, stacks: _Stacks, rested: float) -> None:
+    def _note_blocked(self, stacks: _TopFrames, rested: float) -> None:
         for participant, frame in stacks.items():
             participant.idle_for += rested
             if frame is None or not rested or not participant.may_be_background:
@@ -172,7 +175,7 @@ class _Observation:
                     _idled[stack] = participant.idle_for
                 participant.holds_timeouts = participant.idle_for < IDLE_FOR_TIMEOUTS
 
-    def _release(self, stacks: _Stacks) -> bool:
+    def _release(self, stacks: _TopFrames) -> bool:
         """Stop waiting for a running participant that will not come back, if there is one."""
         scheduler = self.scheduler
         if forks.made_request(scheduler):
@@ -190,14 +193,15 @@ class _Observation:
                 return True
         return False
 
-    def _act(self, stacks: _Stacks, background: _Stacks, is_dormant: bool) -> None:
+    def _act(self, stacks: _TopFrames, background: _TopFrames, is_dormant: bool) -> None:
         scheduler = self.scheduler
         # A thread is blocked only if it has stayed in one place for more than two samples.
         settled = self._quiet > _SHORTEST_NAP * 2 or self._still > _SETTLED
         if settled:
             scheduler.contended = False
         busy = {p: f for p, f in stacks.items() if not (settled and _is_on_lock(p, f))}
-        if is_dormant:  # They wait for locks that we cannot see, such as an extension module's.
+        # The threads wait for locks that we cannot see, such as an extension module's.
+        if is_dormant:
             busy = {}
         if self._should_give_way(busy) and scheduler.resume_next():
             scheduler.overtaken = scheduler.overtaken or bool(busy)
@@ -219,8 +223,8 @@ class _Observation:
     def _computed(self) -> float:
         return self._cpu - self._cpu_at_start
 
-    def _should_give_way(self, busy: _Stacks) -> bool:
-        """Whether to run another participant beside these, which may be waiting for it."""
+    def _should_give_way(self, busy: _TopFrames) -> bool:
+        """Whether to resume another participant too, since the busy ones may be waiting for it."""
         if not busy:
             return True
         is_handshake = any(f is None or p.in_real_wait for p, f in busy.items())
@@ -232,7 +236,7 @@ class _Observation:
             return True
         return self._computed > computing and not _any(inspection.imports, busy)
 
-    def _judge_running(self, busy: _Stacks, timer: Waiter) -> None:
+    def _judge_running(self, busy: _TopFrames, timer: Waiter) -> None:
         """Some participants are at work, or blocked on something real, and others wait for time."""
         scheduler = self.scheduler
         if scheduler.closing or _any(inspection.is_debugged, busy):
@@ -256,7 +260,7 @@ class _Observation:
         elif self._computed > STALL_COMPUTING and not _any(inspection.imports, busy):
             self._stall(busy, "keeps the CPU busy in {}, which may be a busy wait")
 
-    def _timeouts_over(self, busy: _Stacks) -> list[Timeout]:
+    def _timeouts_over(self, busy: _TopFrames) -> list[Timeout]:
         """The timeouts under which the test may be waiting for these threads' slow calls."""
         scheduler = self.scheduler
         test = scheduler.test.waiter
@@ -265,14 +269,19 @@ class _Observation:
         if test.loop.main_task_sleeps() if test.loop else test.is_sleep:
             return []
         loops = [waiter.loop for waiter in scheduler.waiters() if waiter.loop]
-        return test.timeouts() + [each for loop in loops for each in loop.timeouts(math.inf)]
+        return test.timeouts() + [timeout for loop in loops for timeout in loop.timeouts(math.inf)]
 
-    def _is_stalled(self, busy: _Stacks, is_awaited: bool) -> bool:
-        """A series of real calls may be real work, so it may go on while only heartbeats wait."""
+    def _is_stalled(self, busy: _TopFrames, is_awaited: bool) -> bool:
+        """Whether the busy threads have kept time standing still for too long.
+
+        A series of blocking calls may be real work. So it may go on if nothing important is waiting
+        for time to pass, but only something like a heartbeat.
+        """
         if min(self._still, self._resting) > STALL_BLOCKED:
             return True
         scheduler = self.scheduler
-        # These totals run on through a thread's sleeps, which restart the observation.
+        # `idle_for` keeps counting through other threads' sleeps, which reset this object's
+        # durations.
         if all(p.idle_for > STALL_POLLING and p is not scheduler.test for p in busy) and (
             is_awaited or scheduler.background >= busy.keys()
         ):
@@ -282,11 +291,12 @@ class _Observation:
         longest = max(self._resting, min(p.blocked_for for p in busy))
         return longest > STALL_POLLING and (matters or self._still > _BRIEF)
 
-    def _may_outlast(self, busy: _Stacks, timer: Waiter) -> bool:
-        """Whether a sleep would have ended by now in real time, while others are blocked.
+    def _may_outlast(self, busy: _TopFrames, timer: Waiter) -> bool:
+        """Whether to end a sleep that is over in real time too, although other threads are blocked.
 
-        They may be waiting for the sleeper, as for a database's lock that it holds. Those that
-        stay blocked for all that are a stall.
+        Those threads may be waiting for the sleeper, for example for a database lock that it holds.
+        If they stay blocked in the same place although sleeps have ended, that is reported as a
+        stall.
         """
         if not timer.is_sleep or self._resting < _BRIEF or not self.scheduler.is_overdue(timer):
             return False
@@ -300,7 +310,7 @@ class _Observation:
         self._resting = 0.0
         return all(participant.blocked_for < STALL_BLOCKED for participant in busy)
 
-    def _stall(self, culprits: _Stacks, problem: str) -> None:
+    def _stall(self, culprits: _TopFrames, problem: str) -> None:
         problems = [
             f"thread {p.thread.name!r} {problem.format(inspection.describe(frame))}"
             if frame is not None and p.thread is not None
@@ -314,8 +324,8 @@ class _Observation:
             )
         )
 
-    def _judge_untimed(self, busy: _Stacks, background: _Stacks, is_dormant: bool) -> None:
-        """No participant has a deadline."""
+    def _judge_untimed(self, busy: _TopFrames, background: _TopFrames, is_dormant: bool) -> None:
+        """Look for a deadlock, given that no participant has a deadline."""
         scheduler = self.scheduler
         if scheduler.real_work or scheduler.expects_io():
             self._resting = 0.0
@@ -353,7 +363,7 @@ class _Observation:
         )
 
     def _stop(self, message: str) -> None:
-        """Get the participants that no wait of ours can unwind out of the test's way."""
+        """Interrupt the participants that are in no simulated wait, and go on without them."""
         scheduler = self.scheduler
         for participant in self._positions.keys() & scheduler.running:
             ident = participant.ident
@@ -370,7 +380,7 @@ class _Observation:
         self._still = self._quiet = self._resting = 0.0
 
 
-def _any(test: Callable[[FrameType], bool], stacks: _Stacks) -> bool:
+def _any(test: Callable[[FrameType], bool], stacks: _TopFrames) -> bool:
     return any(frame is not None and test(frame) for frame in stacks.values())
 
 
