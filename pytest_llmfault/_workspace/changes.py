@@ -1,4 +1,4 @@
-"""Hears of each change to a file before it is made, from Python's audit hooks."""
+"""Reports each change to a file before it is made, using Python's audit events."""
 
 import functools
 import os
@@ -31,16 +31,16 @@ class Change(Enum):
 
 class Watcher(Protocol):
     def before(self, path: str, change: Change) -> None:
-        """`path` is absolute, and none of its folders is a link. To raise stops the change."""
+        """`path` is absolute, and none of its folders is a link. Raising stops the change."""
 
     def connected(self, connection: Any) -> None: ...
 
 
-class _State(threading.local):
+class _ThreadFlags(threading.local):
     is_paused = False
 
 
-_state = _State()
+_this_thread = _ThreadFlags()
 _watchers: list[Watcher] = []
 _patches = Patches()
 
@@ -64,12 +64,12 @@ def stop_watching() -> None:
 
 @contextmanager
 def unwatched() -> Iterator[None]:
-    """Hides this thread's changes, which are our own."""
-    was_paused, _state.is_paused = _state.is_paused, True
+    """Do not report this thread's changes inside the block, because we make them ourselves."""
+    was_paused, _this_thread.is_paused = _this_thread.is_paused, True
     try:
         yield
     finally:
-        _state.is_paused = was_paused
+        _this_thread.is_paused = was_paused
 
 
 @functools.cache
@@ -81,11 +81,12 @@ def _install_hook() -> None:
 
 
 def _announce(read: Callable[..., "_Changes"], /, *args: Any, **kwargs: Any) -> None:
-    if _watchers and not _state.is_paused:
+    if _watchers and not _this_thread.is_paused:
         watcher = _watchers[0]
         with unwatched():
             found: list[tuple[str, Change]] = []
-            # The call itself will refuse bad arguments. Any other error must stop it.
+            # Bad arguments are ignored, since the operation itself will refuse them. Any other
+            # error must stop the operation.
             with suppress(TypeError, ValueError, FileNotFoundError):
                 found += read(*args, **kwargs)
             for path, change in found:
@@ -150,14 +151,14 @@ def _named(path: Any, folder: int | None = None) -> _Changes:
     yield _entry(path, folder), Change.ENTRY
 
 
-def _described(path: Any, folder: int | None = None) -> _Changes:
-    """The event does not say whether a link is followed."""
+def _attributes_changed(path: Any, folder: int | None = None) -> _Changes:
+    """Reports both a link and its target, since the event does not say which of them changes."""
     yield _entry(path, folder), Change.ENTRY
     yield _target(path, folder), Change.ENTRY
 
 
 def _renamed(source: Any, target: Any, source_folder: int, target_folder: int) -> _Changes:
-    """All that lies in a folder moves with it."""
+    """Reports the old and new name of the path, and of everything inside it if it is a folder."""
     pending = [(_entry(source, source_folder), _entry(target, target_folder))]
     while pending:
         old, new = pending.pop()
@@ -169,8 +170,8 @@ def _renamed(source: Any, target: Any, source_folder: int, target_folder: int) -
 
 
 def _linked(source: Any, target: Any, source_folder: int, target_folder: int) -> _Changes:
-    """The source can then be changed under its new name."""
-    yield from _described(source, source_folder)
+    """Reports the source too, since it can then be changed through its new name."""
+    yield from _attributes_changed(source, source_folder)
     yield from _named(target, target_folder)
 
 
@@ -195,9 +196,9 @@ def _connected(connection: Any) -> _Changes:
 
 _EVENTS: dict[str, Callable[..., _Changes]] = {
     "open": _opened,
-    "os.chflags": lambda path, flags: _described(path),
-    "os.chmod": lambda path, mode, folder: _described(path, folder),
-    "os.chown": lambda path, user, group, folder: _described(path, folder),
+    "os.chflags": lambda path, flags: _attributes_changed(path),
+    "os.chmod": lambda path, mode, folder: _attributes_changed(path, folder),
+    "os.chown": lambda path, user, group, folder: _attributes_changed(path, folder),
     "os.link": _linked,
     "os.mkdir": lambda path, mode, folder: _named(path, folder),
     "os.remove": _named,
@@ -205,7 +206,7 @@ _EVENTS: dict[str, Callable[..., _Changes]] = {
     "os.rmdir": _named,
     "os.symlink": lambda source, target, folder: _named(target, folder),
     "os.truncate": lambda path, length: _written(path),
-    "os.utime": lambda path, times, ns, folder: _described(path, folder),
+    "os.utime": lambda path, times, ns, folder: _attributes_changed(path, folder),
     "_winapi.CopyFile2": lambda source, target, flags: _written(target),
     "socket.bind": _bound,
     "sqlite3.connect": _connecting,

@@ -1,7 +1,7 @@
 """Copies SQLite databases that are in use, through SQLite and so under its locks.
 
-To write such a file directly would corrupt it for its connections, and even to read it would drop
-this process's locks on it.
+Writing such a file directly would corrupt it for its connections. Even reading it would drop this
+process's locks on it, because closing any descriptor of a file releases its POSIX locks.
 """
 
 import os
@@ -64,7 +64,10 @@ def roll_back(connection: Any) -> None:
 
 
 def close(connection: Any) -> None:
-    """Unlike its own `close`, this works from any thread: a new `__init__` closes the old file."""
+    """Closes a connection from any thread, which `close` refuses to do.
+
+    Calling `__init__` again closes the old file, and ties the connection to the calling thread.
+    """
     import sqlite3
 
     sqlite3.Connection.__init__(connection, ":memory:")

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 Inode = tuple[int, int]  # a device, and a file's number on it
 _LONGEST_PATH = 1024
-ours: set[int] = set()  # These are open for the undo log's own purposes.
+ours: set[int] = set()  # Descriptors that the undo log itself holds open.
 
 
 def inode_of(path: str | int) -> Inode | None:
@@ -29,7 +29,7 @@ def path_of(descriptor: int) -> str:
 
 
 def open_for_writing() -> dict[int, Inode]:
-    """The regular files that still have a name, apart from the standard streams."""
+    """The regular files open for writing, except deleted files and the standard streams."""
     if sys.platform == "win32":
         return {}  # Windows itself refuses to remove a file that is open.
     import fcntl
@@ -45,7 +45,10 @@ def open_for_writing() -> dict[int, Inode]:
 
 
 def disconnect(descriptors: Iterable[int]) -> None:
-    """Sends later writes nowhere. To close the descriptors would let other files take them over."""
+    """Sends later writes to the null device.
+
+    The descriptors are not closed, because their numbers would be reused for other files.
+    """
     nowhere = os.open(os.devnull, os.O_WRONLY)
     for descriptor in descriptors:
         os.dup2(nowhere, descriptor, inheritable=False)

@@ -1,4 +1,4 @@
-"""A shell that waits for this process to end, and then restores what a kill left changed."""
+"""A shell that waits for this process to end, and restores the files if it was killed."""
 
 import os
 import sys
@@ -16,7 +16,10 @@ _PACKAGE_FOLDER = str(Path(__file__).parents[2])
 
 
 def start_guardian(store: str, run: str) -> int | None:
-    """Returns a descriptor, whose closing wakes it. With no guardian, the next run restores."""
+    """Starts the guardian, and returns a descriptor whose closing wakes it.
+
+    If the guardian cannot be started, the next run restores the files instead.
+    """
     if not hasattr(os, "posix_spawn"):
         return None
     reading, writing = os.pipe()
@@ -29,7 +32,7 @@ def start_guardian(store: str, run: str) -> int | None:
                 (os.POSIX_SPAWN_DUP2, reading, 0),
                 (os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_WRONLY, 0),
             ],
-            setpgroup=0,  # A kill of our whole process group must miss it.
+            setpgroup=0,  # The guardian must survive a kill of our whole process group.
         )
         os.waitpid(pid, 0)
     os.close(reading)

@@ -1,4 +1,7 @@
-"""The files that are open when a workspace begins or ends. None is restored beneath its handle."""
+"""The files that are open when a workspace begins or ends.
+
+A file is never restored while a handle could still write stale data to it.
+"""
 
 import gc
 import io
@@ -18,22 +21,23 @@ from pytest_llmfault._workspace.descriptors import (
     path_of,
     unpark,
 )
-from pytest_llmfault._workspace.strangers import Strangers
+from pytest_llmfault._workspace.other_writers import OtherWriters
 
 
 class _Searches:
-    """A search of the heap takes a tenth of a second or more, so what it finds is kept."""
+    """Caches searches of the heap for open handles, which take a tenth of a second or more."""
 
     def __init__(self) -> None:
-        self.abandoning: set[Hashable] = set()  # call paths whose handles end with their scenario
-        self.lasting = holders.Found()
-        self._held = holders.Found()
+        # The call paths whose handles are known not to outlive their scenario.
+        self.abandoning: set[Hashable] = set()
+        self.lasting = holders.SearchResult()
+        self._held = holders.SearchResult()
         self._descriptors: dict[int, Inode] = {}
 
     def held_among(self, descriptors: dict[int, Inode]) -> Sequence[Any]:
-        """The handles of the application's modules."""
+        """The handles that the application's modules hold. A new descriptor may need a search."""
         if new := dict(descriptors.items() - self._descriptors.items()):
-            reopened = [each for each in self._held.current_files() if _descriptor_of(each) in new]
+            reopened = [file for file in self._held.current_files() if _descriptor_of(file) in new]
             if new.keys() == set(map(_descriptor_of, reopened)):
                 handles = [*filter(_is_open, self._held.handles), *reopened]
                 self._held = self._held._replace(handles=handles)
@@ -64,35 +68,38 @@ def flush(files: Iterable[Any]) -> None:
 
 
 def every_file_object() -> list[Any]:
-    return [each for each in gc.get_objects() if issubclass(type(each), holders.FILE_TYPES)]
+    return [obj for obj in gc.get_objects() if issubclass(type(obj), holders.FILE_TYPES)]
 
 
 class HeldHandles:
-    """What the application's modules opened earlier, as on import. No event tells of their writes.
+    """Handles that the application's modules opened before the workspace, as on import.
 
-    Their files are saved at the start, and rewound at the end together with the handles.
+    Their writes raise no audit event. So their files are saved at the start, and at the end the
+    files are restored and the handles are rewound.
     """
 
-    def __init__(self, descriptors: dict[int, Inode], strangers: Strangers) -> None:
+    def __init__(self, descriptors: dict[int, Inode], other_writers: OtherWriters) -> None:
         handles = _searches.held_among(descriptors) if descriptors else ()
-        self._files = [each for each in handles if _descriptor_of(each) in descriptors]
-        connections = (each for each in handles if not isinstance(each, io.IOBase))
+        self._files = [handle for handle in handles if _descriptor_of(handle) in descriptors]
+        connections = (handle for handle in handles if not isinstance(handle, io.IOBase))
         self._connections = {
-            each: path
-            for each in connections
-            if (path := databases.file_of(each)) and not each.in_transaction
+            connection: path
+            for connection in connections
+            if (path := databases.file_of(connection)) and not connection.in_transaction
         }
         flush(self._files)
         self._offsets = [os.lseek(file.fileno(), 0, os.SEEK_CUR) for file in self._files]
         paths = {file.fileno(): path_of(file.fileno()) for file in self._files}
         # Another program has these open too, as a server has its log, so our writes go nowhere.
-        shared = [descriptor for descriptor, path in paths.items() if path in strangers.open_files]
+        shared = [
+            descriptor for descriptor, path in paths.items() if path in other_writers.open_files
+        ]
         self._parked = {descriptor: park(descriptor) for descriptor in shared}
         self.file_paths = {path for descriptor, path in paths.items() if descriptor not in shared}
         self.database_paths = set(self._connections.values())
 
     def settle(self) -> None:
-        """Leaves nothing that would be written after the files have been restored."""
+        """Flushes files and rolls back transactions, so nothing is written after the restore."""
         flush(self._files)
         for connection in self._connections:
             databases.roll_back(connection)
@@ -107,15 +114,15 @@ class HeldHandles:
 
 
 class NewHandles:
-    """What is opened inside a workspace, and may still be open at its end.
+    """Handles that are opened inside a workspace, and may still be open at its end.
 
-    If the application can still reach such a handle, its file must wait. If only a traceback or
-    the garbage holds it, as after `with sqlite3.connect(...)`, it is closed.
+    If the application can still reach a handle, restoring its file is postponed. If only a
+    traceback or garbage holds the handle, as after `with sqlite3.connect(...)`, it is closed.
     """
 
     def __init__(self, roots: Callable[[], Iterable[object]]) -> None:
         self._roots = roots
-        self._files: dict[str, set[Hashable]] = {}  # the call paths that opened each
+        self._files: dict[str, set[Hashable]] = {}  # For each path, the call paths that opened it.
         self._connections: dict[Any, Hashable] = {}
 
     def note_file(self, path: str) -> None:
@@ -125,15 +132,15 @@ class NewHandles:
         self._connections[connection] = call_path()
 
     def close_abandoned(self, older: dict[int, Inode]) -> None:
-        """`older` are the descriptors that were open at the start."""
+        """Closes the handles that nobody can reach. `older` has those open at the start."""
         if not (self._files or self._connections):
             return
         opened = dict(open_for_writing().items() - older.items())
-        by_inode = {inode_of(path): ways for path, ways in self._files.items()}
+        by_inode = {inode_of(path): call_paths for path, call_paths in self._files.items()}
         files = {fd: by_inode[inode] for fd, inode in opened.items() if inode in by_inode}
-        connections = {c: way for c, way in self._connections.items() if databases.is_open(c)}
+        connections = {c: opener for c, opener in self._connections.items() if databases.is_open(c)}
         self._files, self._connections = {}, {}
-        if not opened:  # Any connections are to memory.
+        if not opened:  # No new file is open, so any connections are to in-memory databases.
             return
         lasting: Collection[Any] = ()
         if set(connections.values()).union(*files.values()) - _searches.abandoning:
@@ -141,11 +148,15 @@ class NewHandles:
             if connections or files.keys() - set(map(_descriptor_of, lasting)):
                 _searches.lasting = holders.held_by_anyone(self._roots())
                 lasting = _searches.lasting.handles
-            flush(each for each in lasting if _descriptor_of(each) in files)
+            flush(handle for handle in lasting if _descriptor_of(handle) in files)
         lasting_descriptors = set(map(_descriptor_of, lasting))
-        lasting_ways = {way for each, way in connections.items() if each in lasting}
-        lasting_ways.update(*(files[fd] for fd in files if fd in lasting_descriptors))
-        _searches.abandoning.update(set(connections.values()).union(*files.values()) - lasting_ways)
+        lasting_call_paths = {
+            opener for connection, opener in connections.items() if connection in lasting
+        }
+        lasting_call_paths.update(*(files[fd] for fd in files if fd in lasting_descriptors))
+        _searches.abandoning.update(
+            set(connections.values()).union(*files.values()) - lasting_call_paths
+        )
         disconnect(files.keys() - lasting_descriptors)
         for connection in connections:
             if connection not in lasting:

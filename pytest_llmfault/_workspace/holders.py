@@ -15,21 +15,21 @@ _identity = object.__hash__  # Unlike `id`, it raises no audit event, and so is 
 _TEST_TOOLS = (PACKAGE, "_pytest", "pytest", "pluggy", "xdist", "hypothesis", "coverage")
 
 
-class Found(NamedTuple):
+class SearchResult(NamedTuple):
     handles: Sequence[Any] = ()
     owners: Sequence[object] = ()  # the objects that refer to them, as a log's handler does
 
     def current_files(self) -> list[Any]:
-        """What the same owners hold by now. That is far quicker to find than a search is."""
-        return [each for each in gc.get_referents(*self.owners) if type(each) in FILE_TYPES]
+        """The files that the same owners hold now. This is far quicker than a new search."""
+        return [held for held in gc.get_referents(*self.owners) if type(held) in FILE_TYPES]
 
 
-def held_by_anyone(roots: Iterable[object]) -> Found:
-    """The handles that a module or one of `roots` holds, unless only through our histories."""
+def held_by_anyone(roots: Iterable[object]) -> SearchResult:
+    """The handles that a module or one of `roots` holds, except through our own objects."""
     return _search([sys.modules, *roots], avoided_packages=[PACKAGE])
 
 
-def held_by_the_application() -> Found:
+def held_by_the_application() -> SearchResult:
     """The handles that a module holds, apart from the tests' modules and the test tools."""
     modules = [module for module in list(sys.modules.values()) if type(module) is ModuleType]
     # It is not enough to avoid a module, since each of its functions leads to its globals.
@@ -50,8 +50,11 @@ def _package_of(cls: type) -> str:
 
 def _search(
     roots: list[Any], avoided_packages: Sequence[str], avoided: Iterable[object] = ()
-) -> Found:
-    """A traceback is always avoided: it keeps an application alive that nobody can call."""
+) -> SearchResult:
+    """Finds the handles that can be reached from `roots`, by a breadth-first search.
+
+    Frames and tracebacks are never followed: they keep alive an application that nobody can call.
+    """
     sqlite = sys.modules.get("sqlite3")
     wanted = (*FILE_TYPES, sqlite.Connection) if sqlite else FILE_TYPES
     handles, owners, seen = list[Any](), list[object](), set(map(_identity, avoided))
@@ -63,8 +66,8 @@ def _search(
         fresh = [unique[key] for key in unique.keys() - seen]
         seen.update(unique)
         by_type = defaultdict[int, list[object]](list)
-        for each in fresh:
-            by_type[_identity(type(each))].append(each)
+        for obj in fresh:
+            by_type[_identity(type(obj))].append(obj)
         found, onward = list[object](), list[object]()
         for group in by_type.values():
             cls = type(group[0])
@@ -75,11 +78,14 @@ def _search(
         handles += found
         owners += _owners_among(parents, set(map(_identity, found)))
         parents, children = onward, gc.get_referents(*onward)
-    return Found(handles, owners)
+    return SearchResult(handles, owners)
 
 
 def _owners_among(parents: list[object], handles: set[int]) -> list[object]:
-    """Halves the candidates, since few of them are owners and they are quick to ask together."""
+    """The parents that refer to one of the handles.
+
+    This bisects, because few parents are owners, and one `get_referents` call checks many at once.
+    """
     if not handles or handles.isdisjoint(map(_identity, gc.get_referents(*parents))):
         return []
     if (half := len(parents) // 2) == 0:

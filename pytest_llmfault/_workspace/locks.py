@@ -1,4 +1,4 @@
-"""Locks between processes, which end with the process that holds them."""
+"""Locks between processes, which are released when the process that holds them ends."""
 
 import os
 import sys
@@ -13,11 +13,11 @@ def lock(path: str, *, wait: bool) -> int | None:
             os.makedirs(os.path.dirname(path), mode=0o700, exist_ok=True)
             descriptor = os.open(path, os.O_CREAT | os.O_RDWR, 0o600)
         except FileNotFoundError:
-            continue  # Its last holder has just removed the folder.
+            continue  # The lock's previous holder has just removed the folder.
         is_ours = False
         try:
             _take(descriptor, wait)
-            # Its last holder may have removed the file while we waited.
+            # The lock's previous holder may have removed the file while we waited.
             is_ours = inode_of(descriptor) == inode_of(path)
         except (BlockingIOError, PermissionError):
             return None

@@ -1,4 +1,4 @@
-"""What stood at a path before a change, and how to put it back."""
+"""What was at a path before a change, and how to put it back."""
 
 import errno
 import filecmp
@@ -12,12 +12,13 @@ from pytest_llmfault._workspace import databases
 
 _NOTHING_THERE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG)
 _LARGE = 1 << 20
-# File systems keep times more coarsely than we run, and FAT to two seconds.
+# A file this new may be written again with no change to its modification time, because file systems
+# round times: FAT to two seconds.
 _SETTLED_NS = 2 * 10**9
 
 
 @dataclass(frozen=True)
-class Original:
+class OriginalPath:
     """A path's type and attributes. A file's content is kept apart, in `Copies`."""
 
     path: str
@@ -26,7 +27,7 @@ class Original:
     times: tuple[int, int] = (0, 0)  # of the last access and the last modification, in ns
     inode: tuple[int, int] = (0, 0)
     link_target: str = ""
-    copies: str = ""  # the name that its `Copies` have
+    copies: str = ""  # The name of the file's `Copies`.
     # For a large file: sizes and times that will show a change, with no need to read it.
     version: str = ""
     is_database: bool = False  # It was in use, so SQLite made the copy, and must write it back.
@@ -35,7 +36,11 @@ class Original:
 
 @dataclass(frozen=True)
 class Copies:
-    """Where a file is kept. The hard link keeps its identity: its other names and its handles."""
+    """Where a file's original is kept.
+
+    `content` is a copy of its bytes. `hard_link` keeps its inode, so that its other names and its
+    open handles still refer to it after a restore.
+    """
 
     content: str
     hard_link: str
@@ -46,9 +51,10 @@ class Copies:
 
 
 def status_of(path: str) -> os.stat_result | None:
-    """None if nothing is there, or if one of its folders has become a link to somewhere else.
+    """The `lstat` of a path. None if it is absent, or if one of its folders is now a link.
 
-    A path that may not be looked at raises: to take it for absent would have it removed later.
+    A path that we have no permission to look at raises an error. If it were taken to be absent, it
+    would be removed later.
     """
     parent = os.path.dirname(path)
     try:
@@ -60,7 +66,11 @@ def status_of(path: str) -> os.stat_result | None:
 
 
 def version_of(path: str, now_ns: int | None = None) -> str:
-    """Empty for a file that is quick to compare, or so new that a write may not move its time."""
+    """A key that changes when the file does, made of its inode, size and modification time.
+
+    It is empty for a file that is small enough to compare directly, and for one so new that a write
+    may not change its time.
+    """
     found = [status for status in map(status_of, (path, f"{path}-wal")) if status]
     if sum(status.st_size for status in found) < _LARGE:
         return ""
@@ -69,12 +79,13 @@ def version_of(path: str, now_ns: int | None = None) -> str:
     return "-".join(f"{s.st_dev}-{s.st_ino}-{s.st_size}-{s.st_mtime_ns}" for s in found)
 
 
-def put_back(original: Original, copies: Copies) -> bool:
+def put_back(original: OriginalPath, copies: Copies) -> bool:
     """Returns whether the path had changed. A folder stays writable until `set_attributes`."""
     path, now = original.path, status_of(original.path)
     parent = status_of(os.path.dirname(path))
     if parent is None or not stat.S_ISDIR(parent.st_mode):
-        return False  # It lay in a folder that the run had made, and has gone with that.
+        # It was inside a folder that the run had made, and was removed with that folder.
+        return False
     is_replaced = not _is_same_entry(original, now)
     if is_replaced:
         remove(path)
@@ -85,11 +96,12 @@ def put_back(original: Original, copies: Copies) -> bool:
     return is_replaced or is_rewritten or (now is not None and now.st_mode != original.mode)
 
 
-def set_attributes(original: Original) -> None:
+def set_attributes(original: OriginalPath) -> None:
     path, now = original.path, status_of(original.path)
     if now is None or not (stat.S_ISREG(original.mode) or stat.S_ISDIR(original.mode)):
         return
-    with suppress(PermissionError):  # Then the application could not change them either.
+    # If we may not change the owner, the application could not either.
+    with suppress(PermissionError):
         if (now.st_uid, now.st_gid) != original.owner:
             os.chown(path, *original.owner)
     with suppress(PermissionError):
@@ -121,7 +133,7 @@ def last_change_ns(path: str) -> int:
     return max(times)
 
 
-def _is_same_entry(original: Original, now: os.stat_result | None) -> bool:
+def _is_same_entry(original: OriginalPath, now: os.stat_result | None) -> bool:
     if now is None or stat.S_IFMT(now.st_mode) != stat.S_IFMT(original.mode):
         return now is None and not original.mode
     if stat.S_ISLNK(original.mode):
@@ -129,7 +141,7 @@ def _is_same_entry(original: Original, now: os.stat_result | None) -> bool:
     return stat.S_ISDIR(original.mode) or (now.st_dev, now.st_ino) == original.inode
 
 
-def _recreate(original: Original, copies: Copies) -> None:
+def _recreate(original: OriginalPath, copies: Copies) -> None:
     if stat.S_ISDIR(original.mode):
         os.mkdir(original.path)
     elif stat.S_ISLNK(original.mode):
@@ -142,7 +154,7 @@ def _recreate(original: Original, copies: Copies) -> None:
         os.mkfifo(original.path)
 
 
-def _rewrite(original: Original, copies: Copies) -> bool:
+def _rewrite(original: OriginalPath, copies: Copies) -> bool:
     path = original.path
     if original.version and original.version == version_of(path):
         return False
@@ -162,7 +174,7 @@ def _rewrite(original: Original, copies: Copies) -> bool:
 
 
 def _is_equal(one: str, other: str) -> bool:
-    filecmp.clear_cache()  # It goes by sizes and times.
+    filecmp.clear_cache()  # The cache compares only sizes and times, so it can miss a change.
     return filecmp.cmp(one, other, shallow=False)
 
 

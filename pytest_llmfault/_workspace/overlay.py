@@ -91,8 +91,9 @@ def _unshare_mounts() -> None:
     try:
         _call("unshare", _CLONE_NEWNS)
     except PermissionError:
-        # A user namespace grants the right to mount. Ubuntu lets anyone make one, and then denies
-        # all that it is for, which would leave this process without its ids. So a fork tries first.
+        # A user namespace grants the right to mount. Ubuntu lets anyone create one, but then denies
+        # those rights, which would leave this process without its user and group ids. So try it in
+        # a forked child first.
         if (pid := os.fork()) == 0:
             try:
                 _enter_user_namespace()
@@ -147,9 +148,10 @@ def _mount_overlay(folder: str) -> None:
 
 
 def _across_overlays(fallback: Callable[[str, str], None], original: Any) -> Any:
-    """An overlay is a device of its own, and cannot rename the folders that it began with.
+    """Wraps a rename or a link so that it falls back on copying where the overlay refuses it.
 
-    Without this, an application would meet errors that it never meets on the real folders.
+    An overlay is a separate device, and cannot rename the folders that it began with. Without the
+    fallback, the application would get errors that it never gets on the real folders.
     """
 
     def call(src: Any, dst: Any, **options: Any) -> None:

@@ -13,7 +13,7 @@ from pytest_llmfault._workspace import changes, overlay
 from pytest_llmfault._workspace.changes import Watcher, unwatched
 from pytest_llmfault._workspace.descriptors import disconnect, inode_of, open_for_writing, path_of
 from pytest_llmfault._workspace.originals import status_of
-from pytest_llmfault._workspace.strangers import Strangers
+from pytest_llmfault._workspace.other_writers import OtherWriters
 from pytest_llmfault._workspace.undo_log import Layer, ProcessLog, Store
 
 __tracebackhide__ = True
@@ -21,18 +21,21 @@ __tracebackhide__ = True
 _STORE = ".llmfault-undo"
 
 
-class Process:
-    """There is one, which a fork inherits."""
+class ProcessState:
+    """The workspaces and overlays of this process. A fork inherits the one instance."""
 
     def __init__(self) -> None:
         self.entered: dict[Watcher, Layer] = {}  # the workspaces, from the outside in
-        self.lasting: Layer | None = None  # It ends only with the process.
+        # The outermost layer, which is restored only when the process ends.
+        self.lasting: Layer | None = None
         self.store_path = ""
         # The folders of which this process has a private view, each with a name for that view.
         self.overlays: dict[str, str] = {}
-        self.own_overlays: list[str] = []  # those that it did not inherit
+        # The overlays that this process mounted, and did not inherit.
+        self.own_overlays: list[str] = []
         self.sockets: Collection[str] = ()
-        self.removed_folders: set[str] = set()  # that some workspace had made
+        # Folders that the application made in a workspace, and that we then removed.
+        self.removed_folders: set[str] = set()
         self._open = 0
         self._pid = 0
         self._idle_since: int | None = None
@@ -43,7 +46,7 @@ class Process:
             self.lasting, self._pid = Layer(ProcessLog(Store(self.store_path))), os.getpid()
             atexit.register(self._restore_at_exit)
         if not self._open:
-            self.lasting.run.strangers = Strangers()
+            self.lasting.run.other_writers = OtherWriters()
             with suppress(OSError):  # If it matters, saving a file will fail too, and say why.
                 self.lasting.run.store.recover()
         self._open += 1
@@ -61,7 +64,11 @@ class Process:
             changes.stop_watching()
 
     def release(self) -> None:
-        """A workspace has ended. After the last, only files that are still open must wait."""
+        """Notes that a workspace has ended.
+
+        After the last workspace the undo log is closed, unless some files could not be restored
+        yet. Those are restored when the process exits.
+        """
         self._open -= 1
         if self._open or self.lasting is None:
             return
@@ -85,7 +92,7 @@ class Process:
         if any(overlay.is_inside(path_of(fd), self.overlays) for fd in open_for_writing()):
             return
         self.sockets = sockets
-        # The store serves the paths outside the overlay too, so it must stay on the real disk.
+        # The store also holds originals of paths outside the overlay, so it must stay on the disk.
         self.own_overlays = overlay.mount_over(
             self.overlays or _folders(), kept=[self.store_path, *sockets]
         )
@@ -96,17 +103,17 @@ class Process:
             return
         with unwatched():
             saved = self.lasting.saved.values()
-            inodes = {inode_of(each.path) for each in saved if not each.is_database}
+            inodes = {inode_of(original.path) for original in saved if not original.is_database}
             disconnect(fd for fd, inode in open_for_writing().items() if inode in inodes)
             # A program that is not a test session may have gone on to do real work with the files.
             self.lasting.run.close(None if "pytest" in sys.modules else self._idle_since)
 
 
-process = Process()
+process = ProcessState()
 
 
 def use_overlay(sockets: Collection[str] = ()) -> None:
-    """In a new fork: leaves what it can to an overlay, where the kernel allows one.
+    """In a new fork: sends changes to an overlay, where the kernel allows one.
 
     The Unix `sockets` stay reachable. Forks of this process share the overlay, unless they call
     this too.

@@ -2,12 +2,13 @@
 
     STORE/lock                      held while anyone reads or changes the store
     STORE/RUN/alive                 held by a process and its forks, for as long as they live
-    STORE/RUN/LAYER/KEY.json        an `Original`, with a file's `Copies` beside it
+    STORE/RUN/LAYER/KEY.json        an `OriginalPath`, with a file's `Copies` beside it
 
 A layer's name begins with that of the layer around it.
 
 All of a user's processes share the store, since two of them may change one file at the same time,
-as xdist's workers do. The second then takes its original from the first, and the last restores it.
+as xdist's workers do. The second process then copies the original that the first has saved, and
+whichever finishes last restores the file.
 """
 
 import hashlib
@@ -26,19 +27,21 @@ from pytest_llmfault._safety.text import plain
 from pytest_llmfault._workspace import databases, descriptors, originals
 from pytest_llmfault._workspace.guardian import start_guardian
 from pytest_llmfault._workspace.locks import lock
-from pytest_llmfault._workspace.originals import Copies, Original
-from pytest_llmfault._workspace.strangers import Strangers
+from pytest_llmfault._workspace.originals import Copies, OriginalPath
+from pytest_llmfault._workspace.other_writers import OtherWriters
 
-# A run may write to an open file for a while after its last entry. A later change is the user's.
+# A killed run may have gone on writing to an open file for this long after it last touched the log.
+# A later change is assumed to be the user's.
 _LAST_WRITES_NS = 10 * 10**9
-# Under an overlay `os.link` falls back to copying, and to read a database would drop its locks.
+# Keep the unpatched `os.link`. Under an overlay the patched one falls back to copying, and reading
+# a database would drop its locks.
 _link = os.link
 
 
-class _Saved(NamedTuple):
+class _LogEntry(NamedTuple):
     layer: str
     key: str
-    original: Original
+    original: OriginalPath
 
     @property
     def copies(self) -> Copies:
@@ -51,7 +54,7 @@ class Store:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """The last one to leave removes the store, so that no trace of a run remains."""
+        """Locks the store. The last process to leave removes it, so no trace of a run remains."""
         path = os.path.join(self.folder, "lock")
         descriptor = lock(path, wait=True)
         if descriptor is None:
@@ -94,22 +97,26 @@ class Store:
             shutil.rmtree(run, ignore_errors=True)
 
     def restore(
-        self, entries: Collection[_Saved], overlays: Collection[str], ending: str
+        self, entries: Collection[_LogEntry], overlays: Collection[str], ending: str
     ) -> tuple[set[str], dict[str, OSError]]:
-        """Returns the paths that had changed, and the failures.
+        """Restores the entries. Returns the paths that had changed, and the failures.
 
-        `ending` begins the folder of each layer that ends now. A path that some other layer has
-        saved too is left to that one, except for a folder, whose contents may be ours alone.
+        `ending` is a prefix of the folders of the layers that end now. If another layer has saved
+        the same path, that layer will restore it. A folder is restored anyway, since the changes
+        inside it may be only ours.
         """
         changed, failed = set(), {}
-        # An inner layer began with the outer one's changes, so the outer one has the last word.
+        # An inner layer's originals include the outer layer's changes, so the outer layer is
+        # restored last.
         for layer in sorted({entry.layer for entry in entries}, reverse=True):
             done = []
             for entry in entries:
                 original = entry.original
                 if entry.layer != layer or original.overlay not in ("", *overlays):
                     continue
-                is_shared = any(not each.startswith(ending) for each in self.layers_with(entry.key))
+                is_shared = any(
+                    not other.startswith(ending) for other in self.layers_with(entry.key)
+                )
                 if is_shared and not stat.S_ISDIR(original.mode):
                     continue
                 try:
@@ -123,8 +130,11 @@ class Store:
                     originals.set_attributes(original)
         return changed, failed
 
-    def _without_later_changes(self, entries: list[_Saved], after: int) -> list[_Saved]:
-        """What the user has changed since is theirs. A database and its journals count as one."""
+    def _without_later_changes(self, entries: list[_LogEntry], after: int) -> list[_LogEntry]:
+        """The entries whose paths the user has not changed since `after`.
+
+        The others are not restored. A database and its journals count as one file.
+        """
         newer = {
             databases.without_suffix(original.path)
             for _, _, original in entries
@@ -138,7 +148,7 @@ class Store:
                 self._set_aside(entry)
         return untouched
 
-    def _set_aside(self, entry: _Saved) -> None:
+    def _set_aside(self, entry: _LogEntry) -> None:
         path = entry.original.path
         kept = os.path.join(self.folder, f"{entry.original.copies}-{os.path.basename(path)[-50:]}")
         _link_or_copy(entry.copies.content, kept)
@@ -154,7 +164,7 @@ class ProcessLog:
     def __init__(self, store: Store) -> None:
         self.store = store
         self.name = uuid.uuid4().hex
-        self.strangers = Strangers()
+        self.other_writers = OtherWriters()
         self._descriptors: set[int] = set()
 
     @property
@@ -170,10 +180,10 @@ class ProcessLog:
             with self.store.locked():
                 alive = lock(os.path.join(self.folder, "alive"), wait=False)
             guardian = start_guardian(self.store.folder, self.name)
-            self._descriptors = {each for each in (alive, guardian) if each is not None}
+            self._descriptors = {fd for fd in (alive, guardian) if fd is not None}
             descriptors.ours.update(self._descriptors)
 
-    def show_life(self) -> None:
+    def mark_alive(self) -> None:
         with suppress(OSError):
             os.utime(self.folder)
 
@@ -188,14 +198,14 @@ class ProcessLog:
 
 
 class Layer:
-    """The originals of what was changed during one stretch of a run, such as a scenario."""
+    """The originals of what was changed during one part of a run, such as a scenario."""
 
     def __init__(self, run: ProcessLog, outer: "Layer | None" = None) -> None:
         self.run = run
         self.outer = outer
         self.name: str = f"{outer.name if outer else ''}{uuid.uuid4().hex[:12]}-"
-        self.saved: dict[str, Original] = {}  # by path, and only what this process saved
-        self._by_inode: dict[tuple[int, int], Original] = {}
+        self.saved: dict[str, OriginalPath] = {}  # by path, and only what this process saved
+        self._by_inode: dict[tuple[int, int], OriginalPath] = {}
 
     @property
     def folder(self) -> str:
@@ -205,31 +215,33 @@ class Layer:
         self.run.open()
         with self.run.store.locked():
             os.makedirs(self.folder, exist_ok=True)
-            self.run.show_life()
+            self.run.mark_alive()
             key = self._key(path, overlay)
             if others := self.run.store.layers_with(key):
                 original = _load(others[0], key)
                 self._take_copies(original, others[0])
             else:
                 if not overlay and not self._holder_of(path):
-                    self.run.strangers.require_none(path)
+                    self.run.other_writers.require_none(path)
                 original = replace(self._copy(path, is_database), overlay=overlay)
             self._write(key, original)
 
     def restore(self, overlays: Collection[str], *, postpone: Collection[str] = ()) -> set[str]:
         """Returns the paths that had changed. The outer layer gets what cannot be restored yet."""
         assert self.outer
-        self.run.show_life()
+        self.run.mark_alive()
         if not self._with_inner_layers():
             return set()
-        around = {path for each in postpone for path in _with_folders(each)}
+        around = {path for postponed in postpone for path in _with_folders(postponed)}
         with self.run.store.locked():
             layers = self._with_inner_layers()
             found = _read(layers)
 
-            def must_wait(entry: _Saved, blocked: Collection[str]) -> bool:
+            def must_wait(entry: _LogEntry, blocked: Collection[str]) -> bool:
                 path = entry.original.path
-                return path in around or any(each in blocked for each in _with_folders(path))
+                return path in around or any(
+                    enclosing in blocked for enclosing in _with_folders(path)
+                )
 
             due = [entry for entry in found if not must_wait(entry, postpone)]
             changed, failed = self.run.store.restore(due, overlays, ending=self.folder)
@@ -240,24 +252,26 @@ class Layer:
                 if must_wait(entry, postpone) or must_wait(entry, failed):
                     self.outer._take_over(original, entry.layer)
                 elif not original.is_database and self._is_ours_alone(entry):
-                    self.run.strangers.note_restored(original.path)
+                    self.run.other_writers.note_restored(original.path)
             for layer in sorted(layers, reverse=True):
                 _delete(layer)
         return changed
 
-    def _is_ours_alone(self, entry: _Saved) -> bool:
+    def _is_ours_alone(self, entry: _LogEntry) -> bool:
         is_shared = self.run.store.layers_with(entry.key) != [entry.layer]
         return not is_shared and not self._holder_of(entry.original.path)
 
     def apply(self, overlay: str) -> None:
-        """Puts back the entries that were saved under this name, and keeps them."""
+        """Puts back the entries saved under this overlay's name, without deleting them."""
         with self.run.store.locked():
             self.run.store.restore(_read([self.folder]), [overlay], ending=self.folder)
 
     def _with_inner_layers(self) -> list[str]:
-        """The folders that exist. A fork that was killed leaves those of its inner layers."""
+        """The folders of this layer and of its inner layers, which a killed fork leaves behind."""
         with suppress(OSError):
-            return [each for each in _folders(self.run.folder) if each.startswith(self.folder)]
+            return [
+                folder for folder in _folders(self.run.folder) if folder.startswith(self.folder)
+            ]
         return []
 
     def _holder_of(self, path: str) -> "Layer | None":
@@ -268,20 +282,20 @@ class Layer:
         return holder
 
     def _key(self, path: str, overlay: str) -> str:
-        """Equal for two layers that began with the same thing at this path."""
+        """The entry's file name, which is equal for layers that began with the same original."""
         holder = self._holder_of(path)
         identity = ascii((path, overlay, holder.name if holder else ""))
         return f"{hashlib.sha256(identity.encode()).hexdigest()[:32]}.json"
 
-    def _copy(self, path: str, is_database: bool) -> Original:
+    def _copy(self, path: str, is_database: bool) -> OriginalPath:
         if (status := originals.status_of(path)) is None:
-            return Original(path)
+            return OriginalPath(path)
         inode = status.st_dev, status.st_ino
         if status.st_nlink > 1 and inode in self._by_inode:
             # It may have been changed under its other name already.
             return replace(self._by_inode[inode], path=path)
         times = status.st_atime_ns, status.st_mtime_ns
-        original = Original(path, status.st_mode, (status.st_uid, status.st_gid), times, inode)
+        original = OriginalPath(path, status.st_mode, (status.st_uid, status.st_gid), times, inode)
         if stat.S_ISDIR(status.st_mode):
             return original
         if stat.S_ISLNK(status.st_mode):
@@ -313,19 +327,19 @@ class Layer:
             _link_or_copy(copy, earlier)
         return is_database
 
-    def _take_over(self, original: Original, layer: str) -> None:
+    def _take_over(self, original: OriginalPath, layer: str) -> None:
         if original.path not in self.saved:
             os.makedirs(self.folder, exist_ok=True)
             self._take_copies(original, layer)
             self._write(self._key(original.path, original.overlay), original)
 
-    def _take_copies(self, original: Original, layer: str) -> None:
+    def _take_copies(self, original: OriginalPath, layer: str) -> None:
         old, new = Copies.at(layer, original.copies), Copies.at(self.folder, original.copies)
         for source, target in (old.content, new.content), (old.hard_link, new.hard_link):
             if os.path.exists(source) and not os.path.exists(target):
                 _link_or_copy(source, target)
 
-    def _write(self, key: str, original: Original) -> None:
+    def _write(self, key: str, original: OriginalPath) -> None:
         """An entry appears whole or not at all, and only after its copies."""
         draft = os.path.join(self.folder, "draft")
         with open(draft, "w", encoding="ascii") as file:
@@ -335,7 +349,7 @@ class Layer:
 
 
 def _delete(layer: str) -> None:
-    """The entries go first, so that a kill never leaves one without its copies."""
+    """Deletes the entries first, so that a kill never leaves an entry without its copies."""
     for name in sorted(os.listdir(layer), key=lambda name: not name.endswith(".json")):
         os.unlink(os.path.join(layer, name))
     os.rmdir(layer)
@@ -346,10 +360,10 @@ def _folders(parent: str) -> list[str]:
         return [entry.path for entry in entries if entry.is_dir()]
 
 
-def _read(layers: Collection[str]) -> list[_Saved]:
+def _read(layers: Collection[str]) -> list[_LogEntry]:
     """Outer layers come first, and within each a folder comes before what is in it."""
     found = [
-        _Saved(layer, key, _load(layer, key))
+        _LogEntry(layer, key, _load(layer, key))
         for layer in layers
         for key in os.listdir(layer)
         if key.endswith(".json")
@@ -357,12 +371,12 @@ def _read(layers: Collection[str]) -> list[_Saved]:
     return sorted(found, key=lambda entry: (entry.layer, entry.original.path))
 
 
-def _load(layer: str, key: str) -> Original:
+def _load(layer: str, key: str) -> OriginalPath:
     with open(os.path.join(layer, key), encoding="ascii") as file:
         fields = json.load(file)
     for pair in ("owner", "times", "inode"):
         fields[pair] = tuple(fields[pair])
-    return Original(**fields)
+    return OriginalPath(**fields)
 
 
 def _with_folders(path: str) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""`Workspace`: a stretch of work whose changes to files are undone when it ends."""
+"""`Workspace`: a block of work whose changes to files are undone when it ends."""
 
 import gc
 import os
@@ -15,8 +15,8 @@ from pytest_llmfault._workspace.descriptors import inode_of, open_for_writing
 from pytest_llmfault._workspace.handles import HeldHandles, NewHandles
 from pytest_llmfault._workspace.interrupts import uninterrupted
 from pytest_llmfault._workspace.originals import status_of
+from pytest_llmfault._workspace.other_writers import WrittenByAnother
 from pytest_llmfault._workspace.process import process
-from pytest_llmfault._workspace.strangers import WrittenByAnother
 from pytest_llmfault._workspace.undo_log import Layer
 
 __tracebackhide__ = True
@@ -28,8 +28,10 @@ class Workspace:
     """Use it as a context manager, or around a fork: `begin`, `enter_in_fork`, and then `end`.
 
     Workspaces nest, and each restores what was there when it began. `roots` gives the objects,
-    beside modules, through which the application may keep a file open after the end. One that
-    `is_search` surrounds all of an explorer's scenarios, and leaves files that are open to those.
+    apart from modules, through which the application may keep a file open after the end.
+
+    With `is_search`, the workspace surrounds all of an explorer's scenarios. It leaves the files
+    that are already open to the workspaces of those scenarios.
     """
 
     def __init__(
@@ -39,7 +41,8 @@ class Workspace:
         can_redo: bool = False,
         is_search: bool = False,
     ) -> None:
-        self.changed: set[str] = set()  # The undo log knows these only at the end.
+        # The paths that were changed. Most are added only when the workspace ends.
+        self.changed: set[str] = set()
         self._handles = NewHandles(roots)
         self._failure = ""
         self._can_redo = can_redo
@@ -68,7 +71,7 @@ class Workspace:
             self._layer = process.new_layer()
             self._descriptors = open_for_writing()
             self._held = HeldHandles(
-                {} if self._is_search else self._descriptors, self._layer.run.strangers
+                {} if self._is_search else self._descriptors, self._layer.run.other_writers
             )
             try:
                 for path in self._held.file_paths:
@@ -81,10 +84,11 @@ class Workspace:
             if for_fork:
                 with suppress(OSError):  # Only an application that writes needs the store.
                     self._layer.run.open()
-                self._layer.run.strangers.open_files  # noqa: B018  (Each fork would look again.)
+                # Fill this cache before forking, or each fork would search again.
+                self._layer.run.other_writers.open_files  # noqa: B018
 
     def enter_in_fork(self) -> None:
-        """From now on, all that this process changes is this workspace's."""
+        """From now on, every change that this process makes belongs to this workspace."""
         process.lasting, process.own_overlays = self._layer, []
         process.enter(self, self._layer)
 
@@ -123,7 +127,8 @@ class Workspace:
         saved = self._layer.saved
         process.removed_folders.update(p for p in saved if not saved[p].mode and os.path.isdir(p))
         if self._can_redo and saved:
-            # Its entries stand under a name that is no overlay's, so nothing else puts them back.
+            # The entries are saved under an overlay name that no real overlay has, so only `redo`
+            # puts them back.
             layer = Layer(self._layer.run, self._layer.outer)
             with suppress(OSError):
                 for path, original in saved.items():
@@ -131,7 +136,7 @@ class Workspace:
                 self._ended_as = layer
 
     def raise_failure(self) -> None:
-        """The application may have swallowed the error by which one of its changes was stopped."""
+        """Raises the error that stopped a change, in case the application swallowed it."""
         if self._failure:
             raise HarnessError(self._failure)
 
@@ -142,12 +147,14 @@ class Workspace:
         inodes = {inode for _, inode in open_for_writing().items() - self._descriptors.items()}
         saved = self._layer.saved.values()
         found = {
-            each.path for each in saved if not each.is_database and inode_of(each.path) in inodes
+            original.path
+            for original in saved
+            if not original.is_database and inode_of(original.path) in inodes
         }
-        found -= {path for path in found if self._is_journal_of_one_in_use(path)}
+        found -= {path for path in found if self._is_journal_of_open_database(path)}
         return found | {path + suffix for path in found for suffix in databases.JOURNALS}
 
-    def _is_journal_of_one_in_use(self, path: str) -> bool:
+    def _is_journal_of_open_database(self, path: str) -> bool:
         database = self._layer.saved.get(databases.without_suffix(path))
         return database is not None and database.is_database
 
@@ -155,7 +162,9 @@ class Workspace:
         if overlay.is_inside(path, (*_NOT_FILES, process.store_path)) or is_tooling():
             return
         layer = self._layer
-        if is_importing() and not any(path in each.saved for each in process.entered.values()):
+        if is_importing() and not any(
+            path in entered.saved for entered in process.entered.values()
+        ):
             # A module is imported only once, and relies on the files that it made then.
             layer = process.lasting or layer
         if layer is process.lasting and overlay.is_inside(path, process.own_overlays):
@@ -163,7 +172,7 @@ class Workspace:
             return
         try:
             if change is not Change.ENTRY:
-                self._bring_back(os.path.dirname(path))
+                self._recreate_folder(os.path.dirname(path))
             self._save(layer, path, change)
         except OSError as error:
             if not (isinstance(error, PermissionError) and error.filename == path):
@@ -174,12 +183,15 @@ class Workspace:
         if not is_tooling():
             self._handles.note_connection(connection)
 
-    def _bring_back(self, folder: str) -> None:
-        """An application that writes into a folder which we removed remembers having made it."""
-        is_ours = any(folder in each.saved for each in process.entered.values())
+    def _recreate_folder(self, folder: str) -> None:
+        """Recreates a folder that we removed, if the application writes into it.
+
+        The application remembers having made the folder, and will not make it again.
+        """
+        is_ours = any(folder in layer.saved for layer in process.entered.values())
         if folder in process.removed_folders and not is_ours and not os.path.lexists(folder):
             assert process.lasting
-            self._bring_back(os.path.dirname(folder))
+            self._recreate_folder(os.path.dirname(folder))
             process.save(process.lasting, folder)
             os.mkdir(folder)
 

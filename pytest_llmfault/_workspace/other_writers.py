@@ -1,4 +1,4 @@
-"""Notices the files that another program writes. To restore one would undo that program's work."""
+"""Notices files that another program writes, since restoring them would undo its work."""
 
 import functools
 import os
@@ -12,14 +12,16 @@ class WrittenByAnother(OSError):
     pass
 
 
-class Strangers:
-    """What is known of other programs during one search."""
+class OtherWriters:
+    """What is known about the writes of other programs during one search."""
 
     def __init__(self) -> None:
-        self._left_as: dict[str, int] = {}  # for each file, its time when we had restored it
+        # The modification time of each file just after we restored it.
+        self._left_as: dict[str, int] = {}
 
     def note_restored(self, path: str) -> None:
-        # xdist's other workers run ordinary tests meanwhile, whose writes are nobody's real data.
+        # Under xdist, other workers run ordinary tests meanwhile. Their writes are not the user's
+        # data, and must not be mistaken for another program's.
         with suppress(OSError):
             status = None if _is_xdist_worker() else status_of(path)
             if status and stat.S_ISREG(status.st_mode):
@@ -34,7 +36,7 @@ class Strangers:
 
     @functools.cached_property
     def open_files(self) -> dict[str, int]:
-        """What processes outside this run have open for writing. Only Linux tells."""
+        """The files that processes outside this run have open for writing, on Linux only."""
         root = os.getppid() if _is_xdist_worker() else os.getpid()
         found: dict[str, int] = {}
         with suppress(OSError):
