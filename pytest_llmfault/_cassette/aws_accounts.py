@@ -1,4 +1,4 @@
-"""Keeps the id of an AWS account out of a recording, which must still answer the same request."""
+"""Hides AWS account ids in a recording, in such a way that it still matches its request."""
 
 import json
 import re
@@ -7,12 +7,12 @@ from dataclasses import replace
 from itertools import chain, combinations, islice
 from urllib.parse import unquote
 
-from pytest_llmfault._cassette.layouts import Headers, Interaction
+from pytest_llmfault._cassette.layouts import HeaderPairs, Interaction
 from pytest_llmfault._wire.documents import as_object, load
 from pytest_llmfault._wire.framing.aws import AwsFrames
 
-# It has the form and the length of an id, so an ARN stays valid, and so does a number in JSON.
-STAND_IN = "999999999999"
+# The placeholder has the form and length of an id, so ARNs and numbers in JSON stay valid.
+PLACEHOLDER = "999999999999"
 _MOST_GUESSES = 32
 
 _ID = re.compile(r"(?:(?<!\d)(?<!\d\.)|(?<=%[0-9A-F]{2}))\d{12}(?!\d)")
@@ -23,7 +23,11 @@ _BY_NAME = re.compile(r"(?:account(?:[-_ ]?id)?|bucketOwner)\W{1,6}(\d{12})(?!\d
 
 
 def accounts_of(call: Interaction, conversation_fields: Collection[str]) -> set[str]:
-    """The caller's accounts. A prompt or a reply may be about any other, so it names none."""
+    """The ids of the caller's own accounts.
+
+    A prompt or a successful reply may mention anyone's account, so only a Bedrock ARN or a bucket's
+    owner counts there.
+    """
     request = as_object(load(call.request_body))
     settings = {name: request[name] for name in request.keys() - {*conversation_fields} - {"model"}}
     request_text, reply_text = call.request_body.decode("latin-1"), call.body.decode("latin-1")
@@ -39,11 +43,11 @@ def accounts_of(call: Interaction, conversation_fields: Collection[str]) -> set[
     found = {*_IN_ANY_ARN.findall(own), *_IN_BEDROCK_ARN.findall(request_text + reply_text)}
     if found or ".amazonaws.com" in call.url:
         found.update(_BY_NAME.findall(own))
-    return found - {STAND_IN}
+    return found - {PLACEHOLDER}
 
 
 def hidden(text: str, accounts: Collection[str]) -> str:
-    return _ID.sub(lambda found: STAND_IN if found[0] in accounts else found[0], text)
+    return _ID.sub(lambda found: PLACEHOLDER if found[0] in accounts else found[0], text)
 
 
 def hidden_in_arns(text: str) -> str:
@@ -54,7 +58,7 @@ def without_accounts(interaction: Interaction, accounts: Collection[str]) -> Int
     def in_bytes(data: bytes) -> bytes:
         return hidden(data.decode("latin-1"), accounts).encode("latin-1")
 
-    def in_headers(headers: Headers) -> Headers:
+    def in_headers(headers: HeaderPairs) -> HeaderPairs:
         return tuple((name, hidden(value, accounts)) for name, value in headers)
 
     frames, body = AwsFrames(), interaction.body
@@ -70,7 +74,7 @@ def without_accounts(interaction: Interaction, accounts: Collection[str]) -> Int
 
 def guesses(text: str) -> Iterator[tuple[str, ...]]:
     """Which numbers of a request may have been hidden when it was recorded, the fewest first."""
-    numbers = [each for each in dict.fromkeys(_ID.findall(text)) if each != STAND_IN]
+    numbers = [number for number in dict.fromkeys(_ID.findall(text)) if number != PLACEHOLDER]
     numbers.sort(key=lambda number: f":{number}:" not in text)  # Those in an ARN come first.
     sets = (combinations(numbers, size) for size in range(1, len(numbers) + 1))
     return islice(chain.from_iterable(sets), _MOST_GUESSES)

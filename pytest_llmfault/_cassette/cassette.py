@@ -80,7 +80,7 @@ class Cassette:
             return response
 
     def _groups(self, request: Request) -> Iterator[Hashable]:
-        """Where to look, closest first, so that a retry without a bad parameter finds its 200."""
+        """Keys to try, closest first, so that a retry without a bad parameter finds its 200."""
         for match in self._matcher.matches(request):
             *same_mode, either_mode = match.groups()
             yield from same_mode
@@ -176,7 +176,8 @@ class _Contents:
     records: bool = False
     unsaved: list[Recording] = field(default_factory=list)
     saved: set[Conversation] = field(default_factory=set)
-    # The environment's, as the calls were made. A test's own may be gone when the file is written.
+    # The secrets that the environment held when the calls were made. Those that the test set may be
+    # gone by the time that the file is written.
     secrets: dict[str, str] = field(default_factory=dict)
     lock: threading.Lock = field(default_factory=threading.Lock)
 
@@ -203,7 +204,7 @@ def _read(path: Path, record: str, matcher: Matcher) -> _Contents:
         if record == "none":
             raise HarnessError(missing_file(path))
         return _Contents(Index(), records=True)
-    # "all" reads the file too, to refuse one that it cannot add to before a call is paid for.
+    # Mode "all" reads the file too, so that an unusable file is refused before a call is paid for.
     stat = path.stat()
     version = (stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
     index = _load(path.absolute(), version, matcher)
@@ -214,7 +215,7 @@ def _read(path: Path, record: str, matcher: Matcher) -> _Contents:
 
 @lru_cache(maxsize=8)
 def _load(path: Path, version: tuple[int, ...], matcher: Matcher) -> Index:
-    # Parsing makes many objects and no cycles, so each collection that it set off would be wasted.
+    # Parsing makes many objects and no cycles, so garbage collection would only waste time.
     collecting = gc.isenabled()
     gc.disable()
     try:

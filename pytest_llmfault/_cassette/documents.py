@@ -16,15 +16,16 @@ from pytest_llmfault._cassette.limits import Unusable
 
 _Parser = yaml.CSafeLoader if yaml.__with_libyaml__ else yaml.SafeLoader
 _TAG = "tag:yaml.org,2002:"
-# JSON has no dates, so what looks like one stays the text that was sent.
+# The types that a plain scalar may have. JSON has no dates, so text that looks like one stays text.
 _TYPED = {_TAG + name for name in ("null", "bool", "int", "float")}
 _SCALARS = yaml.SafeLoader("")
-# A reply may hold such marks too, but there they are indented. Real marks in a quoted reply are
-# valid YAML, so they are looked for before parsing.
+# Git's conflict markers, at the start of a line. A reply may quote such markers, but there they are
+# indented. Real markers inside a quoted string are valid YAML, so they are looked for before
+# parsing.
 _CONFLICT = re.compile(r"\n(<{7}|={7}|>{7})[ \r\n]")
 _NO_KEY = object()
 _LONGEST_NUMBER = 64  # Longer scalars are text, which saves resolving their type.
-_NODE_BYTES = 32  # what a value counts for, beyond its text
+_NODE_BYTES = 32  # The size that a value counts for, in addition to its text.
 
 
 def read_document(path: Path) -> Any:
@@ -67,7 +68,8 @@ def _parse_yaml(text: str) -> Any:
     except (yaml.YAMLError, ValueError) as error:
         cause = " ".join(str(error).replace('in "<unicode string>",', "at").split())
         raise Unusable(f"is cut off, or is not valid YAML: {cause}") from None
-    # YAML that is cut between two interactions is still YAML, and this is the only sign.
+    # A file that is cut between two interactions is still valid YAML. The missing last line is the
+    # only way to tell.
     if isinstance(document, dict) and "interactions" in document and "version" not in document:
         raise Unusable(
             "looks cut off: it lacks the line `version: 1`, with which vcrpy ends a file. "
@@ -183,12 +185,13 @@ def _invalid(what: str, event: Any) -> ValueError:
 
 
 def _measure(value: Any, known: dict[int, tuple[int, int, Any]], depth: int = 0) -> tuple[int, int]:
-    """The size and the height of `value` when written out. Refuses one that lies too deep."""
+    """The size and the height of `value` with aliases expanded. Refuses too deep a nesting."""
     if not isinstance(value, dict | list):
         return _NODE_BYTES + (len(value) if isinstance(value, str | bytes) else 0), 0
     if id(value) not in known:
         size, height = _NODE_BYTES, 0
-        for child in (*value, *value.values()) if isinstance(value, dict) else value:
+        children = (*value, *value.values()) if isinstance(value, dict) else value
+        for child in children:
             child_size, child_height = _measure(child, known, depth + 1)
             size, height = size + child_size, max(height, child_height)
         known[id(value)] = size, height + 1, value  # Holding the value keeps its id unique.

@@ -43,7 +43,7 @@ class IgnoredFields:
 
 
 def map_strings(value: Any, change: Callable[[str, str], object], name: str = "") -> Any:
-    """A copy of a JSON value in which each string has become `change(its field's name, it)`."""
+    """A copy of a JSON value in which each string is replaced by `change(field_name, string)`."""
     if isinstance(value, Mapping):
         return {key: map_strings(item, change, key) for key, item in value.items()}
     if isinstance(value, list):
@@ -70,7 +70,8 @@ def _without(value: Any, path: tuple[str, ...]) -> Any:
             if rest or step not in ("*", key)
         }
     if isinstance(value, list):
-        # An ignored item leaves an empty one, so that other paths still count from the start.
+        # An ignored item is replaced by an empty one, so that the indexes in other paths stay
+        # right.
         return [
             (_without(item, rest) if rest else type(item)())
             if step in ("*", str(index), str(index - len(value)))

@@ -11,7 +11,7 @@ from pytest_llmfault._cassette.compression import DECODERS, GZIP_MAGIC, decompre
 from pytest_llmfault._cassette.limits import Unusable
 from pytest_llmfault._safety.urls import shown_path
 
-Headers = tuple[tuple[str, str], ...]
+HeaderPairs = tuple[tuple[str, str], ...]
 
 # These headers describe the bytes that once crossed the wire, not the body that is kept.
 FRAMING = {"content-encoding", "content-length", "transfer-encoding"}
@@ -23,11 +23,11 @@ class Interaction:
 
     method: str
     url: str
-    request_headers: Headers
+    request_headers: HeaderPairs
     request_body: bytes
     status: int
     reason: str
-    headers: Headers
+    headers: HeaderPairs
     body: bytes
 
     def header(self, name: str) -> str:
@@ -45,7 +45,7 @@ class Interaction:
         return replace(self, body=body, headers=without(self.headers, FRAMING))
 
 
-def without(headers: Iterable[tuple[str, str]], names: set[str]) -> Headers:
+def without(headers: Iterable[tuple[str, str]], names: set[str]) -> HeaderPairs:
     return tuple(pair for pair in headers if pair[0].lower() not in names)
 
 
@@ -120,16 +120,15 @@ def _status(response: Mapping[str, Any]) -> tuple[int, str]:
     return int(code), str(reason or "")
 
 
-def _headers(message: Mapping[str, Any]) -> Headers:
+def _headers(message: Mapping[str, Any]) -> HeaderPairs:
     headers = message.get("headers") or {}
     if not isinstance(headers, dict):
         raise ValueError("`headers` is not a mapping")
-    return tuple(
-        (_text(name), _text(value))
-        for name, values in headers.items()
-        for value in (values if isinstance(values, list) else [values])
-        if value is not None
-    )
+    pairs: list[tuple[str, str]] = []
+    for name, given in headers.items():
+        values = given if isinstance(given, list) else [given]
+        pairs += ((_text(name), _text(value)) for value in values if value is not None)
+    return tuple(pairs)
 
 
 def _text(value: Any) -> str:

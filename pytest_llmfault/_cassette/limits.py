@@ -15,7 +15,7 @@ class Unusable(Exception):
 
 
 class TooLarge(Unusable):
-    """It is over a limit on size."""
+    """The cassette is over a limit on size."""
 
 
 def too_large(when: str = "") -> TooLarge:

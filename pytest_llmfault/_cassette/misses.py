@@ -67,7 +67,7 @@ def _changes(recorded: list[str], sent: list[str]) -> Iterator[str]:
     for verb, i1, i2, j1, j2 in difflib.SequenceMatcher(None, old, new).get_opcodes():
         if verb == "equal":
             continue
-        # Mask first, since an excerpt could cut off the prefix by which a key is known.
+        # Mask first, since an excerpt could cut off the prefix by which a key is recognised.
         gone, added = _masked(old[i1:i2]), _masked(new[j1:j2])
         column = _shared(gone[0], added[0]) if verb == "replace" else 0
         for sign, lines in (("-", gone), ("+", added)):

@@ -1,4 +1,4 @@
-"""A file's model calls, each with what a request must have in common with it."""
+"""A file's model calls, and the rules by which a request matches one of them."""
 
 import base64
 import json
@@ -13,14 +13,15 @@ from urllib.parse import unquote, urlsplit
 from pytest_llmfault import _wire
 from pytest_llmfault._cassette import aws_accounts, limits
 from pytest_llmfault._cassette.ignored_fields import IgnoredFields
-from pytest_llmfault._cassette.layouts import Headers, Interaction, without
+from pytest_llmfault._cassette.layouts import HeaderPairs, Interaction, without
 from pytest_llmfault._model.markers import stamp_for
 from pytest_llmfault._model.messages import Message, Request
 from pytest_llmfault._model.responses import Response
 from pytest_llmfault._wire.documents import JSON_TYPE, load
 from pytest_llmfault._wire.framing import SSE
 
-# This body fits every API, so that a recording without a request body is known by its path.
+# A body that is valid for every API. It lets a recording with no request body be recognised by its
+# path.
 _ANY_BODY = b'{"model": "unknown", "messages": [], "input": [], "contents": [], "max_tokens": 1}'
 _NO_BODY = re.compile(rb"\W{0,9}(null|redacted|filtered|removed)?\W{0,9}", re.IGNORECASE)
 # With these, the Responses API takes a part of the conversation from its own store.
@@ -28,7 +29,9 @@ _STORED = ("previous_response_id", "prompt")
 _canonical = json.JSONEncoder(sort_keys=True, ensure_ascii=False).encode
 
 
-class Turn(NamedTuple):
+class MatchedMessage(NamedTuple):
+    """The parts of a message that must be equal for a request to match a recording."""
+
     role: str
     content: str
     extras: tuple[str, ...]  # tool calls, the call that it answers, attachments
@@ -39,7 +42,7 @@ class Conversation(NamedTuple):
 
     api: str
     model: str
-    turns: tuple[Turn, ...] | None  # None: the recorder kept no request body
+    turns: tuple[MatchedMessage, ...] | None  # None: the recorder kept no request body
 
 
 class Match(NamedTuple):
@@ -78,8 +81,9 @@ class Recording:
                 return None
             rendered = _wire.render(request, response.reply, stamp_for(0, request, None))
             return replace(rendered, fault=response.fault)
-        wanted, recorded = (each.body.get("encoding_format") for each in (request, self.request))
-        # A recording of the same request is played as it is: its vectors need not be floats.
+        wanted = request.body.get("encoding_format")
+        recorded = self.request.body.get("encoding_format")
+        # If the same encoding was recorded, play it unchanged: its vectors need not be floats.
         if request.api == "embeddings" and response.fault is None and wanted != recorded:
             as_base64 = wanted == "base64"
             if body := _reencoded(interaction.body, as_base64):
@@ -116,7 +120,9 @@ class Matcher:
     def match(self, request: Request) -> Match:
         body = self.ignored.strip(request.body)
         stable = self._reread(request, body) if self.ignored else request
-        stored = [Turn(name, _canonical(body[name]), ()) for name in _STORED if body.get(name)]
+        stored = [
+            MatchedMessage(name, _canonical(body[name]), ()) for name in _STORED if body.get(name)
+        ]
         conversation = Conversation(request.api, stable.model, (*stored, *_turns(stable.messages)))
         return Match(conversation, request.stream, hash(_canonical(body)), request.host)
 
@@ -125,7 +131,8 @@ class Matcher:
         yield self.match(request)
         body = json.dumps(request.body, ensure_ascii=False)
         for accounts in aws_accounts.guesses(f"{request.path} {body}"):
-            path, text = (aws_accounts.hidden(each, accounts) for each in (request.path, body))
+            path = aws_accounts.hidden(request.path, accounts)
+            text = aws_accounts.hidden(body, accounts)
             data = text.encode(errors="surrogatepass")
             if recorded := _wire.recognize("POST", request.host, path, data, self.hosts):
                 yield self.match(recorded)
@@ -155,7 +162,8 @@ class Matcher:
         )
         body = interaction.request_body
         request = read(_ANY_BODY if _NO_BODY.fullmatch(body) else body)
-        # The provider understood it, so the damage came later. Skipping it would shift repeats.
+        # If the provider answered a body that is not valid JSON, the file was damaged later.
+        # Skipping the interaction would give later repeats of the request the wrong replies.
         answered = request is None and interaction.status == 200 and body.startswith(b"{")
         if answered and read(_ANY_BODY) and load(body) is None:
             start = body[:60].decode(errors="replace")
@@ -171,7 +179,7 @@ class Matcher:
         )
 
 
-def _with_content_type(interaction: Interaction) -> Headers:
+def _with_content_type(interaction: Interaction) -> HeaderPairs:
     """The headers, with the content type that a recorder dropped, redacted or got wrong."""
     others, given = (
         without(interaction.headers, {"content-type"}),
@@ -188,7 +196,7 @@ def unknown_conversation(request: Request) -> Conversation:
     return Conversation(request.api, "", None)
 
 
-def _turns(messages: Iterable[Message]) -> tuple[Turn, ...]:
+def _turns(messages: Iterable[Message]) -> tuple[MatchedMessage, ...]:
     # Frameworks make up random call ids, so only the pairing of calls and results counts.
     numbers: dict[str | None, int] = {}
 
@@ -205,12 +213,12 @@ def _turns(messages: Iterable[Message]) -> tuple[Turn, ...]:
             extras.append(f"result of call {number(message.tool_call_id)}")
         extras += (f"attachment {digest}" for digest in message.attachments)
         if message.content or extras:
-            turns.append(Turn(message.role, _content(message), tuple(extras)))
+            turns.append(MatchedMessage(message.role, _content(message), tuple(extras)))
     return tuple(turns)
 
 
 def _content(message: Message) -> str:
-    """The text, but for the key order and spacing of a tool's JSON."""
+    """A message's text. A tool's JSON is normalised, so key order and spacing do not count."""
     result = load(message.content) if message.role == "tool" else None
     return _canonical(result) if isinstance(result, dict | list) else message.content
 

@@ -10,14 +10,14 @@ from typing import Any
 from urllib.parse import parse_qsl, quote, unquote, unquote_plus, urlsplit
 
 from pytest_llmfault._cassette.ignored_fields import map_strings
-from pytest_llmfault._cassette.layouts import Headers, Interaction
+from pytest_llmfault._cassette.layouts import HeaderPairs, Interaction
 from pytest_llmfault._safety import secrets, urls
 from pytest_llmfault._wire.documents import as_object, load
 
 _REDACTED = "REDACTED"
 
-# A model call keeps only the headers and parameters that replaying, or an SDK, reads. Gateways
-# invent names for secrets faster than a list of those could grow.
+# A model call keeps only the headers and parameters that replaying, or an SDK, reads. A list of
+# names to remove would not do, because gateways keep inventing names for secrets.
 _CONTENT = r"content-(type|length|encoding)|transfer-encoding"
 _REQUEST_HEADERS = re.compile(rf"{_CONTENT}|accept|(anthropic|openai)-(beta|version)")
 _RESPONSE_HEADERS = re.compile(
@@ -68,7 +68,8 @@ class Scrubber:
             self._ids.update(_PROJECT_IN_PATH.findall(urlsplit(interaction.url).path))
             for name, value in _named_values(interaction):
                 self._learn(name, value)
-            self._cleaned_fields(interaction.request_body)  # It learns what it would redact.
+            # Called for its side effect: it learns the secrets that it would redact.
+            self._cleaned_fields(interaction.request_body)
         known = [*self._keys, *filter(_is_searchable, self._ids)]
         self._secret = _whole_words([_ID_SHAPE, *map(re.escape, sorted(known, key=len)[::-1])])
         ids = sorted(filter(_is_searchable, self._ids), key=len, reverse=True)
@@ -78,8 +79,10 @@ class Scrubber:
         if isinstance(settings := load(value), dict):  # Some gateways take JSON in a header.
             map_strings(settings, self._learn)
         elif "cookie" in name.lower():
-            is_set = name.lower().startswith("set-")  # Its further parts are attributes.
-            for cookie in value.split(";")[: 1 if is_set else None]:
+            cookies = value.split(";")
+            if name.lower().startswith("set-"):
+                cookies = cookies[:1]  # The other parts of a Set-Cookie header are attributes.
+            for cookie in cookies:
                 content = cookie.partition("=")[2].strip()
                 self._ids.add(content)
                 if secrets.looks_random(content):
@@ -103,12 +106,16 @@ class Scrubber:
                 self._keys[spelling.lower()] = name
 
     def scrub(self, interaction: Interaction, *, is_model_call: bool) -> Interaction:
-        """Other traffic is someone else's to replay, so it loses only what is named as private."""
+        """The interaction without its secrets.
+
+        Traffic that is not a model call is replayed by other tools, which may need any header. So
+        it loses only the headers and parameters whose names say that they are private.
+        """
 
         def keeps(allowed: re.Pattern[str], name: str) -> bool:
             return bool(allowed.fullmatch(name.lower())) if is_model_call else not _is_private(name)
 
-        def cleaned(headers: Headers, allowed: re.Pattern[str]) -> Headers:
+        def cleaned(headers: HeaderPairs, allowed: re.Pattern[str]) -> HeaderPairs:
             return tuple((n, self._id.sub(_REDACTED, v)) for n, v in headers if keeps(allowed, n))
 
         fields = self._cleaned_fields(interaction.request_body)
@@ -151,7 +158,7 @@ class Scrubber:
         }
 
     def _field(self, path: tuple[str, ...], value: Any) -> Any:
-        """The value without the credentials that the APIs define, which it learns as it goes."""
+        """The value without the credentials that the APIs define. They are learned as keys too."""
         name = path[-1]
         if name in _SCHEMA:
             return value
@@ -182,7 +189,10 @@ class Scrubber:
         return f"{scheme}://{host}{_plain_path(address.removeprefix(authority))}"
 
     def leak(self, interaction: Interaction, reply: str) -> str | None:
-        """Which key is where, if one is left. A stream's `reply` may spell one across events."""
+        """Says which key remains and where, or returns None.
+
+        `reply` is the assembled text, because a stream may split a key across events.
+        """
         places = [
             ("the URL", unquote(interaction.url)),
             *((f"the request header {name}", value) for name, value in interaction.request_headers),
@@ -218,7 +228,7 @@ def _parameters(query: str, keeps: Callable[[str], bool]) -> str:
 
 
 def _plain_path(path: str) -> str:
-    return "/".join(each if urls.is_plain(each) else _REDACTED for each in path.split("/"))
+    return "/".join(segment if urls.is_plain(segment) else _REDACTED for segment in path.split("/"))
 
 
 def _named_values(interaction: Interaction) -> Iterator[tuple[str, str]]:

@@ -30,7 +30,7 @@ class ServiceRecordings:
         with limits.errors_named_for(self._path):
             recorded = _read(self._path, self._path.stat().st_mtime_ns)
             addresses = (_address(request.method, url) for url in _spellings(request.url))
-            found = next((recorded[each] for each in addresses if each in recorded), [])
+            found = next((recorded[address] for address in addresses if address in recorded), [])
             body = load(request.content) or request.content
             alike = [e for e in found if (load(e.request_body) or e.request_body) == body] or found
             if not alike:
@@ -42,7 +42,7 @@ class ServiceRecordings:
 
 
 def _spellings(url: str) -> Iterator[str]:
-    """The URL as it is, and then as it may stand in a file that has been cleaned."""
+    """The URL as it is, and then as it may appear in a file whose secrets were removed."""
     yield url
     yield (clean := without_named_secrets(url))
     yield from (aws_accounts.hidden(clean, accounts) for accounts in aws_accounts.guesses(clean))

@@ -14,14 +14,14 @@ import yaml
 
 from pytest_llmfault._cassette import aws_accounts, limits
 from pytest_llmfault._cassette.documents import read_document
-from pytest_llmfault._cassette.layouts import Headers, Interaction, read_interactions
+from pytest_llmfault._cassette.layouts import HeaderPairs, Interaction, read_interactions
 from pytest_llmfault._cassette.recordings import Conversation, Matcher, Recording
 from pytest_llmfault._cassette.scrubbing import CONVERSATION, Scrubber
 from pytest_llmfault._safety import secrets
 from pytest_llmfault._safety.files import replace_file
 
 # An interaction, and its recording if it is a model call.
-_Entry = tuple[Interaction, Recording | None]
+_FileEntry = tuple[Interaction, Recording | None]
 
 
 def write(
@@ -50,7 +50,7 @@ def write(
 
 def _kept(
     interactions: list[Interaction], superseded: Collection[Conversation], matcher: Matcher
-) -> Iterator[_Entry]:
+) -> Iterator[_FileEntry]:
     room = limits.MAX_BYTES
     for interaction in interactions:
         if recording := next(matcher.recordings([interaction]), None):
@@ -63,18 +63,20 @@ def _kept(
         yield interaction, recording
 
 
-def _without_aws_accounts(entries: list[_Entry], matcher: Matcher) -> list[_Entry]:
+def _without_aws_accounts(entries: list[_FileEntry], matcher: Matcher) -> list[_FileEntry]:
     """Unlike other cleaning, this may change a conversation. The matcher allows for that."""
     calls = (interaction for interaction, recording in entries if recording)
-    accounts = {each for call in calls for each in aws_accounts.accounts_of(call, CONVERSATION)}
+    accounts = {
+        account for call in calls for account in aws_accounts.accounts_of(call, CONVERSATION)
+    }
     if not accounts:
         return entries
     clean = (aws_accounts.without_accounts(interaction, accounts) for interaction, _ in entries)
-    return [(each, next(matcher.recordings([each]), None)) for each in clean]
+    return [(interaction, next(matcher.recordings([interaction]), None)) for interaction in clean]
 
 
 def _scrubbed(
-    entries: list[_Entry], matcher: Matcher, environment: Mapping[str, str]
+    entries: list[_FileEntry], matcher: Matcher, environment: Mapping[str, str]
 ) -> Iterator[Interaction]:
     scrubber = Scrubber((interaction for interaction, _ in entries), environment)
     for number, (interaction, recording) in enumerate(entries, 1):
@@ -83,7 +85,9 @@ def _scrubbed(
         said = [reply.text, *(str(call.arguments) for call in reply.tool_calls)] if reply else []
         if leak := scrubber.leak(clean, " ".join(said)):
             raise limits.Unusable(f"was not written: {leak} of interaction {number}")
-        if recording and _essence(next(matcher.recordings([clean]), None)) != _essence(recording):
+        if recording and _replay_behaviour(
+            next(matcher.recordings([clean]), None)
+        ) != _replay_behaviour(recording):
             raise limits.Unusable(
                 f"was not written: without its secrets, interaction {number} would not replay as "
                 "it was recorded"
@@ -95,7 +99,7 @@ def _scrubbed(
         )
 
 
-def _essence(recording: Recording | None) -> object:
+def _replay_behaviour(recording: Recording | None) -> object:
     """What a recording answers and how, which cleaning must not change."""
     if recording is None:
         return None
@@ -104,7 +108,7 @@ def _essence(recording: Recording | None) -> object:
     return recording.match.conversation, response.status, response.reply, fault
 
 
-def _with_true_length(headers: Headers, body: bytes) -> Headers:
+def _with_true_length(headers: HeaderPairs, body: bytes) -> HeaderPairs:
     return tuple(
         (name, str(len(body)) if body and name.lower() == "content-length" else value)
         for name, value in headers
@@ -116,18 +120,18 @@ def _serialize(interactions: Iterator[Interaction], metadata: Any, as_json: bool
     entries = [
         {
             "request": {
-                "method": each.method,
-                "uri": each.url,
-                "body": _as_text(each.request_body) or None,
-                "headers": _grouped(each.request_headers),
+                "method": interaction.method,
+                "uri": interaction.url,
+                "body": _as_text(interaction.request_body) or None,
+                "headers": _grouped(interaction.request_headers),
             },
             "response": {
-                "status": {"code": each.status, "message": each.reason},
-                "headers": _grouped(each.headers),
-                "body": {"string": _as_text(each.body)},
+                "status": {"code": interaction.status, "message": interaction.reason},
+                "headers": _grouped(interaction.headers),
+                "body": {"string": _as_text(interaction.body)},
             },
         }
-        for each in interactions
+        for interaction in interactions
     ]
     document = {"version": 1, "interactions": entries} | (
         {"metadata": metadata} if metadata else {}
@@ -148,7 +152,7 @@ def _as_text(body: bytes) -> str | bytes:
         return body
 
 
-def _grouped(headers: Headers) -> dict[str, list[str]]:
+def _grouped(headers: HeaderPairs) -> dict[str, list[str]]:
     grouped: dict[str, list[str]] = {}
     for name, value in headers:
         grouped.setdefault(name, []).append(value)
@@ -159,7 +163,8 @@ def _grouped(headers: Headers) -> dict[str, list[str]]:
 def _locked(folder: Path) -> Iterator[None]:
     """Makes writers take turns, so that none loses another's recordings.
 
-    Locking the folder leaves no lock file behind. Windows cannot, and there the last writer wins.
+    Locking the folder leaves no lock file behind. Windows cannot lock a folder, so there the last
+    writer wins.
     """
     if sys.platform == "win32":
         yield
