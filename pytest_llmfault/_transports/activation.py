@@ -1,7 +1,7 @@
 """Installs the patches for the outermost harness, and removes them after it.
 
-If it leaves a thread at work, they stay until a later harness ends with none left. Meanwhile they
-stop that thread's requests, and let every other thread's through.
+If a test leaves a thread running, the patches stay until a later harness ends with no such thread.
+Meanwhile they stop that thread's requests, and let every other thread's requests through.
 """
 
 import sys

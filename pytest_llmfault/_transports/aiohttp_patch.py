@@ -1,7 +1,7 @@
-"""Where we enter aiohttp: between a session and its connector.
+"""Intercepts aiohttp between a session and its connector.
 
-Timeouts, redirects, middlewares and tracing all run above that. So does vcrpy, which a second
-patch takes out of the way of the requests that concern us, until we ask it for a healthy reply.
+Timeouts, redirects, middlewares and tracing all run above that point. So does vcrpy. A second patch
+therefore routes simulated requests around vcrpy, which is asked only for healthy replies.
 """
 
 from collections.abc import Callable
@@ -22,7 +22,8 @@ _around_vcr: ContextVar[VcrRequest | None] = ContextVar("llmfault_around_vcr", d
 
 def install(aiohttp: ModuleType) -> None:
     installed.wrap(aiohttp.BaseConnector, "connect", _intercepted)
-    # vcrpy replaces `_request` and never calls what it found, so only this stays above it.
+    # vcrpy replaces `_request` and never calls the method that it replaced. Patching attribute
+    # access is the only way to stay above it.
     installed.wrap(aiohttp.ClientSession, "__getattribute__", _above_vcr)
 
 

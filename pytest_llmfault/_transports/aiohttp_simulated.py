@@ -35,7 +35,7 @@ async def simulated_connection(
         provider.refuse(f"Intercepting aiohttp needs 3.12.1 or later, not {aiohttp.__version__}.")
     body = await request.body.as_bytes() if request.body else b""
     upstream = AiohttpUpstream(connector, request, body, timeout, vcr, provider.clock)
-    # aiohttp enforces `total` by itself, above us. To it, a timeout of 0 is none.
+    # aiohttp enforces `total` by itself, above us. It takes a timeout of 0 to mean no timeout.
     timeouts = RequestTimeouts(
         connect=min(filter(None, (timeout.connect, timeout.sock_connect)), default=None),
         read=timeout.sock_read or None,
@@ -55,7 +55,7 @@ async def simulated_connection(
 
 
 class _Sink(asyncio.Transport):
-    """Takes the request, which has been read already."""
+    """Discards the request's bytes, since we have already read its body."""
 
     def write(self, data: Any) -> None:
         pass
@@ -93,7 +93,9 @@ class _Peer(ResponseHandler):
         self.silence: asyncio.Task[None] | None = None
 
     def set_response_params(self, **params: Any) -> None:
-        self._body = _Body(self, params["read_bufsize"], timer=params["timer"], loop=self._loop)
+        self._body = _OnDemandReader(
+            self, params["read_bufsize"], timer=params["timer"], loop=self._loop
+        )
 
     async def read(self) -> Any:
         answer = self._answer
@@ -138,7 +140,8 @@ class _Peer(ResponseHandler):
             self.send_next()
         except asyncio.CancelledError:
             raise
-        except BaseException as error:  # The reader must hear that the clock stopped it.
+        # Pass on `Aborted` too, so that the task that reads is stopped.
+        except BaseException as error:
             self._fail(error)
 
     def _fail(self, error: BaseException) -> None:
@@ -169,7 +172,9 @@ class _Peer(ResponseHandler):
         pass
 
 
-class _Body(aiohttp.StreamReader):
+class _OnDemandReader(aiohttp.StreamReader):
+    """A response's body, which asks the peer for the next chunk when the client waits."""
+
     _protocol: _Peer
 
     async def _wait(self, func_name: str) -> None:

@@ -68,7 +68,8 @@ class AiohttpUpstream(Upstream):
         self._status = response.status
         self._headers = [(str(name), value) for name, value in response.headers.items()]
         try:
-            if self._vcr:  # It has read the body already, and before 8.2 its stream is incomplete.
+            # vcrpy has read the body already, and before vcrpy 8.2 its stream is incomplete.
+            if self._vcr:
                 self._body.append(await response.read())
                 return
             async for data in response.content.iter_any():

@@ -16,9 +16,9 @@ from pytest_llmfault._transports.patches import installed
 
 __tracebackhide__ = True
 
-Message = MutableMapping[str, Any]
-Receive = Callable[[], Awaitable[Message]]
-Send = Callable[[Message], Awaitable[None]]
+AsgiMessage = MutableMapping[str, Any]
+Receive = Callable[[], Awaitable[AsgiMessage]]
+Send = Callable[[AsgiMessage], Awaitable[None]]
 
 _CLIENT_CLOSED_REQUEST = 499
 
@@ -32,8 +32,8 @@ def install_in_starlette(testclient: ModuleType) -> None:
     installed.wrap(transport, "handle_request", partial(_sync_client, testclient.httpx))
 
 
-class _Connection:
-    """One request. It stands in for the application, in a copy of the client's transport."""
+class _AsgiConnection:
+    """One request. It takes the application's place in a copy of the client's transport."""
 
     def __init__(self, transport: Any, leaving: Leaving) -> None:
         self.transport = copy.copy(transport)
@@ -56,13 +56,15 @@ class _Connection:
         if self._is_dropped:
             raise asyncio.CancelledError
 
-    async def _serve(self, scope: Message, receive: Receive, send: Send) -> None:
+    async def _serve(self, scope: AsgiMessage, receive: Receive, send: Send) -> None:
         loop, leaving = asyncio._get_running_loop(), self._leaving
         if loop is None:  # The client runs the application on trio.
             await self._app(scope, receive, send)
             return
         timer = loop.call_later(max(leaving.remaining, 0), self.drop)
-        token = current_leaving.set(None)  # The application stays with the services that it calls.
+        # The application's own requests to other services are not disconnected along with its
+        # caller.
+        token = current_leaving.set(None)
         leaving.connections += 1
         try:
             await self._app(scope, partial(self._receive, receive), partial(self._send, send))
@@ -75,7 +77,7 @@ class _Connection:
                 await send({"type": "http.response.start", "status": _CLIENT_CLOSED_REQUEST})
             await send({"type": "http.response.body"})
 
-    async def _receive(self, receive: Receive) -> Message:
+    async def _receive(self, receive: Receive) -> AsgiMessage:
         if not self._has_body and not self._is_dropped:
             message = await receive()
             self._has_body = not message.get("more_body")
@@ -85,7 +87,7 @@ class _Connection:
             self._leaving.notice()
         return {"type": "http.disconnect"}
 
-    async def _send(self, send: Send, message: Message) -> None:
+    async def _send(self, send: Send, message: AsgiMessage) -> None:
         if self._is_dropped:
             return
         self._has_started |= message["type"] == "http.response.start"
@@ -94,11 +96,11 @@ class _Connection:
             self._ended.set()
 
 
-def _connect(transport: Any) -> _Connection | None:
+def _connect(transport: Any) -> _AsgiConnection | None:
     leaving = current_leaving.get()
     if leaving is None or leaving.is_over or leaving.has_left:
         return None
-    return _Connection(transport, leaving)
+    return _AsgiConnection(transport, leaving)
 
 
 def _async_client(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -129,17 +131,17 @@ def _sync_client(httpx: Any, original: Callable[..., Any]) -> Callable[..., Any]
         if connection is None:
             return original(transport, request)
         response = original(connection.transport, request)
-        body = type("Body", (_Body, httpx.SyncByteStream), {})
+        body = type("Body", (_DroppableStream, httpx.SyncByteStream), {})
         response.stream = body(response.stream, connection)
         return response
 
     return handle_request
 
 
-class _Body:
-    """A response's stream, at whose end a caller that has left is unwound."""
+class _DroppableStream:
+    """A response's stream, which raises `CancelledError` at its end if the caller has left."""
 
-    def __init__(self, stream: Any, connection: _Connection) -> None:
+    def __init__(self, stream: Any, connection: _AsgiConnection) -> None:
         self._stream = stream
         self._connection = connection
 

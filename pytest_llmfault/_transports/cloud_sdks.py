@@ -20,7 +20,7 @@ _refilled: WeakKeyDictionary[object, WeakSet[object]] = WeakKeyDictionary()
 
 
 def install_in_botocore(session: ModuleType) -> None:
-    """A profile that is named in code makes botocore pass over the keys in the environment."""
+    """Supplies keys, since botocore ignores those in the environment if code names a profile."""
     before(session.Session, "get_credentials", partial(_give_keys, "botocore", "Credentials"))
 
 
@@ -30,9 +30,10 @@ def install_in_aiobotocore(session: ModuleType) -> None:
 
 
 def install_in_retry_quota(quota: ModuleType) -> None:
-    """A botocore client stops retrying once earlier calls have spent its budget.
+    """Refills botocore's retry budget for each new call.
 
-    That would look like a missing retry, or like state that leaks between scenarios.
+    A client stops retrying once earlier calls have spent the budget. That would look like a missing
+    retry, or like state that leaks between scenarios.
     """
     before(quota.RetryQuota, "acquire", _refill_for_new_call)
 
@@ -41,13 +42,13 @@ def install_in_google_auth(auth: ModuleType) -> None:
     installed.wrap(auth, "default", _with_dummy_default)
 
 
-def _needs_none() -> bool:
+def _needs_no_real_credentials() -> bool:
     provider = active_provider()
     return provider is not None and not provider.may_go_live
 
 
 def _give_keys(package: str, name: str, session: Any) -> None:
-    if session._credentials is None and _needs_none():
+    if session._credentials is None and _needs_no_real_credentials():
         keys = (os.environ.get(variable) or DUMMY_KEY for variable in AWS_KEY_VARIABLES)
         make = getattr(sys.modules[f"{package}.credentials"], name)
         session._credentials = make(*keys, os.environ.get("AWS_SESSION_TOKEN"))
@@ -65,7 +66,7 @@ def _refill_for_new_call(quota: Any, amount: int) -> None:
 
 def _with_dummy_default(original: Callable[..., Any]) -> Callable[..., Any]:
     def default(*args: Any, **kwargs: Any) -> Any:
-        if not _needs_none():
+        if not _needs_no_real_credentials():
             return original(*args, **kwargs)
         credentials = import_module("google.oauth2.credentials").Credentials(DUMMY_KEY)
         credentials.refresh = lambda request: None

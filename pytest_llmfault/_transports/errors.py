@@ -1,4 +1,4 @@
-"""Broken connections as each HTTP library raises them, in both directions."""
+"""Translates between a `Break` and the exception that each HTTP library raises for it."""
 
 import errno
 from types import ModuleType
@@ -34,7 +34,10 @@ _BREAKS = {name: broke for broke, (name, _) in _HTTPX_ERRORS.items()} | {
 
 
 def httpx_error(httpx: ModuleType, broke: Break) -> Exception:
-    """Uses the client's own library: anthropic takes the other's timeout for a lost connection."""
+    """The error of the client's own library, httpx or httpx2.
+
+    That matters, because anthropic takes the other library's timeout for a lost connection.
+    """
     name, message = _HTTPX_ERRORS[broke]
     error: Exception = getattr(httpx, name)(message)
     return error
@@ -58,6 +61,9 @@ def aiohttp_error(broke: Break, request: Any, *, mid_body: bool) -> Exception:
 
 
 def break_behind(error: Exception) -> Break | None:
-    """Goes by class name, since a respx route raises httpx's errors whichever library calls."""
+    """The `Break` that an exception stands for, if any.
+
+    This goes by class name, since a respx route raises httpx's errors whichever library calls it.
+    """
     names = (cls.__name__ for cls in type(error).__mro__)
     return next((_BREAKS[name] for name in names if name in _BREAKS), None)

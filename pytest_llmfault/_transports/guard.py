@@ -26,9 +26,10 @@ __tracebackhide__ = True
 
 # While we fetch a healthy reply, this says whether that may use the network. Otherwise it is None.
 _fetch_is_permitted: ContextVar[bool | None] = ContextVar("llmfault_fetch", default=None)
-# The host names are listed too, since asyncio resolves them on a thread without our context.
+# The hosts that we are permitted to fetch from now. The context variable is not enough, since
+# asyncio resolves names on a thread that lacks our context.
 _permitted: list[str] = []
-# A connection goes to an address, and is judged by the name that was looked up for it.
+# The name that was looked up for each address. A connection is checked by that name.
 _names: dict[str, str] = {}
 
 
@@ -89,7 +90,11 @@ def _guard_lookup(original: Callable[..., Any]) -> Callable[..., Any]:
         _check(host, args[0] if args else kwargs.get("port"))
         found = original(host, *args, **kwargs)
         name = host.decode() if isinstance(host, bytes) else host
-        for address in [found] if isinstance(found, str) else [each[-1][0] for each in found]:
+        if isinstance(found, str):  # from `gethostbyname`
+            addresses = [found]
+        else:
+            addresses = [socket_address[0] for *_, socket_address in found]
+        for address in addresses:
             if name and address != name and not is_local(address):
                 _names[address] = name
         return found
@@ -98,7 +103,7 @@ def _guard_lookup(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _check_connect(sock: socket.socket, address: object) -> None:
-    # To connect a datagram socket sends nothing, and is the usual way to find one's address.
+    # Connecting a datagram socket sends nothing, and is the usual way to find the local address.
     is_stream = sock.type == socket.SOCK_STREAM
     if isinstance(address, tuple) and is_stream:
         check_connection(address[0], address[1])

@@ -12,22 +12,31 @@ def is_patched(transport: Any) -> bool:
 
 
 def can_answer(transport: Any, request: Any) -> bool:
-    """Asking without a reply to give would fail the test at teardown, for our retry's sake."""
+    """Whether pytest-httpx has a reply for this request.
+
+    We check before asking it, because pytest-httpx fails a test at teardown if it got a request
+    that it could not answer, and a retry that our fault caused may be such a request.
+    """
     patch = _patch_of(transport)
     if patch is None:
         return False
     mock = inspect.getclosurevars(patch).nonlocals.get("mock")
     if not getattr(getattr(mock, "_options", None), "should_mock", bool)(request):
         return False
-    matchers = [each for each, _ in private(mock, "_callbacks") if each.match(transport, request)]
+    callbacks = private(mock, "_callbacks")
+    matchers = [matcher for matcher, _ in callbacks if matcher.match(transport, request)]
+    if not matchers:
+        return False
+    if any(not matcher.nb_calls for matcher in matchers):
+        return True
     # Older versions have no such flag, and reuse every reply.
-    return any(not each.nb_calls for each in matchers) or any(
-        getattr(last, "is_reusable", True) for last in matchers[-1:]
-    )
+    return bool(getattr(matchers[-1], "is_reusable", True))
 
 
 def _patch_of(transport: Any) -> Any:
-    for base in type(transport).__mro__ if "pytest_httpx" in sys.modules else ():
+    if "pytest_httpx" not in sys.modules:
+        return None
+    for base in type(transport).__mro__:
         for name in ("handle_request", "handle_async_request"):
             method = vars(base).get(name)
             if getattr(method, "__module__", None) == "pytest_httpx":

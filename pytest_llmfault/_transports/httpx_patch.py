@@ -1,7 +1,7 @@
-"""Where we enter httpx2 and httpx: between a client and the transport that it picks.
+"""Intercepts httpx2 and httpx between a client and the transport that it picks.
 
-That is above vcrpy and respx whichever starts first, and below the client's own hooks, redirects
-and cookies.
+That point is above vcrpy and respx, whichever starts first, and below the client's own hooks,
+redirects and cookies.
 """
 
 import os
@@ -33,7 +33,8 @@ def install(httpx: ModuleType) -> None:
 def _intercepted(httpx: ModuleType, original: Callable[..., Any]) -> Callable[..., Any]:
     # For the async client this hands back the original's coroutine.
     def _send_single_request(client: Any, request: Any) -> Any:
-        # Someone who patched over an earlier copy of this function may have put it back.
+        # The client may be wrapped already: a library that patched over an earlier copy of this
+        # function may have put that copy back.
         if active_provider() and not isinstance(client, _Client | httpx_vcr.BareClient):
             client = _Client(httpx, client)
         return original(client, request)
@@ -43,7 +44,7 @@ def _intercepted(httpx: ModuleType, original: Callable[..., Any]) -> Callable[..
 
 def _around_vcr(httpx: ModuleType, original: Callable[..., Any]) -> Callable[..., Any]:
     def _send_handling_redirects(client: Any, *args: Any, **kwargs: Any) -> Any:
-        # When vcrpy 6 or 7 stops, it also takes our other patch away if that came later.
+        # When vcrpy 6 or 7 stops, it also removes our `_send_single_request` if we patched later.
         is_old = hasattr(sys.modules.get("vcr.stubs.httpx_stubs"), "sync_vcr_send")
         if is_old and active_provider() and not isinstance(client, httpx_vcr.AroundVcr):
             client = httpx_vcr.AroundVcr(client, _Client(httpx, client), _is_simulated)
@@ -60,7 +61,7 @@ def _is_simulated(request: Any) -> bool:
 
 
 class _Client:
-    """Stands in for a client, and differs from it only in the transport that it picks."""
+    """A proxy for a client, which differs from it only in the transport that it picks."""
 
     def __init__(self, httpx: ModuleType, client: Any) -> None:
         self._httpx = httpx
@@ -104,7 +105,7 @@ class _DeferredContext:
     def _context(self) -> Any:
         if self._trusted == _trusted():
             return self._create()
-        # The environment has changed since the client was built, and would have been read then.
+        # The environment has changed since the client was built. Use the values that it had then.
         cafile, capath = self._trusted
         if cafile or capath:
             return ssl.create_default_context(cafile=cafile, capath=None if cafile else capath)

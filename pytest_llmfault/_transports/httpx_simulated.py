@@ -117,8 +117,8 @@ class AsyncTransport(_Transport):
         return self._respond(exchange, chunks, self._httpx.AsyncByteStream)
 
 
-class _Body:
-    """A response's stream. It is sync or async as its `chunks` are."""
+class _ExchangeStream:
+    """A response's stream. It is sync or async, depending on `chunks`."""
 
     def __init__(self, exchange: Exchange, chunks: Any) -> None:
         self._exchange = exchange
@@ -139,4 +139,4 @@ class _Body:
 @cache
 def _body_class(base: type) -> Any:
     """Each library accepts only streams that derive from its own base class."""
-    return type("Body", (_Body, base), {})
+    return type("Body", (_ExchangeStream, base), {})

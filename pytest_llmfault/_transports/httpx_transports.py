@@ -1,4 +1,4 @@
-"""Decides, for the transport that a client picked, where the simulation goes in."""
+"""Decides where to insert the simulation, given the transport that a client picked."""
 
 import sys
 from collections.abc import Iterator
@@ -13,9 +13,9 @@ from pytest_llmfault._transports.patches import installed
 
 __tracebackhide__ = True
 
-# Transports are known by name, because importing openai rewrites `__module__` on httpx2's classes,
-# and SDKs vendor their own.
-# These send a request once, and add no behaviour of their own.
+# The transports that send a request once, and add no behaviour of their own. They are listed by
+# name, because importing openai rewrites `__module__` on httpx2's classes, and SDKs vendor their
+# own copies.
 _PLAIN = {
     "AiohttpTransport",
     "AsyncHTTP2ConnectionSpread",
@@ -73,8 +73,13 @@ def _hook_beneath(httpx: ModuleType, transport: Any, method: str, depth: int) ->
 
 def _wrapped_by(httpx: ModuleType, transport: Any, method: str) -> Iterator[Any]:
     for value in getattr(transport, "__dict__", {}).values():
-        held = list(value.values()) if isinstance(value, dict) else value
-        for item in held if isinstance(held, list | tuple) else (held,):
+        if isinstance(value, dict):
+            held = list(value.values())
+        elif isinstance(value, list | tuple):
+            held = list(value)
+        else:
+            held = [value]
+        for item in held:
             if hasattr(type(item), method) or isinstance(item, httpx.Client | httpx.AsyncClient):
                 yield item
 

@@ -1,8 +1,9 @@
-"""Keeps vcrpy beneath the simulation, wherever in httpx its version enters.
+"""Keeps vcrpy beneath the simulation, whichever part of httpx its version patches.
 
-vcrpy 8.2 and later replace the transports' methods, and 8.0 and 8.1 those of httpcore, which both
-lie beneath us. vcrpy 6 and 7 replace the very method of the client that we do, and never call what
-they found. There we go around vcrpy from one step higher, and ask it only for healthy replies.
+vcrpy 8.2 and later replace the transports' methods, and 8.0 and 8.1 replace httpcore's. Both are
+beneath us. vcrpy 6 and 7 replace the same method of the client as we do, and never call the method
+that they replaced. For those versions we bypass vcrpy from one call higher up, and ask it only for
+healthy replies.
 """
 
 import inspect
@@ -58,7 +59,7 @@ class BareClient:
 
 
 class AroundVcr:
-    """Stands in for a client, and sends the requests that `is_ours` picks with httpx's own code."""
+    """A proxy for a client, which bypasses vcrpy for the requests that `is_ours` picks."""
 
     def __init__(self, client: Any, simulated: Any, is_ours: Callable[[Any], bool]) -> None:
         self._client = client

@@ -1,4 +1,4 @@
-"""litellm sends some requests from Rust, where nothing could stop them later."""
+"""Refuses the requests that litellm would send from Rust, where we could not intercept them."""
 
 import os
 import sys

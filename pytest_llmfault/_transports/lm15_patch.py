@@ -85,7 +85,7 @@ def _open(transport: Any, request: Any) -> tuple[Provider, Exchange] | None:
 
 
 def _fetch(provider: Provider, live: bool) -> None:
-    """No mocking library reaches this stack, so the test has no answer of its own to give."""
+    """Fetches nothing, since no mocking library supports this stack. Refuses to go live."""
     if live:
         provider.refuse(
             "A request of DSPy's own HTTP stack cannot be recorded or sent live. Give its replies "

@@ -8,13 +8,15 @@ from pytest_llmfault._provider import Provider
 
 # The stack is process-wide, because requests come from any thread. The innermost harness answers.
 providers: list[Provider] = []
-# The last provider to end is kept for the threads that its test left at work. Only they see it.
+# The last provider to end is kept for the threads that its test left running. Only those threads
+# see it.
 ended: list[Provider] = []
 installed = Patches()
 
 
 def active_provider() -> Provider | None:
-    innermost = providers[-1:]  # A slice is one step, and another thread may be leaving.
+    # Slicing is atomic, which matters because another thread may be removing its provider.
+    innermost = providers[-1:]
     if not innermost and as_leftover():
         innermost = ended[-1:]
     return innermost[0] if innermost else None

@@ -1,4 +1,4 @@
-"""Shows the guard where PostgreSQL's drivers connect, which they do from C."""
+"""Tells the guard where PostgreSQL's drivers connect, since they do so from C."""
 
 import os
 import sys
@@ -33,7 +33,7 @@ def install_in_psycopg2(psycopg2: ModuleType) -> None:
 
 
 def _check(options: Mapping[str, Any], failure: type[Exception]) -> None:
-    """libpq takes lists of hosts and ports. With no host or a folder, it uses a local socket."""
+    """Checks each of libpq's hosts and ports. An empty host or a folder means a local socket."""
     hosts = options.get("host") or options.get("hostaddr") or os.environ.get("PGHOST", "")
     ports = str(options.get("port") or os.environ.get("PGPORT", "")).split(",")
     for index, host in enumerate(hosts.split(",")):

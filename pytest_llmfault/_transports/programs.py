@@ -1,6 +1,7 @@
 """Keeps an application from starting programs, whose changes could not be undone.
 
-That holds while it is confined, and in an explorer's run once a fault has made up a tool call.
+This applies while the application is confined, and in an explorer's run after a fault has made up a
+tool call.
 """
 
 import errno
@@ -27,7 +28,8 @@ _EVENTS = {
     "os.system": 0,
     "subprocess.Popen": 1,
 }
-# These run programs only to ask about the machine, as SDKs do for their headers, or are ours.
+# Modules that may start programs. They only ask about the machine, as SDKs do for their headers, or
+# are our own.
 _HARMLESS = ("platform", "uuid", "ctypes.util", "pytest_llmfault._workspace.guardian")
 
 
@@ -55,7 +57,7 @@ def _check(command: Any) -> None:
     refusal = PermissionError(errno.EPERM, f"pytest-llmfault refused to start {name}")
     if confinement is None:
         provider.outside.refused_programs.add(name)
-        # Whatever the application does next is our doing, so the run is not judged.
+        # Whatever the application does next is caused by our refusal, so the run is not judged.
         provider.note_error(Inapplicable(f"A made-up tool call may have led to starting {name}."))
         raise refusal
     provider.outside.programs[name] = None
@@ -70,11 +72,12 @@ def _check(command: Any) -> None:
 
 
 def _program_in(command: Any) -> str:
-    """Its arguments and variables are left out, since they may hold secrets."""
+    """The program's name, without arguments and variables, since those may hold secrets."""
     parts = list(command) if isinstance(command, list | tuple) else [command]
     if parts[:2] == ["/bin/sh", "-c"]:  # This is what `shell=True` makes of a command.
         parts = parts[2:]
-    words = [word for part in parts[:1] for word in os.fsdecode(part).split() if "=" not in word]
+    command_line = os.fsdecode(parts[0]) if parts else ""
+    words = [word for word in command_line.split() if "=" not in word]
     return os.path.basename(words[0]) if words else "a program"
 
 

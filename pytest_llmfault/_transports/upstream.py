@@ -128,7 +128,7 @@ class Upstream(ABC):
         )
 
     def _sending(self, live: bool) -> AbstractContextManager[None] | None:
-        """What to send the request under. None if it must not be sent."""
+        """The context in which to send the request, or None if it must not be sent."""
         if self._is_mock:
             return nullcontext()  # The mock's handler may sleep, in simulated time.
         if self._is_under_vcr():

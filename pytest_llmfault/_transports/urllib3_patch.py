@@ -1,7 +1,7 @@
-"""Where we enter urllib3, and so requests and botocore: beneath `Retry`, above the socket.
+"""Intercepts urllib3, and so requests and botocore, beneath `Retry` and above the socket.
 
-The response is parsed by http.client from bytes that the exchange supplies, so a broken body
-raises what it really would.
+The response is parsed by http.client from bytes that the exchange supplies, so a broken body raises
+the same error as it would over a real connection.
 """
 
 import errno
@@ -27,7 +27,8 @@ from pytest_llmfault._transports.upstream import FetchResult, Outgoing, Upstream
 
 __tracebackhide__ = True
 
-# The mock, above urllib3, that the request in progress was taken away from.
+# Sends the current request to the mock that would have answered it, had we not redirected it to
+# urllib3.
 _mock: ContextVar[Callable[[], Any] | None] = ContextVar("llmfault_requests_mock", default=None)
 # These providers' own APIs are recognised on any host, such as botocore's `endpoint_url`.
 _NATIVE = ("bedrock", "cohere", "ollama")
@@ -39,7 +40,8 @@ def install(urllib3: ModuleType) -> None:
 
 
 def install_in_requests(requests: ModuleType) -> None:
-    # requests-mock replaces `get_adapter` and never calls what it found, so only this stays above.
+    # requests-mock replaces `get_adapter` and never calls the method that it replaced. Patching
+    # attribute access is the only way to stay above it.
     installed.wrap(requests.Session, "__getattribute__", partial(_above_mocks, requests))
 
 
@@ -68,7 +70,10 @@ def _provider_of_service(url: str) -> Provider | None:
 
 
 def _provider_of_model(method: str, url: str) -> Provider | None:
-    """A request in OpenAI's form to any other host may be a test's call of its own server."""
+    """The provider, if this request is for a guarded host or for one of the `_NATIVE` APIs.
+
+    A request in OpenAI's form to any other host may be a test's call of its own server.
+    """
     provider, request = active_provider(), _outgoing(method, url)
     if provider is None or guard.is_fetching() or request.host in provider.listening:
         return None
@@ -94,7 +99,7 @@ def _intercepted(urllib3: ModuleType, original: Callable[..., Any]) -> Callable[
         request = _outgoing(method, whole, (options.get("headers") or {}).items(), body)
         whole_body = {"body": body or None, "response_conn": None, "preload_content": False}
         send = partial(original, pool, conn, method, url, **options | whole_body)
-        upstream = _Upstream(request, provider.clock, conn, send)
+        upstream = _Urllib3Upstream(request, provider.clock, conn, send)
         response = _play(urllib3, provider, upstream, pool, conn, options)
         if response is None:
             return original(pool, conn, method, url, **options | {"body": body or None})
@@ -106,7 +111,7 @@ def _intercepted(urllib3: ModuleType, original: Callable[..., Any]) -> Callable[
 def _play(
     urllib3: ModuleType,
     provider: Provider,
-    upstream: "_Upstream",
+    upstream: "_Urllib3Upstream",
     pool: Any,
     conn: Any,
     options: dict[str, Any],
@@ -203,7 +208,7 @@ class _Socket(io.RawIOBase):
         super().close()
 
 
-class _Upstream(Upstream):
+class _Urllib3Upstream(Upstream):
     def __init__(self, request: Outgoing, clock: Clock, conn: Any, send: Callable[[], Any]) -> None:
         # vcrpy's connections carry their cassette.
         cassette = getattr(conn, "cassette", None)

@@ -1,4 +1,4 @@
-"""Shows a listener the requests that may be for an LLM, and changes nothing about them."""
+"""Shows a listener the requests that may be for an LLM, without changing them."""
 
 import json
 from collections.abc import Callable
@@ -20,7 +20,7 @@ __tracebackhide__ = True
 class Tap:
     """Calls `listener` with each request's method, URL and body, until it is closed.
 
-    It outlasts the harnesses that come and go, so its patches are not among theirs.
+    A tap lasts longer than any one harness, so it keeps its own set of patches.
     """
 
     def __init__(self, listener: Callable[[str, str, bytes], None]) -> None:
@@ -71,7 +71,8 @@ class Tap:
 
     def _patch(self, cls: type, name: str, see: Callable[..., None]) -> None:
         def hook(client: object, *args: Any, **kwargs: Any) -> None:
-            with suppress(TypeError, ValueError):  # Bad arguments are the library's to refuse.
+            # Leave it to the library to refuse bad arguments.
+            with suppress(TypeError, ValueError):
                 see(*args, **kwargs)
 
         if not self._closed:

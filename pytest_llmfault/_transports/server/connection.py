@@ -1,4 +1,4 @@
-"""One client's HTTP/1.1 connection. Whatever blocks here ends when the server stops."""
+"""One client's HTTP/1.1 connection. Every blocking call here ends when the server stops."""
 
 import selectors
 import socket
@@ -51,7 +51,7 @@ class Incoming:
 
 
 class Connection:
-    """`stop` is a socket that becomes readable when the server stops."""
+    """A client's connection. `stop` is a socket that becomes readable when the server stops."""
 
     def __init__(self, client: socket.socket, stop: socket.socket) -> None:
         self._socket = client
@@ -143,7 +143,10 @@ class Connection:
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
 
     def linger(self) -> None:
-        """Ends our side. To close on unread input would be a reset, and lose the response."""
+        """Shuts down our side, and reads until the client closes.
+
+        Closing with unread input would send a TCP reset, and the client could lose the response.
+        """
         deadline = real_monotonic() + _LINGER
         with suppress(OSError):
             self._socket.shutdown(socket.SHUT_WR)
@@ -177,7 +180,7 @@ class Connection:
         self._selector.modify(self._socket, event)
         ready = [key.fileobj for key, _ in self._selector.select(timeout)]
         if self._stop in ready:
-            # A client that left just before the stop has still left.
+            # If the client hung up just before the server stopped, report the hang-up.
             has_left = event == selectors.EVENT_READ and self._socket in ready and not self._read()
             raise HungUp if has_left else Stopped
         return bool(ready)

@@ -30,7 +30,7 @@ _NUMBERED_KEY = re.compile(re.escape(DUMMY_KEY) + r"-\d+")
 
 
 class _Environment(dict[str, str]):
-    """Reports show a call's arguments, and an environment may hold any secret."""
+    """An environment that hides its values, since reports show a call's arguments."""
 
     def __repr__(self) -> str:
         return f"<environment of {len(self)} variables>"

@@ -29,15 +29,18 @@ _HEAD_START = 0.1
 CRASH_ADVICE = "A crash cannot cross a socket: inject faults.hang(), and kill the process."
 
 
-class _Caller:
-    """Whoever holds one key. A retry may come on any connection, so those tell us nothing."""
+class _KeyHolder:
+    """Identifies the client that uses one key.
+
+    A connection cannot identify a client, since a retry may come on any connection.
+    """
 
 
 class Handler:
     def __init__(self, provider: Provider, host: str) -> None:
         self._provider = provider
         self._host = host
-        self._callers: defaultdict[str, _Caller] = defaultdict(_Caller)
+        self._callers: defaultdict[str, _KeyHolder] = defaultdict(_KeyHolder)
         self._aborted: str | None = None
 
     def serve(self, connection: Connection) -> None:
@@ -76,7 +79,8 @@ class Handler:
 
     def _open(self, request: Request, incoming: Incoming) -> Exchange:
         with self._provider.lock:
-            # Left to go on, the provider would park our thread in place of the runaway's.
+            # After an abort, do not ask the provider again. It would take this server thread for
+            # the runaway application's, and park it.
             if self._aborted is None:
                 try:
                     return self._provider.open(
@@ -93,7 +97,10 @@ class Handler:
     def _play(
         self, connection: Connection, exchange: Exchange, timeout: float | None
     ) -> Break | None:
-        """Leaves the last bytes unsent, so that the history is whole when the client has them."""
+        """Plays an exchange, but leaves its last bytes for the caller to flush.
+
+        That way the history is complete by the time that the client has the whole response.
+        """
         try:
             broke = _follow(connection, self._steps(connection, exchange), timeout)
         except Stopped:

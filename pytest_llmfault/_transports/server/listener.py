@@ -47,7 +47,9 @@ class Server:
         return self
 
     def __exit__(self, *exc_info: object) -> None:
-        self._stopper.send(b"!")  # A close would go unseen while a forked child holds a copy.
+        # Send a byte, since a close would go unseen while a forked child holds a copy of the
+        # socket.
+        self._stopper.send(b"!")
         self._acceptor.join()
         self._listener.close()
         for worker in self._workers:
@@ -63,7 +65,8 @@ class Server:
             while all(key.fileobj is not self._stop for key, _ in selector.select()):
                 try:
                     self._start_worker(self._listener.accept()[0])
-                except (OSError, RuntimeError):  # Files or threads are out until a client leaves.
+                # We are out of descriptors or threads, until a client leaves.
+                except (OSError, RuntimeError):
                     real_sleep(_PAUSE_WHEN_FULL)
 
     def _start_worker(self, client: socket.socket) -> None:

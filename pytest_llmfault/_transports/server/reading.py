@@ -18,7 +18,8 @@ from pytest_llmfault._transports.server.connection import (
 )
 from pytest_llmfault._wire.apis import APIS
 
-# This stands in for our address, whose port may name a provider, as 8000 names vLLM.
+# A placeholder for the server's address, whose port may otherwise suggest a provider, as 8000
+# suggests vLLM.
 _NAMELESS = "llmfault"
 
 
@@ -26,7 +27,7 @@ def read(incoming: Incoming, host: str, providers: frozenset[str]) -> Request | 
     """The request for a reply, or the answer to one that only lists models or counts tokens."""
     path = unquote(incoming.target.partition("?")[0])
     prefix = path.lstrip("/").partition("/")[0]
-    # Without a provider's name in the path, the server stands for the API's owner.
+    # Without a provider's name in the path, the server acts as the provider that owns the API.
     owners = (api.owner for api in reversed(_wire.apis_at(path)))
     owner = next(owners, "anthropic" if "anthropic-version" in incoming.headers else "openai")
     hosts = _wire.Hosts({_NAMELESS: prefix if prefix in providers else owner})
@@ -48,7 +49,10 @@ def read(incoming: Incoming, host: str, providers: frozenset[str]) -> Request | 
 
 
 def timeouts(incoming: Incoming) -> RequestTimeouts:
-    """The Python SDKs declare their read timeout. Node's `x-stainless-timeout` is rounded down."""
+    """The read timeout that the Python SDKs declare in a header.
+
+    Node's `x-stainless-timeout` is not used, because it is rounded down.
+    """
     try:
         seconds = float(incoming.headers.get("x-stainless-read-timeout", ""))
     except ValueError:
