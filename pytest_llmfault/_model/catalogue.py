@@ -1,4 +1,4 @@
-"""The register of fault kinds, which `pytest_llmfault.faults` fills as it defines them."""
+"""The registry of fault kinds, which `pytest_llmfault.faults` fills as it defines them."""
 
 from collections.abc import Callable, Iterable
 from typing import TypeVar, get_args
@@ -22,18 +22,18 @@ def register(constructor: F) -> F:
 
 
 def plain_faults() -> list[Fault]:
-    """One fault of every kind that can befall a model's request and needs no argument."""
+    """One fault of every kind that can hit a model's request and needs no argument."""
     made = [make() for kind, make in KINDS.items() if kind not in _NEED_ARGUMENTS]
     return [fault for fault in made if fault.hits_requests and not has_trait(fault, "does_work")]
 
 
 def traits_of(kind: str) -> tuple[Trait, ...]:
-    """Empty for a kind that needs an argument, and for a name that is no kind's."""
+    """A kind's traits. Empty for a kind that needs an argument, and for an unknown name."""
     return KINDS[kind]().traits if kind in KINDS and kind not in _NEED_ARGUMENTS else ()
 
 
 def as_fault(entry: object) -> Fault:
-    """The fault that a user means by a fault or a kind's name."""
+    """Converts what a user gave, a fault or a kind's name, to a fault."""
     if isinstance(entry, Fault):
         return entry
     if isinstance(entry, str):

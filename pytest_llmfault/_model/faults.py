@@ -28,7 +28,8 @@ Trait = Literal[
     "edits_vectors",  # It applies to a reply that holds neither text nor tool calls.
     "breaks_schema",  # The JSON is valid, so only a check against the schema reveals it.
     "repeats_tool_call",  # The model never gets to its answer.
-    "does_work",  # It differs from another kind only in its side effect, which a model has none of.
+    # It differs from another kind only in that a side effect happens, and a model has none.
+    "does_work",
 ]
 
 
@@ -117,10 +118,10 @@ Effect = RequestEffect | ToolEffect | Delay | Crash
 @final
 @dataclass(frozen=True, repr=False)
 class Fault:
-    """Something that goes wrong, `times` times in a row (`None`: for good).
+    """Something that goes wrong, `times` times in a row, or permanently if `times` is `None`.
 
-    `severity` says how bad it is, and `resend` whether sending the same request again is
-    expected, allowed or wrong. Both are `None` for what is no failure, such as `latency`.
+    `severity` says how bad it is, and `resend` whether sending the same request again is expected,
+    allowed or wrong. Both are `None` for a kind that is not a failure, such as `latency`.
     """
 
     kind: str

@@ -1,4 +1,4 @@
-"""A finding: one breach of a rule, with its evidence, its location and its identity."""
+"""A finding: one violation of a rule, with its evidence, its location and its identity."""
 
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
@@ -39,10 +39,10 @@ class Bug(NamedTuple):
 
 @dataclass(frozen=True)
 class Finding:
-    """One breach of a rule, with the attempts that show it.
+    """One violation of a rule, with the attempts that show it.
 
-    `impact` ranks the harm. `owner` says whose code is at fault: "application", a library's
-    import name, or "sdk".
+    `impact` ranks the harm. `owner` says whose code is at fault: "application", a library's import
+    name, or "sdk".
     """
 
     rule: str

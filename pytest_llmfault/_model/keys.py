@@ -34,13 +34,13 @@ _COUNT_OR_TIME = re.compile(r"[\d.:TZ +-]*")
 
 
 def key_digest(headers: Mapping[str, str]) -> int:
-    """Tells one set of credentials from another, so that the history need not hold either.
+    """A hash of the credentials, so that the history can compare them without holding them.
 
-    A service or a gateway may take them in any header, such as a cookie.
+    It covers nearly every header, since a service or a gateway may take credentials in any of them.
     """
     keys = tuple(map(headers.get, KEY_HEADERS))
     secrets.note_sent(keys)
-    # AWS's header goes on from the key's id to a date and a signature, which vary.
+    # In AWS's header the key's id is followed by a date and a signature, which vary.
     ids = tuple(k.partition("/")[0] if k and k.startswith("AWS4-") else k for k in keys)
     others = frozenset(
         value

@@ -1,4 +1,4 @@
-"""What came of one scenario."""
+"""The result of running one scenario."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
@@ -14,7 +14,8 @@ class Observation:
     """A scenario and its history. Once released, it is plain data that any process can judge."""
 
     scenario: Scenario
-    played: tuple[Action, ...]  # as far as it got, with each wait as long as it proved to be
+    # The actions that were played, with each wait at the length that it actually had.
+    played: tuple[Action, ...]
     record: Record
     before_epilogue: "Observation | None" = None  # set if it had an epilogue, and reached it
     unjudgeable: str = ""  # why no rule can be applied, as when a call was stopped in real time

@@ -28,5 +28,5 @@ class Plan(Scenario):
         return f"Plan(scripts={self.scripts!r}, seed={self.seed!r})"
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
-        """Or else Hypothesis prints each fault's private fields."""
+        """Without this, Hypothesis would print each fault's private fields."""
         printer.text(repr(self))

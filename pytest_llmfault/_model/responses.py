@@ -16,8 +16,8 @@ Ending = Literal["complete", "cut", "reset", "stall", "refused", "unreachable"]
 class Chunk:
     data: bytes
     delay: float = 0  # the silence before it
-    # A client that has read this far knows how the attempt went, and may hang up. The last
-    # chunk of a complete response need not say so.
+    # A client that has read this chunk knows the attempt's outcome, and may hang up. The last chunk
+    # of a complete response does so even without this flag.
     settles: bool = False
 
 

@@ -15,23 +15,26 @@ RECORD_MODES = ("none", "once", "new_episodes", "all")
 
 
 def explains_misuse(make: F) -> F:
-    """For a function whose result goes in a marker: says what it takes when called wrongly."""
+    """Wraps a function whose result goes in a marker, so that misuse gets a helpful error."""
     name = f"{make.__module__.rpartition('.')[2]}.{make.__name__}"
 
     @functools.wraps(make)
     def checked(*args: Any, **kwargs: Any) -> Any:
-        # Given a lone function, a marker takes it for the test, and then calls it on the real one.
+        # `@pytest.mark.llm_faults(faults.hang)` has a function as its only argument, so pytest
+        # takes that function for the decorated test, and marks it. The function then becomes the
+        # decorator, and is called here with the real test as its argument.
         if vars(checked).pop("pytestmark", None):
             raise TypeError(f"Call it in the marker: write {name}().")
         try:
             return make(*args, **kwargs)
         except TypeError as error:
+            # A deeper traceback means that `make` ran, so the arguments did fit its signature.
             if error.__traceback__ and error.__traceback__.tb_next:
                 raise
         parameters = inspect.signature(make).parameters
         for keyword in kwargs.keys() - parameters.keys():
             raise TypeError(f"{name}: {unknown('argument', keyword, parameters)}")
-        bare = [each.replace(annotation=each.empty) for each in parameters.values()]
+        bare = [parameter.replace(annotation=parameter.empty) for parameter in parameters.values()]
         raise TypeError(f"Wrong arguments: it is {name}{inspect.Signature(bare)}.")
 
     return cast(F, checked)

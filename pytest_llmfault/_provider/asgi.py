@@ -1,4 +1,4 @@
-"""Gives one request to an ASGI application that stands in for a service."""
+"""Sends one request to an ASGI application that plays the part of a service."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping
@@ -51,4 +51,5 @@ async def call_asgi(app: Callable[..., Awaitable[object]], request: ServiceReque
         raise HarnessError(f"The service {request.model!r} sent no response to {request.line}.")
     head, *rest = sent
     named = [(k.decode("latin-1"), v.decode("latin-1")) for k, v in head.get("headers", ())]
-    return services.adopt(head["status"], named, b"".join(each.get("body", b"") for each in rest))
+    body = b"".join(message.get("body", b"") for message in rest)
+    return services.adopt(head["status"], named, body)

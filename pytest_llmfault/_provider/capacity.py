@@ -22,7 +22,8 @@ class _Window:
     def __init__(self, limit: int) -> None:
         self.limit = limit
         self.used = 0
-        self._spent: deque[tuple[float, int]] = deque()  # Each amount, and when it is given back.
+        # Each entry is the time at which an amount is given back, and that amount.
+        self._spent: deque[tuple[float, int]] = deque()
 
     def wait_for(self, amount: int, now: float) -> float:
         """The seconds until `amount` fits."""
@@ -77,9 +78,8 @@ REFILLS: dict[str, type[_Window | _Bucket]] = {"window": _Window, "continuous": 
 class _Limits:
     latency: float
     context_window: int | None
-    windows: dict[str, _Window | _Bucket] = field(
-        default_factory=dict
-    )  # The key is the kind of its 429.
+    # The key is the kind of fault that exceeding the limit causes.
+    windows: dict[str, _Window | _Bucket] = field(default_factory=dict)
 
 
 class Admission(NamedTuple):
@@ -114,7 +114,7 @@ class Capacity:
         self._limits[target] = _Limits(latency, context_window, windows)
 
     def admit(self, request: Request, now: float, *, is_scripted: bool) -> Admission:
-        """Spends what a request costs, or rejects it. A script's entry beats every limit."""
+        """Spends what a request costs, or rejects it. No limit applies if a fault is scripted."""
         if not self._limits:
             return UNLIMITED
         targets = [target for target in self._limits if target.matches(request)]

@@ -23,8 +23,8 @@ if TYPE_CHECKING:
 
 __tracebackhide__ = True
 
-Headers = Sequence[tuple[str, str]]
-_Found = tuple[Response, Source]
+_HeaderList = Sequence[tuple[str, str]]
+_SourcedResponse = tuple[Response, Source]
 
 
 class Break(Enum):
@@ -52,12 +52,13 @@ class Fetched:
 
     source: Literal["mock", "live"]
     url: str
-    request_headers: Headers
+    request_headers: _HeaderList
     request_body: bytes
     status: int | None = None
-    headers: Headers = ()
-    body: bytes = b""  # It is decompressed.
-    broke: Break | None = None  # It came in place of the headers, or after the body.
+    headers: _HeaderList = ()
+    body: bytes = b""  # Already decompressed.
+    # How the connection failed, either in place of the headers or after the body.
+    broke: Break | None = None
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,7 @@ class Fetch:
     """Asks the transport for the answer of the test's own mock, or else of a `live` provider."""
 
     live: bool = False
-    # If this is given, the transport sends nothing, and only runs it to its end.
+    # If this is given, the transport sends nothing, and runs this coroutine instead.
     work: Callable[[], Coroutine[Any, Any, None]] | None = None
     result: Fetched | Miss | None = None  # The transport sets it before the exchange goes on.
 
@@ -96,9 +97,11 @@ class HealthyReplies:
         self._validator = validator
         self._lock = lock
         # A reply from upstream that a fault then damaged is kept for the retry.
-        self._held: dict[Hashable, _Found] = {}
+        self._held: dict[Hashable, _SourcedResponse] = {}
 
-    def find(self, attempt: Attempt, fetch: Fetch, consume: bool) -> Generator[Fetch, None, _Found]:
+    def find(
+        self, attempt: Attempt, fetch: Fetch, consume: bool
+    ) -> Generator[Fetch, None, _SourcedResponse]:
         """Without `consume`, the same reply is left for the retry."""
         found = self._given(attempt, consume) or self._recorded(attempt, consume)
         miss = None
@@ -119,7 +122,7 @@ class HealthyReplies:
             return True
         return self._upstream == "live" and (self._cassette is None or self._is_explained(attempt))
 
-    def _given(self, attempt: Attempt, consume: bool) -> _Found | None:
+    def _given(self, attempt: Attempt, consume: bool) -> _SourcedResponse | None:
         request = attempt.request
         with self._lock:
             given = self.given.take(request, consume=consume)
@@ -132,7 +135,7 @@ class HealthyReplies:
             return _faulted(attempt, content), "reply"
         return _wire.render(request, as_reply(content), attempt.stamp), "reply"
 
-    def _recorded(self, attempt: Attempt, consume: bool) -> _Found | None:
+    def _recorded(self, attempt: Attempt, consume: bool) -> _SourcedResponse | None:
         if self._cassette and (played := self._cassette.play(attempt.request, consume=consume)):
             return played, "cassette"
         if not self._held:
@@ -140,7 +143,7 @@ class HealthyReplies:
         key = identity(attempt.request)
         return self._held.pop(key, None) if consume else self._held.get(key)
 
-    def _keep(self, attempt: Attempt, fetched: Fetched, consume: bool) -> _Found:
+    def _keep(self, attempt: Attempt, fetched: Fetched, consume: bool) -> _SourcedResponse:
         found = _adopt(attempt, fetched), fetched.source
         if self._cassette and self._cassette.records and fetched.broke is None:
             assert fetched.status is not None
@@ -158,7 +161,7 @@ class HealthyReplies:
             self._held[identity(attempt.request)] = found
         return found
 
-    def _synthetic(self, attempt: Attempt, miss: str | None) -> _Found:
+    def _synthetic(self, attempt: Attempt, miss: str | None) -> _SourcedResponse:
         request, stamp, cassette = attempt.request, attempt.stamp, self._cassette
         source: Source = "synthetic"
         if cassette or miss:
@@ -174,7 +177,7 @@ class HealthyReplies:
 
 
 def _faulted(attempt: Attempt, fault: Fault) -> Response:
-    """The response to a fault that a reply function returned. A scripted fault comes first."""
+    """The response to a fault that a reply function returned. A scripted fault overrules it."""
     request, stamp = attempt.request, attempt.stamp
     reason = (
         "it is a fault of tools"

@@ -8,13 +8,14 @@ from pytest_llmfault._provider.journal import OpenCall
 
 
 class Leaving:
-    """Whoever is in a position to interrupt the call when the time comes calls `leave`."""
+    """The planned exit of one caller. Whoever can interrupt the call on time calls `leave`."""
 
     def __init__(self, call: OpenCall, after: float) -> None:
         self.call = call
-        self.is_over = False  # The call has ended, and what it left running has no caller to lose.
+        # The call has ended, so any work that it left running has no caller to lose.
+        self.is_over = False
         self.is_closing = False  # Its generator is being closed, and may take time to clean up.
-        self.connections = 0  # its requests to an ASGI application that are being served
+        self.connections = 0  # How many of its requests an ASGI application is serving now.
         self._due = call.started + after
 
     @property
@@ -32,7 +33,7 @@ class Leaving:
             journal.deserted.add(call.number)
             if call.departure is None:
                 call.departure = Departure(journal.clock.now, journal.next_order(), how)
-            # A server stands between the caller and the application, however the caller left.
+            # With a server in between, the application sees a disconnect however the caller left.
             if how == "disconnected":
                 call.departure = call.departure._replace(how=how, noticed=False)
 

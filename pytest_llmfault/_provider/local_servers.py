@@ -1,4 +1,4 @@
-"""Tells the servers that a program has started from the others on this machine."""
+"""Tells the servers that the application has started from the others on this machine."""
 
 import os
 import socket
@@ -11,16 +11,17 @@ _TCP_LISTEN, _UNIX_LISTEN = "0A", "00010000"  # as the tables in /proc/net write
 
 
 class LocalServers:
-    """Make it before the program runs."""
+    """Create this before the application runs, so that it sees which servers came first."""
 
     def __init__(self) -> None:
         self._earlier = set(_listening_on_this_machine())
         self._started: set[Address] = set()
 
     def is_the_programs(self, address: Address) -> bool:
-        """Whether this process listens there, or else some process has begun to since the start."""
+        """Whether this process listens there, or another process that began to after the start."""
         if sys.platform == "win32":
-            return True  # It cannot be told there, and asyncio itself connects to a port.
+            # Windows does not tell us, and there asyncio itself connects to a local port.
+            return True
         if address in self._started or address in _listening_in_this_process():
             return True
         if address not in self._earlier and address in _listening_on_this_machine():
@@ -29,7 +30,7 @@ class LocalServers:
 
 
 def _listening_on_this_machine() -> Iterator[Address]:
-    """Only Linux tells."""
+    """The addresses at which any process listens. Empty outside Linux."""
     for row in (*_table("tcp"), *_table("tcp6")):
         if row[3] == _TCP_LISTEN:
             yield int(row[1].rpartition(":")[2], 16)

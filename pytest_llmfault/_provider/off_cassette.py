@@ -1,4 +1,4 @@
-"""Tells a request that an injected fault led off the recording from a plain miss."""
+"""Tells a request that an injected fault led off the recording from an ordinary miss."""
 
 from collections import Counter
 from collections.abc import Hashable
@@ -20,9 +20,9 @@ def identity(request: Request) -> Hashable:
 
 class OffCassette:
     def __init__(self) -> None:
-        # These requests were faulted, and have not had their recording since.
+        # The requests that got a fault, and have not had their recorded reply since.
         self._interrupted: dict[Hashable, _Interruption] = {}
-        # These tallies spare a search of the above, which holds a whole fleet during an outage.
+        # These counts avoid a search of `_interrupted`, which is large during an outage under load.
         self._by_call: Counter[int | None] = Counter()
         self._recorded_by_model: Counter[tuple[str, str]] = Counter()
         self._tool_was_faulted = False
@@ -56,7 +56,8 @@ class OffCassette:
             return False
         if self._by_call[call]:
             return True
-        # A later call is led astray by an open breaker, or by what an earlier one was told.
+        # A later call may leave the recording too: because its conversation holds an earlier reply,
+        # or because an open breaker sends it to another model.
         model = request.provider, request.model
         return any(
             message.role == "assistant" or find_markers(message.content)

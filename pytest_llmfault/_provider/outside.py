@@ -34,24 +34,30 @@ class Confinement:
 
 
 class Outside:
-    """With no confinement, only a run that `is_repeated` is kept from anything: the internet."""
+    """Allows or refuses, and records, what one run reaches outside the simulation.
+
+    Without a confinement the only restriction is that a repeated run may not reach the internet.
+    """
 
     def __init__(self, confinement: Confinement | None) -> None:
         self.confinement = confinement
         self.is_repeated = False  # It is one of an explorer's hundreds of runs.
         self.reached: dict[str, None] = {}
         self.refused: dict[str, None] = {}
-        self.programs: dict[str, None] = {}  # that it started or tried to, while confined
-        self.refused_programs: set[str] = set()  # by a run that is repeated, and not confined
+        # Programs that it started, or tried to, while confined.
+        self.programs: dict[str, None] = {}
+        # Programs refused in a repeated run that is not confined.
+        self.refused_programs: set[str] = set()
 
     def admit(self, hostname: str, port: object, address: str = "") -> None:
-        """Notes a connection to another machine. If not allowed, it fails as with no network."""
+        """Notes a connection to another machine. If refused, it fails as if with no network."""
         name = hostname.lower().strip("[]").rstrip(".")
         if is_local(name):
             return
         if self.confinement:
             is_allowed = self.confinement.allows(name, port)
-        else:  # A private address is taken for the tests' own, such as a database's in a container.
+        else:
+            # A private address is assumed to be the tests' own, such as a database in a container.
             is_allowed = not (self.is_repeated and is_public(address))
         if is_allowed:
             self.reached[name] = None
@@ -69,10 +75,11 @@ class Outside:
         else:
             name = address.replace("\0", "@")
             is_allowed = any(
-                each == "localhost" or fnmatchcase(name, each) for each in confinement.hosts
+                host == "localhost" or fnmatchcase(name, host) for host in confinement.hosts
             )
         if is_allowed or confinement.local_servers.is_the_programs(address):
-            self.refused.pop(name, None)  # It may have been waiting for its own server to start.
+            # An earlier refusal may have come while it waited for its own server to start.
+            self.refused.pop(name, None)
             return
         self.refused[name] = None
         raise ConnectionRefusedError(

@@ -18,6 +18,8 @@ from pytest_llmfault._wire import services
 
 @dataclass(slots=True)
 class Entry:
+    """One fault of a script or an outage, and how often it has fired."""
+
     fault: Fault
     target: Target
     drawn: bool = False
@@ -42,7 +44,7 @@ class Entry:
 
     @property
     def ends_at(self) -> float | None:
-        """When it stops by itself: a time, infinity, or None if a count ends it."""
+        """When it stops by itself: a time, infinity, or None if it stops after a count."""
         if self.window:
             return self.window[1]
         return math.inf if self.times is None else None
@@ -134,7 +136,8 @@ class Schedule:
     def _hits(self, entry: Entry) -> bool:
         if entry.rate == 1:
             return True
-        # A generator of its own keeps the application's jitter from moving the outage.
+        # Use a separate generator, so that the application's jitter cannot change which requests
+        # the outage hits.
         self._random = self._random or random.Random(self._seed)
         return self._random.random() < entry.rate
 
@@ -143,7 +146,7 @@ class Schedule:
         return self._scripted
 
     def drawn_as_fired(self) -> list[Script]:
-        """The drawn scripts, cut down to what happened."""
+        """The drawn scripts, reduced to the faults that fired."""
         scripts = []
         for entries in self._drawn:
             fired = [entry for entry in entries if entry.fired]

@@ -1,1 +1,1 @@
-"""What keeps our output harmless: no key, no control character and no half-written file."""
+"""Keeps our output safe: it has no keys or control characters, and no file is half-written."""

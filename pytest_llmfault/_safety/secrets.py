@@ -1,4 +1,4 @@
-"""Tells secrets by their name, by their shape, or by their presence in the environment."""
+"""Recognises secrets by their name, by their shape, or by their presence in the environment."""
 
 import os
 import re
@@ -59,7 +59,7 @@ def may_be_credential(name: str) -> bool:
 
 
 def is_distinctive(value: str) -> bool:
-    """Whether finding the value means anything: local servers take keys such as "anything"."""
+    """Whether the value is unlikely to occur by chance. Local servers take keys like "anything"."""
     return len(value) >= (_SHORTEST_WORD if value.isalpha() else _SHORTEST)
 
 
@@ -75,12 +75,12 @@ def note_sent(headers: Iterable[str | None]) -> None:
 
 
 def note_url(url: str, *, with_path: bool = False) -> None:
-    """Remembers the credentials in a URL, since an application may quote one by itself."""
+    """Remembers the credentials in a URL, since an application may quote one without the URL."""
     parts = urlsplit(url)
     in_query = [value for name, value in parse_qsl(parts.query) if is_credential(name)]
     in_path = parts.path.split("/") if with_path else []
-    for each in (parts.username or "", parts.password or "", *in_query, *in_path):
-        _note(unquote(each))
+    for part in (parts.username or "", parts.password or "", *in_query, *in_path):
+        _note(unquote(part))
 
 
 def _note(key: str) -> None:

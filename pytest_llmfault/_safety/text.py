@@ -17,7 +17,7 @@ _KEY_START = 16  # This many characters identify a key that a message has cut sh
 
 
 def plain(text: str) -> str:
-    """Returns one line that cannot steer a terminal, break JUnit's XML or give away an API key."""
+    """Returns one line that cannot control a terminal, break JUnit's XML or reveal an API key."""
     return _escaped(masked(text))
 
 
@@ -45,7 +45,7 @@ def _pattern(keys: frozenset[str]) -> re.Pattern[str]:
 def _escaped(text: str) -> str:
     if text.isprintable():
         return text
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def _escaped_lines(text: str) -> str:
@@ -56,7 +56,7 @@ class SafeMessage(BaseException):
     """A base of the exceptions and warnings that users see, whose messages may quote anything."""
 
     def __init__(self, *args: object) -> None:
-        super().__init__(*(plain_lines(each) if isinstance(each, str) else each for each in args))
+        super().__init__(*(plain_lines(arg) if isinstance(arg, str) else arg for arg in args))
 
 
 class Mask:
@@ -67,7 +67,7 @@ class Mask:
         self.learn()
 
     def learn(self) -> None:
-        """Looks at the environment again. A key stays hidden after it has left it."""
+        """Reads the environment again. A key stays hidden after its variable has been removed."""
         self._keys.update(secrets.in_environment())
 
     def text(self, text: str, limit: int = 2000) -> str:

@@ -1,6 +1,6 @@
-"""Shows of a URL only what is known to be harmless.
+"""Shows only the parts of a URL that are known to be harmless.
 
-That is its scheme, its host and port, the plain segments of its path, and the names in its query.
+Those are its scheme, its host and port, the plain segments of its path, and the names in its query.
 A login, a query's values, a fragment and any other segment may be a credential.
 """
 
@@ -28,7 +28,8 @@ _URL = re.compile(
     r"""(?<=\w)://(?!/)(?P<login>[^\s/"]*@|[^\s/:"\[]*:[^\s"\d/{%][^\s"]{0,200}@)?"""
     rf"(?P<address>{_CHARACTER}+)"
 )
-# A URL without its scheme follows a method, or urllib3's "url:". Or it has a query.
+# A URL without a scheme is recognised if it follows an HTTP method or urllib3's "url:", or if it
+# has a query.
 _TARGET = re.compile(
     r"""(?P<lead>\b(?:GET|HEAD|POST|PUT|PATCH|DELETE|OPTIONS|url[:=]) ?['"]?)"""
     rf"(?P<address>[\w.:\[\]-]{{0,260}}/(?!/){_CHARACTER}*)"
@@ -50,7 +51,7 @@ def is_plain(segment: str) -> bool:
 
 
 def tagged(segment: str) -> str:
-    """A stand-in by which a hidden segment can be recognised, but from which it cannot be found."""
+    """A placeholder with a short hash, which tells hidden segments apart but reveals none."""
     return HIDDEN + hashlib.sha256(segment.encode(errors="replace")).hexdigest()[:4]
 
 
@@ -58,7 +59,9 @@ def shown_path(path: str, *, tag: bool = False) -> str:
     def hidden(segment: str) -> str:
         return "/".join(map(tagged, unquote(segment).split("/"))) if tag else HIDDEN
 
-    return "/".join(each if is_plain(each) else hidden(each) for each in path.split("/"))
+    return "/".join(
+        segment if is_plain(segment) else hidden(segment) for segment in path.split("/")
+    )
 
 
 def hide_in_urls(text: str, *, tag: bool = False) -> str:
@@ -84,12 +87,13 @@ def hide_in_urls(text: str, *, tag: bool = False) -> str:
 
 
 def _address(address: str, show_path: Callable[[str], str]) -> str:
-    """Takes a URL from its host on."""
+    """The safe form of the part of a URL that starts at its host."""
     parts = _PARTS.fullmatch(address)
     assert parts
     authority, path, query, fragment = parts.groups()
     host, colon, port = authority.rpartition(":")
-    if colon and not (port.isdecimal() or is_plain(port)):  # It is a login that was cut short.
+    # The "port" is really the password of a login that was cut short.
+    if colon and not (port.isdecimal() or is_plain(port)):
         authority = f"{host}:{HIDDEN}"
     shown = authority + show_path(path)
     if query is not None:
