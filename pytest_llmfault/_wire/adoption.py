@@ -20,7 +20,7 @@ _Read = tuple[list[Chunk], Reply | None, Fault | None]
 def adopt(
     request: Request, status: int, headers: Sequence[tuple[str, str]], body: bytes
 ) -> Response:
-    """The same bytes, with what they say and what is wrong with them. `body` is decompressed."""
+    """Wraps the bytes unchanged, with their reply and their fault. `body` is decompressed."""
     kept = decoded_headers(headers)
     if 200 <= status < 300:
         read = _read_stream if APIS[request.api].framing.is_stream(body) else _read_plain
@@ -52,7 +52,8 @@ def _read_stream(request: Request, body: bytes) -> _Read:
     reply = None
     for raw in framing.split(body):
         had_ended, had_failed = reading.ended, reading.error is not None
-        # An event that breaks off is dropped by clients, which makes the stream a truncated one.
+        # Clients drop an incomplete last event, so that counts as a truncated stream, not a corrupt
+        # one.
         corrupt = not read_event(request, raw, reading) and framing.is_whole(raw) and not had_ended
         failed = reading.error is not None and not had_failed
         if fault is None and (failed or corrupt):

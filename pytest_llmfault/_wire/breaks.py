@@ -42,7 +42,7 @@ def _first_events(request: Request, events: tuple[Chunk, ...], after: int) -> li
     """The events up to the last of `after` content chunks, with no sign that the reply is over."""
     reading = Reading()
     kept: list[Chunk] = []
-    between: list[Chunk] = []  # These have come since the last content.
+    between: list[Chunk] = []  # The events since the last one that had content.
     seen = 0
     for event in events:
         deltas = reading.deltas
@@ -61,7 +61,7 @@ def _first_events(request: Request, events: tuple[Chunk, ...], after: int) -> li
 
 
 def _unfinished(request: Request, raw: bytes) -> bytes | None:
-    """An event's content without its finish reason, or None if the two cannot be parted."""
+    """An event without its finish reason, or None if its content cannot be kept without it."""
     api = APIS[request.api]
     name, data = api.framing.fields(raw)
     document = as_object(load(data))
@@ -73,6 +73,6 @@ def _unfinished(request: Request, raw: bytes) -> bytes | None:
 
 def _first_bytes(body: bytes, effect: StreamBreak) -> list[Chunk]:
     half = body[: len(body) // 2] if effect.after else b""
-    if effect.form == "corrupt":  # JSON allows a raw control character nowhere.
+    if effect.form == "corrupt":  # A raw control character is invalid anywhere in JSON.
         return [Chunk(half + b"\x1a" + body[len(half) :], settles=True)]
     return [Chunk(half)] if half else []

@@ -1,4 +1,4 @@
-"""Names the fault that an error which we did not inject amounts to."""
+"""Classifies an error that we did not inject as one of the kinds of fault."""
 
 import math
 import re
@@ -11,8 +11,8 @@ from pytest_llmfault._model.catalogue import KINDS, plain_faults
 from pytest_llmfault._model.faults import ErrorStatus, Fault
 
 _REJECTED = (400, 413, 422)
-# The first that fits wins. A status alone says too little: a 429 may never succeed, and a 400 may
-# be an empty account.
+# The first row that matches wins. A status alone says too little: a 429 may be permanent, and a 400
+# may mean that the account has no credit.
 _PHRASES = [
     (kind, statuses, re.compile(pattern, re.IGNORECASE))
     for kind, statuses, pattern in (
@@ -23,7 +23,8 @@ _PHRASES = [
             r"insufficient_quota|credit.balance|spend_limit|usage.limit|billing_not_active"
             r"|quotaId\W+\w*PerDay|too many tokens per day|requires billing",
         ),
-        # Gemini words a limit per minute as OpenAI words an empty account.
+        # Gemini uses the same words for a limit per minute as OpenAI does for an account with no
+        # credit.
         ("quota_exhausted", (429,), r"(?s)\A(?!.*RESOURCE_EXHAUSTED).*exceeded your current quota"),
         (
             "token_rate_limit",
@@ -82,7 +83,7 @@ def classify(status: int, headers: Mapping[str, str], body: bytes) -> Fault:
 
 
 def lasting_fault(error: object) -> Fault | None:
-    """The fault of an error inside a 200, if it is one that no resend can mend."""
+    """The fault of an error inside a 200, if sending the request again cannot succeed."""
     text = str(error)[:_SEARCHED_CHARACTERS]
     kind = _by_phrase(400, text) or _by_phrase(429, text)
     fault = KINDS[kind]() if kind else None
@@ -121,7 +122,7 @@ def _number(text: str) -> float | None:
 
 
 def _seconds_until(date: str) -> float | None:
-    # A client counts from now. A recording's date has long passed, and asks for no wait.
+    # A client counts from the current time. A recording's date is long past, so it means no wait.
     try:
         return parsedate_to_datetime(date).timestamp() - time.time()
     except (ValueError, OverflowError):

@@ -135,7 +135,8 @@ def _edited(request: Request, effect: ReplyEdit, healthy: Response, stamp: str) 
     chunks = healthy.chunks
     if replace(reply, model=intact.model) == intact and intact.model:
         chunks = _renamed(chunks, intact.model, reply.model)
-    # A binary frame does not show the model's name, and is written anew like any other edit.
+    # Renaming does not work in a binary frame, so such a response is rewritten as for any other
+    # edit.
     if chunks == healthy.chunks and reply != intact:
         reply = completed(request, reply, stamp)
         chunks = _rewritten(request, healthy, reply, stamp)

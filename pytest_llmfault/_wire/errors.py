@@ -52,7 +52,8 @@ def write_worded(
         data = dump(body)
 
     headers = {"content-type": content_type}
-    if content_type != "text/html":  # a page comes from a proxy, which knows none of this
+    # An HTML page comes from a proxy, which sends none of these headers.
+    if content_type != "text/html":
         headers[dialect.id_header] = f"req_{stamp}"
         headers |= dialect.headers(wording)
         if dialect.says_should_retry and not is_custom:

@@ -112,7 +112,8 @@ def _guarded_provider(host: str, extra: tuple[tuple[str, str], ...]) -> str | No
 def _is_unnamed(host: str) -> bool:
     name = _split(host)[0]
     return any(
-        name == each or ("*" in each and fnmatchcase(name, each)) for each in _UNNAMED.split()
+        name == pattern or ("*" in pattern and fnmatchcase(name, pattern))
+        for pattern in _UNNAMED.split()
     )
 
 

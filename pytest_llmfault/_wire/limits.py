@@ -37,7 +37,7 @@ def limit_headers(
     headers: dict[str, str] = {}
     allowances = {"requests": requests, "tokens": tokens}
     if tokens and dialect_of(request).limit_headers == "anthropic":
-        # Only input is limited here, so the same limit on output is always whole.
+        # Only input is limited here. Output reports the same limit, with none of it used.
         allowances |= {"input-tokens": tokens, "output-tokens": (tokens[0], tokens[0], 0)}
     for unit, allowance in allowances.items():
         if allowance is None:

@@ -17,7 +17,7 @@ Finish = Literal["stop", "length", "filtered", "refusal"]
 
 
 @dataclass(slots=True)
-class _Call:
+class _PartialToolCall:
     name: str = ""
     id: str = ""
     arguments: list[str] = field(default_factory=list)
@@ -25,11 +25,13 @@ class _Call:
 
 @dataclass(slots=True)
 class Reading:
-    """Its methods take values straight from the JSON, and pass over those of the wrong type."""
+    """Collects a reply. Its methods take values straight from JSON, and ignore wrong types."""
 
     parts: list[str] = field(default_factory=list)
-    calls: dict[int, _Call] = field(default_factory=dict)  # The latest call at each index.
-    all_calls: list[_Call] = field(default_factory=list)
+    calls: dict[int, _PartialToolCall] = field(
+        default_factory=dict
+    )  # The latest call at each index.
+    all_calls: list[_PartialToolCall] = field(default_factory=list)
     deltas: int = 0  # how many pieces of text or of arguments have come
     opaque: bool = False
     refused: bool = False
@@ -67,7 +69,7 @@ class Reading:
         call = self.calls.get(index)
         # Some servers give every call the index 0.
         if call is None or (name and id and call.id not in ("", id)):
-            call = self.calls[index] = _Call()
+            call = self.calls[index] = _PartialToolCall()
             self.all_calls.append(call)
         call.name = call.name or as_text(name)
         call.id = call.id or as_text(id)
@@ -81,7 +83,7 @@ class Reading:
         self.ended = True
 
     def fail(self, error: object) -> None:
-        """Notes an error. The first is kept: what follows it only repeats it."""
+        """Notes an error. Only the first is kept, since later ones repeat it."""
         if self.error is None:
             self.error = error if isinstance(error, dict) else {"message": error}
         self.ended = True

@@ -8,7 +8,7 @@ import hashlib
 
 from pytest_llmfault._model.messages import Reply
 
-# It holds no marker, since reasoning that reaches a result is not the reply.
+# The text holds no marker, so that reasoning in a result is not mistaken for the reply.
 TEXT = "Simulated reasoning comes before the answer."
 TOKENS = 16
 # Lengths are multiples of three bytes, so that base64 keeps the parts apart and needs no padding.
@@ -18,12 +18,12 @@ _DIGEST_BYTES = 6
 
 def sign(api: str, *signed: object) -> str:
     """Base64 of letters and digits alone, which survives an SDK that decodes and encodes it."""
-    digests = (hashlib.sha256(ascii(each).encode()).hexdigest() for each in (api, *signed))
+    digests = (hashlib.sha256(ascii(part).encode()).hexdigest() for part in (api, *signed))
     return _OURS + base64.b64encode("".join(d[:_DIGEST_BYTES] for d in digests).encode()).decode()
 
 
 def is_ours(signature: str) -> bool:
-    """Any other signature may come from a recording, and cannot be checked."""
+    """Whether we made the signature. Others may come from a recording, and cannot be checked."""
     return signature.startswith(_OURS)
 
 

@@ -43,10 +43,11 @@ def _call(request: Request, stamp: str) -> ToolCall:
 
 
 def _named_in_text(request: Request, names: Sequence[str]) -> list[str]:
-    """The tools that our markers show to have been called, where calls come back as text.
+    """The tools that have been called, for an application that sends calls back as text.
 
-    Each reply that left a trace took the next tool. A call without arguments leaves no marker, but
-    an assistant's turn that names the tool.
+    Synthetic replies call the tools in order, so each distinct marker in the conversation stands
+    for one more tool. A call without arguments leaves no marker, but then an assistant's turn names
+    the tool.
     """
     if len(names) < 2 or any(message.tool_calls for message in request.messages):
         return []
@@ -93,7 +94,9 @@ def write(request: Request, reply: Reply, stamp: str) -> Response:
         chunks = tuple(api.write_stream(request, reply))
     else:
         chunks = (Chunk(dump(api.write(request, reply))),)
-    headers = *ok_headers(request, stamp), *(() if request.stream else api.write_headers(reply))
+    headers = ok_headers(request, stamp)
+    if not request.stream:
+        headers += api.write_headers(reply)
     return Response(status=200, headers=headers, chunks=chunks, reply=reply)
 
 

@@ -71,8 +71,10 @@ def _parse(
             parsed := api.parse(path, body)
         ):
             yield api, parsed
-    for api in apis if provider and hosts.is_guarded(host) else ():
-        if speaks(provider or "", api.name) and (parsed := api.parse_incomplete(path, body)):
+    if not provider or not hosts.is_guarded(host):
+        return
+    for api in apis:
+        if speaks(provider, api.name) and (parsed := api.parse_incomplete(path, body)):
             yield api, parsed
 
 

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from fractions import Fraction
-from itertools import chain, count, islice
+from itertools import chain, count
 from typing import Any
 from urllib.parse import unquote
 
@@ -18,7 +18,7 @@ from pytest_llmfault._model.markers import Marker
 from pytest_llmfault._wire import strings
 from pytest_llmfault._wire.documents import Json
 
-_Path = tuple[str, ...]  # the references that are being followed
+_References = tuple[str, ...]  # the references that are being followed
 
 _UNSUPPORTED = ("not", "if", "contains", "dependentSchemas")
 _MAX_VALUES = 20_000
@@ -44,15 +44,15 @@ class _Unfit(Exception):
     """No value was found. The message says for what."""
 
 
-class _TooLarge(Exception):
-    """The value has too many parts. One that leaves out more may still do."""
+class _TooManyValues(Exception):
+    """The value has too many parts. A value that leaves out optional parts may still fit."""
 
 
 def example(schema: Mapping[str, Any], what: str, stamp: str | None) -> Any:
     """With a `stamp`, free strings hold its markers. Without, optional fields are left out."""
     try:
         for depth in range(_FULL_DEPTH, -1, -1):
-            with suppress(_TooLarge):
+            with suppress(_TooManyValues):
                 return _Maker(schema, stamp, depth).make(schema, (), 0)
         problem = f"it needs more than {_MAX_VALUES} values"
     except (_Unfit, RecursionError) as error:
@@ -73,11 +73,11 @@ class _Maker:
         self._markers = count()
         self._made = 0
 
-    def make(self, given: Any, path: _Path, nth: int) -> Any:
+    def make(self, given: Any, path: _References, nth: int) -> Any:
         """The `nth` value that fits: where there are several, each `nth` gives another."""
         self._made += 1
         if self._made > _MAX_VALUES:
-            raise _TooLarge
+            raise _TooManyValues
         schema = _plain(given)
         if "$ref" in schema:
             reference = schema.pop("$ref")
@@ -88,7 +88,8 @@ class _Maker:
             return self._make_all(parts, schema, path, nth)
         if branches := schema.pop("anyOf", None) or schema.pop("oneOf", None):
             deep = len(path) > self._depth
-            ordered = sorted(branches, key=lambda each: (_types(_plain(each)) == ["null"]) != deep)
+            # Null comes last, except in a deeply nested value, where it ends the recursion.
+            ordered = sorted(branches, key=lambda b: (_types(_plain(b)) == ["null"]) != deep)
             return self._first((_both(branch, schema) for branch in ordered), path, nth)
         if "const" in schema:
             return schema["const"]
@@ -100,7 +101,7 @@ class _Maker:
             return self._first(single, path, nth)
         return self._make_typed(kinds[0], schema, path, nth)
 
-    def _make_all(self, parts: list[Any], schema: Json, path: _Path, nth: int) -> Any:
+    def _make_all(self, parts: list[Any], schema: Json, path: _References, nth: int) -> Any:
         first, *others = map(_plain, parts)
         if reference := first.pop("$ref", None):
             if reference in path:
@@ -108,7 +109,7 @@ class _Maker:
             first, path = _both(self._resolve(reference), first), (*path, reference)
         return self.make(_both(first, schema | {"allOf": others}), path, nth)
 
-    def _first(self, schemas: Iterable[Json], path: _Path, nth: int) -> Any:
+    def _first(self, schemas: Iterable[Json], path: _References, nth: int) -> Any:
         problem = _Unfit("it offers nothing to choose")
         for schema in schemas:
             try:
@@ -126,7 +127,7 @@ class _Maker:
             target = target[int(key) if isinstance(target, list) else key]
         return target
 
-    def _make_typed(self, kind: str, schema: Json, path: _Path, nth: int) -> Any:
+    def _make_typed(self, kind: str, schema: Json, path: _References, nth: int) -> Any:
         if keyword := next((keyword for keyword in _UNSUPPORTED if keyword in schema), None):
             raise _Unfit(f"{keyword!r} is not supported")
         match kind:
@@ -144,7 +145,7 @@ class _Maker:
                 return None
         raise _Unfit(f"{kind!r} is not a type")
 
-    def _object(self, schema: Json, path: _Path, nth: int) -> Json:
+    def _object(self, schema: Json, path: _References, nth: int) -> Json:
         fields, required = schema.get("properties") or {}, schema.get("required") or ()
         others = schema.get("additionalProperties", True)
         least, most = (
@@ -163,22 +164,24 @@ class _Maker:
                 except _Unfit:
                     continue
         names = {"type": "string", **_plain(schema.get("propertyNames", True))}
-        for pattern, inner in islice(schema.get("patternProperties", {}).items(), 1):
-            names, others = names | {"pattern": pattern}, inner
+        if patterns := schema.get("patternProperties", {}).items():
+            pattern, others = next(iter(patterns))
+            names |= {"pattern": pattern}
         for number in range(least - len(value)):
             value[self.make(names, path, number)] = self.make(others, path, nth)
         if not least <= len(value) <= most:
             raise _Unfit(f"no object was found with {least} to {most} properties")
         return value
 
-    def _array(self, schema: Json, path: _Path, nth: int) -> list[Any]:
+    def _array(self, schema: Json, path: _References, nth: int) -> list[Any]:
         fixed, rest = schema.get("prefixItems", []), schema.get("items", True)
         if isinstance(rest, list):  # a tuple, as drafts before 2020 wrote it
             fixed, rest = rest, schema.get("additionalItems", True)
         least, most = int(schema.get("minItems", 0)), int(schema.get("maxItems", sys.maxsize))
         unique = schema.get("uniqueItems")
         items: list[Any] = []
-        for index in range(min(most, max(least, len(fixed), len(path) <= self._depth))):
+        wanted = 1 if len(path) <= self._depth else 0  # A deeply nested array may stay empty.
+        for index in range(min(most, max(least, len(fixed), wanted))):
             try:
                 item = self.make(fixed[index] if index < len(fixed) else rest, path, nth + index)
                 if unique and item in items:
@@ -254,7 +257,9 @@ def _types(schema: Json) -> list[str]:
     if given is None:
         implied = (k for k, keys in _IMPLIED_TYPES.items() if any(key in schema for key in keys))
         given = next(implied, "string")
-    kinds = [kind.lower() for kind in ([given] if isinstance(given, str) else given)]
+    if isinstance(given, str):
+        given = [given]
+    kinds = [kind.lower() for kind in given]
     return [*kinds, "null"] if schema.get("nullable") else kinds or ["nothing"]
 
 

@@ -62,8 +62,10 @@ def described_rules(description: object) -> Json:
     The model reads them there, and the SDK still validates the reply against them.
     """
     match = _DESCRIBED.search(description) if isinstance(description, str) else None
+    if match is None:
+        return {}
     rules = {}
-    for rule in _NEXT_RULE.split(match[1]) if match else ():
+    for rule in _NEXT_RULE.split(match[1]):
         keyword, _, text = rule.partition(": ")
         if not _MOVED.fullmatch(keyword):
             continue
@@ -85,8 +87,8 @@ class _Modest(Random):
         return min(b, a + super().randint(self._extra // 2, self._extra))
 
     def choice(self, seq: Any) -> Any:
-        if all(isinstance(each, str) for each in seq):
-            seq = sorted([each for each in seq if each.isalnum()] or seq)
+        if all(isinstance(option, str) for option in seq):
+            seq = sorted([option for option in seq if option.isalnum()] or seq)
         return super().choice(seq)
 
 

@@ -38,4 +38,4 @@ def context_tokens(request: Request) -> int:
     """What must fit the context window: the whole request, or the longest input to embed."""
     if APIS[request.api].has_text:
         return estimate_tokens(request)
-    return max((_PER_MESSAGE + count(each.content) for each in request.messages), default=0)
+    return max((_PER_MESSAGE + count(message.content) for message in request.messages), default=0)

@@ -55,8 +55,9 @@ _ORPHAN = RequestRule(
 
 
 class Validator:
-    """`attempts` is the run's growing list. Unless `strict`, only an orphaned call is refused.
+    """Applies the providers' rules to the requests of one run.
 
+    `attempts` is the run's growing list. Unless `strict`, only an orphaned tool call is refused.
     `tolerated` holds the conditions of the rules that are not applied.
     """
 
@@ -75,7 +76,11 @@ class Validator:
         self._accepted: dict[Hashable, list[Json]] = {}
 
     def rejection(self, request: Request, *, served: bool = False) -> Response | None:
-        """The error that the provider would answer with. The server stands for a known host."""
+        """The error that the provider would answer with, if any.
+
+        `served` means that the request came through our server, which counts as the provider's own
+        host.
+        """
         api = APIS[request.api]
         is_known = served or self._hosts.provider_of(request.host) is not None
         rules = _rules_for(api.name, request.provider, base_name(request.model), is_known)
@@ -90,7 +95,9 @@ class Validator:
             self._issuer,
             api.parts_key,
         )
-        for rule in rules if self._strict else [rule for rule in rules if rule is _ORPHAN]:
+        if not self._strict:
+            rules = [rule for rule in rules if rule is _ORPHAN]
+        for rule in rules:
             if rule.condition in self._tolerated:
                 continue
             for facts in rule.check(sent):

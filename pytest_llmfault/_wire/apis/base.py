@@ -38,7 +38,7 @@ class Api(ABC):
     counting_paths: tuple[str, ...] = ()  # The endings of its token counter's paths.
     reply_prefix = ""  # How the id of a reply begins.
     call_prefix = "call_"
-    # The fields of a plain reply that an edit rewrites. A recording keeps its others.
+    # The fields of a plain reply that an edit rewrites. A recording's other fields are kept.
     content_fields: tuple[str, ...]
     turns_key = "messages"  # The field of a request that lists the turns.
     parts_key = "content"  # The field of a turn that lists its parts.
@@ -111,7 +111,7 @@ class Api(ABC):
 
     def output_tokens(self, request: Request, visible: int) -> int:
         """What is billed for a reply whose text and calls come to `visible` tokens."""
-        return visible + reasoning.TOKENS * self.reasons(request)
+        return visible + reasoning.TOKENS if self.reasons(request) else visible
 
     def allows_open_call(self, request: Request) -> bool:
         """Whether the conversation may end with a tool call, as a prefill does."""

@@ -45,7 +45,7 @@ _NOT_CONTENT = ("toolUse", "toolResult", "reasoningContent", "cachePoint")
 
 class _Bedrock(Api):
     owner = "bedrock"
-    # Clients pass over an event whose type they do not know.
+    # Clients ignore an event whose type they do not know.
     keep_alive = _FRAMES.frame(b"{}", "keepAlive")
     corrupt_event = keep_alive.replace(b"{}", b'{"')  # Its checksum no longer fits.
 
@@ -75,7 +75,7 @@ class InvokeClaude(_Bedrock, Messages):
         return parsed and parsed._replace(model=model, stream=path.endswith("stream"))
 
     def parse_incomplete(self, path: str, body: Json) -> None:
-        """Other models are invoked at the same path, each with a body of its own."""
+        """Returns None, since other models are invoked at this path with bodies of their own."""
 
     def write_headers(self, reply: Reply) -> tuple[tuple[str, str], ...]:
         return (
@@ -152,7 +152,8 @@ class Converse(_Bedrock):
             {"reasoningContent": {"reasoningText": thought}}
             for thought in self._thoughts(request, reply)
         ]
-        blocks += [{"text": reply.text}] if reply.text else []
+        if reply.text:
+            blocks.append({"text": reply.text})
         blocks += [
             {"toolUse": _tool_use(call) | {"input": tool_input(call, reply)}}
             for call in reply.tool_calls
@@ -166,7 +167,8 @@ class Converse(_Bedrock):
             (None, [{"reasoningContent": {field: value}} for field, value in thought.items()])
             for thought in self._thoughts(request, reply)
         ]
-        blocks += [(None, [{"text": part} for part in reply.parts])] if reply.parts else []
+        if reply.parts:
+            blocks.append((None, [{"text": part} for part in reply.parts]))
         for call in reply.tool_calls:
             pieces = content.pieces(write_arguments(call.arguments))
             blocks.append(
@@ -175,7 +177,8 @@ class Converse(_Bedrock):
         events: list[tuple[str, Json]] = [("messageStart", {"role": "assistant"})]
         for index, (start, deltas) in enumerate(blocks):
             where = {"contentBlockIndex": index}
-            events += [("contentBlockStart", where | {"start": start})] if start else []
+            if start:
+                events.append(("contentBlockStart", where | {"start": start}))
             events += [("contentBlockDelta", where | {"delta": delta}) for delta in deltas]
             events.append(("contentBlockStop", where))
         events += [("messageStop", {"stopReason": _reason(reply)}), ("metadata", _metadata(reply))]

@@ -67,8 +67,8 @@ class Chat(Api):
         if calls:
             message |= _carrying(request, calls)
         thought = self._thought(request, reply)
-        if "content" in thought:
-            thought["content"] += [{"type": "text", "text": reply.text}] if reply.text else []
+        if "content" in thought and reply.text:
+            thought["content"].append({"type": "text", "text": reply.text})
         choices = _choices(request, "message", message | thought, _reason(request, reply))
         return _envelope(reply, "chat.completion") | {
             "choices": choices,
@@ -84,7 +84,8 @@ class Chat(Api):
 
         opening, *deltas = _deltas(request, reply)
         thought = self._thought(request, reply)
-        chunks = list(map(event, [opening, *filter(None, [thought]), *deltas]))
+        thoughts = [thought] if thought else []
+        chunks = list(map(event, [opening, *thoughts, *deltas]))
         if request.provider == "azure":
             chunks.insert(0, Chunk(SSE.event(_AZURE_OPENING)))
         reason, usage = _reason(request, reply), self._usage(request, reply)
@@ -112,7 +113,7 @@ class Chat(Api):
     def _thought(self, request: Request, reply: Reply) -> Json:
         """The fields of a message that hold its reasoning, which OpenAI itself does not show."""
         body, text = request.body, reasoning.TEXT
-        # DeepSeek has no option to hide its reasoning, and wants it back.
+        # DeepSeek has no option to hide its reasoning, and requires it to be sent back.
         is_hidden = request.provider != "deepseek" and (
             body.get("reasoning_format") == "hidden" or body.get("include_reasoning") is False
         )
@@ -236,7 +237,9 @@ def _deltas(request: Request, reply: Reply) -> Iterator[Json]:
     yield {"role": "assistant", "content": opening, "refusal": None}
     for part in reply.parts:
         yield {field: part}
-    for index, call in enumerate(reply.tool_calls[: 1 if _is_legacy(request) else None]):
+    # The legacy `function_call` holds only one call.
+    calls = reply.tool_calls[:1] if _is_legacy(request) else reply.tool_calls
+    for index, call in enumerate(calls):
         yield _carrying(request, [{"index": index} | write_call(call, "")])
         for piece in content.pieces(write_arguments(call.arguments)):
             yield _carrying(request, [{"index": index, "function": {"arguments": piece}}])

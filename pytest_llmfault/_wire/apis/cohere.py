@@ -1,7 +1,5 @@
 """Cohere's own API: chat in both its versions, embeddings and reranking."""
 
-import base64
-import struct
 from collections.abc import Iterator, Sequence
 
 from pytest_llmfault._model.messages import Message, Reply, Request, ToolCall
@@ -10,7 +8,7 @@ from pytest_llmfault._wire import reasoning
 from pytest_llmfault._wire.apis import content
 from pytest_llmfault._wire.apis.base import Api, EventShape, ParsedRequest
 from pytest_llmfault._wire.apis.chat import parse_message, write_call
-from pytest_llmfault._wire.apis.embeddings import vector_for
+from pytest_llmfault._wire.apis.embeddings import pack_vector, vector_for
 from pytest_llmfault._wire.apis.messages import tool_input
 from pytest_llmfault._wire.documents import (
     Json,
@@ -57,7 +55,7 @@ class CohereChat(_Cohere):
     corrupt_event = SSE.frame(b'{"type":"', "content-delta")
 
     def is_distinctive(self, body: Json) -> bool:
-        return "stream" in body  # Its SDKs always say.
+        return "stream" in body  # Cohere's SDKs always send this field.
 
     def parse(self, path: str, body: Json) -> ParsedRequest | None:
         if not isinstance(body.get("messages"), list):
@@ -107,9 +105,12 @@ class CohereChat(_Cohere):
         return [*chunks, _event("message-end", delta=self._ending(request, reply)), _DONE]
 
     def _blocks(self, request: Request, reply: Reply) -> list[tuple[str, Sequence[str]]]:
-        thinks = self.reasons(request) and reasoning.precedes(reply)
-        blocks = ("thinking", [reasoning.TEXT] * thinks), ("text", reply.parts)
-        return [(kind, parts) for kind, parts in blocks if parts]
+        blocks: list[tuple[str, Sequence[str]]] = []
+        if self.reasons(request) and reasoning.precedes(reply):
+            blocks.append(("thinking", [reasoning.TEXT]))
+        if reply.parts:
+            blocks.append(("text", reply.parts))
+        return blocks
 
     def _ending(self, request: Request, reply: Reply) -> Json:
         usage = _usage(reply)
@@ -121,10 +122,10 @@ class CohereChat(_Cohere):
     def read(self, document: Json, reading: Reading) -> None:
         reading.identify(document.get("id"), None)
         message = as_object(document.get("message"))
-        for block in _each(message.get("content")):
+        for block in _one_or_many(message.get("content")):
             reading.say(block.get("text"))
             reading.opaque |= "thinking" in block
-        for position, call in enumerate(_each(message.get("tool_calls"))):
+        for position, call in enumerate(_one_or_many(message.get("tool_calls"))):
             function, index = as_object(call.get("function")), as_count(document.get("index"))
             arguments = function.get("arguments")
             # A call without arguments is recorded with "null".
@@ -171,7 +172,7 @@ class CohereChatV1(_Cohere):
         )
 
     def parse_incomplete(self, path: str, body: Json) -> None:
-        """No refusal of this version is known."""
+        """Returns None, since we know of no request that this version refuses."""
 
     def write(self, request: Request, reply: Reply) -> Json:
         calls = [{"name": c.name, "parameters": tool_input(c, reply)} for c in reply.tool_calls]
@@ -227,7 +228,7 @@ class CohereEmbed(_Cohere):
         given = body.get("texts") or body.get("inputs") or body.get("images")
         if not isinstance(given, list):
             return None
-        messages = [content.message("user", as_object(each).get("content", each)) for each in given]
+        messages = [content.message("user", as_object(item).get("content", item)) for item in given]
         return ParsedRequest(as_text(body.get("model")), False, messages)
 
     def write(self, request: Request, reply: Reply) -> Json:
@@ -265,23 +266,25 @@ class CohereRerank(CohereEmbed):
         if not isinstance(body.get("documents"), list):
             return None
         texts = [
-            as_text(each) or dump(each).decode() for each in (body.get("query"), *body["documents"])
+            as_text(item) or dump(item).decode() for item in (body.get("query"), *body["documents"])
         ]
         return ParsedRequest(as_text(body.get("model")), False, [Message("user", t) for t in texts])
 
     def write(self, request: Request, reply: Reply) -> Json:
         """The documents keep their order."""
-        ranked = request.messages[1:][: as_count(request.body.get("top_n")) or None]
-        results = [
-            {"index": index, "relevance_score": 1 / (index + 1)}
-            | ({"document": {"text": each.content}} if request.body.get("return_documents") else {})
-            for index, each in enumerate(ranked if reply.opaque else ())
-        ]
+        documents = request.messages[1:] if reply.opaque else ()
+        ranked = documents[: as_count(request.body.get("top_n")) or None]
+        results: list[Json] = []
+        for index, document in enumerate(ranked):
+            result: Json = {"index": index, "relevance_score": 1 / (index + 1)}
+            if request.body.get("return_documents"):
+                result["document"] = {"text": document.content}
+            results.append(result)
         return {"id": reply.id, "results": results, "meta": {"billed_units": {"search_units": 1}}}
 
 
-def _each(value: object) -> list[Json]:
-    """A plain reply has a list where an event has one object."""
+def _one_or_many(value: object) -> list[Json]:
+    """The objects in a field, which is a list in a plain reply and one object in an event."""
     return [value] if isinstance(value, dict) else as_objects(value)
 
 
@@ -313,14 +316,16 @@ def _parse_v1_turn(turn: Json) -> Iterator[Message]:
 def _v1_schema(parameters: Json) -> Json:
     """The first version names each parameter's type as Python does, as in "List[str]"."""
     kinds = {
-        name: as_text(as_object(each).get("type")).lower().partition("[")[0]
-        for name, each in parameters.items()
+        name: as_text(as_object(definition).get("type")).lower().partition("[")[0]
+        for name, definition in parameters.items()
     }
     return {
         "properties": {
             name: {"type": _V1_TYPES.get(kind, "string")} for name, kind in kinds.items()
         },
-        "required": [name for name, each in parameters.items() if as_object(each).get("required")],
+        "required": [
+            name for name, definition in parameters.items() if as_object(definition).get("required")
+        ],
     }
 
 
@@ -365,11 +370,11 @@ def _usage(reply: Reply) -> Json:
 
 def _quantized(vector: list[float], kind: str) -> object:
     if kind == "base64":
-        return base64.b64encode(struct.pack(f"<{len(vector)}f", *vector)).decode()
+        return pack_vector(vector)
     if kind == "float":
         return vector
     if kind.endswith("binary"):  # Each value is one bit, its sign.
-        bits = "".join("01"[value > 0] for value in vector)
+        bits = "".join("1" if value > 0 else "0" for value in vector)
         values = [int(bits[start : start + 8], 2) for start in range(0, len(bits), 8)]
     else:  # The largest value fills a byte.
         largest = max(map(abs, vector))

@@ -36,8 +36,10 @@ def message(
     name = _ROLES.get(as_text(role), "user")
     if isinstance(content, str):
         return Message(name, content, tuple(calls), as_text(call_id) or None)
+    if not isinstance(content, list):
+        return Message(name, "", tuple(calls), as_text(call_id) or None)
     texts, attachments = [], []
-    for part in content if isinstance(content, list) else ():
+    for part in content:
         text = part.get("text", part.get("refusal")) if isinstance(part, dict) else part
         if isinstance(text, str):
             texts.append(text)
@@ -48,7 +50,7 @@ def message(
 
 
 def digest(part: object) -> str:
-    """The same for one image or file, whichever API carries it."""
+    """A hash that is the same for one image or file, whichever API carries it."""
     values, pending = [], [part]
     while pending:
         value = pending.pop()
@@ -62,7 +64,7 @@ def digest(part: object) -> str:
 
 
 def merged(messages: Iterable[Message]) -> tuple[Message, ...]:
-    """Joins adjacent system or assistant turns: what one API keeps apart, another holds as one."""
+    """Joins adjacent system or assistant turns, since APIs differ in how they split those."""
     turns: list[Message] = []
     for turn in messages:
         if turns and turn.role == turns[-1].role and turn.role in ("system", "assistant"):
@@ -98,7 +100,7 @@ def openai_required(choice: object, tools: Mapping[str, Json]) -> list[str]:
     if choice.get("type") == "allowed_tools":
         allowed = as_object(choice.get("allowed_tools", choice))
         named = as_objects(allowed.get("tools")) if allowed.get("mode") == "required" else []
-    names = [as_object(each.get("function", each)).get("name") for each in named]
+    names = [as_object(tool.get("function", tool)).get("name") for tool in named]
     return [name for name in tools if name in names]
 
 

@@ -4,7 +4,7 @@ import base64
 import math
 import struct
 from array import array
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pytest_llmfault._model.markers import vector_noise
@@ -28,16 +28,17 @@ class Embeddings(Api):
     def parse(self, path: str, body: Json) -> ParsedRequest | None:
         if not isinstance(body.get("input"), str | list):
             return None
-        texts = [as_text(each) or dump(each).decode() for each in inputs_of(body)]
+        texts = [as_text(item) or dump(item).decode() for item in inputs_of(body)]
         return ParsedRequest(
             as_text(body.get("model")), False, [Message("user", text) for text in texts]
         )
 
     def write(self, request: Request, reply: Reply) -> Json:
         tokens = reply.usage.input_tokens
+        inputs = request.messages if reply.opaque else ()
         data = [
             {"object": "embedding", "index": index, "embedding": _embed(request, message.content)}
-            for index, message in enumerate(request.messages if reply.opaque else ())
+            for index, message in enumerate(inputs)
         ]
         usage = {"prompt_tokens": tokens, "total_tokens": tokens}
         return {"object": "list", "data": data, "model": reply.model, "usage": usage}
@@ -62,8 +63,13 @@ def _embed(request: Request, text: str) -> list[float] | str:
         text, request.body.get("dimensions"), _DIMENSIONS.get(request.model, _USUAL_DIMENSIONS)
     )
     if request.body.get("encoding_format") == "base64":
-        return base64.b64encode(struct.pack(f"<{len(vector)}f", *vector)).decode()
+        return pack_vector(vector)
     return vector
+
+
+def pack_vector(vector: Sequence[float]) -> str:
+    """A vector as the APIs pack it: 32-bit floats, little-endian."""
+    return base64.b64encode(struct.pack(f"<{len(vector)}f", *vector)).decode()
 
 
 def vector_for(text: str, asked_size: object, usual_size: int) -> list[float]:

@@ -15,6 +15,7 @@ from pytest_llmfault._wire.documents import (
     Json,
     as_count,
     as_object,
+    as_objects,
     as_text,
     read_arguments,
     write_arguments,
@@ -147,7 +148,7 @@ def get(holder: Mapping[str, Any], name: str) -> Any:
 
 def _repeated(value: object) -> list[Json]:
     """A repeated field, which may be given as its only element."""
-    return [e for e in (value if isinstance(value, list) else [value]) if isinstance(e, dict)]
+    return [value] if isinstance(value, dict) else as_objects(value)
 
 
 def parts_of(turn: Json) -> list[Json]:
@@ -178,11 +179,13 @@ def _parse_turn(turn: Json, open_calls: list[ToolCall]) -> Iterator[Message]:
 def _close(result: Json, open_calls: list[ToolCall]) -> str | None:
     """The id of the call that a result answers. Ids are optional here: the name is enough."""
     id = as_text(result.get("id")) or None
+    with_id = [call for call in open_calls if id and call.id == id]
     named = [call for call in open_calls if call.name == result.get("name")]
-    for call in [call for call in open_calls if id and call.id == id] or named:
-        open_calls.remove(call)
-        return call.id or id
-    return id
+    candidates = with_id or named
+    if not candidates:
+        return id
+    open_calls.remove(candidates[0])
+    return candidates[0].id or id
 
 
 def _result_text(result: Json) -> str:
@@ -261,14 +264,16 @@ def _last_document(request: Request, reply: Reply, thoughts: list[Json], text: s
     # Gemini 3 signs its calls however little it thinks.
     if calls and (thinks or models.base_name(request.model) in models.GEMINI_3):
         calls[0]["thoughtSignature"] = reasoning.sign(Gemini.name, reply.id)
-    parts = [*thoughts, *([{"text": text}] if text else []), *calls]
+    text_parts = [{"text": text}] if text else []
+    parts = [*thoughts, *text_parts, *calls]
     document = _document(request, reply, parts, finishReason=reason)
     if reply.finish == "refusal":
         del document["candidates"]
         document["promptFeedback"] = {"blockReason": "PROHIBITED_CONTENT"}
     usage = document["usageMetadata"]
     usage["candidatesTokenCount"] = reply.usage.output_tokens
+    usage["totalTokenCount"] += reply.usage.output_tokens
     if thinks:
         usage["thoughtsTokenCount"] = reasoning.TOKENS
-    usage["totalTokenCount"] += reply.usage.output_tokens + reasoning.TOKENS * thinks
+        usage["totalTokenCount"] += reasoning.TOKENS
     return document

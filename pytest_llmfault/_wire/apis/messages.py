@@ -71,7 +71,8 @@ class Messages(Api):
     def write(self, request: Request, reply: Reply) -> Json:
         blocks = self._thinking(request, reply)
         usage = _usage(reply, thinks=bool(blocks))
-        blocks += [{"type": "text", "text": reply.text}] if _has_text(reply) else []
+        if _has_text(reply):
+            blocks.append({"type": "text", "text": reply.text})
         blocks += [_tool_use(call, tool_input(call, reply)) for call in reply.tool_calls]
         return _message(reply, blocks, usage) | _stop(reply)
 
@@ -135,12 +136,12 @@ class Messages(Api):
 
 
 def thinking_signature(text: str, *binding: object) -> str:
-    """A signature with a binding begins with the signature without."""
+    """Signs a thinking block. With a `binding`, the signature only gains a suffix."""
     return reasoning.sign(Messages.name, text, *binding)
 
 
 def binding_of(request: Request, earlier: Sequence[Message]) -> object:
-    """What the newest models tie their thinking to: all that came before it."""
+    """What the newest models tie a thinking block to: the tools and the earlier turns."""
     return sorted(request.tools), tuple(earlier)
 
 
@@ -219,7 +220,7 @@ def _tool_use(call: ToolCall, arguments: Json) -> Json:
 
 
 def tool_input(call: ToolCall, reply: Reply) -> Json:
-    """The API promises an object here, so code that relies on one is right."""
+    """A call's arguments as an object, even if they are broken: the API always sends one."""
     arguments = read_arguments(write_arguments(call.arguments))
     if isinstance(arguments, dict):
         return arguments

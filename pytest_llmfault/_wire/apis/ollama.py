@@ -39,7 +39,7 @@ class _Ollama(Api):
         return any(name in body for name in ("stream", "options", "keep_alive", "format", "input"))
 
     def parse_incomplete(self, path: str, body: Json) -> None:
-        """A request without turns loads or unloads a model."""
+        """Returns None, since a request without turns is valid: it loads or unloads a model."""
 
 
 class OllamaChat(_Ollama):
@@ -62,7 +62,7 @@ class OllamaChat(_Ollama):
 
     def _parse_turns(self, body: Json) -> Iterator[Message]:
         for turn in as_objects(body.get("messages")):
-            # Clients keep the ids of calls, of results, or of neither, so none can be relied on.
+            # Clients may keep the ids of calls, of results, or of neither, so ids are ignored.
             message = parse_message(turn)
             calls = tuple(replace(call, id=None) for call in message.tool_calls)
             yield replace(message, tool_calls=calls, tool_call_id=None, attachments=_images(turn))
@@ -151,9 +151,8 @@ class OllamaEmbed(_Ollama):
 
     def write(self, request: Request, reply: Reply) -> Json:
         size = request.body.get("dimensions")
-        vectors = [
-            vector_for(each.content, size, _DIMENSIONS) for each in request.messages if reply.opaque
-        ]
+        inputs = request.messages if reply.opaque else ()
+        vectors = [vector_for(message.content, size, _DIMENSIONS) for message in inputs]
         if "input" not in request.body:
             return {"embedding": vectors[0] if vectors else []}
         return {

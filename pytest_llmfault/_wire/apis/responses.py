@@ -19,7 +19,7 @@ from pytest_llmfault._wire.documents import (
 from pytest_llmfault._wire.framing import SSE
 from pytest_llmfault._wire.reading import Reading
 
-_Event = tuple[str, Json]
+_StreamEvent = tuple[str, Json]
 
 _INCOMPLETE = {"length": "max_output_tokens", "filtered": "content_filter"}
 _LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
@@ -65,6 +65,7 @@ class Responses(Api):
         usage = reply.usage
         thinks = self.reasons(request) and reasoning.precedes(reply)
         thoughts = [_reasoning_item(request, reply)] if thinks else []
+        reasoning_tokens = reasoning.tokens_in(reply) if thinks else 0
         return _response(request, reply, status) | {
             "output": [*thoughts, *_items(reply, status)],
             "incomplete_details": reason and {"reason": reason},
@@ -72,7 +73,7 @@ class Responses(Api):
                 "input_tokens": usage.input_tokens,
                 "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
                 "output_tokens": usage.output_tokens,
-                "output_tokens_details": {"reasoning_tokens": reasoning.tokens_in(reply) * thinks},
+                "output_tokens_details": {"reasoning_tokens": reasoning_tokens},
                 "total_tokens": usage.input_tokens + usage.output_tokens,
             },
         }
@@ -114,7 +115,10 @@ class Responses(Api):
                 reading.fail(data)
             case last if last in _LAST_EVENTS:
                 response = {"status": last.removeprefix("response.")} | response
-                (_read_status if reading.deltas else self.read)(response, reading)
+                if reading.deltas:
+                    _read_status(response, reading)
+                else:  # The stream had no deltas, so the content is only in this last event.
+                    self.read(response, reading)
                 reading.ended = True
 
     def write_error_events(
@@ -125,7 +129,8 @@ class Responses(Api):
         if shape == "flat":
             events.append(("error", {key: error.get(key) for key in ("code", "message", "param")}))
         else:
-            events += [("error", {"error": error})] if shape == "nested" else []
+            if shape == "nested":
+                events.append(("error", {"error": error}))
             failed = self.write_failed(request, body, so_far)
             events.append(("response.failed", {"response": failed}))
         return _numbered(events, len(sent))
@@ -259,12 +264,12 @@ def _part(reply: Reply, text: str) -> Json:
     return {"type": "output_text", "text": text, "annotations": [], "logprobs": []}
 
 
-def _opening(request: Request, reply: Reply) -> list[_Event]:
+def _opening(request: Request, reply: Reply) -> list[_StreamEvent]:
     begun = {"response": _response(request, reply, "in_progress")}
     return [("response.created", begun), ("response.in_progress", begun)]
 
 
-def _message_events(item: Json, reply: Reply) -> Iterator[_Event]:
+def _message_events(item: Json, reply: Reply) -> Iterator[_StreamEvent]:
     where = {"item_id": item["id"], "content_index": 0}
     part = item["content"][0]
     field = "refusal" if reply.finish == "refusal" else "text"
@@ -278,7 +283,7 @@ def _message_events(item: Json, reply: Reply) -> Iterator[_Event]:
     yield "response.output_item.done", {"item": item}
 
 
-def _reasoning_events(item: Json) -> Iterator[_Event]:
+def _reasoning_events(item: Json) -> Iterator[_StreamEvent]:
     yield "response.output_item.added", {"item": item | {"summary": []}}
     for index, part in enumerate(item["summary"]):
         where = {"item_id": item["id"], "summary_index": index}
@@ -290,7 +295,7 @@ def _reasoning_events(item: Json) -> Iterator[_Event]:
     yield "response.output_item.done", {"item": item}
 
 
-def _call_events(item: Json) -> Iterator[_Event]:
+def _call_events(item: Json) -> Iterator[_StreamEvent]:
     where = {"item_id": item["id"]}
     yield "response.output_item.added", {"item": item | {"status": "in_progress", "arguments": ""}}
     for piece in content.pieces(item["arguments"]):
@@ -300,7 +305,7 @@ def _call_events(item: Json) -> Iterator[_Event]:
     yield "response.output_item.done", {"item": item}
 
 
-def _numbered(events: Iterable[_Event], start: int) -> list[Chunk]:
+def _numbered(events: Iterable[_StreamEvent], start: int) -> list[Chunk]:
     return [
         Chunk(
             SSE.event({"type": name, "sequence_number": number} | data, name),

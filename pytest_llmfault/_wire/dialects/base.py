@@ -7,7 +7,8 @@ from typing import Any, Literal
 from pytest_llmfault._wire.apis.base import EventShape
 from pytest_llmfault._wire.documents import Json
 
-ORPHAN = "orphaned_tool_call"  # This is no fault, but it is worded like one.
+# The key for the wording of an orphaned tool call, which is not a kind of fault.
+ORPHAN = "orphaned_tool_call"
 
 
 @dataclass(frozen=True)
@@ -19,8 +20,9 @@ class Wording:
     param: str | None = None
     extra: Mapping[str, Any] = field(default_factory=dict)  # More fields of the error.
     content_type: str = "application/json"
-    wait: str = ""  # It ends the message if a wait is asked, and may hold {wait} or {seconds}.
-    bare: bool = False  # The error object has nothing beside it.
+    # Appended to the message if it asks for a wait. It may hold {wait} or {seconds}.
+    wait: str = ""
+    bare: bool = False  # Use the dialect's minimal form of an error, as a gateway sends it.
     in_stream: bool = False  # A streamed request gets a 200 and an error event.
     as_blocked_reply: bool = False  # The answer is a 200 that says that the prompt was blocked.
 

@@ -55,7 +55,7 @@ class AwsFrames(Framing):
         return _length(event) == len(event)
 
     def edited(self, body: bytes, edit: Callable[[bytes], bytes]) -> bytes:
-        """Applies an edit that keeps the length to each frame. A sound frame stays sound."""
+        """Applies an edit that keeps the length to each frame. Valid checksums stay valid."""
 
         def frame(event: bytes) -> bytes:
             content = event[:-_CHECKSUM_SIZE]
@@ -99,7 +99,7 @@ def _checked(data: bytes) -> bytes:
 
 
 def _length(data: bytes) -> int | None:
-    """The length of the frame that `data` begins with, if it begins with a sound prelude."""
+    """The length of the frame that `data` begins with, or None if its prelude is not valid."""
     if len(data) < _PRELUDE_SIZE or not data.startswith(_checked(data[: _LENGTHS.size])):
         return None
     length: int = _LENGTHS.unpack_from(data)[0]

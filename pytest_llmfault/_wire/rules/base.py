@@ -15,7 +15,7 @@ from pytest_llmfault._wire.models import maker_of
 # The values that the provider's message quotes. "turn" is the index of the turn at fault.
 Facts = Mapping[str, object]
 Check = Callable[["Sent"], Iterable[Facts]]
-Evidence = Literal["recorded", "documented", "reported"]
+EvidenceGrade = Literal["recorded", "documented", "reported"]
 
 _NAME = re.compile(r"[a-zA-Z0-9_-]+")
 # No tokenizer packs more characters than this into a token of ordinary text.
@@ -27,10 +27,11 @@ class RequestRule:
     condition: str
     check: Check
     wording: Wording | str  # A string is a key of the dialect's wordings.
-    evidence: Evidence
+    evidence: EvidenceGrade
     providers: Collection[str] | None  # None is every host but a local server's.
     models: Collection[str] | None = None  # Base names. None is every model.
-    # The fault that the answer amounts to. One that is not permanent is a limit, and no defect.
+    # The kind of fault that the refusal counts as. If that kind is not permanent, the request is
+    # over a limit, and is not reported as malformed.
     kind: str = "bad_request"
     is_orphan: bool = False
 
@@ -41,10 +42,11 @@ class Sent:
 
     request: Request
     turns: list[Json]  # As they were sent, with {} in place of anything but an object.
-    # The turns before this one were accepted in an earlier request. It is 0 or begins a reply.
+    # The index of the first turn to check: 0, or the start of a reply. The turns before it were
+    # accepted in an earlier request.
     start: int
-    is_official: bool  # The host is the provider's own, and no gateway that a user gave its name.
-    issuer: Callable[[object], Attempt | None]  # Finds the attempt whose reply we gave an id to.
+    is_official: bool  # The host is the provider's own, not a gateway that the user mapped to it.
+    issuer: Callable[[object], Attempt | None]  # Finds the attempt whose reply had this id.
     parts_key: str
 
     @property
@@ -105,7 +107,13 @@ def turn_with_field(*names: str) -> Check:
 
 
 def last_turn_where(is_wrong: Callable[[Json], object]) -> Check:
-    return lambda sent: [{"turn": index} for index, turn in sent.new_turns[-1:] if is_wrong(turn)]
+    def check(sent: Sent) -> Iterator[Facts]:
+        if sent.new_turns:
+            index, turn = sent.new_turns[-1]
+            if is_wrong(turn):
+                yield {"turn": index}
+
+    return check
 
 
 def part_where(is_wrong: Callable[[Json], object]) -> Check:

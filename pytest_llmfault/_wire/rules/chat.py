@@ -92,8 +92,10 @@ def _result_after_user(sent: Sent) -> Iterator[Facts]:
 
 
 def _lost_reasoning(sent: Sent) -> Iterator[Facts]:
-    """Judges only the turns since the user's last, on which all reports agree."""
-    for index in reversed(range(len(sent.turns)) if deepseek_thinks(sent.request) else ()):
+    """Checks only the turns after the user's last message, since reports differ on the others."""
+    if not deepseek_thinks(sent.request):
+        return
+    for index in reversed(range(len(sent.turns))):
         turn = sent.turns[index]
         if turn.get("role") == "user":
             return

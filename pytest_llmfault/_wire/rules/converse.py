@@ -8,7 +8,7 @@ from pytest_llmfault._wire.dialects import ORPHAN, Wording
 from pytest_llmfault._wire.documents import Json, as_object, as_objects, as_text
 from pytest_llmfault._wire.rules.base import (
     Check,
-    Evidence,
+    EvidenceGrade,
     Facts,
     RequestRule,
     Sent,
@@ -23,7 +23,7 @@ _BEDROCK = ("bedrock",)
 
 
 def _rule(
-    condition: str, check: Check, message: str, evidence: Evidence = "reported"
+    condition: str, check: Check, message: str, evidence: EvidenceGrade = "reported"
 ) -> RequestRule:
     return RequestRule(condition, check, Wording(400, message), evidence, _BEDROCK)
 
@@ -32,7 +32,7 @@ def _ids(blocks: list[Json], kind: str) -> list[str]:
     """Leaves out the tools that Bedrock runs itself, which have a `type` of their own."""
     found = (as_object(block[kind]) for block in blocks if kind in block)
     return [
-        as_text(each.get("toolUseId")) for each in found if each.get("type") in (None, "tool_use")
+        as_text(item.get("toolUseId")) for item in found if item.get("type") in (None, "tool_use")
     ]
 
 
@@ -52,7 +52,9 @@ def _stray_results(sent: Sent) -> Iterator[Facts]:
 
 
 def _undeclared_tools(sent: Sent) -> Iterator[Facts]:
-    if not sent.body.get("toolConfig") and any(each.tool_call_id for each in sent.request.messages):
+    if not sent.body.get("toolConfig") and any(
+        message.tool_call_id for message in sent.request.messages
+    ):
         yield {}
 
 

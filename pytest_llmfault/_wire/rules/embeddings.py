@@ -13,8 +13,8 @@ _MOST_TOKENS_IN_ALL = 300_000
 
 
 def _sizes(sent: Sent) -> Iterator[int]:
-    for each in inputs_of(sent.body):
-        yield len(each) if isinstance(each, list) else fewest_tokens(str(each))
+    for item in inputs_of(sent.body):
+        yield len(item) if isinstance(item, list) else fewest_tokens(str(item))
 
 
 def _long_inputs(sent: Sent) -> Iterator[Facts]:

@@ -47,7 +47,7 @@ def _unmatched_turns(sent: Sent) -> Iterator[tuple[int, int]]:
 
 
 def _runs(sent: Sent) -> Iterator[tuple[bool, list[tuple[int, Json]]]]:
-    runs = groupby(sent.new_turns, lambda each: each[1].get("role") == "model")
+    runs = groupby(sent.new_turns, lambda entry: entry[1].get("role") == "model")
     return ((is_reply, list(run)) for is_reply, run in runs)
 
 
@@ -62,7 +62,9 @@ def _miscounted_responses(sent: Sent) -> Iterator[Facts]:
 
 
 def _opening_calls(sent: Sent) -> Iterator[Facts]:
-    for index, turn in enumerate(() if get(sent.body, "cachedContent") else sent.turns):
+    if get(sent.body, "cachedContent"):  # The cache holds the start of the conversation.
+        return
+    for index, turn in enumerate(sent.turns):
         if turn.get("role") != "model":
             return
         if _parts_with(turn, "functionCall"):
@@ -84,8 +86,8 @@ def _unsigned_calls(sent: Sent) -> Iterator[Facts]:
     for index in reversed(range(len(sent.turns))):
         turn = sent.turns[index]
         if turn.get("role") == "model":
-            for call in _parts_with(turn, "functionCall")[:1]:
-                unsigned = None if get(call, "thoughtSignature") else index
+            if calls := _parts_with(turn, "functionCall"):
+                unsigned = None if get(calls[0], "thoughtSignature") else index
         elif unsigned is not None:
             yield {"turn": unsigned}
         elif len(_parts_with(turn, "functionResponse")) < len(parts_of(turn)):

@@ -10,7 +10,7 @@ from pytest_llmfault._wire.dialects import ORPHAN, Wording
 from pytest_llmfault._wire.documents import Json, as_count, as_objects, as_text
 from pytest_llmfault._wire.rules.base import (
     Check,
-    Evidence,
+    EvidenceGrade,
     Facts,
     RequestRule,
     Sent,
@@ -51,7 +51,7 @@ _OLD_WINDOW = 200_000
 
 
 def _rule(
-    condition: str, check: Check, message: str, evidence: Evidence, **options: Any
+    condition: str, check: Check, message: str, evidence: EvidenceGrade, **options: Any
 ) -> RequestRule:
     return RequestRule(condition, check, Wording(400, message), evidence, _CLAUDE, **options)
 
@@ -111,7 +111,11 @@ def _blank_texts(sent: Sent) -> Iterator[Facts]:
 
 
 def _is_prefill(turn: Json) -> bool:
-    """A turn that the provider paused is sent back last, and ends in a block of its own tools."""
+    """Whether the turn is an assistant's text for the model to continue.
+
+    A turn that the provider paused is also sent back last, but it holds blocks of the provider's
+    own tools.
+    """
     content = turn.get("content")
     ends_in_text = [block.get("type") for block in as_objects(content)[-1:]] == ["text"]
     is_paused = any("tool" in as_text(block.get("type")) for block in as_objects(content))
@@ -136,10 +140,13 @@ def _has_bad_signature(block: Json) -> bool:
 
 def _latest_thinking(sent: Sent) -> Iterator[tuple[int, str, str]]:
     """The index, text and signature of the blocks that we signed in the assistant's latest turn."""
-    for index, _, blocks in [run for run in sent.new_runs if run[1] == "assistant"][-1:]:
-        for block in blocks:
-            if reasoning.is_ours(signature := as_text(block.get("signature"))):
-                yield index, as_text(block.get("thinking")), signature
+    replies = [run for run in sent.new_runs if run[1] == "assistant"]
+    if not replies:
+        return
+    index, _, blocks = replies[-1]
+    for block in blocks:
+        if reasoning.is_ours(signature := as_text(block.get("signature"))):
+            yield index, as_text(block.get("thinking")), signature
 
 
 def _edited_thinking(sent: Sent) -> Iterator[Facts]:
@@ -177,7 +184,8 @@ def _sampling_settings(sent: Sent) -> Iterator[Facts]:
 def _no_room_to_answer(sent: Sent) -> Iterator[Facts]:
     wanted = as_count(sent.body.get("max_tokens"))
     texts = [message.content for message in sent.request.messages]
-    if sum(map(len, texts)) + wanted > _OLD_WINDOW:  # This spares most requests the count.
+    # This cheap check saves counting the tokens of most requests.
+    if sum(map(len, texts)) + wanted > _OLD_WINDOW:
         tokens = sum(map(fewest_tokens, texts))
         if tokens + wanted > _OLD_WINDOW:
             yield {"requested": tokens, "wanted": wanted, "limit": _OLD_WINDOW}
