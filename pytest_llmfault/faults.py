@@ -1,6 +1,6 @@
 """The catalogue of faults. Each function returns a frozen value whose `repr` can be pasted.
 
-Every kind takes `times`: how many requests in a row it hits, or `None` for good.
+Every kind takes `times`: how many requests in a row it hits, or `None` for all later requests.
 """
 
 from collections.abc import Callable, Mapping
@@ -26,7 +26,7 @@ _BAD_CONTENT: _Judgement = ("degraded", "allowed")
 _GIVE_UP: _Judgement = ("permanent", "wrong")
 
 
-class _Kind(Protocol):
+class _PlainKind(Protocol):
     def __call__(self, *, times: int | None = 1) -> Fault: ...
 
 
@@ -48,24 +48,24 @@ def _publish(make: _Make, kind: str, doc: str) -> _Make:
     return register(make)
 
 
-def _kind(kind: str, judged: _Judgement, effect: Effect, doc: str, *traits: Trait) -> _Kind:
+def _kind(kind: str, judged: _Judgement, effect: Effect, doc: str, *traits: Trait) -> _PlainKind:
     def make(*, times: int | None = 1) -> Fault:
         return Fault(kind, *judged, effect, times, traits=traits)
 
     return _publish(make, kind, doc)
 
 
-def _no_response(kind: str, ending: _effects.NoResponseEnding, doc: str) -> _Kind:
+def _no_response(kind: str, ending: _effects.NoResponseEnding, doc: str) -> _PlainKind:
     return _kind(kind, _RETRY, _effects.NoResponse(ending), doc)
 
 
-def _bad_body(kind: str, form: _effects.BodyForm, doc: str) -> _Kind:
+def _bad_body(kind: str, form: _effects.BodyForm, doc: str) -> _PlainKind:
     return _kind(kind, _MAY_RETRY, _effects.BadBody(form), doc)
 
 
 def _edit(
     kind: str, edit: _Edit, doc: str, *traits: Trait, needs: _effects.Needs | None = None
-) -> _Kind:
+) -> _PlainKind:
     return _kind(kind, _BAD_CONTENT, _effects.ReplyEdit(edit, needs), doc, *traits)
 
 

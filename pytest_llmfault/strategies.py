@@ -19,18 +19,19 @@ from pytest_llmfault._wire import services
 __all__ = ["Plan", "Script", "plans"]
 __tracebackhide__ = True
 
-# Every list runs from mild to harsh, which is the direction opposite to shrinking.
-# 15 requests exhaust five attempts of an SDK that makes three each.
+# Every list runs from mild to harsh, since Hypothesis shrinks towards the start of a list. It takes
+# 15 requests to exhaust five attempts of an SDK that makes three requests for each.
 _TIMES = [1, 1, 1, 1, 2, 2, 3, 3, 4, 5, 6, 9, 15, None, None, None]
 _ARGUMENTS: dict[str, list[Any]] = {
     "latency": [1, 10, 45, 700],
     "tool_result": [None, ""],
 }
-# Either side of the limits at which SDKs stop honouring the header.
+# Values on either side of the limits at which SDKs stop honouring the header.
 _RETRY_AFTER = [None, None, 1, 5, 30, 61, 300]
-# The simplest entry of all lengthens the next one's burst. Without it, two kinds of fault that
-# exhaust the retries together could not shrink to one.
-_MORE_OF_THE_NEXT: list[Fault] = []
+# A placeholder among the kinds of fault. An entry that draws it injects nothing, and adds its count
+# to the next entry's. It comes first, so Hypothesis shrinks towards it. Without it, two kinds of
+# fault that together exhaust the retries could not shrink to one longer burst of a single kind.
+_ADD_TO_NEXT_ENTRY: list[Fault] = []
 
 
 @explains_misuse
@@ -47,7 +48,13 @@ def plans(
     only if it names their kind, and so is `response_lost` unless a target is a service.
     """
     check_count("max_size", max_size)
-    aims = [targets] if isinstance(targets, str) else [None] if targets is None else list(targets)
+    aims: list[str | None]
+    if targets is None:
+        aims = [None]
+    elif isinstance(targets, str):
+        aims = [targets]
+    else:
+        aims = list(targets)
     chosen = None if kinds is None else selectors(kinds)
     variants = _variants(chosen, [Target.parse(aim) for aim in aims])
     if not aims or not variants:
@@ -56,7 +63,7 @@ def plans(
     retried = [group for group in variants if group[0].resend == "expected"]
     healthy = [[faults.ok()]] * (1 + len(variants) // 6)
     entry = st.tuples(
-        st.sampled_from([_MORE_OF_THE_NEXT, *healthy, *retried, *variants]),
+        st.sampled_from([_ADD_TO_NEXT_ENTRY, *healthy, *retried, *variants]),
         st.integers(0, len(_RETRY_AFTER) - 1),
         st.sampled_from(_TIMES),
         st.sampled_from(aims),
@@ -69,9 +76,10 @@ def plans(
         return _plan(draw(entries), draw(seeds))
 
     strategy = plans()
-    # A hundred draws can miss five kinds of forty, so the marker also tries each kind alone, for
-    # good. If that fails, the shorter bursts before it find the least that does.
-    vars(strategy)["_llmfault_ladders"] = [
+    # A hundred draws can miss five of the forty kinds, so the marker also tries each kind alone, as
+    # a permanent fault. If that fails, it tries the kind's shorter bursts to find the smallest
+    # failure. These are the plans for that, in one series for each kind and target.
+    vars(strategy)["_llmfault_burst_series"] = [
         [_plan([(group, 0, times, aim)], 0) for times in dict.fromkeys(_TIMES)]
         for aim in dict.fromkeys([aims[0], *(aim for aim in aims if Target.parse(aim).is_service)])
         for group in _variants(chosen, [Target.parse(aim)])
@@ -111,13 +119,16 @@ def _plan(entries: list[tuple[list[Fault], int, int | None, str | None]], seed: 
     scripts: dict[str | None, list[Fault]] = {}
     carried = 0
     for group, variant, times, target in entries:
-        if group is _MORE_OF_THE_NEXT:
+        if group is _ADD_TO_NEXT_ENTRY:
             carried += times or 0
             continue
         fault = group[variant % len(group)]
         if not fault.hits_requests and Target.parse(target).provider != TOOL:
             target = TOOL
-        times = min(times or 1, 3) if has_trait(fault, "passes") else times and times + carried
+        if has_trait(fault, "passes"):
+            times = min(times or 1, 3)
+        elif times is not None:
+            times += carried
         carried = 0
         script = scripts.setdefault(target, [])
         if not script or script[-1].times is not None:

@@ -29,7 +29,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.flush()
     except KeyboardInterrupt:
         return Exit.INTERRUPTED
-    except BrokenPipeError:  # The reader has left, as `head` does.
+    except BrokenPipeError:  # The program that read our output has exited, as `head` does.
         _drop_unwritten(sys.stdout)
         return Exit.BROKEN_PIPE
     except (UsageError, InternalError) as error:
@@ -49,7 +49,11 @@ def _fail(command: str, message: str) -> Exit:
 
 
 def _drop_unwritten(stream: TextIO) -> None:
-    """Python would try again as it exits, and then complain and change the exit status."""
+    """Discards output that cannot be written.
+
+    Otherwise Python would try again as it exits, and then print an error and change the exit
+    status.
+    """
     try:
         stream.flush()
     except OSError:

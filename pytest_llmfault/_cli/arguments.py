@@ -175,7 +175,7 @@ def _parse(text: str) -> Fault:
         if not isinstance(call, ast.Call) or not isinstance(call.func, ast.Name):
             raise SyntaxError
         args = [ast.literal_eval(node) for node in call.args]
-        kwargs = {str(each.arg): ast.literal_eval(each.value) for each in call.keywords}
+        kwargs = {str(keyword.arg): ast.literal_eval(keyword.value) for keyword in call.keywords}
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         raise ValueError(
             f"Cannot read {text!r}. Write one fault with literal arguments, such as "

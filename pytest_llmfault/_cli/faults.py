@@ -39,9 +39,11 @@ def _heading(fault: Fault | None) -> str:
 
 def _entry(kind: str, make: Callable[..., Fault]) -> str:
     parameters = [
-        each.name if each.default is each.empty else f"{each.name}={each.default!r}"
-        for each in inspect.signature(make).parameters.values()
-        if each.name != "times"
+        parameter.name
+        if parameter.default is parameter.empty
+        else f"{parameter.name}={parameter.default!r}"
+        for parameter in inspect.signature(make).parameters.values()
+        if parameter.name != "times"
     ]
     head = f"  {kind}({', '.join(parameters)})" if parameters else f"  {kind}"
     summary = (inspect.getdoc(make) or "").partition("\n\n")[0]

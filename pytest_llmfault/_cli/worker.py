@@ -1,4 +1,4 @@
-"""Runs the user's application in a process of its own, where it can do no harm."""
+"""Runs the user's application in a separate process, whose changes to files are undone."""
 
 import os
 import signal

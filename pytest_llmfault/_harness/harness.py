@@ -1,4 +1,4 @@
-"""`LLMFault`: the one object that a test talks to."""
+"""`LLMFault`: the object through which a test uses the package."""
 
 from __future__ import annotations
 
@@ -183,7 +183,7 @@ class LLMFault:
         self._simulation.cancel(after)
 
     def heal(self, target: str | None = None) -> None:
-        """Drops the pending scripts, outages and cancels, or lets `target` off them."""
+        """Drops the pending scripts, outages and cancels, or exempts `target` from them."""
         self._simulation.heal(self._simulation.target(target))
 
     def reply(self, *replies: GivenReply, target: str | None = None) -> None:
@@ -232,7 +232,8 @@ class LLMFault:
         found = tools.resolve(tool, name)
         script = [as_fault(fault) for fault in faults]
         if patch := found.patch:
-            # A tool patched inside `make_app` is not printed: the reproduction calls that again.
+            # A tool that is patched inside `make_app` is left out of reproductions, because they
+            # call `make_app` again.
             call = None if self._is_in_scenario else MethodCall("tool", (tool,), {"name": name})
             self._simulation.set_up(lambda run: run.on_stop(patch()), call)
         self._simulation.inject(script, Target(TOOL, glob.escape(found.name or "") or "*"))

@@ -35,7 +35,7 @@ def _values(call: Call[Any]) -> dict[str, Any]:
 
 
 def for_the_test(call: Call[T]) -> Call[T]:
-    """Returns a copy of the call that refuses `assert llmfault.run(...)`, which always passes."""
+    """A copy of the call that refuses `assert llmfault.run(...)`, which would always pass."""
     return _Returned(**_values(call))
 
 

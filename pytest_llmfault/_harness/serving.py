@@ -23,8 +23,8 @@ class Served:
     def env(self) -> dict[str, str]:
         """A whole environment for a subprocess, with the SDKs pointed at the server.
 
-        Each reading has dummy keys of its own, so that one process's request is not taken for a
-        retry of another's.
+        Each access gives new dummy keys, so that one process's request is not taken for a retry of
+        another process's.
         """
         from pytest_llmfault._transports.server import environment
 
@@ -38,7 +38,8 @@ class Served:
 def serving(simulation: Simulation) -> Iterator[Served]:
     from pytest_llmfault._transports.server import Server  # Most tests need not load the server.
 
-    # Enclosing harnesses go to real time too, or their clocks would simulate the sleeps instead.
+    # Enclosing harnesses switch to real time too. Otherwise their clocks would take over, and
+    # simulate the sleeps.
     for provider in reversed(patches.providers):
         provider.keep_real_time()
     try:

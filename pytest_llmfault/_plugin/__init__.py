@@ -1,4 +1,4 @@
-"""The pytest plugin. This module loads on every run, so all else is imported when first used."""
+"""The pytest plugin. This module loads on every run, so it imports the rest only when needed."""
 
 from __future__ import annotations
 
@@ -40,7 +40,8 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
-    # A test under `@given` may build its own `LLMFault`, which needs the examples pooled too.
+    # A test under `@given` may build its own `LLMFault`, without the fixture. The evidence of its
+    # examples must be pooled too.
     may_pool = "pytest_llmfault._harness" in sys.modules and is_under_given(item)
     if SIMULATION not in item.stash and not may_pool:
         return (yield)

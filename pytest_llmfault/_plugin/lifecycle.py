@@ -70,6 +70,6 @@ def calling(item: pytest.Item) -> Iterator[None]:
         evidence.require(events.pool or {}, "Over all the examples that Hypothesis tried:\n")
     finally:
         events.pool = None
-        # These go past the warning filters, because only `strict` may make them errors.
+        # These bypass the warning filters, because only `strict` may turn them into errors.
         for finding in events.warnings.values():
             pytest_private.list_warning(item, ResilienceWarning(warning_text(finding)))

@@ -32,13 +32,13 @@ class Markers:
     scripts: list[tuple[Sequence[Any], str | None]] = field(default_factory=list)
     options: dict[str, Any] = field(default_factory=dict)
     strategies: list[Any] = field(default_factory=list)
-    # These options stand on the same markers as the strategies.
+    # The options that were given on the same markers as the strategies.
     beside_strategies: dict[str, object] = field(default_factory=dict)
     settings: Any = None
     seed: Any = None  # This is Hypothesis's seed, not the harness's.
 
     def adopt_decorators(self, test: dict[str, Any]) -> None:
-        """Takes over @settings and @seed, to which Hypothesis's plugin objects without @given."""
+        """Takes over @settings and @seed, which Hypothesis's plugin refuses without @given."""
         test.pop("_hypothesis_internal_settings_applied", None)
         if "_hypothesis_internal_use_seed" in test:
             test["_llmfault_seed"] = test.pop("_hypothesis_internal_use_seed")
@@ -99,7 +99,10 @@ def _outermost_first(item: pytest.Item) -> list[pytest.Mark]:
 
 
 def _as_read(own: list[pytest.Mark], item: pytest.Item, node: object) -> list[pytest.Mark]:
-    """Decorators are applied from the bottom up, and a parameter's own marks come after them."""
+    """The marks in the order in which they are written, and then those of the parameter.
+
+    pytest stores them in another order, because decorators are applied from the bottom up.
+    """
     callspec = getattr(item, "callspec", None) if node is item else None
     on_parameter = [mark for mark in own if callspec and any(mark is m for m in callspec.marks)]
     decorators = [mark for mark in own if not any(mark is m for m in on_parameter)]

@@ -40,7 +40,7 @@ def replacing_runtest(item: Any, run: Callable[[Runtest], None]) -> Iterator[Non
 
 def _run_body(item: Any, runtest: Runtest) -> None:
     runtest()
-    # A unittest.TestCase notes its failures instead of raising them.
+    # A unittest.TestCase records its failures on the item instead of raising them.
     if noted := vars(item).pop("_excinfo", None):
         raise noted[0].value
 
@@ -97,14 +97,17 @@ def list_warning(item: Any, warning: Warning) -> None:
 
 def fixture_functions(item: Any) -> list[Callable[..., object]]:
     return [
-        each.func
+        definition.func
         for stack in private(item, "_fixtureinfo.name2fixturedefs").values()
-        for each in stack
+        for definition in stack
     ]
 
 
 def tear_down_to(session: Any, keep: Any) -> None:
-    """Tears down the fixtures that `keep` does not share. The ordinary run reported any errors."""
+    """Tears down the fixtures that `keep` does not share.
+
+    Errors are ignored, because the test's ordinary run has reported them already.
+    """
     with suppress(Exception, BaseExceptionGroup, private(_pytest, "outcomes.OutcomeException")):
         session._setupstate.teardown_exact(keep)
 

@@ -165,8 +165,8 @@ def test_breaker_takes_a_service(llmfault, fail_max, rules):
 @pytest.mark.slow
 def test_plans_give_a_service_its_own_faults():
     def kinds(targets):
-        ladders = strategies.plans(targets=targets)._llmfault_ladders
-        return {ladder[0].scripts[0].faults[0].kind for ladder in ladders}
+        all_series = strategies.plans(targets=targets)._llmfault_burst_series
+        return {series[0].scripts[0].faults[0].kind for series in all_series}
 
     assert kinds([TARGET]) - kinds(None) == {"response_lost"}
     assert "max_tokens" not in kinds([TARGET])

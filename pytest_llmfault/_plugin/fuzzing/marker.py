@@ -40,7 +40,8 @@ def fuzz(item: pytest.Item, runtest: pytest_private.Runtest) -> None:
             raise
         sent.append(bool(item.stash[SIMULATION].provider.journal.attempts))
 
-    # Every item runs this one function, so its source cannot tell their saved examples apart.
+    # Every test is run through this one function, and Hypothesis keys saved examples by a
+    # function's source. So add the test's id to the key.
     example._hypothesis_internal_add_digest = item.nodeid.encode()  # type: ignore[attr-defined]
     try:
         _search(example, markers)
@@ -52,7 +53,8 @@ def fuzz(item: pytest.Item, runtest: pytest_private.Runtest) -> None:
             f"The same plan gave two results. {_LEAK}\nOne of them was this failure: {first_line}"
         ) from None
     except BaseException as error:
-        # Hypothesis's notes name this function, so they give way to ours, with lines to paste.
+        # Replace Hypothesis's notes, which name this function, with ours, which have lines to
+        # paste.
         if failures and failures[0][0] is error:
             error.__notes__ = failures[0][1]
         raise
@@ -68,11 +70,13 @@ def fuzz(item: pytest.Item, runtest: pytest_private.Runtest) -> None:
 def _search(example: Callable[..., None], markers: Markers) -> None:
     settings = _settings(markers.settings)
     first, *others = markers.strategies
-    # Each ladder holds ever longer bursts of one kind of fault, and is tried after the draws.
-    ladders = vars(first).get("_llmfault_ladders", ())
-    # Ladders count towards max_examples, so they are left out if they would take over half of it.
-    if others or 2 * len(ladders) > settings.max_examples or Phase.generate not in settings.phases:
-        ladders = ()
+    # After the random examples, each kind of fault is tried alone. Each series holds the plans for
+    # one kind, from the shortest burst to a permanent fault.
+    all_series = vars(first).get("_llmfault_burst_series", ())
+    # Each series counts towards max_examples, so they are left out if they would take over half.
+    is_too_many = 2 * len(all_series) > settings.max_examples
+    if others or is_too_many or Phase.generate not in settings.phases:
+        all_series = ()
 
     def run(plans: Sequence[Plan] = (), **changes: Any) -> None:
         test: Any = hypothesis.given(st.tuples(*markers.strategies))(example)
@@ -82,10 +86,11 @@ def _search(example: Callable[..., None], markers: Markers) -> None:
             test = hypothesis.seed(markers.seed)(test)
         hypothesis.settings(settings, **changes)(test)()
 
-    run(max_examples=settings.max_examples - len(ladders))
-    for ladder in ladders:
-        if _fails(partial(run, ladder[-1:], phases=[Phase.explicit])):
-            run(ladder, phases=[Phase.explicit])
+    run(max_examples=settings.max_examples - len(all_series))
+    for series in all_series:
+        # Try the permanent fault first. If that fails, find the shortest burst that fails too.
+        if _fails(partial(run, series[-1:], phases=[Phase.explicit])):
+            run(series, phases=[Phase.explicit])
             raise hypothesis.errors.Flaky("a plan failed only once")
 
 
@@ -103,7 +108,7 @@ def adjusted(settings: hypothesis.settings, *suppressed: HealthCheck) -> hypothe
     checks = {*settings.suppress_health_check, HealthCheck.too_slow, *suppressed}
     return hypothesis.settings(
         settings,
-        # An SDK's first request exceeds the default deadline, so only a chosen one is kept.
+        # An SDK's first request exceeds the default deadline. Keep only one that the user set.
         deadline=None if settings.deadline == default.deadline else settings.deadline,
         # Explaining takes many times longer than shrinking, and points at the simulation's lines.
         phases=[phase for phase in settings.phases if phase is not Phase.explain],
