@@ -14,7 +14,7 @@ from pathlib import Path
 
 from pytest_llmfault._cassette.documents import read_document
 from pytest_llmfault._cassette.ignored_fields import IgnoredFields
-from pytest_llmfault._cassette.layouts import FRAMING, Interaction, read_interactions, without
+from pytest_llmfault._cassette.layouts import Interaction, read_interactions
 from pytest_llmfault._cassette.limits import errors_named_for
 from pytest_llmfault._cassette.misses import missing_file, nearest_diff
 from pytest_llmfault._cassette.recordings import (
@@ -27,7 +27,7 @@ from pytest_llmfault._cassette.recordings import (
 from pytest_llmfault._cassette.writing import write
 from pytest_llmfault._model.errors import HarnessError
 from pytest_llmfault._model.messages import Request
-from pytest_llmfault._model.responses import Response
+from pytest_llmfault._model.responses import Response, decoded_headers
 from pytest_llmfault._model.validation import RECORD_MODES, check_choice
 from pytest_llmfault._safety import secrets
 from pytest_llmfault._wire import Hosts
@@ -140,7 +140,7 @@ class Cassette:
             request_body=request_body,
             status=status,
             reason=reasons.get(status, ""),
-            headers=without(headers, FRAMING),
+            headers=decoded_headers(headers),
             body=body,
         )
         recording = Recording(interaction, request, self._matcher.match(request))

@@ -9,12 +9,10 @@ from urllib.parse import urlsplit
 
 from pytest_llmfault._cassette.compression import DECODERS, GZIP_MAGIC, decompress
 from pytest_llmfault._cassette.limits import Unusable
+from pytest_llmfault._model.responses import decoded_headers
 from pytest_llmfault._safety.urls import shown_path
 
 HeaderPairs = tuple[tuple[str, str], ...]
-
-# These headers describe the bytes that once crossed the wire, not the body that is kept.
-FRAMING = {"content-encoding", "content-length", "transfer-encoding"}
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -42,7 +40,7 @@ class Interaction:
             body = decompress(body, "gzip", limit, where)
         elif encoding in DECODERS and not _is_text(body):
             body = decompress(body, encoding, limit, where)
-        return replace(self, body=body, headers=without(self.headers, FRAMING))
+        return replace(self, body=body, headers=decoded_headers(self.headers))
 
 
 def without(headers: Iterable[tuple[str, str]], names: set[str]) -> HeaderPairs:

@@ -17,6 +17,7 @@ from pytest_llmfault._cassette.layouts import HeaderPairs, Interaction, without
 from pytest_llmfault._model.markers import stamp_for
 from pytest_llmfault._model.messages import Message, Request
 from pytest_llmfault._model.responses import Response
+from pytest_llmfault._wire.apis.embeddings import pack_vector
 from pytest_llmfault._wire.documents import JSON_TYPE, load
 from pytest_llmfault._wire.framing import SSE
 
@@ -98,14 +99,11 @@ def _reencoded(body: bytes, as_base64: bool) -> bytes | None:
         if all(isinstance(item["embedding"], str) == as_base64 for item in document["data"]):
             return None
         for item in document["data"]:
-            item["embedding"] = (_pack if as_base64 else _unpack)(item["embedding"])
+            vector = item["embedding"]
+            item["embedding"] = pack_vector(vector) if as_base64 else _unpack(vector)
     except (ValueError, LookupError, TypeError, OverflowError, struct.error):
         return None
     return json.dumps(document).encode()
-
-
-def _pack(vector: Any) -> Any:
-    return base64.b64encode(struct.pack(f"<{len(vector)}f", *vector)).decode()
 
 
 def _unpack(text: Any) -> Any:
