@@ -1,6 +1,6 @@
 """Derives the facts that every rule and report shares from a history, and judges nothing."""
 
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import replace
@@ -21,10 +21,10 @@ from pytest_llmfault._analysis.control import Control
 from pytest_llmfault._analysis.identity import RequestIdentity
 from pytest_llmfault._analysis.provenance import Provenance, Served
 from pytest_llmfault._analysis.steps import Leg, Resend, Step, find_legs, find_steps
-from pytest_llmfault._model.events import Attempt, Call, Record, ToolRun
+from pytest_llmfault._model.events import Attempt, Call, Event, Record
 from pytest_llmfault._model.targets import Target
 
-# A batch may lose thousands of requests, and a few of them suffice to show a sibling.
+# Limits the search for a concurrent task that failed. A batch may lose thousands of requests.
 _MOST_SIBLINGS = 8
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -121,7 +121,7 @@ class Analysis:
     def provenance(self) -> Provenance:
         return Provenance(self.record, self._answer)
 
-    def call_of(self, event: Attempt | ToolRun) -> Call[Any] | None:
+    def call_of(self, event: Event) -> Call[Any] | None:
         return None if event.call is None else self.calls.get(event.call)
 
     @cached_property
@@ -138,18 +138,41 @@ class Analysis:
     def next_on_topic(self, attempt: Attempt) -> Attempt | None:
         return self._next_on_topic.get(attempt.number)
 
-    def moved_on(self, attempt: Attempt) -> Moment:
-        """When the application was next seen after `attempt` ended: a request, or a return."""
-        end, call, later = end_of(attempt), self.call_of(attempt), self.next_in_call(attempt)
+    @cached_property
+    def _model_requests_by_call(self) -> dict[int | None, list[Attempt]]:
+        by_call = defaultdict(list)
+        for attempt in self.record.attempts:
+            by_call[attempt.call].append(attempt)
+        return by_call
+
+    def _sign_of_moving_on(self, event: Event) -> Attempt | None:
+        """The application's next request. After a tool, that is its next request to a model."""
+        if isinstance(event, Attempt):
+            return self.next_in_call(event)
+        requests = self._model_requests_by_call.get(event.call, [])
+        index = bisect_right(requests, event.start_order, key=lambda sent: sent.start_order)
+        return requests[index] if index < len(requests) else None
+
+    def _sign_of_letting_go(self, event: Event) -> Attempt | None:
+        """The request that would not have been sent while the application waited for `event`."""
+        if isinstance(event, Attempt):
+            return self.next_on_topic(event)
+        requests = self._model_requests_by_call.get(event.call, [])
+        index = bisect_right(requests, event.started, key=lambda sent: sent.started)
+        return requests[index] if index < len(requests) else None
+
+    def moved_on(self, event: Event) -> Moment:
+        """When the application was next seen after `event` ended: a request, or a return."""
+        end, call, later = end_of(event), self.call_of(event), self._sign_of_moving_on(event)
         if later and later.start_order > end.order:
             return start_of(later)
         return max(end, end_of(call)) if call else end
 
-    def let_go(self, attempt: Attempt) -> Moment:
-        """When the application stopped waiting for `attempt`, which may go on in a thread."""
-        moments = [end_of(attempt), max(start_of(attempt), end_of(self.call_of(attempt)))]
-        later = self.next_on_topic(attempt)
-        if later and later.started > attempt.started:
+    def let_go(self, event: Event) -> Moment:
+        """When the application stopped waiting for `event`, which may go on in a thread."""
+        moments = [end_of(event), max(start_of(event), end_of(self.call_of(event)))]
+        later = self._sign_of_letting_go(event)
+        if later and later.started > event.started:
             moments.append(start_of(later))
         return min(moments)
 
@@ -169,17 +192,17 @@ class Analysis:
     @cached_property
     def first_trouble(self) -> float:
         """The order at which the first fault fired."""
-        events: tuple[Attempt | ToolRun, ...] = (*self.all_attempts, *self.record.tool_runs)
+        events: tuple[Event, ...] = (*self.all_attempts, *self.record.tool_runs)
         troubled = (e.start_order for e in events if e.fault is not None or e.outcome != "ok")
         return min(troubled, default=float("inf"))
 
     @cached_property
-    def troubles(self) -> list[Attempt | ToolRun]:
+    def troubles(self) -> list[Event]:
         """The requests and tool runs with which something went wrong, in order."""
-        events: tuple[Attempt | ToolRun, ...] = (*self.all_attempts, *self.record.tool_runs)
+        events: tuple[Event, ...] = (*self.all_attempts, *self.record.tool_runs)
         return sorted(filter(is_trouble, events), key=lambda event: event.start_order)
 
-    def trouble_before(self, order: float) -> Attempt | ToolRun | None:
+    def trouble_before(self, order: float) -> Event | None:
         index = bisect_left(self.troubles, order, key=lambda event: event.start_order)
         return self.troubles[index - 1] if index else None
 

@@ -14,7 +14,7 @@ from pytest_llmfault._analysis import Analysis, cached
 from pytest_llmfault._analysis.provenance import Served
 from pytest_llmfault._analysis.results import was_aborted
 from pytest_llmfault._analysis.wording import excerpt
-from pytest_llmfault._model.events import Attempt, Call, ToolRun
+from pytest_llmfault._model.events import Attempt, Call, Event, ToolRun
 from pytest_llmfault._model.faults import Crash, Delay, ToolHang, has_trait
 from pytest_llmfault._model.messages import Request, ToolCall
 from pytest_llmfault._model.snapshots import Snapshot
@@ -70,7 +70,7 @@ class Episode:
     uses: list[ToolUse] = field(default_factory=list)
 
     @property
-    def events(self) -> list[Attempt | ToolRun]:
+    def events(self) -> list[Event]:
         return [*self.attempts, *self.runs]
 
     @property
@@ -83,7 +83,7 @@ class Episode:
         turns = [attempt for attempt in self.attempts if tool_calls_of(attempt)]
         return len(turns) > 1 and any(has_trait(a.fault, "repeats_tool_call") for a in turns)
 
-    def crash_in(self, call: Call[Any]) -> Attempt | ToolRun | None:
+    def crash_in(self, call: Call[Any]) -> Event | None:
         """The request or tool run in which a crash ended `call`."""
         own = (event for event in self.events if event.call == call.number and event.fault)
         crashes = [e for e in own if e.fault and isinstance(e.fault.effect, Crash) and e.end_order]
@@ -93,7 +93,7 @@ class Episode:
         """Whether the call crashed or was cancelled, even if a framework wrapped the crash."""
         return was_aborted(call) or self.crash_in(call) is not None
 
-    def requests_after(self, event: Attempt | ToolRun) -> list[Attempt]:
+    def requests_after(self, event: Event) -> list[Attempt]:
         return [attempt for attempt in self.attempts if attempt.start_order > event.start_order]
 
 
@@ -233,6 +233,11 @@ def describe_run(run: ToolRun) -> str:
     """Writes the run as a call, as in "search(query='refunds')"."""
     arguments = (f"{key}={_brief(value)}" for key, value in run.inputs.items())
     return f"{run.name}({', '.join(arguments)})"
+
+
+def describe_event(event: Event) -> str:
+    """Names a request by its number, and a run of a tool with its arguments."""
+    return f"the tool {describe_run(event)}" if isinstance(event, ToolRun) else event.label
 
 
 def _brief(value: Snapshot) -> str:

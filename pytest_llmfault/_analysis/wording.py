@@ -2,7 +2,7 @@
 
 from pytest_llmfault._analysis.attempts import fault_met
 from pytest_llmfault._model.code import Raised
-from pytest_llmfault._model.events import Attempt, ToolRun
+from pytest_llmfault._model.events import Attempt, Event
 from pytest_llmfault._model.faults import has_trait
 from pytest_llmfault._safety.urls import hide_in_urls
 
@@ -42,7 +42,7 @@ def describe_failure(attempt: Attempt) -> str:
     return f"#{attempt.number} ({attempt.status if has_trait(fault, 'custom') else fault.kind})"
 
 
-def describe_trouble(event: Attempt | ToolRun) -> str:
+def describe_trouble(event: Event) -> str:
     if isinstance(event, Attempt):
         return describe_failure(event)
-    return f"the tool {event.name} ({event.fault.kind if event.fault else 'an error of its own'})"
+    return f"{event.label} ({event.fault.kind if event.fault else 'an error of its own'})"

@@ -4,6 +4,7 @@ Many events share one simulated instant, so `start_order` and `end_order` number
 end in the order in which they came.
 """
 
+from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -12,14 +13,16 @@ from typing import Any, Generic, Literal, NamedTuple, TypeVar, cast
 from pytest_llmfault._model.code import Definition, Frame, HandlerRun, Raised, Site, Surroundings
 from pytest_llmfault._model.faults import Fault
 from pytest_llmfault._model.messages import Defect, Reply, Request
-from pytest_llmfault._model.services import Undeclared
+from pytest_llmfault._model.services import SERVICE, Undeclared
 from pytest_llmfault._model.snapshots import Reader, Snapshot
+from pytest_llmfault._model.targets import TOOL
 
 T = TypeVar("T")
 
 # ok: a healthy reply arrived. failed: the fault reached the client, or its own timeout fired.
 # cancelled: the application let go first. pending: none of these yet.
 Outcome = Literal["ok", "failed", "cancelled", "pending"]
+Dependency = Literal["model", "service", "tool"]
 Source = Literal["reply", "cassette", "mock", "synthetic", "off-cassette", "live"]
 
 
@@ -38,51 +41,87 @@ class Departure(NamedTuple):
     how: Literal["cancelled", "closed", "disconnected"]
     noticed: bool = True  # An ASGI application learns of a disconnect only if it listens.
     unread: frozenset[int] = frozenset()  # the attempts that nobody was reading when the call ended
-    awaited: frozenset[int] = frozenset()  # those that an unfinished asyncio task was waiting for
+    awaited: frozenset[int] = frozenset()  # the attempts that an unfinished task was waiting for
     survivors: frozenset[int] = frozenset()  # the asyncio tasks that outlived the call, as actors
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Attempt:
-    """One HTTP request to a provider, or to a declared service."""
+class BaseEvent(ABC):
+    """One use of a dependency: a request to a model or a service, or a run of a tool."""
 
-    number: int  # from 1
-    request: Request
+    number: int  # from 1. Requests are counted apart from tool runs.
     fault: Fault | None = None  # injected, or found in a recorded or mocked response
-    status: int | None = None
     started: float
     ended: float | None = None
     outcome: Outcome = "pending"
+    call: int | None = None  # the number of the call that caused it
+    # A service or a tool carried the work out, whatever a fault then did to the result.
+    did_work: bool = False
+
+    actor: int = field(default=0, repr=False)  # one number for each task or thread
+    start_order: int = field(default=0, repr=False)
+    end_order: int | None = field(default=None, repr=False)
+    endless: bool = field(default=False, repr=False)  # nothing ended its wait, so we did
+
+    @property
+    @abstractmethod
+    def dependency(self) -> Dependency:
+        """The kind of dependency that was used."""
+
+    @property
+    @abstractmethod
+    def target(self) -> str:
+        """Which dependency was used, such as "openai/gpt-4o", "service/pay" or "tool/search"."""
+
+    @property
+    @abstractmethod
+    def label(self) -> str:
+        """What messages call this event, such as "#3" or "the tool search"."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Attempt(BaseEvent):
+    """One HTTP request to a provider, or to a declared service."""
+
+    request: Request
+    status: int | None = None
     timeouts: RequestTimeouts = field(default=RequestTimeouts())
     sdk_retry: int = 0  # 0 for the request that the application made, then 1, 2, ...
-    call: int | None = None  # the number of the call that caused it
 
-    actor: int = 0  # one number for each task or thread
     # Without `run`: one number for each call that the test made, or 0 if that cannot be told.
     invocation: int = 0
     key_digest: int = field(default=0, compare=False)
     site: Site | None = None
     # From the call to the SDK, through any task or thread that was started on the way.
     path: tuple[Frame, ...] = field(default=(), compare=False)
-    new_frames: int = field(default=0, compare=False)  # at its end, begun since the last fault
+    # How many frames at the end of `path` were entered after the last fault.
+    new_frames: int = field(default=0, compare=False)
     reader_path: tuple[Frame, ...] = field(default=(), compare=False)  # if its stream went wrong
-    start_order: int = 0
-    end_order: int | None = None
-    stamp: str = ""  # what its markers begin with
+    stamp: str = ""  # the prefix of the markers in its reply
     source: Source | None = None  # of the healthy reply, if one was used
     reply: Reply | None = None  # as the provider sent it
     intact: Reply | None = None  # before a fault cut or edited it
     defect: Defect | None = None  # for which the provider refused the request
-    did_work: bool = False  # a service carried the request out, whatever became of its reply
     error_body: bytes = field(default=b"", repr=False)  # of a response with an error status
     timed_out: bool = False  # by the request's own timeout
-    endless: bool = False  # nothing ended its wait, so we did
     caller_left: bool = False  # it was cancelled after its call's caller had gone away
     had_enough: bool = False  # The client stopped reading, and was not waiting for more.
     closed: bool = True  # False while its response is held open
     served: bool = False  # it came through the server's socket
-    # A transport of the user's that the fault was answered above: its retries cannot be seen.
+    # The user's own transport, if the fault was injected above it. Its retries cannot be seen.
     bypassed_transport: str | None = None
+
+    @property
+    def dependency(self) -> Dependency:
+        return "service" if self.request.provider == SERVICE else "model"
+
+    @property
+    def target(self) -> str:
+        return f"{self.provider}/{self.model}"
+
+    @property
+    def label(self) -> str:
+        return f"#{self.number}"
 
     @property
     def provider(self) -> str:
@@ -106,9 +145,7 @@ class Attempt:
 
     def __repr__(self) -> str:
         met = ", ".join(str(part) for part in (self.status, self.fault, self.outcome) if part)
-        return (
-            f"<Attempt #{self.number} at {self.started:g} s, {self.provider}/{self.model}: {met}>"
-        )
+        return f"<Attempt #{self.number} at {self.started:g} s, {self.target}: {met}>"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -135,15 +172,13 @@ class Call(Generic[T]):
 
     @property
     def args(self) -> tuple[Any, ...]:
-        return tuple(
-            each.original.get() for key, each in self.inputs.items() if isinstance(key, int)
-        )
+        inputs = self.inputs.items()
+        return tuple(given.original.get() for key, given in inputs if isinstance(key, int))
 
     @property
     def kwargs(self) -> dict[str, Any]:
-        return {
-            key: each.original.get() for key, each in self.inputs.items() if isinstance(key, str)
-        }
+        inputs = self.inputs.items()
+        return {key: given.original.get() for key, given in inputs if isinstance(key, str)}
 
     @property
     def value(self) -> T | None:
@@ -178,35 +213,35 @@ class Call(Generic[T]):
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class ToolRun:
+class ToolRun(BaseEvent):
     """One run of a tool that was given to `llmfault.tool`."""
 
-    number: int  # from 1
     name: str
     inputs: Mapping[str, Snapshot] = field(repr=False)
     fingerprints: Mapping[str, str] = field(repr=False)  # of the inputs, equal for equal values
-    fault: Fault | None = None
-    started: float
-    ended: float | None = None
-    outcome: Outcome = "pending"
     snapshot: Snapshot = field(default_factory=lambda: Snapshot(None), repr=False, compare=False)
     raised: Raised | None = field(default=None, repr=False)
     error_fingerprint: str = field(default="", repr=False)  # equal for errors with equal contents
-    did_work: bool = False  # the tool's own code ran to its end, whatever a fault did next
-    call: int | None = None
-
-    actor: int = field(default=0, repr=False)
-    start_order: int = field(default=0, repr=False)
-    end_order: int | None = field(default=None, repr=False)
-    endless: bool = field(default=False, repr=False)  # nothing ended its hang, so we did
     # The faults of requests that can befall it too, because it is reached over a connection.
     transport_faults: tuple[Fault, ...] = field(default=(), repr=False)
+
+    @property
+    def dependency(self) -> Dependency:
+        return "tool"
+
+    @property
+    def target(self) -> str:
+        return f"{TOOL}/{self.name}"
+
+    @property
+    def label(self) -> str:
+        return f"the tool {self.name}"
 
     # These three are the application's own objects, and are for the test, as a call's are.
 
     @property
     def arguments(self) -> dict[str, Any]:
-        return {name: each.original.get() for name, each in self.inputs.items()}
+        return {name: given.original.get() for name, given in self.inputs.items()}
 
     @property
     def value(self) -> Any:
@@ -215,6 +250,9 @@ class ToolRun:
     @property
     def error(self) -> BaseException | None:
         return self.raised.original.get() if self.raised else None
+
+
+Event = Attempt | ToolRun
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -268,9 +306,8 @@ class Halt:
 
     reason: Literal["runaway", "stuck"]
     order: int
-    stacks: tuple[
-        tuple[Site, ...], ...
-    ] = ()  # the application's lines in each stuck thread or task
+    # The application's lines in each stuck thread or task.
+    stacks: tuple[tuple[Site, ...], ...] = ()
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -309,6 +346,12 @@ class Record:
         if not self.service_attempts:
             return self.attempts
         return sorted((*self.attempts, *self.service_attempts), key=lambda each: each.number)
+
+    @property
+    def events(self) -> Sequence[Event]:
+        """Every request and every run of a tool, in the order of their start."""
+        events: tuple[Event, ...] = (*self.attempts, *self.service_attempts, *self.tool_runs)
+        return sorted(events, key=lambda event: event.start_order)
 
     def release(self, readers: Collection[Reader]) -> None:
         """Lets go of the application's objects, once the `readers` have read each result."""

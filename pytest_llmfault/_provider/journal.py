@@ -11,7 +11,15 @@ from weakref import WeakKeyDictionary
 from pytest_llmfault._clock import Clock, lineage
 from pytest_llmfault._model.code import Definition, HandlerRun
 from pytest_llmfault._model.errors import Crashed
-from pytest_llmfault._model.events import Attempt, BlockedLoop, Call, Departure, LogLine, ToolRun
+from pytest_llmfault._model.events import (
+    Attempt,
+    BlockedLoop,
+    Call,
+    Departure,
+    Event,
+    LogLine,
+    ToolRun,
+)
 from pytest_llmfault._model.faults import Crash
 from pytest_llmfault._model.messages import Request
 from pytest_llmfault._model.services import ServiceRequest
@@ -140,7 +148,7 @@ class Journal:
         since = itertools.takewhile(
             lambda run: run.start_order > call.start_order, reversed(self.tool_runs)
         )
-        events: list[Attempt | ToolRun] = [*self._attempts_of(call), *since]
+        events: list[Event] = [*self._attempts_of(call), *since]
         return any(
             e.call == call.number and e.fault and isinstance(e.fault.effect, Crash) for e in events
         )

@@ -221,12 +221,11 @@ class Provider:
         if attempt.outcome == "ok":
             self.runaways.note_success(attempt)
         elif attempt.fault and (count := self.runaways.note_failure(attempt, fault_ends_at)):
-            where = f"{attempt.provider}/{attempt.model}"
-            self._declare_runaway(count, f"{attempt.fault!r} from {where}")
+            self._declare_runaway(count, f"{attempt.fault!r} from {attempt.target}")
 
     def watch_tool_for_runaway(self, run: ToolRun, fault_ends_at: float | None) -> None:
         if count := self.runaways.note_tool_fault(run, fault_ends_at):
-            self._declare_runaway(count, f"{run.fault!r} in the tool {run.name}")
+            self._declare_runaway(count, f"{run.fault!r} in {run.label}")
 
     def _declare_runaway(self, count: int, last: str) -> None:
         if self._runaway is None:

@@ -8,13 +8,13 @@ from typing import Any, final
 from pytest_llmfault import faults
 from pytest_llmfault._analysis import Analysis
 from pytest_llmfault._analysis.attempts import end_of
-from pytest_llmfault._analysis.tools import Series, describe_run, episodes, tool_calls_of
+from pytest_llmfault._analysis.tools import Series, describe_event, episodes, tool_calls_of
 from pytest_llmfault._analysis.wording import count, seconds
-from pytest_llmfault._model.events import Attempt, Call, ToolRun
+from pytest_llmfault._model.events import Attempt, Call, Event
 from pytest_llmfault._model.scenarios import AppProfile, Endpoint, Outage, Scenario
 from pytest_llmfault._model.targets import TOOL, Target
 from pytest_llmfault._model.validation import check_count, check_seconds
-from pytest_llmfault._specs.rules import Rule
+from pytest_llmfault._specs.rules import Rule, shown
 from pytest_llmfault._specs.spec import (
     DOWN,
     LONGEST_WAIT,
@@ -218,7 +218,7 @@ def _knew(attempt: Attempt, earlier: Attempt) -> bool:
     )
 
 
-def _new_work(sent: list[Attempt], tools: list[Series]) -> Iterator[Attempt | ToolRun]:
+def _new_work(sent: list[Attempt], tools: list[Series]) -> Iterator[Event]:
     """The requests and tool runs that the application itself decided to start."""
     yield from (attempt for attempt in sent if not attempt.sdk_retry)
     for use, runs in tools:
@@ -229,16 +229,16 @@ def _new_work(sent: list[Attempt], tools: list[Series]) -> Iterator[Attempt | To
 def _time(
     limit: float,
     call: Call[Any],
-    starts: Iterable[Attempt | ToolRun],
+    starts: Iterable[Event],
     analysis: Analysis,
     is_cut_short: bool,
 ) -> Evidence:
     late = [work for work in starts if work.started - call.started > analysis.at_most(limit)]
     if late:
         work = min(late, key=lambda work: work.start_order)
-        what = f"#{work.number}" if isinstance(work, Attempt) else describe_run(work)
+        what = describe_event(work)
         yield SECONDS.broken(
-            (work,) if isinstance(work, Attempt) else (),
+            shown(work),
             expected=f"no new work after {seconds(limit)}",
             observed=f"{what} began {seconds(work.started - call.started)} into call {call.number}",
             call=call,

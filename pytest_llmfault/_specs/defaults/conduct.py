@@ -9,9 +9,9 @@ from pytest_llmfault._analysis.attempts import end_of, stalls, start_of
 from pytest_llmfault._analysis.results import has_failed, was_aborted
 from pytest_llmfault._analysis.wording import describe_error, describe_failure, seconds
 from pytest_llmfault._model.code import Raised
-from pytest_llmfault._model.events import Call
+from pytest_llmfault._model.events import Attempt, Call, Event
 from pytest_llmfault._model.findings import Cause, Finding
-from pytest_llmfault._specs.rules import Rule
+from pytest_llmfault._specs.rules import Rule, shown
 
 NO_TIMEOUT = Rule(
     "no-timeout",
@@ -56,7 +56,8 @@ _ENDS_OF_ITERATION = (StopIteration, StopAsyncIteration)
 
 def check(analysis: Analysis) -> Iterator[Finding]:
     yield from open_requests(analysis)
-    yield from _endless_tools(analysis)
+    for run in analysis.record.tool_runs:
+        yield from _endless_wait(run, analysis)
     for call in analysis.record.calls:
         yield from _unexpected_error(call, analysis)
     for block in analysis.record.blocked_loops:
@@ -76,13 +77,7 @@ def loop_ran_freely(analysis: Analysis) -> tuple[Cause, ...]:
 
 def open_requests(analysis: Analysis) -> Iterator[Finding]:
     for attempt in analysis.record.attempts:
-        if attempt.endless and analysis.let_go(attempt) == end_of(attempt):
-            waited = seconds(end_of(attempt).time - attempt.started)
-            yield NO_TIMEOUT.broken(
-                (attempt,),
-                expected=f"a timeout that ends {describe_failure(attempt)}",
-                observed=f"still waiting after {waited}, when the simulation reset the connection",
-            )
+        yield from _endless_wait(attempt, analysis)
         still_read = attempt.outcome == "pending" and (stalls(attempt) or attempt.status is None)
         call = analysis.call_of(attempt)
         if call and call.departure and attempt.number in call.departure.unread:
@@ -95,21 +90,17 @@ def open_requests(analysis: Analysis) -> Iterator[Finding]:
             )
 
 
-def _endless_tools(analysis: Analysis) -> Iterator[Finding]:
-    for run in analysis.record.tool_runs:
-        call = analysis.call_of(run)
-        if not run.endless or run.end_order is None or run.ended is None:
-            continue
-        # If the application moved on while the tool hung on a thread, it did give the tool up.
-        attempts = call.attempts if call else analysis.record.attempts
-        signs = [attempt.start_order for attempt in attempts if attempt.started > run.started]
-        if min([*signs, call.end_order] if call else signs, default=0) > run.end_order:
-            yield NO_TIMEOUT.broken(
-                (),
-                expected=f"a timeout that ends the tool {run.name}",
-                observed=f"still waiting after {seconds(run.ended - run.started)}",
-                call=run.call,
-            )
+def _endless_wait(event: Event, analysis: Analysis) -> Iterator[Finding]:
+    # If the application moved on while the event hung on a thread, it did give the event up.
+    if not event.endless or event.ended is None or analysis.let_go(event) < end_of(event):
+        return
+    name, observed = event.label, f"still waiting after {seconds(event.ended - event.started)}"
+    if isinstance(event, Attempt):
+        name = describe_failure(event)
+        observed += ", when the simulation reset the connection"
+    yield NO_TIMEOUT.broken(
+        shown(event), expected=f"a timeout that ends {name}", observed=observed, call=event.call
+    )
 
 
 def describe_ending(call: Call[Any]) -> str:

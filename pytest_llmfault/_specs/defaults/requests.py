@@ -1,13 +1,13 @@
 """Default rules on the form of the application's requests."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from pytest_llmfault._analysis import Analysis
 from pytest_llmfault._analysis.wording import excerpt
-from pytest_llmfault._model.events import Attempt, Record, ToolRun
+from pytest_llmfault._model.events import Attempt, Event, Record
 from pytest_llmfault._model.findings import Finding
 from pytest_llmfault._model.messages import Defect
-from pytest_llmfault._specs.rules import Rule
+from pytest_llmfault._specs.rules import Rule, shown
 from pytest_llmfault._wire import orphaned_tool_calls
 
 INVALID_REQUEST = Rule(
@@ -56,40 +56,35 @@ def _refused(record: Record) -> Iterator[Finding]:
             continue
         reported.add(key)
         if defect.is_orphan and orphaned_tool_calls(attempt.request):
-            continue  # Only one that the request itself does not show is left to report.
+            continue  # `_orphans` reports the orphans that the request itself shows.
         said = excerpt(defect.message, _LONGEST_QUOTE)
         observed = f"{defect.condition}, so #{attempt.number} got {attempt.status} {said}"
         if defect.place:
             observed += f". {defect.place} is {excerpt(defect.turn, _LONGEST_QUOTE)}"
         cause = _cause(attempt, defect, record)
-        if isinstance(cause, Attempt):
-            observed += f". It follows {cause.fault!r} at #{cause.number}"
-        elif cause:
-            observed += f". It follows {cause.fault!r} in the tool {cause.name}"
+        if cause:
+            where = "in" if cause.dependency == "tool" else "at"
+            observed += f". It follows {cause.fault!r} {where} {cause.label}"
         yield (ORPHAN_TOOL_CALL if defect.is_orphan else INVALID_REQUEST).broken(
-            (cause, attempt) if isinstance(cause, Attempt) else (attempt,),
+            (*shown(cause), attempt),
             expected=f"a request that {attempt.provider} accepts",
             observed=observed,
         )
 
 
-def _cause(refused: Attempt, defect: Defect, record: Record) -> Attempt | ToolRun | None:
+def _cause(refused: Attempt, defect: Defect, record: Record) -> Event | None:
     """The fault whose reply is the bad turn, or else the latest, by preference in this call."""
-    events: list[Attempt | ToolRun] = [
-        *(a for a in record.attempts if a.fault and not a.defect and a.number < refused.number),
-        *(run for run in record.tool_runs if run.fault and run.start_order < refused.start_order),
-    ]
+    requests = [attempt for attempt in record.attempts if attempt.fault and not attempt.defect]
+    requests = [attempt for attempt in requests if attempt.number < refused.number]
+    runs = [run for run in record.tool_runs if run.fault and run.start_order < refused.start_order]
+    quoted = [attempt for attempt in requests if attempt.stamp in defect.turn]
+    # An empty reply leaves a turn that quotes nothing.
+    empty = [attempt for attempt in requests if defect.turn and _got_an_empty_reply(attempt)]
+    suspects: Sequence[Event] = quoted or empty or [*requests, *runs]
+    return max(
+        suspects, key=lambda event: (event.call == refused.call, event.start_order), default=None
+    )
 
-    def closeness(event: Attempt | ToolRun) -> tuple[bool, bool, bool, int]:
-        reply = event.reply if isinstance(event, Attempt) else None
-        is_quoted = isinstance(event, Attempt) and event.stamp in defect.turn
-        # An empty reply leaves a turn that quotes nothing.
-        is_blank = reply is not None and not (reply.parts or reply.tool_calls)
-        return (
-            is_quoted,
-            is_blank and bool(defect.turn),
-            event.call == refused.call,
-            event.start_order,
-        )
 
-    return max(events, key=closeness, default=None)
+def _got_an_empty_reply(attempt: Attempt) -> bool:
+    return attempt.reply is not None and not (attempt.reply.parts or attempt.reply.tool_calls)
