@@ -1,14 +1,14 @@
 """The `Once` spec."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass, replace
-from itertools import combinations
 from typing import final
 
 from pytest_llmfault import faults
 from pytest_llmfault._analysis import Analysis
-from pytest_llmfault._analysis.attempts import end_of, fault_met, has_other_ids
+from pytest_llmfault._analysis.attempts import fault_met
+from pytest_llmfault._analysis.effects import Effect, Repeat, effect_of_request, find_repeats
 from pytest_llmfault._analysis.wording import describe_failure
 from pytest_llmfault._model.events import Attempt
 from pytest_llmfault._model.findings import Finding
@@ -74,63 +74,55 @@ class Once(Spec):
         )
 
     def judge(self, analysis: Analysis, excused: Excused) -> Evidence:
-        troubled = {each.call for each in analysis.all_attempts if fault_met(each)}
+        troubled = {attempt.call for attempt in analysis.all_attempts if fault_met(attempt)}
         troubled |= {run.call for run in analysis.record.tool_runs if run.fault}
-        writes: dict[Hashable, list[Attempt]] = defaultdict(list)
-        for attempt in analysis.record.attempts:
-            request = _request(attempt)
-            if attempt.did_work and is_write(request) and self._target.matches(request):
-                writes[attempt.call, attempt.invocation, request.model, request.line] += [attempt]
-        for alike in writes.values():
-            repeats = [pair for pair in combinations(alike, 2) if self._repeats(*pair, analysis)]
-            if unsafe := [pair for pair in repeats if not self._share_key(*pair)]:
-                yield self._breach(*unsafe[0])
+        for writes in self._writes(analysis):
+            repeats = [
+                repeat for repeat in find_repeats(writes, analysis) if _is_in_one_call(repeat)
+            ]
+            if unsafe := [repeat for repeat in repeats if not self._is_under_one_key(repeat)]:
+                yield self._finding(max(unsafe, key=lambda repeat: repeat.is_certain))
             elif repeats:
                 yield "repeats a write under its key"
-            elif alike[0].call in troubled:
+            elif writes[0].event.call in troubled:
                 yield "does a write once"
 
-    def _repeats(self, first: Attempt, later: Attempt, analysis: Analysis) -> bool:
-        if first.call is None and not first.invocation and not fault_met(first):
-            return False  # These may be two calls that the test made.
-        if self._without_key(first) == self._without_key(later):
-            return True
-        # They may differ in a time or a UUID that is made for each try, or in the id of an order.
-        if analysis.topic_of(first) != analysis.topic_of(later):
-            return False
-        if (once := analysis.is_one_request(first, later)) is not None:
-            return once
-        if not any(first in leg.attempts and later in leg.attempts for leg in analysis.legs):
-            return False
-        # A retry follows a pause that the failure caused. A paced batch pauses after each write.
-        pause = later.started - end_of(first).time
-        next_pause = analysis.moved_on(later).time - end_of(later).time
-        is_paced = not fault_met(later) and abs(next_pause - pause) <= analysis.tolerance
-        return not (is_paced and has_other_ids(first, later))
+    def _writes(self, analysis: Analysis) -> Iterable[list[Effect[Attempt]]]:
+        """The writes that the target carried out, in one list for each call, method and path."""
+        writes: dict[Hashable, list[Effect[Attempt]]] = defaultdict(list)
+        target = self._target
+        for attempt in analysis.all_attempts:
+            if attempt.did_work and is_write(attempt.request) and target.matches(attempt.request):
+                write = effect_of_request(attempt, self.key)
+                writes[attempt.call, attempt.invocation, write.action].append(write)
+        return writes.values()
 
     def _key_of(self, attempt: Attempt) -> object:
         request = _request(attempt)
         fields = request.body if isinstance(request.body, Mapping) else {}
         return request.headers.get(self.key) or fields.get(self.key) or request.query.get(self.key)
 
-    def _share_key(self, first: Attempt, later: Attempt) -> bool:
-        return bool(self._key_of(first)) and self._key_of(first) == self._key_of(later)
+    def _is_under_one_key(self, repeat: Repeat[Attempt]) -> bool:
+        key = self._key_of(repeat.first)
+        return bool(key) and key == self._key_of(repeat.again)
 
-    def _without_key(self, attempt: Attempt) -> list[object]:
-        request = _request(attempt)
-        return [
-            {k: v for k, v in part.items() if k != self.key} if isinstance(part, Mapping) else part
-            for part in (request.query, request.body)
-        ]
-
-    def _breach(self, first: Attempt, later: Attempt) -> Finding:
-        has_key = self._key_of(first) or self._key_of(later)
+    def _finding(self, repeat: Repeat[Attempt]) -> Finding:
+        first, again = repeat.first, repeat.again
+        has_key = self._key_of(first) or self._key_of(again)
         how = f"under another {self.key}" if has_key else f"with no {self.key}"
+        observed = f"{describe_failure(first)} did it, and {again.label} did it again, {how}"
         return REPEATED.broken(
-            (first, later),
+            (first, again),
             expected=f"{_request(first).line} is done once",
-            observed=f"{describe_failure(first)} did it, and #{later.number} did it again, {how}",
+            observed=repeat.with_doubt(observed),
+            level=repeat.level,
         )
+
+
+def _is_in_one_call(repeat: Repeat[Attempt]) -> bool:
+    """Without `run`, a write that follows a success may belong to the test's next call."""
+    first = repeat.first
+    return first.call is not None or bool(first.invocation or fault_met(first))
 
 
 def _request(attempt: Attempt) -> ServiceRequest:

@@ -1,21 +1,15 @@
 """The `Resume` spec."""
 
-from collections import defaultdict
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, NoReturn, final
 
 from pytest_llmfault._analysis import Analysis
-from pytest_llmfault._analysis.attempts import (
-    conversation_of,
-    destination_of,
-    has_other_ids,
-    system_prompt_of,
-    unstamped,
-)
+from pytest_llmfault._analysis.attempts import conversation_of
+from pytest_llmfault._analysis.effects import effect_of_request, effect_of_run, is_repeat
 from pytest_llmfault._analysis.tools import Episode, ToolUse, episodes
-from pytest_llmfault._model.events import Attempt, Call, ToolRun
+from pytest_llmfault._model.events import Call, Event, ToolRun
 from pytest_llmfault._model.findings import Finding
 from pytest_llmfault._model.scenarios import AppProfile
 from pytest_llmfault._specs.rules import Rule
@@ -65,72 +59,80 @@ class Resume(Spec):
                 crash = episode.crash_in(crashed)
                 assert crash
                 assert crash.end_order
-                yield from _Restart(episode, crash.end_order, resumed).repeats()
+                yield from _Restart(analysis, episode, crash.end_order, resumed).repeats()
                 if resumed.raised is None:
                     yield "resumes"
 
 
 @dataclass
 class _Restart:
+    """A crash, and the call that resumed after it."""
+
+    analysis: Analysis
     episode: Episode
     crash: int  # the order at which the crash came
     resumed: Call[Any]
 
-    def _had_finished(self, step: Attempt | ToolRun) -> bool:
+    def _had_finished(self, step: Event) -> bool:
         """A thread that finishes after the crash would not have outlived a kill."""
         return step.outcome == "ok" and (step.end_order or 0) < self.crash
 
-    def _is_earlier(self, step: Attempt | ToolRun) -> bool:
+    def _is_earlier(self, step: Event) -> bool:
         return (step.call or 0) < self.resumed.number
 
     def repeats(self) -> Iterator[Finding]:
-        # Only the last attempt at a question counts: one that was being asked again is still open.
-        asked: dict[Hashable, list[Attempt]] = defaultdict(list)
-        for attempt in filter(self._is_earlier, self.episode.attempts):
-            asked[_question(attempt)].append(attempt)
+        yield from self._model_repeats()
+        yield from self._tool_repeats()
+
+    def _model_repeats(self) -> Iterator[Finding]:
+        asked = [
+            effect_of_request(sent) for sent in self.episode.attempts if self._is_earlier(sent)
+        ]
         for attempt in self.resumed.attempts:
-            alike = asked[_question(attempt)]
-            same = [each for each in alike if not has_other_ids(each, attempt)]
-            alike[:] = [each for each in alike if each not in same]
-            earlier = same[-1] if same else None
+            again = effect_of_request(attempt)
+            same = [first for first in asked if is_repeat(first, again, self.analysis)]
+            asked = [first for first in asked if first not in same]
+            # Only the last attempt counts. A question that was being asked again is still open.
+            earlier = same[-1].event if same else None
             if earlier and self._had_finished(earlier):
                 yield MODEL_REPEATED.broken(
                     (earlier, attempt),
                     expected=f"the reply to #{earlier.number} outlives the crash",
                     observed=f"#{attempt.number} asked the same again",
                 )
-        yield from self._tool_repeats()
 
     def _tool_repeats(self) -> Iterator[Finding]:
-        earlier: dict[Hashable, list[ToolRun]] = {}
-        for use in self.episode.uses:
-            earlier.setdefault(_purpose(use), []).extend(filter(self._is_earlier, use.runs))
         for use in self.episode.uses:
             again = [run for run in use.runs if run.call == self.resumed.number]
-            runs = earlier[_purpose(use)]
+            runs = self._earlier_runs(use, again[0]) if again else []
             finished = sum(map(self._had_finished, runs))
-            if not again or not finished:
+            if not finished:
                 continue
             if use.turn:
                 # A reply may hold the same call twice.
-                is_repeat = finished + sum(r.outcome == "ok" for r in again) > len(use.tool_calls)
-                is_repeat |= finished >= len(use.tool_calls)
+                asked_for, succeeded = len(use.tool_calls), sum(r.outcome == "ok" for r in again)
+                is_needless = finished >= asked_for or finished + succeeded > asked_for
             else:
                 # What the application runs unasked at every turn, such as a poll, is new each time.
                 is_first = all(a.start_order > again[0].start_order for a in self.resumed.attempts)
-                is_repeat = is_first and finished == 1 and self._had_finished(runs[-1])
-            if is_repeat:
+                is_needless = is_first and finished == 1 and self._had_finished(runs[-1])
+            if is_needless:
                 expected = f"the result of {use} outlives the crash"
                 observed = f"call {self.resumed.number} ran it again"
                 yield TOOL_REPEATED.broken_by(use, again[0], expected, observed, self.resumed)
 
+    def _earlier_runs(self, use: ToolUse, run: ToolRun) -> list[ToolRun]:
+        """The runs before the restart that `run` repeats, at the same point of the conversation."""
+        again = effect_of_run(run, use)
+        return [
+            earlier
+            for other in self.episode.uses
+            if _place_of(other) == _place_of(use)
+            for earlier in filter(self._is_earlier, other.runs)
+            if is_repeat(effect_of_run(earlier, other), again, self.analysis)
+        ]
 
-def _question(attempt: Attempt) -> Hashable:
-    return destination_of(attempt), unstamped(
-        repr((system_prompt_of(attempt), conversation_of(attempt)))
-    )
 
-
-def _purpose(use: ToolUse) -> Hashable:
+def _place_of(use: ToolUse) -> Hashable:
     """A model that is asked the same again gives new call ids, so those cannot name a step."""
-    return use.name, use.arguments, use.turn and conversation_of(use.turn)
+    return use.name, use.turn and conversation_of(use.turn)

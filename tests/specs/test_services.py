@@ -47,7 +47,7 @@ def fresh():
         (lambda: {"json": {"order": 7}}, "Idempotency-Key", "with no Idempotency-Key"),
         (lambda: {"headers": {"idempotency-key": fresh()}}, "Idempotency-Key", "under another"),
         (lambda: {"json": {"token": fresh()[:6]}}, "token", "under another token"),
-        (lambda: {"json": {"at": time.time(), "id": fresh()}}, "Idempotency-Key", "with no"),
+        (lambda: {"json": {"at": time.time()}}, "Idempotency-Key", "with no"),
         (lambda: {"headers": {"Idempotency-Key": "k"}}, "X-Request-Id", "with no X-Request-Id"),
     ],
 )

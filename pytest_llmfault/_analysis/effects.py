@@ -1,0 +1,230 @@
+"""Effects, and when one repeats another. `Once`, `Tools(once=)` and `Resume` share this answer.
+
+An effect is work that a dependency did: a write to a service, a run of a tool, or a model's reply.
+Each spec chooses which effects must not repeat, and within which calls.
+"""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import combinations, pairwise
+from typing import Generic, NamedTuple, TypeVar
+
+from pytest_llmfault._analysis import Analysis, cached
+from pytest_llmfault._analysis.attempts import (
+    conversation_of,
+    destination_of,
+    end_of,
+    system_prompt_of,
+    text_of,
+)
+from pytest_llmfault._analysis.results import repeats_an_item
+from pytest_llmfault._analysis.tools import ToolUse, episodes, tool_calls_of
+from pytest_llmfault._model.events import Attempt, Event, ToolRun
+from pytest_llmfault._model.findings import Level
+from pytest_llmfault._model.services import ServiceRequest
+from pytest_llmfault._model.stamps import STAMP, differ_only_by_the_clock
+from pytest_llmfault._wire.services import payload_of
+
+E = TypeVar("E", bound=Event, covariant=True)
+_WORD = re.compile(r"\w+(?:[-:.]\w+)*")  # A UUID or a time is one word.
+
+
+@dataclass(frozen=True, eq=False)
+class Effect(Generic[E]):
+    """What an event asked a dependency to do."""
+
+    event: E
+    action: Hashable  # the model, the tool, or the service with the request's method and path
+    content: str  # the conversation, the arguments, or the query and the body
+    key_field: str = ""  # the field with the idempotency key, which `content` leaves out
+
+    @cached_property
+    def words(self) -> frozenset[str]:
+        return frozenset(_WORD.findall(self.content))
+
+    @cached_property
+    def stamps(self) -> list[str]:
+        return STAMP.findall(self.content)
+
+
+class Repeat(NamedTuple, Generic[E]):
+    """`again` did what `first` had done."""
+
+    first: E
+    again: E
+    # False: they differ in an id, and only a healthy call could show that it names no record.
+    is_certain: bool
+
+    @property
+    def level(self) -> Level:
+        return "error" if self.is_certain else "warning"
+
+    def with_doubt(self, observed: str) -> str:
+        """A finding's `observed`, with the doubt if there is one."""
+        if self.is_certain:
+            return observed
+        return (
+            f"{observed}, unless the id in which they differ names another record. A healthy call"
+            " inside `with llmfault.control():` would settle that"
+        )
+
+
+def effect_of_request(attempt: Attempt, key_field: str = "") -> Effect[Attempt]:
+    request = attempt.request
+    if not isinstance(request, ServiceRequest):
+        question = system_prompt_of(attempt), conversation_of(attempt)
+        return Effect(attempt, destination_of(attempt), repr(question))
+    body = request.body
+    if isinstance(body, bytes):
+        body = payload_of("", request.headers, body)
+    parts = [_without(part, key_field) for part in (request.query, body)]
+    content = json.dumps(parts, sort_keys=True, ensure_ascii=False)
+    return Effect(attempt, (attempt.target, request.line), content, key_field)
+
+
+def _without(part: object, name: str) -> object:
+    if isinstance(part, Mapping):
+        return {key: value for key, value in part.items() if key != name}
+    return part
+
+
+def effect_of_run(run: ToolRun, use: ToolUse) -> Effect[ToolRun]:
+    return Effect(run, run.target, use.arguments)
+
+
+def find_repeats(effects: Iterable[Effect[E]], analysis: Analysis) -> Iterator[Repeat[E]]:
+    """Pairs each effect that is a repeat with the earliest effect that it repeats."""
+    for alike in _group_alike(effects, analysis).values():
+        # An application that goes on to another id after a success is working through records.
+        is_batch = any(
+            earlier.event.outcome == "ok" and _have_other_ids(earlier, later)
+            for earlier, later in pairwise(alike)
+        )
+        for index, later in enumerate(alike[1:], start=1):
+            repeated = (first for first in alike[:index] if is_repeat(first, later, analysis))
+            if first := next(repeated, None):
+                yield Repeat(first.event, later.event, is_certain=True)
+            elif not is_batch and _may_be_retry(alike[index - 1], later, analysis):
+                yield Repeat(alike[index - 1].event, later.event, is_certain=False)
+
+
+def is_repeat(first: Effect[Event], later: Effect[Event], analysis: Analysis) -> bool:
+    """Whether `later` certainly does again what `first` did."""
+    if first.action != later.action:
+        return False
+    if first.content == later.content:
+        return True
+    if _likeness(analysis, first) != _likeness(analysis, later):
+        return False
+    # They differ in a time or an id. Either may be made anew for each try, or name a record.
+    if (is_one := _is_one_effect(first, later, analysis)) is not None:
+        return is_one
+    return not _have_other_ids(first, later) and _is_second_try(first.event, later.event)
+
+
+@cached
+def _likeness(analysis: Analysis, effect: Effect[Event]) -> Hashable:
+    """Equal for two effects that differ in nothing but noise."""
+    return effect.action, analysis.noise.removed_from(effect.content)
+
+
+def _group_alike(
+    effects: Iterable[Effect[E]], analysis: Analysis
+) -> dict[Hashable, list[Effect[E]]]:
+    groups = defaultdict(list)
+    for effect in sorted(effects, key=lambda effect: effect.event.start_order):
+        groups[_likeness(analysis, effect)].append(effect)
+    return groups
+
+
+def _have_other_ids(earlier: Effect[Event], later: Effect[Event]) -> bool:
+    """Whether two like effects differ in more than the time at which each began."""
+    if STAMP.sub("", earlier.content) != STAMP.sub("", later.content):
+        return True
+    elapsed = later.event.started - earlier.event.started
+    return not differ_only_by_the_clock(earlier.stamps, later.stamps, elapsed)
+
+
+def _is_second_try(first: Event, later: Event) -> bool:
+    """Whether `first` had failed or been left behind, or `later` came after a restart."""
+    was_left_behind = first.started < later.started < end_of(first).time
+    return first.outcome != "ok" or was_left_behind or first.call != later.call
+
+
+def _may_be_retry(first: Effect[Event], later: Effect[Event], analysis: Analysis) -> bool:
+    """Whether only the timing can tell, and is that of a retry with a new id."""
+    if first.event.outcome == "ok" or _is_one_effect(first, later, analysis) is not None:
+        return False
+    # A retry follows a pause that the failure caused. A paced batch pauses after a success too.
+    pause = later.event.started - end_of(first.event).time
+    next_pause = analysis.moved_on(later.event).time - end_of(later.event).time
+    is_paced = later.event.outcome == "ok" and abs(next_pause - pause) <= analysis.tolerance
+    return pause > analysis.instant and not is_paced
+
+
+def _is_one_effect(first: Effect[Event], later: Effect[Event], analysis: Analysis) -> bool | None:
+    """Whether a healthy call has one effect in the place of two like ones. None if unknown."""
+    call = analysis.call_of(later.event)
+    if call is None:
+        return None
+    has_other_ids = _have_other_ids(first, later)
+    # An id that the caller or a model gave names a record. It was not made for one try.
+    new_words = later.words - first.words
+    if has_other_ids and new_words & _given_words(analysis)[call.number]:
+        return False
+    if repeats_an_item(call) and not analysis.control.counterpart(call):
+        return False
+    healthy = _healthy_effects(analysis, call.number, later.event.target, later.key_field)
+    if not healthy:
+        return None
+    # The healthy call may have had other inputs, and then any of its effects may be the one.
+    likeness = _likeness(analysis, later)
+    groups = [healthy[likeness]] if likeness in healthy else healthy.values()
+    pairs = (pair for group in groups for pair in combinations(group, 2))
+    return not any(has_other_ids or not _have_other_ids(*pair) for pair in pairs)
+
+
+@cached
+def _given_words(analysis: Analysis) -> Mapping[int | None, set[str]]:
+    """By call: the words of its arguments, and of the replies that models gave it."""
+    words: dict[int | None, set[str]] = defaultdict(set)
+    for call in analysis.record.calls:
+        for given in call.inputs.values():
+            words[call.number].update(*(_WORD.findall(str(leaf.value)) for leaf in given.leaves))
+    for attempt in analysis.all_attempts:
+        arguments = (str(tool_call.arguments) for tool_call in tool_calls_of(attempt))
+        words[attempt.call].update(*map(_WORD.findall, (text_of(attempt), *arguments)))
+    return words
+
+
+@cached
+def _healthy_effects(
+    analysis: Analysis, call_number: int, target: str, key_field: str
+) -> Mapping[Hashable, Sequence[Effect[Event]]]:
+    """The effects on `target`, grouped by likeness, of the most similar healthy call with any."""
+    healthy = analysis.healthy
+    for sample in analysis.control.samples(analysis.calls[call_number]):
+        # After a fault, even a call that meets none may be finishing another call's work.
+        if healthy.trouble_before(sample.end_order):
+            continue
+        effects = _effects_by_call(healthy, key_field).get(sample.number, [])
+        if on_target := [effect for effect in effects if effect.event.target == target]:
+            return _group_alike(on_target, analysis)
+    return {}
+
+
+@cached
+def _effects_by_call(analysis: Analysis, key_field: str) -> dict[int | None, list[Effect[Event]]]:
+    effects: list[Effect[Event]] = [
+        effect_of_request(attempt, key_field) for attempt in analysis.all_attempts
+    ]
+    for episode in episodes(analysis):
+        effects += (effect_of_run(run, use) for use in episode.uses for run in use.runs)
+    by_call = defaultdict(list)
+    for effect in effects:
+        by_call[effect.event.call].append(effect)
+    return by_call

@@ -1,0 +1,70 @@
+"""The scenarios that `verify` plays for `Tools`."""
+
+import glob
+from collections.abc import Iterator
+
+from pytest_llmfault import faults
+from pytest_llmfault._model.scenarios import (
+    Action,
+    AppProfile,
+    Endpoint,
+    Inject,
+    Outage,
+    Scenario,
+    Wait,
+    scenario_for,
+)
+from pytest_llmfault._model.targets import TOOL
+from pytest_llmfault._specs.spec import (
+    DOWN,
+)
+
+
+def for_tools(
+    profile: AppProfile, *, max_attempts: int | None, timeout: float | None, has_once: bool
+) -> Iterator[Scenario]:
+    healthy = profile.healthy_endpoints
+    names = dict.fromkeys(name for endpoint in healthy for name in endpoint.request.tools)
+    # A model that calls no tool by itself is made to call one.
+    openings: list[tuple[Action, ...]] = [()]
+    openings += (
+        (endpoint.inject(faults.tool_loop()),)
+        for endpoint in healthy
+        if endpoint.turns == 1 and faults.tool_loop() in endpoint.faults
+    )
+    for opening in openings:
+        for target in (TOOL, *(f"{TOOL}/{glob.escape(name)}" for name in names)):
+            for clause, trouble in _troubles(target, max_attempts, timeout):
+                # A tool that was left behind has time to finish its work.
+                ending = [Wait(timeout)] if timeout and "timeout" in clause else []
+                yield scenario_for(clause, *opening, trouble, profile.ask, *ending)
+        if not has_once:
+            continue
+        for endpoint in healthy:
+            for script in _failures_after_a_tool(endpoint, 0 if opening else 1):
+                clause = "a request that fails after a tool"
+                yield scenario_for(clause, *opening, script, profile.ask)
+
+
+def _failures_after_a_tool(endpoint: Endpoint, first_turn: int) -> Iterator[Inject]:
+    for done in range(first_turn, endpoint.turns):
+        before = (faults.ok(times=done),) if done else ()
+        for fault in (DOWN, faults.unavailable(times=endpoint.attempts), faults.tool_loop()):
+            yield endpoint.inject(*before, fault)
+
+
+def _troubles(
+    target: str, max_attempts: int | None, timeout: float | None
+) -> Iterator[tuple[str, Action]]:
+    yield "a tool that fails once", Inject((faults.tool_error(),), target)
+    yield "a tool that is down", Outage(faults.tool_error(), target)
+    yield "a tool with a bug", Inject((faults.tool_error(RuntimeError),), target)
+    yield "a tool that fails after its work", Inject((faults.tool_error(after=True),), target)
+    if max_attempts and max_attempts > 2:
+        script = (faults.tool_error(times=max_attempts - 1),)
+        yield "one failure short of max_attempts", Inject(script, target)
+    if timeout:
+        yield "a tool that hangs", Outage(faults.tool_hang(), target)
+        for share, clause in ((0.99, "just inside its timeout"), (1.01, "just past its timeout")):
+            slow = faults.latency(round(timeout * share, 6))
+            yield f"a tool {clause}", Inject((slow,), target)
