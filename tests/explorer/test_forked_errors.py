@@ -75,6 +75,11 @@ def test_an_exception_that_cannot_be_copied_arrives_as_its_traceback():
         result_of(message_from(work))
 
 
+def test_a_factory_can_skip_its_test_from_a_fork(llmfault):
+    with pytest.raises(pytest.skip.Exception, match="no database"):
+        llmfault.verify(lambda: pytest.skip("no database"), isolate=True)
+
+
 def test_every_fault_can_leave_a_fork():
     class Local(Exception):
         pass

@@ -38,8 +38,18 @@ def message_from(work: Callable[[], object]) -> bytes:
         pickled = b""
         with suppress(Exception):
             pickled = pickle.dumps(error)
-        text = "".join(traceback.format_exception(error))
-        return pickle.dumps(_Failure(pickled, f"\n{text}", raised_by(error)))
+        raised = raised_by(error)
+        return pickle.dumps(_Failure(pickled, _traceback_text(error, raised), raised))
+
+
+def _traceback_text(error: BaseException, raised: Raised) -> str:
+    """It begins at the user's own code. An error of ours has none, and is shown whole."""
+    start = error.__traceback__
+    own_files = {frame.site.file for frame in raised.path if frame.role == "application"}
+    while start and start.tb_frame.f_code.co_filename not in own_files:
+        start = start.tb_next
+    lines = traceback.format_exception(type(error), error, start or error.__traceback__)
+    return "".join(["\n", *lines]).rstrip()
 
 
 def result_of(message: bytes) -> Any:
@@ -48,11 +58,25 @@ def result_of(message: bytes) -> Any:
     if not isinstance(result, _Failure):
         return result
     in_fork = RaisedInFork(result.traceback, result.raised)
-    try:
-        error = pickle.loads(result.pickled)
-    except Exception:  # Its class may need keywords, or exist only in the fork.
-        raise in_fork from None
-    raise error from in_fork
+    if (error := _copy_of(result)) is not None:
+        raise error from in_fork
+    raise in_fork
+
+
+def _copy_of(failure: _Failure) -> BaseException | None:
+    """None if the exception's class needs keywords, or exists only in the fork."""
+    with suppress(Exception):
+        unpickled: BaseException = pickle.loads(failure.pickled)
+        return unpickled
+    # pickle cannot find some classes by their name, such as those of pytest's skip and fail.
+    waiting = [BaseException]
+    while waiting:
+        kind = waiting.pop()
+        if f"{kind.__module__}.{kind.__qualname__}" == failure.raised.classes[0]:
+            with suppress(Exception):
+                return kind(failure.raised.message)
+        waiting += kind.__subclasses__()
+    return None
 
 
 def raised_by(error: BaseException) -> Raised:
