@@ -79,8 +79,8 @@ class Analysis:
 
     @cached_property
     def legs(self) -> list[Leg]:
-        attempts, topics = self.record.attempts, [*self.identity.conversations.values()]
-        return find_legs(attempts, topics, self.is_one_request, self.stands_in, self.instant)
+        attempts, conversations = self.record.attempts, [*self.identity.conversations.values()]
+        return find_legs(attempts, conversations, self.is_one_request, self.stands_in, self.instant)
 
     def is_one_request(self, earlier: Attempt, later: Attempt) -> bool | None:
         """Whether a healthy call has one request in the place of two like ones. None if unknown."""
@@ -129,14 +129,14 @@ class Analysis:
         return _successors(self.record.attempts, scope_of)
 
     @cached_property
-    def _next_on_topic(self) -> dict[int, Attempt]:
+    def _next_in_conversation(self) -> dict[int, Attempt]:
         return _successors(self.record.attempts, self.topic_of)
 
     def next_in_call(self, attempt: Attempt) -> Attempt | None:
         return self._next_in_call.get(attempt.number)
 
-    def next_on_topic(self, attempt: Attempt) -> Attempt | None:
-        return self._next_on_topic.get(attempt.number)
+    def next_in_conversation(self, attempt: Attempt) -> Attempt | None:
+        return self._next_in_conversation.get(attempt.number)
 
     @cached_property
     def _model_requests_by_call(self) -> dict[int | None, list[Attempt]]:
@@ -156,7 +156,7 @@ class Analysis:
     def _sign_of_letting_go(self, event: Event) -> Attempt | None:
         """The request that would not have been sent while the application waited for `event`."""
         if isinstance(event, Attempt):
-            return self.next_on_topic(event)
+            return self.next_in_conversation(event)
         requests = self._model_requests_by_call.get(event.call, [])
         index = bisect_right(requests, event.started, key=lambda sent: sent.started)
         return requests[index] if index < len(requests) else None
@@ -220,7 +220,7 @@ class Analysis:
         # One task's exception ends its siblings, in the middle of their waits.
         lost = self._lost_legs.get(call.number, [])
         return not call.raised.is_a(Exception) or any(
-            other.topic != leg.topic and other.last.actor != last.actor
+            other.conversation != leg.conversation and other.last.actor != last.actor
             for other in lost[:_MOST_SIBLINGS]
         )
 
@@ -234,7 +234,7 @@ class Analysis:
 
     def lost_race(self, leg: Leg) -> bool:
         """Whether another target, asked at the same instant by another task, answered."""
-        winner = self._winners.get(leg.topic)
+        winner = self._winners.get(leg.conversation)
         return (
             winner is not None
             and winner.first.actor != leg.first.actor
@@ -243,7 +243,7 @@ class Analysis:
 
     def was_overtaken(self, leg: Leg) -> bool:
         """Whether the chain was retried as a whole, and an earlier target then answered."""
-        winner = self._winners.get(leg.topic)
+        winner = self._winners.get(leg.conversation)
         return winner is not None and (
             winner.first.number < leg.last.number < winner.last.number
             and winner.last.actor == leg.last.actor
@@ -252,7 +252,7 @@ class Analysis:
 
     @cached_property
     def _winners(self) -> dict[int, Leg]:
-        return {leg.topic: leg for leg in self.legs if leg.last.outcome == "ok"}
+        return {leg.conversation: leg for leg in self.legs if leg.last.outcome == "ok"}
 
 
 def cached(derive: Callable[Concatenate[Analysis, P], T]) -> Callable[Concatenate[Analysis, P], T]:

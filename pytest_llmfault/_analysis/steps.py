@@ -1,4 +1,4 @@
-"""Groups attempts into legs (one request to one target, with its retries) and steps."""
+"""Groups attempts into a `Leg` for each request with its retries, and those into steps."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -22,7 +22,7 @@ from pytest_llmfault._model.services import SERVICE
 # Whether a healthy call has one request in the place of two like attempts. None if unknown.
 IsOneRequest = Callable[[Attempt, Attempt], bool | None]
 # Whether the first attempt may be doing the job of the second.
-StandsIn = Callable[[Attempt, Attempt], bool]
+MayReplace = Callable[[Attempt, Attempt], bool]
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,13 +47,13 @@ class Resend:
 class Leg:
     """The attempts of a step on one target."""
 
-    topic: int  # shared by the attempts of one call that carry one conversation
+    conversation: int  # a number shared by the attempts of one call that ask the same
     destination: Destination
     attempts: list[Attempt]
     resends: list[Resend] = field(default_factory=list)
-    # The leg may be a piece of a longer one, so it cannot show that too little was done.
+    # The count of attempts is a lower bound: some retries may have been taken for new requests.
     maybe_longer: bool = False
-    # The leg may be several requests that look alike, so it cannot show that too much was done.
+    # The count of attempts is an upper bound: they may be several requests that look alike.
     maybe_several: bool = False
 
     @property
@@ -65,6 +65,7 @@ class Leg:
         return self.attempts[-1]
 
     def sure_resends(self) -> Iterator[Resend]:
+        """The retries that cannot be new requests which merely look alike."""
         return (resend for resend in self.resends if resend.by_sdk or not self.maybe_several)
 
 
@@ -98,12 +99,12 @@ def _has_new_credentials(failed: Attempt, later: Attempt) -> bool:
 
 
 def _in_one_call(earlier: Attempt, later: Attempt) -> bool:
-    """Whether two attempts on one topic are known to belong together."""
+    """Whether two attempts on one conversation are known to belong together."""
     return later.call is not None or 0 != earlier.invocation == later.invocation
 
 
 def _asks_the_same(failed: Attempt, later: Attempt) -> bool:
-    """Whether two attempts on one topic and target are one request."""
+    """Whether two attempts on one conversation and target are one request."""
     if failed.request.body == later.request.body:
         return True
     if not _in_one_call(failed, later):
@@ -119,33 +120,35 @@ class _LegFinder:
     def __init__(
         self,
         attempts: Sequence[Attempt],
-        topics: Sequence[int],
+        conversations: Sequence[int],
         is_one_request: IsOneRequest,
-        stands_in: StandsIn,
+        may_replace: MayReplace,
         instant: float,
     ) -> None:
         self.legs: list[Leg] = []
         self._instant = instant
         self._is_one_request = is_one_request
-        self._stands_in = stands_in
-        # A key that ends in an actor covers that task or thread. One that ends in None covers all.
+        self._may_replace = may_replace
+        # A key that ends in an actor is for that task or thread. With None, it is for any actor.
         self._latest_leg: dict[Hashable, Leg] = {}
         self._latest: dict[Hashable, Attempt] = {}
         self._success: dict[Hashable, Attempt] = {}
         self._final: dict[Hashable, Attempt] = {}
         self._repeated: set[Hashable] = set()
-        self._find_repeated_topics(attempts, topics)
-        for attempt, topic in zip(attempts, topics, strict=True):
-            self._place(attempt, topic)
+        self._find_repeated_conversations(attempts, conversations)
+        for attempt, conversation in zip(attempts, conversations, strict=True):
+            self._place(attempt, conversation)
 
-    def _find_repeated_topics(self, attempts: Sequence[Attempt], topics: Sequence[int]) -> None:
-        """Finds the topics asked again after an answer: the sign of a batch of like prompts."""
+    def _find_repeated_conversations(
+        self, attempts: Sequence[Attempt], conversations: Sequence[int]
+    ) -> None:
+        """Finds the conversations that are sent again after an answer, as in a batch or a vote."""
         answered: dict[Hashable, float] = {}
         latest_answered: dict[Hashable, Attempt] = {}
         asked: set[Hashable] = set()
-        for attempt, topic in zip(attempts, topics, strict=True):
-            self._final[topic, attempt.actor] = attempt
-            for key in (topic, attempt.actor), (topic, None):
+        for attempt, conversation in zip(attempts, conversations, strict=True):
+            self._final[conversation, attempt.actor] = attempt
+            for key in (conversation, attempt.actor), (conversation, None):
                 line = key, destination_of(attempt)
                 is_answered = key in answered and answered[key] < attempt.start_order
                 is_again = is_answered and line in asked and not attempt.sdk_retry
@@ -156,14 +159,14 @@ class _LegFinder:
                     answered.setdefault(key, end_of(attempt).order)
                     latest_answered[key] = attempt
 
-    def _place(self, attempt: Attempt, topic: int) -> None:
+    def _place(self, attempt: Attempt, conversation: int) -> None:
         destination = destination_of(attempt)
-        line = topic, destination, system_prompt_of(attempt), attempt.key_digest
+        line = conversation, destination, system_prompt_of(attempt), attempt.key_digest
         own = self._latest_leg.get((line, attempt.actor))
         if own and own.last.actor == attempt.actor and self._is_open(own, attempt, attempt.actor):
             earlier: Leg | None = own
         else:
-            earlier = self._latest_leg.get((topic, destination))
+            earlier = self._latest_leg.get((conversation, destination))
             if earlier and not self._is_open(earlier, attempt, None):
                 earlier = None
 
@@ -171,21 +174,21 @@ class _LegFinder:
             leg = earlier
             self._extend(leg, attempt)
         else:
-            leg = Leg(topic, destination, [attempt], maybe_longer=attempt.sdk_retry > 0)
+            leg = Leg(conversation, destination, [attempt], maybe_longer=attempt.sdk_retry > 0)
             self.legs.append(leg)
             if earlier:
                 earlier.maybe_longer = leg.maybe_longer = True
 
-        self._latest_leg[line, attempt.actor] = self._latest_leg[topic, destination] = leg
-        for key in (topic, attempt.actor), (topic, None):
+        self._latest_leg[line, attempt.actor] = self._latest_leg[conversation, destination] = leg
+        for key in (conversation, attempt.actor), (conversation, None):
             self._latest[key] = attempt
             if attempt.outcome == "ok":
                 self._success[key] = attempt
 
     def _is_open(self, leg: Leg, attempt: Attempt, actor: int | None) -> bool:
-        success = self._success.get((leg.topic, actor))
+        success = self._success.get((leg.conversation, actor))
         is_since = success and leg.last.start_order < end_of(success).order < attempt.start_order
-        if success and is_since and self._stands_in(success, leg.last):
+        if success and is_since and self._may_replace(success, leg.last):
             return False
         return _left_behind(leg.last, attempt)
 
@@ -194,7 +197,7 @@ class _LegFinder:
         once = self._is_one_request(leg.last, attempt)
         if once is None and has_other_ids(leg.last, attempt):
             return True
-        repeats = (leg.topic, actor) in self._repeated if once is None else not once
+        repeats = (leg.conversation, actor) in self._repeated if once is None else not once
         return repeats and _in_one_call(leg.last, attempt)
 
     def _is_resend(self, leg: Leg, attempt: Attempt) -> bool:
@@ -208,9 +211,9 @@ class _LegFinder:
         if self._is_one_request(failed, attempt):
             return True
         if attempt.actor == failed.actor:
-            before = self._latest[leg.topic, attempt.actor]
+            before = self._latest[leg.conversation, attempt.actor]
             in_doubt = not _in_one_call(failed, attempt) or self._looks_like_batch(leg, attempt)
-        elif self._final[leg.topic, failed.actor].number > attempt.number:
+        elif self._final[leg.conversation, failed.actor].number > attempt.number:
             return False  # the task that failed goes on by itself
         else:
             # A timeout often runs each try in a task or thread of its own, but so does a batch.
@@ -229,34 +232,36 @@ class _LegFinder:
             leg.maybe_several = leg.maybe_longer = True
         wait = round(attempt.started - end.time, 9) if end.order < attempt.start_order else None
         actor = attempt.actor if attempt.actor == failed.actor else None
-        leg.resends.append(Resend(failed, attempt, wait, self._latest[leg.topic, actor] is failed))
+        leg.resends.append(
+            Resend(failed, attempt, wait, self._latest[leg.conversation, actor] is failed)
+        )
         leg.attempts.append(attempt)
 
 
 def find_legs(
     attempts: Sequence[Attempt],
-    topics: Sequence[int],
+    conversations: Sequence[int],
     is_one_request: IsOneRequest,
-    stands_in: StandsIn,
+    may_replace: MayReplace,
     instant: float,
 ) -> list[Leg]:
-    """`topics` holds each attempt's topic. A gap of `instant` seconds or less counts as no wait."""
-    return _LegFinder(attempts, topics, is_one_request, stands_in, instant).legs
+    """`conversations` has a number for each attempt. A gap of up to `instant` is no wait."""
+    return _LegFinder(attempts, conversations, is_one_request, may_replace, instant).legs
 
 
-def find_steps(legs: Sequence[Leg], stands_in: StandsIn) -> list[Step]:
+def find_steps(legs: Sequence[Leg], may_replace: MayReplace) -> list[Step]:
     steps: list[Step] = []
     latest: dict[Hashable, Step] = {}
     for leg in legs:
-        own, anyones = (leg.topic, leg.first.actor), (leg.topic, None)
-        candidates = (latest.get(own), latest.get(anyones))
+        own, of_any_actor = (leg.conversation, leg.first.actor), (leg.conversation, None)
+        candidates = (latest.get(own), latest.get(of_any_actor))
         fitting = (step for step in candidates if step and _falls_back(step, leg))
-        step = next((step for step in fitting if stands_in(leg.first, step.legs[0].first)), None)
+        step = next((step for step in fitting if may_replace(leg.first, step.legs[0].first)), None)
         if step is None:
             step = Step([])
             steps.append(step)
         step.legs.append(leg)
-        latest[own] = latest[anyones] = step
+        latest[own] = latest[of_any_actor] = step
     return steps
 
 

@@ -267,7 +267,7 @@ def early_stop(served: Served, analysis: Analysis) -> str | None:
 
 @cached
 def _failed_uses(analysis: Analysis) -> dict[int, ToolUse]:
-    """The tool uses that a fault made fail for good, by the number of the attempt that asked."""
+    """The tool uses that failed on every try, by the number of the attempt that asked."""
     return {
         use.turn.number: use
         for episode in episodes(analysis)

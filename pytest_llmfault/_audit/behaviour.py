@@ -133,8 +133,9 @@ def _outcome(served: Served, analysis: Analysis) -> str:
     tier = inferred_tier(served, analysis)
     if tier != "full" and is_blank(served, analysis):
         return "None" if call.snapshot.is_none else "an empty answer"
-    for last in call.attempts[-1:]:
-        if tier != "full" and last.reply and last.reply.text.strip() in served.result.pieces:
+    if tier != "full" and call.attempts:
+        last = call.attempts[-1]
+        if last.reply and last.reply.text.strip() in served.result.pieces:
             return _kind_of_reply([last])
     return _TIERS.get(tier, "a whole reply")
 

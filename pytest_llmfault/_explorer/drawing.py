@@ -63,18 +63,20 @@ def _scenarios(profile: AppProfile, directed: Sequence[Scenario]) -> st.SearchSt
     """Rounds of trouble, a wait and a call, made of the faults and waits that the specs probe."""
     waits = [Wait(seconds) for seconds in _WAITS]
     waits += dict.fromkeys(a for each in directed for a in each.actions if isinstance(a, Wait))
-    waits = [wait for wait in waits if wait != PAUSE]  # which would stand for an epilogue
-    # Chance alone would seldom get a breaker open, so some begin as a directed scenario does.
+    waits = [wait for wait in waits if wait != PAUSE]  # PAUSE marks the start of an epilogue.
+    # Chance alone would seldom get a breaker open, so some scenarios begin as a directed one does.
     openings = list(dict.fromkeys(filter(None, map(_up_to_first_wait, directed))))
     new_calls: list[Action] = [Ask(prompt) for prompt in profile.prompts[:2] + profile.prompts[-3:]]
     if profile.can_overlap:
         new_calls += [AskTogether(profile.prompts[:2]), AskTogether(profile.prompts[-3:])]
     openings += (turn.before for turn in profile.turns for _ in range(_CONVERSATION_SHARE))
+    cancels = [Cancel(1)] if profile.can_cancel else []
     rounds = st.tuples(
-        st.sampled_from([Heal(), Heal(), None]),  # what is left of earlier trouble would come first
+        # Faults left over from an earlier round would fire before this round's.
+        st.sampled_from([Heal(), Heal(), None]),
         _trouble(profile, directed),
         st.sampled_from([None] * 2 * len(waits) + waits),
-        st.sampled_from([None] * 9 + [Cancel(1)] * profile.can_cancel),
+        st.sampled_from([None] * 9 + cancels),
         st.sampled_from(new_calls),
     )
     return st.builds(

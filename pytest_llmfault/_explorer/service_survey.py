@@ -33,7 +33,7 @@ _FAULTS = tuple(
 async def find_services(
     explorer: Explorer, ask: Ask, healthy: Record, models: Sequence[Endpoint]
 ) -> tuple[ServiceEndpoint, ...]:
-    """Those that a healthy call reaches, then those behind a tool or behind a failure."""
+    """The services that a healthy call reaches, then those that a tool or a failure leads to."""
 
     async def requests(setup: _Setup) -> dict[str, list[ServiceRequest]]:
         trial = await explorer.attempt(scenario_for("reaching each service", *setup, ask, SETTLE))
@@ -46,7 +46,11 @@ async def find_services(
         return found
 
     services: dict[str, ServiceEndpoint] = {}
-    setups: list[_Setup] = [(), *((each,) for each in calling_every_tool(models)), (Outage(DOWN),)]
+    setups: list[_Setup] = [
+        (),
+        *((script,) for script in calling_every_tool(models)),
+        (Outage(DOWN),),
+    ]
     while setups and len(services) < len(healthy.services):
         setup = setups.pop(0)
         for target, sent in (await requests(setup)).items():
@@ -68,7 +72,7 @@ async def find_services(
 
 
 def calling_every_tool(models: Sequence[Endpoint]) -> list[Inject]:
-    """A simulated model calls no tool by itself. Made to, it calls one after another."""
+    """Scripts that make each model call all of its tools, since by itself it calls none."""
     return [
         model.inject(faults.tool_loop(times=len(model.request.tools)))
         for model in models

@@ -44,21 +44,21 @@ __tracebackhide__ = True
 _Observe = Callable[[Scenario], Awaitable[Observation]]
 Name = Callable[[Request], str]  # gives the target by which scenarios name a request's model
 
-# The first that leads past a model becomes the setup of the next. An overflow is tried first
-# because it takes one request and no time, and leaves the model's breaker closed.
+# The first of these outages that causes a fallback is used to reach that fallback. An overflow is
+# tried first because it takes one request and no time, and leaves the model's breaker closed.
 _OUTAGES = (faults.context_overflow(), faults.unavailable(), faults.rate_limit())
 # For these the SDK raises nothing, and leaves the application to read the event.
 _SILENT = (faults.stream_error(shape="flat"), faults.stream_error(shape="failed"))
 # Ends the survey of an application that invents a new model name for every attempt.
 _MOST_ENDPOINTS = 16
 _FEW_TURNS, _MANY_TURNS = 6, 24
-_MOST_TURNS = 3  # of a conversation, each of which is given its own scenarios
+_MOST_TURNS = 3  # So many turns of a conversation each get scenarios of their own.
 
 
 async def find_profiles(
     explorer: Explorer, given: Sequence[str], *, each_prompt: bool
 ) -> list[AppProfile]:
-    """One profile for each route that the prompts take. None if a healthy call already fails."""
+    """One profile for each route that the prompts take. Empty if a healthy call already fails."""
     routes: dict[tuple[str, ...], list[str]] = {}
     for prompt in given if each_prompt else given[:1]:
         record = (await explorer.observe(scenario_for("no fault", Ask(prompt)))).record
@@ -176,8 +176,10 @@ async def _converse(
     record = await _try(executor, *map(Ask, prompts[:_FEW_TURNS]))
     if not remembers(Analysis(record)):
         return record.calls, False
-    lengths = [prompts, [prompting.lengthened(each) for each in prompts]]
-    for texts in lengths[: 1 + is_long_allowed]:
+    variants = [prompts]
+    if is_long_allowed:
+        variants.append([prompting.lengthened(prompt) for prompt in prompts])
+    for texts in variants:
         longer = await _try(executor, *map(Ask, texts[:_MANY_TURNS]))
         if len(_changes(longer.calls)) > len(_changes(record.calls)):
             return longer.calls, True
@@ -199,7 +201,10 @@ def _changes(calls: Sequence[Call[Any]]) -> list[int]:
 
 def _turns(calls: Sequence[Call[Any]], shares_history: bool, name: Name) -> Iterator[Turn]:
     asks = [Ask(call.inputs[0].text or "") for call in calls]
-    for index in sorted({*_changes(calls), *[1] * shares_history}):
+    indexes = set(_changes(calls))
+    if shares_history:
+        indexes.add(1)  # the first call that has an earlier turn to remember
+    for index in sorted(indexes):
         endpoints = tuple(_endpoint(name(a.request), [a], [a]) for a in calls[index].attempts)
         after = (*asks[index + 1 :], *asks)[:2]
         yield Turn(before=tuple(asks[:index]), ask=asks[index], after=after, endpoints=endpoints)
@@ -226,8 +231,8 @@ async def _obstacle_to_overlap(
     # A connection to SQLite, or a timeout by signal, works only on the thread that made it.
     threaded = Analysis(await _try(executor, AskTogether((prompts[0],))))
     outcomes = (
-        [(len(s.call.attempts), s.failed, bool(s.fresh)) for s in each.provenance]
-        for each in (healthy, threaded)
+        [(len(s.call.attempts), s.failed, bool(s.fresh)) for s in analysis.provenance]
+        for analysis in (healthy, threaded)
     )
     return "" if next(outcomes) == next(outcomes) else "ask() does not work from another thread"
 
@@ -236,7 +241,7 @@ async def _library_refuses_overlap(
     executor: Executor, prompts: Sequence[str], healthy: Analysis
 ) -> bool:
     """An agent may say that it serves one call at a time, which is no bug under faults."""
-    if all(frame.role != "library" for each in healthy.record.attempts for frame in each.path):
+    if all(frame.role != "library" for sent in healthy.record.attempts for frame in sent.path):
         return False
     record = await _try(executor, SLOW, AskTogether(tuple(prompts[:2])))
     turned_away = (call.raised for call in record.calls if call.raised and not call.attempts)
@@ -307,8 +312,9 @@ def _by_host(request: Request) -> str:
 
 
 def _applicable(request: Request) -> Iterator[Fault]:
+    silent = _SILENT if request.stream else ()
     # A proxy's 520 finds the applications that list the statuses they know.
-    for fault in (*plain_faults(), REQUEST_TIMEOUT, faults.http(520), *_SILENT * request.stream):
+    for fault in (*plain_faults(), REQUEST_TIMEOUT, faults.http(520), *silent):
         if fault.severity and _wire.why_inapplicable(request, fault) is None:
             yield fault
             if request.stream and isinstance(fault.effect, StreamBreak) and fault not in _SILENT:
@@ -318,7 +324,7 @@ def _applicable(request: Request) -> Iterator[Fault]:
 async def _find_prompts(
     executor: Executor, given: Sequence[str]
 ) -> tuple[tuple[str, ...], tuple[tuple[str, str], ...]]:
-    """The given prompts with the variations of them that the application accepts, and twins.
+    """The prompts that the application accepts, and the pairs of long, nearly equal prompts.
 
     An application may take only prompts that it knows, or refuse long ones, and so may a cassette.
     """

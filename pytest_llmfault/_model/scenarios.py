@@ -165,7 +165,9 @@ class AppProfile:
 
     def matching(self, target: str | None) -> list[Endpoint]:
         wanted = Target.parse(target)
-        return [each for each in (*self.endpoints, *self.services) if wanted.matches(each.request)]
+        return [
+            known for known in (*self.endpoints, *self.services) if wanted.matches(known.request)
+        ]
 
     def everywhere(self, fault: Fault) -> tuple[Outage, ...]:
         """An outage of every model to which the fault can apply."""

@@ -73,7 +73,7 @@ class Undeclared(NamedTuple):
     def advice(self) -> str:
         url = urlsplit(self.origin)
         labels = (url.hostname or "").split(".")
-        name = next((each for each in labels if each not in ("api", "www")), "api")
+        name = next((label for label in labels if label not in ("api", "www")), "api")
         if name == "localhost" or not name[:1].isalpha():
             name = f"port-{url.port or 80}"
         return (

@@ -50,10 +50,10 @@ class OpenCall:
 
     @property
     def texts(self) -> list[str]:
-        return [each.text.casefold() for each in self.inputs.values() if each.text]
+        return [given.text.casefold() for given in self.inputs.values() if given.text]
 
     def is_quoted_in(self, request: Request, *, apart_from: "OpenCall | None" = None) -> bool:
-        """A text does not count where it is only a part of a longer one of `apart_from`."""
+        """Whether the request holds an argument, other than inside an argument of `apart_from`."""
         if isinstance(request, ServiceRequest):
             sent = f"{request.path} {request.query} {request.body}".casefold()
         else:
@@ -90,7 +90,7 @@ class Journal:
         return next(self._order)
 
     def actor(self, sender: object | None = None) -> int:
-        """`sender` stands for a client of the server, whose own threads say nothing about it."""
+        """The number of the current task or thread, or of `sender`, a client of our server."""
         loop = asyncio._get_running_loop()
         actor = sender or (loop and asyncio.current_task(loop)) or threading.current_thread()
         number = self._actors.get(actor)
@@ -173,7 +173,7 @@ class Journal:
         is_open = inherited is not None and inherited.number in self._open_calls
         if inherited and is_open and not self._may_serve_another(inherited, request):
             return inherited
-        # This is a worker older than the call that it serves, or a straggler of a finished call.
+        # This is a worker that is older than the call it serves, or one that outlived its call.
         candidates = list(self._open_calls.values())
         if request is not None:
             quoted = [

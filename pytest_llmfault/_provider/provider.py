@@ -32,8 +32,8 @@ if TYPE_CHECKING:
 
 __tracebackhide__ = True
 
-# A loop that swallows being stopped is given this many more chances to leave, then healthy
-# replies, and after as many of those is parked.
+# If an endless loop swallows the exception that stops it, the exception is raised this many times.
+# The loop then gets as many healthy replies, and after that its thread is parked.
 _CHANCES = 20
 
 
@@ -79,7 +79,7 @@ class Provider:
         self.errors: list[BaseException] = []
         # A request to one of our own servers, each a host:port, must really be sent.
         self.listening: set[str] = set()
-        # The sweep hears of each request before its fault is chosen, so that it can aim one.
+        # Called before a request's fault is chosen, so that the sweep can inject a fault into it.
         self.on_request: Callable[[Request], None] | None = None
         self._runaway: Runaway | None = None
         self.control: Record | None = None
@@ -194,7 +194,7 @@ class Provider:
                 call.attempts.append(number)
             if fault or admission.rejection:
                 self.healthy.off_cassette.interrupt(request, attempt.call)
-        # A failure that we did not inject, such as a recorded one, may repeat for ever too.
+        # A failure that we did not inject, such as a recorded error, may repeat for ever too.
         ends_at = entry.ends_at if entry and fault else math.inf
         if admission.rejection and admission.rejection.fault:
             wait = admission.rejection.fault.retry_after

@@ -30,7 +30,7 @@ class RunawayWatch:
         self._overall_limit = _OVERALL_LIMIT
 
     def expect(self, requests: int) -> None:
-        """A healthy call makes only so many requests, so no larger batch need be allowed for."""
+        """Lowers the overall limit to fit an application whose healthy call makes `requests`."""
         self._overall_limit = max(_CONVERSATION_LIMIT, _MOST_TRIES * requests)
 
     def note_progress(self) -> None:
@@ -39,8 +39,9 @@ class RunawayWatch:
 
     def note_success(self, attempt: Attempt) -> None:
         self._overall = 0
-        for key in _loops_of(attempt) if self._streaks else ():
-            self._streaks.pop(key, None)
+        if self._streaks:
+            for key in _loops_of(attempt):
+                self._streaks.pop(key, None)
 
     def note_failure(self, attempt: Attempt, fault_ends_at: float | None) -> int | None:
         """The length of the loop, once it is past the limit."""
@@ -63,15 +64,16 @@ class RunawayWatch:
             streak.weight += 1 + max(size - streak.first_size, 0) // _MESSAGES_PER_EXTRA_ATTEMPT
             if streak.weight >= _CONVERSATION_LIMIT:
                 return streak.attempts
-        self._overall += streaks[0].attempts == 1
+        if streaks[0].attempts == 1:
+            self._overall += 1
         return self._overall if self._overall >= self._overall_limit else None
 
 
 def _loops_of(attempt: Attempt) -> list[Hashable]:
-    """What may stay the same each time round. Only a success that shares it ends the streak.
+    """The keys of the loops that the attempt may be part of. A success with a key ends its streak.
 
-    A loop that appends turns keeps the first, one that compacts its history keeps the last, and
-    one that rewrites them all sends an earlier reply to the same model.
+    A loop that appends turns keeps the first turn. A loop that compacts its history keeps the last.
+    A loop that rewrites every turn still sends an earlier reply to the same model.
     """
     scope = attempt.call, attempt.actor if attempt.call is None else 0
     turns = [m.content for m in attempt.request.messages if m.role == "user"] or [""]

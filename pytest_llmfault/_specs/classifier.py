@@ -69,8 +69,8 @@ class Classifier(Spec):
             alike[error.sdk, error.raised.classes[0], error.raised.message].append(error)
         for errors in alike.values():
             faults = [_as_judged(error) for error in errors]
-            breaches = (self._misjudged(error, faults) for error in errors)
-            yield next(filter(None, breaches), None) or errors[0].fault.kind
+            findings = (self._misjudged(error, faults) for error in errors)
+            yield next(filter(None, findings), None) or errors[0].fault.kind
 
     def _misjudged(self, error: SdkError, faults: list[Fault]) -> Finding | None:
         case = f"{error.sdk}'s {describe_error(error.raised)}, raised for {error.fault!r}"

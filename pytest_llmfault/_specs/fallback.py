@@ -1,6 +1,5 @@
 """The `Fallback` spec."""
 
-from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import pairwise
@@ -9,23 +8,22 @@ from typing import Any, Literal, final, get_args
 
 from pytest_llmfault._analysis import Analysis
 from pytest_llmfault._analysis.attempts import (
-    Destination,
     Moment,
     destination_of,
     end_of,
     fault_met,
-    is_embedding,
     scope_of,
     start_of,
     text_of,
     triggers,
 )
+from pytest_llmfault._analysis.chains import FallbackChain
 from pytest_llmfault._analysis.conversations import Part, dropped, replacements
 from pytest_llmfault._analysis.results import was_aborted
 from pytest_llmfault._analysis.steps import Leg, Step
 from pytest_llmfault._analysis.wording import describe_failure
 from pytest_llmfault._model.events import Attempt, Call
-from pytest_llmfault._model.faults import has_trait, needs_another_request
+from pytest_llmfault._model.faults import needs_another_request
 from pytest_llmfault._model.findings import Cause, Finding
 from pytest_llmfault._model.scenarios import AppProfile, Heal, Outage, Scenario, scenario_for
 from pytest_llmfault._model.targets import Target
@@ -157,80 +155,16 @@ class Fallback(Spec):
         return complaint.rule == CONTEXT_LOST.id and bool(self.keeps) and is_fallback
 
     def judge(self, analysis: Analysis, excused: Excused) -> Evidence:
-        return _Judge(self, analysis, excused).evidence()
+        return _FallbackJudge(self, analysis, excused).evidence()
 
 
-class _Judge:
+class _FallbackJudge:
     def __init__(self, spec: Fallback, analysis: Analysis, excused: Excused) -> None:
         self.spec, self.analysis, self.excused = spec, analysis, excused
-        self.targets = list(spec.named_targets())
-        ranks: dict[tuple[Destination, str], int | None] = {}
-        self.rank: dict[Leg, int] = {}
-        # A target's rank is its place in the chain. For each call and rank, these hold the number
-        # of the first attempt, and of the last attempt that began or resumed a step.
-        self.first_use: dict[object, int] = {}
-        self.last_opening: dict[object, int] = {}
-        self.on_topic: dict[int, dict[int, Leg]] = defaultdict(dict)
-        for leg in analysis.legs:
-            key = leg.destination, leg.first.api
-            if key not in ranks:
-                ranks[key] = self._rank_of(leg.first)
-            if (rank := ranks[key]) is not None and not self._is_another_job(leg.first):
-                self.rank[leg] = rank
-                self.first_use.setdefault((scope_of(leg.first), rank), leg.first.number)
-                self.on_topic[leg.topic].setdefault(rank, leg)
-        self.lost_for_good = {
-            rank: leg.last.start_order
-            for leg, rank in reversed(self.rank.items())
-            if (fault := fault_met(leg.last)) and fault.severity == "permanent"
-            if not has_trait(fault, "blames_caller")
-        }
+        self.chain = FallbackChain(spec.named_targets(), analysis)
+        self.targets, self.rank = self.chain.targets, self.chain.rank
+        # The names of the functions that use the chain.
         self.callers = {call.name for leg in self.rank if (call := analysis.call_of(leg.first))}
-        for step in analysis.steps:
-            resumed = [b for a, b in pairwise(step.legs) if self._was_reworded_between(a, b)]
-            for leg in (step.legs[0], *resumed):
-                if leg in self.rank:
-                    place = scope_of(leg.first), self.rank[leg]
-                    self.last_opening[place] = max(
-                        self.last_opening.get(place, 0), leg.first.number
-                    )
-
-    def _was_reworded_between(self, earlier: Leg, later: Leg) -> bool:
-        """Whether a changed prompt was tried, after an overflow or a bad reply, before `later`."""
-        fault, sent = fault_met(earlier.last), self.analysis.next_in_call(earlier.last)
-        return bool(
-            fault
-            and (fault.severity == "degraded" or earlier.last.status == 200)
-            and sent
-            and sent.actor == earlier.last.actor
-            and earlier.last.number < sent.number < later.first.number
-        )
-
-    def _rank_of(self, attempt: Attempt) -> int | None:
-        matching = [
-            target
-            for target in self.targets
-            # Vectors of two models do not mix, so a provider's name alone does not cover them.
-            if target.matches(attempt.request)
-            and (target.model != "*" or not is_embedding(attempt))
-        ]
-        best = max(matching, key=lambda target: target.specificity, default=None)
-        return self.targets.index(best) if best else None
-
-    def _is_another_job(self, attempt: Attempt) -> bool:
-        """Whether the control asks a later target for a stage of its own, such as classifying."""
-        call, control = self.analysis.call_of(attempt), self.analysis.control
-        stage = control.stage_of(attempt, call)
-        if call is None or stage is None:
-            return False
-        opening = {each: sent[0] for each, sent in control.stages(call).items()}
-        firsts = {each: sent for each, sent in opening.items() if self._rank_of(sent) == 0}
-        # Each provider may have its own system prompt, so that alone marks only a step before.
-        return stage not in firsts and any(
-            stage.question != first.question
-            or (stage.system != first.system and opening[stage].start_order < sent.start_order)
-            for first, sent in firsts.items()
-        )
 
     def _prepares_the_answer(self, attempt: Attempt) -> bool:
         """Whether the call went on without a stage whose reply never reaches its result."""
@@ -242,8 +176,8 @@ class _Judge:
         return bool(used) and stage.destination not in map(destination_of, used)
 
     def _dropped_context(self) -> Evidence:
-        for failed, later in replacements(self.analysis) if self.spec.keeps else ():
-            ranks = {self._rank_of(failed), self._rank_of(later)}
+        for failed, later in replacements(self.analysis):
+            ranks = {self.chain.rank_of(failed), self.chain.rank_of(later)}
             if len(ranks) < 2 or None in ranks:
                 continue
             must_shrink = needs_another_request(fault_met(failed))
@@ -258,19 +192,23 @@ class _Judge:
                 yield "keeps the context"
 
     def evidence(self) -> Evidence:
-        yield from self._dropped_context()
+        if self.spec.keeps:
+            yield from self._dropped_context()
         answered: dict[int, Leg] = {}
         for step in self.analysis.steps:
             if legs := [leg for leg in step.legs if leg in self.rank]:
-                breach = self._needless(legs[0], answered.pop(legs[0].topic, None))
-                breach = breach or self._disorder(legs) or self._missing(step, legs)
-                yield from [breach] if breach else self._clauses(legs)
+                finding = self._needless(legs[0], answered.pop(legs[0].conversation, None))
+                finding = finding or self._disorder(legs) or self._missing(step, legs)
+                if finding:
+                    yield finding
+                else:
+                    yield from self._clauses(legs)
                 if legs[-1].last.outcome == "ok":
-                    answered[legs[0].topic] = legs[-1]
+                    answered[legs[0].conversation] = legs[-1]
         for call in self.analysis.record.calls:
             is_idle = not call.attempts and not self.analysis.failures_beside(call)
-            if is_idle and (breach := self._nothing_tried(call)):
-                yield breach
+            if is_idle and (finding := self._nothing_tried(call)):
+                yield finding
 
     def _clauses(self, legs: list[Leg]) -> Evidence:
         last = legs[-1]
@@ -338,11 +276,11 @@ class _Judge:
                 continue  # after an overflow or a bad key, some targets are of no use
             first = leg.first
             for rank in range(self.rank[earlier] + 1 if earlier else 0, self.rank[leg]):
-                rival = self.on_topic[leg.topic].get(rank)
+                rival = self.chain.by_conversation[leg.conversation].get(rank)
                 if rival and self._began_together(rival.first, first):
                     return self._raced(rival, leg)
                 # A call may stay with the target that it has fallen back to.
-                if self.first_use.get((scope_of(first), rank), first.number) < first.number:
+                if self.chain.first_use.get((scope_of(first), rank), first.number) < first.number:
                     continue
                 after = earlier.last if earlier else None
                 if not self._is_excused(rank, self.analysis.call_of(first), after, start_of(first)):
@@ -366,8 +304,9 @@ class _Judge:
         elif call:
             since = start_of(call)
         target = self.targets[rank]
-        # A target that has failed for good need not be tried by later calls.
-        if self.lost_for_good.get(rank, inf) < (call.start_order if call else since.order):
+        # A target that has failed permanently need not be tried by later calls.
+        failed_at = self.chain.failed_permanently.get(rank, inf)
+        if failed_at < (call.start_order if call else since.order):
             return True
         return self.excused(Omission("target", target, call, after, since, until, due=until.time))
 
@@ -393,16 +332,16 @@ class _Judge:
             return None
         if any(attempt.stream and text_of(attempt) for attempt in step.attempts):
             return None  # the user may have seen the start of an answer
-        if leg.maybe_longer and self.analysis.next_on_topic(last):
+        if leg.maybe_longer and self.analysis.next_in_conversation(last):
             return None
         start = max(self.rank[other] for other in legs) + 1 if self.spec.ordered else 0
         left = range(start, len(self.targets))
         # A fallback that rewrites the conversation looks like a step of its own.
-        if any(self.last_opening.get((scope_of(last), rank), 0) > last.number for rank in left):
+        if any(self.chain.last_opening[scope_of(last), rank] > last.number for rank in left):
             return None
         until, call = self.analysis.moved_on(last), self.analysis.call_of(last)
         for rank in left:
-            tried = self.on_topic[leg.topic].get(rank)
+            tried = self.chain.by_conversation[leg.conversation].get(rank)
             if tried and (not self.spec.ordered or tried.first.actor != last.actor):
                 if tried.last.outcome == "ok":
                     return None

@@ -40,8 +40,8 @@ _CLAUSES = {
     SILENT_FAILURE: "failure",
 }
 
-# An event that must be logged: its rule, what happened, and the attempts that show it.
-_Event = tuple[Rule, str, tuple[Attempt, ...]]
+# Something that must be logged: its rule, what happened, and the attempts that show it.
+_Loggable = tuple[Rule, str, tuple[Attempt, ...]]
 
 
 @final
@@ -71,7 +71,7 @@ class Logged(Spec):
         logs = [line for line in analysis.record.logs if line.level >= self._threshold]
         logged_calls = {line.call for line in logs}
         unclaimed = sorted(line.order for line in logs if line.call is None)
-        fallbacks: dict[int | None, _Event] = {}
+        fallbacks: dict[int | None, _Loggable] = {}
         for step in analysis.steps:
             if len(step.legs) > 1:
                 failed, instead = step.legs[0].last, step.legs[1].first
@@ -92,7 +92,9 @@ class Logged(Spec):
             elif any(has_trait(attempt.fault, "keeps_content") for attempt in call.attempts):
                 yield "owes no record for a flawed reply that is whole"
 
-    def _judge_event(self, event: _Event, call: Call[Any] | None, is_logged: bool) -> Finding | str:
+    def _judge_event(
+        self, event: _Loggable, call: Call[Any] | None, is_logged: bool
+    ) -> Finding | str:
         rule, what, attempts = event
         if is_logged:
             return f"logs a {_CLAUSES[rule]}"
@@ -106,7 +108,7 @@ class Logged(Spec):
         )
 
 
-def _trouble_to_log(served: Served, analysis: Analysis) -> _Event | None:
+def _trouble_to_log(served: Served, analysis: Analysis) -> _Loggable | None:
     call = served.call
     if was_aborted(call):
         return None

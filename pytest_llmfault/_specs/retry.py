@@ -21,14 +21,14 @@ from pytest_llmfault._analysis.steps import Leg, Resend
 from pytest_llmfault._analysis.wording import count, describe_failure, seconds
 from pytest_llmfault._model.events import Attempt
 from pytest_llmfault._model.findings import Cause, Finding
-from pytest_llmfault._model.scenarios import AppProfile, Endpoint, Heal, Scenario
+from pytest_llmfault._model.scenarios import AppProfile, Scenario
 from pytest_llmfault._model.targets import Target
 from pytest_llmfault._model.validation import check_count, check_flag, check_seconds
 from pytest_llmfault._specs.backoff import Backoff, wait_range, with_jitter_past_the_cap
 from pytest_llmfault._specs.defaults import conduct, retries
+from pytest_llmfault._specs.retry_scenarios import around_max_attempts, around_time_limits
 from pytest_llmfault._specs.rules import Rule
 from pytest_llmfault._specs.spec import (
-    DOWN,
     LONGEST_WAIT,
     Complaint,
     Evidence,
@@ -154,10 +154,8 @@ class Retry(Spec):
 
     def scenarios(self, profile: AppProfile) -> Iterator[Scenario]:
         for endpoint in profile.matching(self.target):
-            yield from _attempts(self, endpoint, profile)
-            for wait in _limits(self):
-                told = endpoint.outage(faults.rate_limit(retry_after=wait))
-                yield endpoint.scenario("Retry-After near a limit", told, profile.ask)
+            yield from around_max_attempts(self.max_attempts, endpoint, profile)
+            yield from around_time_limits(self.backoff, self.deadline, endpoint, profile)
 
     def how_to_exercise(self) -> str:
         where = f", target={self.target!r}" if self.target else ""
@@ -181,7 +179,7 @@ class Retry(Spec):
     def judge(self, analysis: Analysis, excused: Excused) -> Evidence:
         legs = analysis.legs_on(self._target)
         legs = [leg for leg in legs if leg.resends or leg.last.outcome == "failed"]
-        judge = _Judge(self, analysis, excused, self._left_to_the_sdk(legs))
+        judge = _RetryJudge(self, analysis, excused, self._left_to_the_sdk(legs))
         for leg in legs:
             yield from judge.excess(leg)
             yield from judge.ending(leg)
@@ -201,7 +199,7 @@ class Retry(Spec):
         return found
 
     def _left_to_the_sdk(self, legs: list[Leg]) -> set[Destination]:
-        """The targets whose backoff is the SDK's: two rounds of its retries would not fit."""
+        """The targets whose backoff is the SDK's, since `max_attempts` allows it only one round."""
         resends = [(leg.destination, resend) for leg in legs for resend in leg.resends]
         filled = {
             destination
@@ -212,7 +210,7 @@ class Retry(Spec):
 
 
 @dataclass(frozen=True)
-class _Judge:
+class _RetryJudge:
     spec: Retry
     analysis: Analysis
     excused: Excused
@@ -233,10 +231,13 @@ class _Judge:
         if sent > limit:
             by_sdk = len(leg.resends) - len(own)
             rule = MULTIPLIED if by_sdk and 0 < len(own) < limit else TOO_MANY
+            observed = f"{sent} attempts"
+            if by_sdk:
+                observed += f", {by_sdk} of them SDK retries"
             yield rule.broken(
                 leg.attempts,
                 expected=f"at most {count(limit, 'attempt')} on {leg.destination}",
-                observed=f"{sent} attempts" + f", {by_sdk} of them SDK retries" * bool(by_sdk),
+                observed=observed,
             )
         if self.spec.deadline is None:
             return
@@ -273,8 +274,11 @@ class _Judge:
             before = (a for a in self.analysis.record.attempts if a.number < last.number)
             failed_before = any(attempt.outcome == "failed" for attempt in before)
             rule = TOO_FEW if fault and fault.kind in kinds else MISSING
-            ruled_out = [] if failed_before else [_EARLY_BREAKER]
-            ruled_out += [] if leg.resends else [_OUT_OF_ATTEMPTS]
+            ruled_out = []
+            if not failed_before:
+                ruled_out.append(_EARLY_BREAKER)
+            if not leg.resends:
+                ruled_out.append(_OUT_OF_ATTEMPTS)
             yield rule.broken(
                 leg.attempts,
                 ruled_out=ruled_out,
@@ -322,8 +326,8 @@ class _Judge:
             if self._follows_backoff(resend, asked):
                 if self.spec.backoff and not leg.maybe_longer:
                     yield "backs off"
-                    if breach := self._misfit(resend, self.spec.backoff, fewest, most):
-                        yield breach
+                    if finding := self._misfit(resend, self.spec.backoff, fewest, most):
+                        yield finding
                         return
                 fewest += 1
             most += 1
@@ -349,7 +353,7 @@ class _Judge:
         else:
             return None
         span = seconds(low) if low == high else f"{seconds(low)} to {seconds(high)}"
-        breach = rule.broken(
+        finding = rule.broken(
             (resend.failed, resend.attempt),
             expected=f"a wait of {span} after {describe_failure(resend.failed)}",
             observed=f"{resend.sender} waited {seconds(resend.wait)}",
@@ -357,44 +361,22 @@ class _Judge:
         wider = with_jitter_past_the_cap(backoff)
         if rule is WAIT_TOO_LONG and resend.wait <= wait_range(wider, most)[1]:
             fix = "max= bounds the jitter too. Apply the cap after the jitter, or if waits may"
-            return replace(breach, fix=f"{fix} pass it, declare {wider!r}.")
-        return breach
-
-
-def _attempts(spec: Retry, endpoint: Endpoint, profile: AppProfile) -> Iterator[Scenario]:
-    new_calls = profile.new_calls()
-    ask, other = next(new_calls), next(new_calls)
-    if spec.max_attempts > 1:
-        short = endpoint.inject(faults.unavailable(times=spec.max_attempts - 1))
-        yield endpoint.scenario("one failure short of max_attempts", short, ask, short, other)
-    exact = endpoint.inject(faults.unavailable(times=spec.max_attempts))
-    yield endpoint.scenario(
-        "exactly max_attempts failures", exact, ask, Heal(endpoint.target), other
-    )
-    if spec.max_attempts > 2:
-        # An application that counts each kind of error apart gives each a full set of attempts.
-        mixed = (DOWN, faults.rate_limit(), faults.connect_error()) * spec.max_attempts
-        yield endpoint.scenario("failures of mixed kinds", endpoint.inject(*mixed), ask)
-
-
-def _limits(spec: Retry) -> Iterator[float]:
-    """Retry-After values: the cap, one that fits the deadline only once, and one just past it."""
-    longest = spec.backoff.max if spec.backoff else None
-    if longest:
-        yield longest
-    if spec.deadline:
-        yield min(round(spec.deadline * 0.6, 3), longest or LONGEST_WAIT)
-        yield spec.deadline + 1
+            return replace(finding, fix=f"{fix} pass it, declare {wider!r}.")
+        return finding
 
 
 def jitter_scenarios(spec: Retry, profile: AppProfile) -> Iterator[Scenario]:
     """The scenario whose waits `verify` compares between seeds."""
-    for endpoint in profile.matching(spec.target)[:1]:
+    if endpoints := profile.matching(spec.target):
+        endpoint = endpoints[0]
         failures = endpoint.inject(faults.unavailable(times=spec.max_attempts))
         yield endpoint.scenario("jitter", failures, profile.ask)
 
 
 def _spent(leg: Leg) -> int:
-    """Where the SDK gave up early, the application's next try forfeits the SDK's other retries."""
-    each = 1 + max(attempt.sdk_retry for attempt in leg.attempts)
-    return each * sum(not resend.by_sdk for resend in leg.resends) + leg.last.sdk_retry + 1
+    """The attempts used up, counting each earlier try as a full round of the SDK's retries.
+
+    If the SDK gave up early, the retries that it did not make are lost to the application.
+    """
+    per_try = 1 + max(attempt.sdk_retry for attempt in leg.attempts)
+    return per_try * sum(not resend.by_sdk for resend in leg.resends) + leg.last.sdk_retry + 1

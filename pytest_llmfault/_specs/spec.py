@@ -42,10 +42,10 @@ class Omission:
     due: float  # the latest time at which the missing request would have been sent
 
 
-# What a spec may excuse: an omission that another spec found, or a breach of a default rule.
+# What a spec may excuse: an omission that another spec found, or a finding of a default rule.
 Complaint = Omission | Finding
 Excused = Callable[[Complaint], bool]
-# A breach, or the name of a clause that the history put to the test.
+# A finding, or the name of a clause that the history put to the test.
 Evidence = Iterator[Finding | str]
 
 
@@ -59,7 +59,7 @@ class Spec(ABC):
 
     @abstractmethod
     def judge(self, analysis: Analysis, excused: Excused) -> Evidence:
-        """Yields each breach and each clause exercised. If neither, the spec was not exercised."""
+        """Yields each finding and each clause exercised. If neither, the spec was not exercised."""
 
     @abstractmethod
     def how_to_exercise(self) -> str:

@@ -104,10 +104,10 @@ class Timeouts(Spec):
             return self._reports_instead(complaint, analysis)
         return self._is_out_of_time(complaint, analysis)
 
-    def _reports_instead(self, breach: Finding, analysis: Analysis) -> bool:
-        if breach.rule != NO_TIMEOUT.id or not breach.attempts:
+    def _reports_instead(self, finding: Finding, analysis: Analysis) -> bool:
+        if finding.rule != NO_TIMEOUT.id or not finding.attempts:
             return False
-        attempt = breach.attempts[0]
+        attempt = finding.attempts[0]
         limits = self.total, self._limit(_phase(attempt))
         waited = end_of(attempt).time - attempt.started
         return self._target.matches(attempt.request) and any(
@@ -184,7 +184,7 @@ def _given_up_unseen(attempt: Attempt, analysis: Analysis) -> bool:
 
     The last attempt on a target is followed by no backoff, and so shows the true timeout.
     """
-    again = analysis.next_on_topic(attempt)
+    again = analysis.next_in_conversation(attempt)
     if again is None or again.sdk_retry or destination_of(again) != destination_of(attempt):
         return False
     return attempt.outcome == "ok" or (

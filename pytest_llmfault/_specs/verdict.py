@@ -32,11 +32,11 @@ class Verdict:
     def without(self, accepts: Callable[[Finding], bool], *, warnings: bool = False) -> "Verdict":
         """Drops the failures that a baseline accepts and, if asked to, the warnings."""
         offered = self.findings if warnings else self.failures
-        gone = {id(breach) for breach in offered if accepts(breach)}
+        gone = {id(finding) for finding in offered if accepts(finding)}
         return replace(
             self,
-            findings=[breach for breach in self.findings if id(breach) not in gone],
-            failures=[breach for breach in self.failures if id(breach) not in gone],
+            findings=[finding for finding in self.findings if id(finding) not in gone],
+            failures=[finding for finding in self.failures if id(finding) not in gone],
         )
 
 
@@ -75,9 +75,9 @@ def judge(
     answer: Callable[[Any], object] | None = None,
     strict: bool = False,
     ignore: str | Iterable[str] = (),
-    excuses: Callable[[Finding], bool] = lambda breach: False,
+    excuses: Callable[[Finding], bool] = lambda finding: False,
 ) -> Verdict:
-    """`excuses` lets an explorer allow a breach on the evidence of a run without faults."""
+    """`excuses` lets an explorer allow a finding on the evidence of a run without faults."""
     ignored, specs = check_rule_ids(ignore), check_specs(specs)
     if answer is not None:
         check_function("answer", answer, "from a call's result to its text")
@@ -88,46 +88,48 @@ def judge(
     def excused(complaint: Complaint) -> bool:
         return any(spec.excuses(complaint, spec.view_of(analysis)) for spec in specs)
 
-    breaches: list[Finding] = []
+    found: list[Finding] = []
     clauses: dict[str, frozenset[str]] = {}
     unexercised: dict[str, str] = {}
     for spec in specs:
         evidence = list(spec.judge(spec.view_of(analysis), excused))
-        breaches += (item for item in evidence if isinstance(item, Finding))
+        found += (item for item in evidence if isinstance(item, Finding))
         clauses[repr(spec)] = frozenset(item for item in evidence if isinstance(item, str))
         if not evidence:
             unexercised[repr(spec)] = spec.advice(record)
-    breaches += (breach for breach in defaults.check(analysis) if not excused(breach))
-    reported = _unexplained([breach for breach in breaches if breach.rule not in ignored])
+    found += (finding for finding in defaults.check(analysis) if not excused(finding))
+    reported = _unexplained([finding for finding in found if finding.rule not in ignored])
     rules = all_rules()
     findings = [
-        attributed(breach, rules[breach.rule], analysis)
-        for breach in reported
-        if not excuses(breach)
+        attributed(finding, rules[finding.rule], analysis)
+        for finding in reported
+        if not excuses(finding)
     ]
     findings.sort(key=lambda finding: finding.level != "error")
     failures = [finding for finding in findings if strict or finding.level == "error"]
     return Verdict(findings, failures, unexercised, clauses)
 
 
-def _unexplained(breaches: list[Finding]) -> list[Finding]:
-    """Leaves out each breach that an error in the same call explains."""
+def _unexplained(findings: list[Finding]) -> list[Finding]:
+    """Leaves out each finding that an error in the same call explains."""
     errors: dict[Hashable, set[str]] = defaultdict(set)
-    for breach in breaches:
-        for place in _places(breach) if breach.level == "error" else ():
-            errors[place].add(breach.rule)
+    for finding in findings:
+        if finding.level != "error":
+            continue
+        for place in _places(finding):
+            errors[place].add(finding.rule)
     return [
-        breach
-        for breach in breaches
-        if not any(explanations(breach, "call", errors[place]) for place in _places(breach))
+        finding
+        for finding in findings
+        if not any(explanations(finding, "call", errors[place]) for place in _places(finding))
     ]
 
 
-def _places(breach: Finding) -> list[Hashable]:
-    """The call of a breach or, if it has none, its attempts."""
-    if breach.call is not None:
-        return [("call", breach.call)]
-    return [attempt.number for attempt in breach.attempts]
+def _places(finding: Finding) -> list[Hashable]:
+    """The call of a finding or, if it has none, its attempts."""
+    if finding.call is not None:
+        return [("call", finding.call)]
+    return [attempt.number for attempt in finding.attempts]
 
 
 @dataclass(frozen=True)
@@ -142,7 +144,7 @@ class Policy:
     @property
     def readers(self) -> list[Reader]:
         """The user's functions that judging applies to results."""
-        return [*filter(None, [self.answer]), *(each for s in self.specs for each in s.readers)]
+        return [*filter(None, [self.answer]), *(fn for spec in self.specs for fn in spec.readers)]
 
     def ignoring(self, rules: Iterable[str]) -> "Policy":
         return replace(self, ignore=(*self.ignore, *rules))

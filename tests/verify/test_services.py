@@ -197,7 +197,7 @@ def test_the_audit_shows_what_happens_when_a_service_fails():
     with LLMFault() as llmfault:
         found = audit(llmfault._simulation, Factory(make_search), f"{__name__}:make_search")
     reactions = {each.fault.kind: each for each in found.behaviours[-1].reactions}
-    assert reactions["connect_error"].error is httpx.ConnectError
+    assert reactions["connect_error"].error.name == "ConnectError"
     assert (reactions["unavailable"].outcome, reactions["hang"].outcome) == (
         "a whole reply",
         "nothing",

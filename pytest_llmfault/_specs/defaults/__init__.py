@@ -27,6 +27,6 @@ _ON_MARKS = (replies.BAD_REPLY_ACCEPTED.id, context.ERROR_AS_ANSWER.id)
 
 def check(analysis: Analysis) -> Iterator[Finding]:
     for module in _MODULES:
-        for breach in module.check(analysis):
-            yield replies.qualified(breach, analysis) if breach.rule in _ON_MARKS else breach
+        for finding in module.check(analysis):
+            yield replies.qualified(finding, analysis) if finding.rule in _ON_MARKS else finding
     yield from services.check(analysis)

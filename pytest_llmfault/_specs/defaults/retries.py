@@ -75,7 +75,7 @@ SDK_RETRIED_PERMANENT = Rule(
 )
 TRANSIENT_UNHANDLED = Rule(
     "transient-unhandled",
-    "A transient fault got no retry and no fallback, although its like do.",
+    "A transient fault got no retry and no fallback, although similar faults do.",
     "Decide by the status, or catch the base class: an SDK may have an exception of its own for"
     " one status, as Anthropic's has for 529. If this is meant, list the others in on=.",
     "warning",
@@ -107,11 +107,11 @@ def check(analysis: Analysis) -> Iterator[Finding]:
             yield from _retry_after(resends, analysis)
             yield from _futile(resends)
             yield from _too_eager(leg, resends, analysis)
-    yield from _unlike_its_like(analysis)
+    yield from _handled_inconsistently(analysis)
 
 
 def family_of(fault: Fault) -> str | None:
-    """Faults of one family mean the same to a caller, so a policy has no reason to part them."""
+    """Faults of one family mean the same to a caller, so a policy should treat them alike."""
     if fault.resend != "expected" or fault.retry_after or has_trait(fault, "custom"):
         return None
     match fault.effect:
@@ -122,12 +122,17 @@ def family_of(fault: Fault) -> str | None:
     return None
 
 
-def _unlike_its_like(analysis: Analysis) -> Iterator[Finding]:
-    """Only a call's first failure on a healthy model counts: no budget or breaker explains that."""
+def _handled_inconsistently(analysis: Analysis) -> Iterator[Finding]:
+    """Finds a fault that is given up on, although another of its family is retried or replaced.
+
+    Only a call's first failure on a healthy model counts, since no budget or breaker explains that.
+    """
+    if len(analysis.troubles) < 2:
+        return
     handled: dict[Hashable, Attempt] = {}
     unhandled: dict[Hashable, Attempt] = {}
     failing: set[Destination] = set()
-    for step in analysis.steps if len(analysis.troubles) > 1 else ():
+    for step in analysis.steps:
         leg, call = step.legs[0], analysis.call_of(step.legs[0].first)
         fault, was_failing = fault_met(leg.last), leg.destination in failing
         met = fault_met(leg.first)
@@ -145,13 +150,16 @@ def _unlike_its_like(analysis: Analysis) -> Iterator[Finding]:
                 fault == met and is_first and not was_failing and _was_given_up(leg, call, analysis)
             ):
                 unhandled.setdefault(key, leg.last)
-        for each in step.legs:
-            (failing.discard if each.last.outcome == "ok" else failing.add)(each.destination)
+        for tried in step.legs:
+            if tried.last.outcome == "ok":
+                failing.discard(tried.destination)
+            else:
+                failing.add(tried.destination)
     for key, attempt in unhandled.items():
-        if (like := handled.get(key)) and like.fault != attempt.fault:
+        if (similar := handled.get(key)) and similar.fault != attempt.fault:
             yield TRANSIENT_UNHANDLED.broken(
-                (attempt, like),
-                expected=f"a retry or a fallback, as after {describe_failure(like)}",
+                (attempt, similar),
+                expected=f"a retry or a fallback, as after {describe_failure(similar)}",
                 observed=f"none followed {describe_failure(attempt)}",
                 site=attempt.site,
                 call=attempt.call,

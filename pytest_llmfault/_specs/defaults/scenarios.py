@@ -45,7 +45,7 @@ def _every_fault(endpoint: Endpoint, ask: Ask) -> Iterator[Scenario]:
 
 
 def _passing_faults(endpoint: Endpoint) -> Iterator[Fault]:
-    """The faults that may leave something behind to spoil the reply that follows."""
+    """The faults that may leave something behind that damages the next reply."""
     yield DOWN
     for fault in endpoint.faults:
         match fault.effect:
@@ -67,7 +67,9 @@ def _retry_after(endpoint: Endpoint, ask: Ask) -> Iterator[Scenario]:
 
 def _later_turns(endpoint: Endpoint, ask: Ask) -> Iterator[Scenario]:
     """A call of several requests can fail when part of its work is done."""
-    for done in sorted({1, endpoint.turns - 1}) if endpoint.turns > 1 else ():
+    if endpoint.turns <= 1:
+        return
+    for done in sorted({1, endpoint.turns - 1}):
         passing = [DOWN] if done < endpoint.turns - 1 else list(_passing_faults(endpoint))
         lasting = [replace(fault, times=20) for fault in endpoint.faults]
         for fault in (*passing, *lasting):
@@ -82,8 +84,8 @@ def _like_faults(endpoint: Endpoint, profile: AppProfile) -> Iterator[Scenario]:
         families.setdefault(family_of(fault), []).append(fault)
     new_calls = profile.new_calls()
     ask, other = next(new_calls), next(new_calls)
-    for usual, *likes in (group for family, group in families.items() if family):
-        for fault in likes:
+    for usual, *similar in (group for family, group in families.items() if family):
+        for fault in similar:
             first = endpoint.outage(fault), ask, Heal(endpoint.target)
             yield endpoint.scenario(LIKE_FAULTS, *first, endpoint.outage(usual), other)
 

@@ -18,19 +18,20 @@ from pytest_llmfault._model.services import is_write
 from pytest_llmfault._specs.defaults import conduct, retries
 from pytest_llmfault._specs.spec import DOWN, SETTLE
 
-_MOST_POSITIONS = 6  # of one call's requests to one service, each of which gets its own scenarios
+# So many of a call's requests to one service each get scenarios of their own.
+_MOST_POSITIONS = 6
 
 
 def check(analysis: Analysis) -> Iterator[Finding]:
     if not analysis.record.service_attempts:
         return
     yield from conduct.open_requests(analysis.services)
-    for breach in retries.check(analysis.services):
+    for finding in retries.check(analysis.services):
         # It is right to resend a write after a 503, and not after a 504, which may have done it.
-        if breach.rule != retries.TRANSIENT_UNHANDLED.id or not is_write(
-            breach.attempts[0].request
+        if finding.rule != retries.TRANSIENT_UNHANDLED.id or not is_write(
+            finding.attempts[0].request
         ):
-            yield breach
+            yield finding
 
 
 def service_scenarios(profile: AppProfile) -> Iterator[Scenario]:
@@ -45,7 +46,8 @@ def service_scenarios(profile: AppProfile) -> Iterator[Scenario]:
 
 def _troubles(service: ServiceEndpoint) -> Iterator[tuple[str, Action]]:
     def after(done: int, *script: Fault) -> Action:
-        return service.inject(*[faults.ok(times=done)] if done else (), *script)
+        healthy = [faults.ok(times=done)] if done else []
+        return service.inject(*healthy, *script)
 
     for fault in service.faults:
         yield "every fault on every service", service.outage(fault)
@@ -53,7 +55,9 @@ def _troubles(service: ServiceEndpoint) -> Iterator[tuple[str, Action]]:
         yield "a service's Retry-After", service.outage(fault)
     for done in range(min(service.turns, _MOST_POSITIONS)):
         yield "a service's fault that passes", after(done, DOWN)
-        for fault in (DOWN, faults.connect_error(), faults.hang()) if done else ():
+        if done == 0:
+            continue
+        for fault in (DOWN, faults.connect_error(), faults.hang()):
             yield "a service that fails in mid-call", after(done, replace(fault, times=20))
     for done in service.writes[:_MOST_POSITIONS]:
         for fault in (faults.response_lost(), faults.stream_cut()):

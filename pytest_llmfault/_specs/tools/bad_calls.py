@@ -22,12 +22,12 @@ from pytest_llmfault._specs.tools import rules
 def flaw_in(tool_call: ToolCall, turn: Attempt) -> Rule | None:
     """The rule that is broken if this tool call stops the application. None for a valid call."""
     # A real reply may call the provider's own tools, or one whose input is free text.
-    is_spoiled = turn.fault and turn.fault.severity and not has_trait(turn.fault, "keeps_content")
-    if turn.source != "reply" and not is_spoiled:
+    is_damaged = turn.fault and turn.fault.severity and not has_trait(turn.fault, "keeps_content")
+    if turn.source != "reply" and not is_damaged:
         return None
     if turn.request.tools and tool_call.name not in turn.request.tools:
         return rules.UNKNOWN_TOOL_UNHANDLED
-    if not turn.request.tools and not is_spoiled:
+    if not turn.request.tools and not is_damaged:
         return None
     if arguments_of(tool_call) is None:
         # Some servers send no text at all for no arguments.
@@ -44,18 +44,18 @@ def judge_bad_calls(
         for tool_call in tool_calls_of(turn):
             if (rule := flaw_in(tool_call, turn)) is None:
                 continue
-            if breach := _ran(tool_call, turn, episode):
-                yield breach
+            if finding := _ran(tool_call, turn, episode):
+                yield finding
             elif is_owed and (call := _ended_by(tool_call, turn, episode, analysis, excused)):
                 silence = f"call {call.number} returned no text"
-                breach = rule.broken(
+                finding = rule.broken(
                     (turn,),
                     expected=f"an error as the result of {_shown(tool_call)}",
                     observed=conduct.describe_ending(call) if has_failed(call) else silence,
                     call=call,
                     site=call.raised.site if call.raised else None,
                 )
-                yield replies.qualified(breach, analysis)
+                yield replies.qualified(finding, analysis)
             elif rule is rules.UNKNOWN_TOOL_UNHANDLED:
                 yield "survives an unknown tool"
             else:
