@@ -24,11 +24,12 @@ from pytest_llmfault._model.events import (
 )
 from pytest_llmfault._model.messages import Reply
 from pytest_llmfault._model.snapshots import Snapshot
+from pytest_llmfault._reports.roles import AttemptRole, roles_of
 from pytest_llmfault._safety.text import Mask
 
 T = TypeVar("T")
 Data = dict[str, Any]
-_Event = Attempt | Call[Any] | ToolRun | LogLine | BlockedLoop
+_TimelineEvent = Attempt | Call[Any] | ToolRun | LogLine | BlockedLoop
 
 _EXCERPT = 300
 _MOST_FIELDS = 12
@@ -65,7 +66,7 @@ def history_data(
 ) -> Data:
     """With a `limit` on events, the numbered `evidence` attempts and `calls` are kept first."""
     analysis = Analysis(record)
-    events: list[_Event] = [
+    events: list[_TimelineEvent] = [
         *record.calls,
         *record.all_attempts,
         *record.tool_runs,
@@ -74,7 +75,7 @@ def history_data(
     ]
     kept = events if limit is None else _choose(events, limit, evidence, calls)
     kept.sort(key=_order)
-    roles = dict(_roles(analysis))
+    roles = roles_of(analysis)
     changes = breaker_changes(analysis)
     loads = record.loads[: None if limit is None else _MOST_LOADS]
     left_out = len(events) + len(changes) + len(record.loads)
@@ -84,7 +85,7 @@ def history_data(
         # In real time, `now` would include whatever the test did after its last request.
         "duration": rounded(record.now if record.simulated else max(map(_end, events), default=0)),
         "calls": [_call(e, analysis, mask) for e in kept if isinstance(e, Call)],
-        "attempts": [_attempt(e, roles, mask) for e in kept if isinstance(e, Attempt)],
+        "attempts": [_attempt(e, roles[e.number], mask) for e in kept if isinstance(e, Attempt)],
         "tool_calls": [_tool_call(e, mask) for e in kept if isinstance(e, ToolRun)],
         "logs": [_log(e, mask) for e in kept if isinstance(e, LogLine)],
         "blocked_loops": [_blocked_loop(e) for e in kept if isinstance(e, BlockedLoop)],
@@ -114,8 +115,8 @@ def _outage(span: OutageSpan, record: Record, mask: Mask) -> Data:
     }
 
 
-def _gaps(events: Sequence[_Event], kept: Sequence[_Event]) -> Iterator[Data]:
-    """Each series of events that were left out, from the start of its first to that of its last."""
+def _gaps(events: Sequence[_TimelineEvent], kept: Sequence[_TimelineEvent]) -> Iterator[Data]:
+    """Each series of events that were left out, with the times when its first and last began."""
     shown = set(map(id, kept))
     for is_shown, group in groupby(sorted(events, key=_order), key=lambda e: id(e) in shown):
         if not is_shown:
@@ -129,34 +130,34 @@ def _gaps(events: Sequence[_Event], kept: Sequence[_Event]) -> Iterator[Data]:
             }
 
 
-def _start(event: _Event) -> float:
+def _start(event: _TimelineEvent) -> float:
     return event.at if isinstance(event, LogLine | BlockedLoop) else event.started
 
 
-def _order(event: _Event) -> int:
+def _order(event: _TimelineEvent) -> int:
     return event.order if isinstance(event, LogLine | BlockedLoop) else event.start_order
 
 
-def _end(event: _Event) -> float:
+def _end(event: _TimelineEvent) -> float:
     return event.at if isinstance(event, LogLine | BlockedLoop) else event.ended or event.started
 
 
 def _choose(
-    events: list[_Event], limit: int, evidence: Collection[int], calls: Collection[int]
-) -> list[_Event]:
+    events: list[_TimelineEvent], limit: int, evidence: Collection[int], calls: Collection[int]
+) -> list[_TimelineEvent]:
     """Picks `limit` events by whole calls: those with evidence, then the first and the last.
 
-    The first and the last that met a fault are among them, since a load may begin and end healthy.
+    The first and the last call that met a fault are kept too: a load may begin and end healthy.
     """
     if len(events) <= limit:
         return events
 
-    def is_key(event: _Event) -> bool:
+    def is_key(event: _TimelineEvent) -> bool:
         if isinstance(event, Call):
             return event.number in calls
         return isinstance(event, Attempt) and event.number in evidence
 
-    by_call: dict[int | None, list[_Event]] = defaultdict(list)
+    by_call: dict[int | None, list[_TimelineEvent]] = defaultdict(list)
     for event in sorted(events, key=_order):
         by_call[event.number if isinstance(event, Call) else event.call].append(event)
     hit = [g for g in by_call.values() if any(isinstance(e, Attempt) and e.fault for e in g)]
@@ -165,7 +166,7 @@ def _choose(
     groups.sort(key=lambda group: (not any(map(is_key, group)), id(group) not in samples))
     # A call may take a third of the room, because a few whole calls say more than many fragments.
     share = max(limit // len(groups), limit // 3)
-    kept: list[_Event] = []
+    kept: list[_TimelineEvent] = []
     for group in groups:
         room = min(len(group), share)
         if len(kept) + room > limit:
@@ -177,17 +178,6 @@ def _choose(
 
 def _ends_first(items: Sequence[T]) -> list[T]:
     return [items[i] for i in sorted(range(len(items)), key=lambda i: min(i, len(items) - 1 - i))]
-
-
-def _roles(analysis: Analysis) -> Iterator[tuple[int, Data]]:
-    for step in (*analysis.steps, *analysis.services.steps):
-        for before, leg in zip(step.legs, step.legs[1:], strict=False):
-            tried = [a.number for a in before.attempts if a.number < leg.first.number]
-            yield leg.first.number, {"role": "fallback", "follows": tried[-1]}
-        for resend in (resend for leg in step.legs for resend in leg.resends):
-            role = "sdk-retry" if resend.by_sdk else "retry"
-            data = {"role": role, "follows": resend.failed.number, "wait": rounded(resend.wait)}
-            yield resend.attempt.number, data
 
 
 def _span(event: Attempt | Call[Any] | ToolRun) -> Data:
@@ -227,7 +217,7 @@ def _call(call: Call[Any], analysis: Analysis, mask: Mask) -> Data:
     }
 
 
-def _attempt(attempt: Attempt, roles: dict[int, Data], mask: Mask) -> Data:
+def _attempt(attempt: Attempt, role: AttemptRole, mask: Mask) -> Data:
     fault, reply, messages = attempt.fault, attempt.reply, attempt.request.messages
     return {
         **_span(attempt),
@@ -244,7 +234,9 @@ def _attempt(attempt: Attempt, roles: dict[int, Data], mask: Mask) -> Data:
         "outcome": attempt.outcome,
         "timed_out": attempt.timed_out,
         "endless": attempt.endless,
-        **{"role": "first", "follows": None, "wait": None} | roles.get(attempt.number, {}),
+        "role": role.name,
+        "follows": role.follows,
+        "wait": rounded(role.wait),
         "source": attempt.source,
         "prompt": mask.text(messages[-1].content, _EXCERPT) if messages else None,
         "reply": mask.text(_reply_text(reply), _EXCERPT) if reply else None,
@@ -309,10 +301,10 @@ def load_data(analysis: Analysis, during: tuple[int, int], mask: Mask) -> Data:
     """Counts a load's requests by when they began, and its calls by when they ended."""
     began, ended = during
     attempts = [a for a in analysis.record.attempts if began < a.start_order < ended]
-    served = [one for one in analysis.provenance if began < one.call.start_order < ended]
-    start = min((one.call.started for one in served), default=0)
-    end = max([start, *(one.call.ended for one in served), *(a.started for a in attempts)])
-    # A bucket is 1, 2, 5, 10, 20, 50, ... seconds wide: the least that needs few enough of them.
+    origins = [each for each in analysis.provenance if began < each.call.start_order < ended]
+    start = min((each.call.started for each in origins), default=0)
+    end = max([start, *(each.call.ended for each in origins), *(a.started for a in attempts)])
+    # A bucket is 1, 2, 5, 10, 20, 50, ... seconds wide: the narrowest that fits `_MOST_BUCKETS`.
     widths = (step * 10**power for power in count() for step in (1, 2, 5))
     width = next(width for width in widths if end - start < width * _MOST_BUCKETS)
 
@@ -324,10 +316,10 @@ def load_data(analysis: Analysis, during: tuple[int, int], mask: Mask) -> Data:
     for attempt in attempts:
         name = "requests_ok" if attempt.outcome == "ok" else "requests_failed"
         series[name][bucket(attempt.started)] += 1
-    for one in served:
-        tier = inferred_tier(one, analysis)
+    for origin in origins:
+        tier = inferred_tier(origin, analysis)
         name = f"calls_{tier}" if tier in ("full", "failed") else "calls_degraded"
-        series[name][bucket(one.call.ended)] += 1
+        series[name][bucket(origin.call.ended)] += 1
     return {
         "started": rounded(start),
         "ended": rounded(end),

@@ -12,6 +12,7 @@ from pytest_llmfault._analysis.wording import count, describe_error, excerpt, se
 from pytest_llmfault._model.events import Attempt, Call, Record
 from pytest_llmfault._model.services import ServiceRequest
 from pytest_llmfault._model.snapshots import Snapshot
+from pytest_llmfault._reports.roles import AttemptRole, roles_of
 from pytest_llmfault._safety.text import plain
 
 _MAX_ROWS = 40
@@ -46,23 +47,18 @@ def timeline(record: Record, attempts: Collection[int] = (), calls: Collection[i
 
 
 def _attempt_rows(record: Record, flagged: Collection[int]) -> Iterator[_Row]:
-    roles: dict[int, tuple[str, float | None]] = {}
-    analysis = Analysis(record)
-    for step in (*analysis.steps, *analysis.services.steps):
-        roles |= {leg.first.number: ("fallback", None) for leg in step.legs[1:]}
-        for resend in (resend for leg in step.legs for resend in leg.resends):
-            role = "SDK retry" if resend.by_sdk else "retry"
-            if resend.wait is None:
-                role = f"resent while #{resend.failed.number} waits"
-            roles[resend.attempt.number] = role, resend.wait
+    roles = roles_of(Analysis(record))
     several_calls = _calls_overlap(record)
     for attempt in record.all_attempts:
-        role, wait = roles.get(attempt.number, ("", None))
-        request = attempt.request
-        asked = f" {request.line}" if isinstance(request, ServiceRequest) else ""
-        what = f"{destination_of(attempt)}{asked or ' stream' * attempt.stream}"
+        what = str(destination_of(attempt))
+        if isinstance(attempt.request, ServiceRequest):
+            what += f" {attempt.request.line}"
+        elif attempt.stream:
+            what += " stream"
         what += f" -> {_outcome(attempt)}"
-        notes = [role if wait is None else f"{role} after {seconds(wait)}"] if role else []
+        notes = []
+        if role := _role_text(roles[attempt.number]):
+            notes.append(role)
         if attempt.did_work and attempt.outcome != "ok":
             notes.append("its work done")
         if several_calls and attempt.call:
@@ -75,6 +71,17 @@ def _attempt_rows(record: Record, flagged: Collection[int]) -> Iterator[_Row]:
         is_flagged = attempt.number in flagged
         likeness = what, is_flagged, attempt.source, attempt.bypassed_transport
         yield _Row(attempt.start_order, attempt.started, text, likeness, is_flagged)
+
+
+def _role_text(role: AttemptRole) -> str:
+    if role.name == "first":
+        return ""
+    if role.name == "fallback":
+        return "fallback"
+    if role.wait is None:
+        return f"resent while #{role.follows} waits"
+    name = "SDK retry" if role.name == "sdk-retry" else "retry"
+    return f"{name} after {seconds(role.wait)}"
 
 
 def _calls_overlap(record: Record) -> bool:
@@ -125,7 +132,8 @@ def _tool_rows(record: Record) -> Iterator[_Row]:
         if run.ended is not None and run.ended > run.started:
             ending += f" after {seconds(run.ended - run.started)}"
         if run.fault:
-            ending += f"  ({run.fault.kind}{', its work done' * run.did_work})"
+            work = ", its work done" if run.did_work else ""
+            ending += f"  ({run.fault.kind}{work})"
         text = f"  tool {run.name}({', '.join(_arguments(run.inputs))}) {ending}"
         yield _Row(run.start_order, run.started, text, ("tool", run.name, run.outcome))
 
@@ -138,7 +146,7 @@ def _log_rows(record: Record) -> Iterator[_Row]:
 
 
 def _arguments(values: Mapping[Any, Snapshot]) -> list[str]:
-    """Those that were given by position have a number for a key, and are shown without it."""
+    """A positional argument has a number for its key, and is shown without the key."""
     return [
         _brief(value) if isinstance(key, int) else f"{key}={_brief(value)}"
         for key, value in values.items()
@@ -176,7 +184,7 @@ def _shorten(rows: list[_Row]) -> list[_Row]:
     if len(rows) <= _MAX_ROWS:
         return rows
     flagged = [index for index, row in enumerate(rows) if row.flagged]
-    centres = flagged[:3] + flagged[-2:]  # Five of them, with their context, fit in `_MAX_ROWS`.
+    centres = flagged[:3] + flagged[-2:]  # Five rows, with their context, fit in `_MAX_ROWS`.
     kept = {i for centre in centres for i in range(centre - _CONTEXT, centre + _CONTEXT + 1)}
     for distance in range(_MAX_ROWS):
         if len(kept) + 2 <= _MAX_ROWS:
