@@ -20,7 +20,8 @@ from pytest_llmfault._model.events import Record
 from pytest_llmfault._model.faults import Fault
 from pytest_llmfault._model.scenarios import Ask, Inject, Outage, Scenario
 from pytest_llmfault._provider.outside import Confinement
-from pytest_llmfault._reports.findings import WIDTH, Case, explain
+from pytest_llmfault._reports.findings import Case, explain
+from pytest_llmfault._reports.terminal import WIDTH
 from pytest_llmfault._safety.text import plain
 from pytest_llmfault._simulation.forking.messages import raised_by
 from pytest_llmfault._simulation.simulation import Simulation
@@ -31,7 +32,8 @@ from pytest_llmfault._subjects.subject import Conditions, Play
 
 _MODE = Mode(name="audit", most_bugs_per_rule=1, tries_recovery=False)
 _RETRY_AFTER = 2
-# A socket cannot turn a connection down after it has read the request, so these are as the others.
+# A socket cannot refuse a connection after it has read the request, so through the server these
+# two faults would only repeat others.
 _REDUNDANT = (faults.connect_error(), faults.connect_timeout())
 
 
@@ -112,7 +114,8 @@ def _traffic(record: Record) -> str:
     waits = [
         f"{later.started - (earlier.ended or earlier.started):.1f}" for earlier, later in pairs
     ]
-    return count(len(record.attempts), "request") + f" (waits {', '.join(waits)} s)" * bool(waits)
+    requests = count(len(record.attempts), "request")
+    return f"{requests} (waits {', '.join(waits)} s)" if waits else requests
 
 
 def _ending(record: Record) -> str:

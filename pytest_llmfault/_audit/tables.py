@@ -36,11 +36,11 @@ def grouped_rows(behaviour: Behaviour) -> list[Row]:
     The row that has most of a severity's faults names the severity, and not each of them.
     """
     alike: dict[object, list[Reaction]] = {}
-    for each in behaviour.reactions:
+    for reaction in behaviour.reactions:
         # The SDK's exceptions share a row. A built-in one suggests a bug, and gets its own.
-        bug = each.error.name if each.error and each.error.is_built_in else None
-        key = _traffic(each), each.outcome, bug, each.breaks_a_rule
-        alike.setdefault(key, []).append(each)
+        bug = reaction.error.name if reaction.error and reaction.error.is_built_in else None
+        key = _traffic(reaction), reaction.outcome, bug, reaction.breaks_a_rule
+        alike.setdefault(key, []).append(reaction)
     groups = sorted(alike.values(), key=lambda group: -group[0].attempts)
     labels: list[list[str]] = [[] for _ in groups]
     unnamed = [[reaction.fault for reaction in group] for group in groups]
@@ -48,7 +48,8 @@ def grouped_rows(behaviour: Behaviour) -> list[Row]:
         counts = [sum(fault.severity == severity for fault in faults) for faults in unnamed]
         if max(counts) >= _FEWEST_UNNAMED:
             index = counts.index(max(counts))
-            labels[index].append("other " * (max(counts) < sum(counts)) + f"{severity} faults")
+            has_all = max(counts) == sum(counts)
+            labels[index].append(f"{severity} faults" if has_all else f"other {severity} faults")
             unnamed[index] = [fault for fault in unnamed[index] if fault.severity != severity]
     rows = []
     for group, severities, faults in zip(groups, labels, unnamed, strict=True):
@@ -66,10 +67,11 @@ def name_of(fault: Fault) -> str:
 
 
 def _traffic(reaction: Reaction) -> tuple[str, ...]:
-    # We stopped such a loop, so its own limit, if it has one, is not known.
-    attempts = f"{reaction.attempts}{' or more' * reaction.is_endless}"
+    attempts = str(reaction.attempts)
     waits = [*map(_number, reaction.waits[:_MOST_WAITS])]
     if reaction.is_endless:
+        # The audit stopped this retry loop, so the loop's own limit, if it has one, is not known.
+        attempts += " or more"
         waits[_WAITS_OF_ENDLESS:] = ["..."]
     elif len(reaction.waits) > _MOST_WAITS:
         waits.append("...")

@@ -4,18 +4,24 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from textwrap import indent, shorten, wrap
 
-from pytest_llmfault._analysis.wording import count
 from pytest_llmfault._audit import tables
 from pytest_llmfault._audit.audit import Audit
+from pytest_llmfault._audit.behaviour import Reaction
 from pytest_llmfault._audit.inference.drafts import join_names
-from pytest_llmfault._model.findings import IMPACTS, Finding
-from pytest_llmfault._reports.document import Code, Section, Table, build_report
-from pytest_llmfault._reports.entries import Probe, ShownRun
-from pytest_llmfault._reports.findings import Case, describe, field, heading, place
+from pytest_llmfault._model.events import Record
+from pytest_llmfault._reports.blocks import Code, Section, Table
+from pytest_llmfault._reports.document import Report
+from pytest_llmfault._reports.entries import EntryBuilder
+from pytest_llmfault._reports.facts import also_broken, facts_of, place_of
+from pytest_llmfault._reports.fault_table import FaultTally
+from pytest_llmfault._reports.findings import Case
+from pytest_llmfault._reports.grouping import Group, counts_of, grouped
 from pytest_llmfault._reports.history_data import Data
+from pytest_llmfault._reports.outline import audit_result
 from pytest_llmfault._reports.printing import block, import_lines
-from pytest_llmfault._safety.text import plain, plain_lines
-from pytest_llmfault._specs import all_rules
+from pytest_llmfault._reports.stored import finding_data
+from pytest_llmfault._reports.terminal import fact_lines, heading
+from pytest_llmfault._safety.text import Mask, plain, plain_lines
 
 # This takes a text and the name of a style, and returns the text in that style.
 Paint = Callable[[str, str], str]
@@ -30,23 +36,44 @@ _ROOM = (8, 7, 13, 8, 15, 20)
 
 
 def to_document(audit: Audit) -> Data:
-    shown_runs = [ShownRun.of(case.finding.rule, case) for case in audit.cases]
+    report, mask = Report(), Mask()
+    for case in audit.cases:
+        outcome = "failed" if case.finding.level == "error" else "warned"
+        entry = EntryBuilder(case.finding.rule, outcome, _tally_of(case.record), mask)
+        entry.show_case(case.finding.rule, case)
+        report.add(entry.data())
     sections = [Section("Inferred policy", [_test_intro(audit), Code(audit.test), *audit.notes])]
     for behaviour in audit.behaviours:
         rows = [tables.cells(reaction) for reaction in behaviour.reactions]
         marked = [row for row, each in enumerate(behaviour.reactions) if each.breaks_a_rule]
         sections.append(Section(tables.heading(behaviour), [Table(tables.COLUMNS, rows, marked)]))
-        shown_runs += (
-            ShownRun(
-                f"{behaviour.target}: {tables.name_of(reaction.fault)}",
-                reaction.record,
-                probe=Probe(
-                    behaviour.target, reaction.fault.kind, reaction.findings, reaction.is_endless
-                ),
-            )
-            for reaction in behaviour.reactions
-        )
-    return build_report(f"Audit of {audit.factory}", shown_runs, sections)
+        for reaction in behaviour.reactions:
+            report.add(_reaction_entry(behaviour.target, reaction, mask))
+    document = report.document(f"Audit of {audit.factory}", source="audit", sections=sections)
+    document["summary"] |= {"scenarios": audit.scenarios, "requests": audit.requests}
+    return document
+
+
+def _reaction_entry(target: str, reaction: Reaction, mask: Mask) -> Data:
+    """Only names the rules that the fault breaks. The entry of a case shows each in full."""
+    outcome, failure, tally = "passed", None, _tally_of(reaction.record)
+    if broken := dict.fromkeys(f"{each.rule} ({each.level})" for each in reaction.findings):
+        outcome, failure = "warned", f"This scenario breaks {', '.join(broken)}."
+    elif reaction.is_endless:
+        failure = "The application retried for as long as the fault lasted."
+    if reaction.is_endless or any(finding.level == "error" for finding in reaction.findings):
+        outcome = "failed"
+        tally.mark_broken(target, reaction.fault.kind)
+    title = f"{target}: {tables.name_of(reaction.fault)}"
+    entry = EntryBuilder(title, outcome, tally, mask)
+    entry.show(title, reaction.record)
+    return entry.data(failure=failure)
+
+
+def _tally_of(record: Record) -> FaultTally:
+    tally = FaultTally()
+    tally.count(record)
+    return tally
 
 
 def _test_intro(audit: Audit) -> str:
@@ -59,10 +86,13 @@ def _test_intro(audit: Audit) -> str:
 
 
 def audit_lines(audit: Audit, paint: Paint) -> Iterator[str]:
-    if audit.cases:
-        yield from (*_findings(audit.cases, paint), "")
+    # As in the report document, a finding's `test` is the index of its case.
+    cases = enumerate(audit.cases)
+    groups = grouped(finding_data(case.finding) | {"test": index} for index, case in cases)
+    if groups:
+        yield from (*_findings(groups, audit.cases, paint), "")
     yield from _behaviour(audit, paint)
-    yield from ("", *_policy(audit, paint), "", *_summary(audit, paint))
+    yield from ("", *_policy(audit, paint), "", *_summary(audit, groups, paint))
 
 
 def _title(text: str, paint: Paint) -> str:
@@ -83,7 +113,7 @@ def _behaviour(audit: Audit, paint: Paint) -> Iterator[str]:
         for row in own:
             yield from _row(row.cells, widths, paint("!", "red") if row.breaks_a_rule else " ")
     yield ""
-    counted = "The attempts include the SDK's retries. " * bool(widths[2])
+    counted = "The attempts include the SDK's retries. " if widths[2] else ""
     yield f"{counted}`llmfault faults` lists each group of faults."
     if any(row.breaks_a_rule for row in rows):
         yield "A row that begins with ! shows a finding of high or medium impact."
@@ -93,7 +123,7 @@ def _widths(rows: Sequence[Sequence[str]]) -> list[int]:
     """A column that says nothing in any row gets no width, and is left out."""
     _, *columns = zip(tables.COLUMNS, *rows, strict=True)
     widths = [
-        _width(column, room) * (set(column[1:]) != {"-"})
+        0 if set(column[1:]) == {"-"} else _width(column, room)
         for column, room in zip(columns, _ROOM, strict=True)
     ]
     # Each row starts with a mark and a space.
@@ -101,7 +131,7 @@ def _widths(rows: Sequence[Sequence[str]]) -> list[int]:
 
 
 def _width(column: Sequence[str], room: int) -> int:
-    """It takes more than its room rather than break a name, unless that is very long."""
+    """A column takes more than its room rather than break a name, unless the name is very long."""
     cells = [plain(cell) for cell in column]
     longest_word = max(len(word) for cell in cells for word in cell.split(" "))
     return max(min(max(map(len, cells)), room), min(longest_word, room + _MOST_STRETCH))
@@ -122,54 +152,44 @@ def _wrapped(text: str, width: int, hanging: str = "") -> list[str]:
     return wrap(plain(text), width, subsequent_indent=hanging, break_on_hyphens=False)
 
 
-def by_cause(cases: Sequence[Case]) -> list[list[Case]]:
-    """One retry loop often breaks several rules, and a single edit fixes it."""
-    groups: dict[object, list[Case]] = {}
-    for index, case in enumerate(cases):
-        finding = case.finding
-        is_shared = (
-            finding.at and finding.owner != "sdk" and all_rules()[finding.rule].is_about_retries
-        )
-        groups.setdefault(finding.at if is_shared else index, []).append(case)
-    return list(groups.values())
-
-
-def _findings(cases: Sequence[Case], paint: Paint) -> Iterator[str]:
-    groups = by_cause(cases)
-    serious = [group for group in groups if group[0].finding.impact != "low"]
-    tests = [test for group in serious if (test := group[0].reproduction)]
+def _findings(groups: Sequence[Group], cases: Sequence[Case], paint: Paint) -> Iterator[str]:
+    serious = [(g, cases[g.worst["test"]]) for g in groups if g.worst["impact"] != "low"]
+    minor = [group.worst for group in groups if group.worst["impact"] == "low"]
     yield _title("Findings, worst first", paint)
     if serious:
+        tests = [case.reproduction for _, case in serious if case.reproduction]
         yield "Each has a test that fails until it is mended. The tests need these imports:"
         yield from ("", block(import_lines(each for test in tests for each in test.imports)))
-    for case, *others in serious:
-        title, *fields = describe([case.finding], case.notes)
+    for group, case in serious:
+        finding = group.worst
+        title = heading(finding["level"], finding["rule"], finding["message"])
         yield ""
-        yield from (paint(line, _style(case)) for line in _wrapped(title, _WIDTH, _INDENT))
-        yield from fields
-        for other in (each.finding for each in others):
-            text = f"This line breaks {other.rule} too. {other.message} {other.fix}"
-            yield from field("Also", text)
-        yield from ("", block([case.reproduction.function])) if case.reproduction else ()
-    if minor := [group for group in groups if group not in serious]:
-        yield from [""] * bool(serious)
+        yield from (paint(line, _style(finding)) for line in _wrapped(title, _WIDTH, _INDENT))
+        yield from fact_lines([*facts_of(finding, case.notes), *also_broken(group)])
+        if case.reproduction:
+            yield from ("", block([case.reproduction.function]))
+    if serious and minor:
+        yield ""
+    if minor:
         yield "These are of low impact. The report that --html writes has their details and tests."
-        yield from (paint(_in_a_line(case.finding), _style(case)) for case, *_ in minor)
+        yield from (paint(_in_a_line(finding), _style(finding)) for finding in minor)
 
 
-def _style(case: Case) -> str:
-    return "red" if case.fails else "yellow"
+def _style(finding: Data) -> str:
+    return "red" if finding["level"] == "error" else "yellow"
 
 
-def _in_a_line(finding: Finding) -> str:
-    at = finding.at
-    where = "in the SDK" if finding.owner == "sdk" else f"at {place(at)}" if at else ""
+def _in_a_line(finding: Data) -> str:
+    name = f"{finding['rule']} in the SDK" if finding["owner"] == "sdk" else _rule_at_place(finding)
     # Every unexpected error has the same message, so only its exception says anything.
-    what = finding.observed if finding.rule == "unexpected-error" else finding.message
-    start = heading(finding.level, f"{finding.rule} {where}".strip(), "")
-    return start + shorten(
-        plain(what), max(_WIDTH - len(start), _SHORTEST_GIST), placeholder=" ..."
-    )
+    what = finding["observed"] if finding["rule"] == "unexpected-error" else finding["message"]
+    start = heading(finding["level"], name, "")
+    return start + shorten(what, max(_WIDTH - len(start), _SHORTEST_GIST), placeholder=" ...")
+
+
+def _rule_at_place(finding: Data) -> str:
+    place = place_of(finding)
+    return f"{finding['rule']} at {place}" if place else str(finding["rule"])
 
 
 def _policy(audit: Audit, paint: Paint) -> Iterator[str]:
@@ -184,17 +204,11 @@ def _policy(audit: Audit, paint: Paint) -> Iterator[str]:
         yield from _wrapped(f"  - {note}", _WIDTH, _INDENT)
 
 
-def _summary(audit: Audit, paint: Paint) -> Iterator[str]:
-    """It names the serious findings again, since the end is what stays on the screen."""
-    work = f"{count(audit.scenarios, 'scenario')}, with {audit.requests:,} simulated requests"
-    leads = [group[0] for group in by_cause(audit.cases)]
-    if not leads:
-        yield paint(f"No findings in {work}.", "green")
-        return
-    for finding in (case.finding for case in leads if case.finding.impact != "low"):
-        at = finding.at
-        yield f"{finding.impact:<8}{finding.rule}" + (f" at {place(at)}" if at else "")
-    impacts = [case.finding.impact for case in leads]
-    tally = join_names([f"{impacts.count(each)} {each}" for each in IMPACTS if each in impacts])
-    style = "red" if any(case.fails for case in audit.cases) else "yellow"
-    yield paint(f"{count(len(leads), 'finding')} ({tally}) in {work}.", style)
+def _summary(audit: Audit, groups: Sequence[Group], paint: Paint) -> Iterator[str]:
+    """Names the serious findings again, since the end is what stays on the screen."""
+    for finding in (group.worst for group in groups):
+        if finding["impact"] != "low":
+            yield f"{finding['impact']:<8}{_rule_at_place(finding)}"
+    counts = counts_of(groups)
+    style = "red" if counts["errors"] else "yellow" if counts["warnings"] else "green"
+    yield paint(audit_result(counts, audit.scenarios, audit.requests), style)

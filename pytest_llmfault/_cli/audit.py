@@ -31,9 +31,10 @@ from pytest_llmfault._provider.outside import Confinement
 from pytest_llmfault._reports import plain
 from pytest_llmfault._reports.baseline import Searched
 from pytest_llmfault._reports.files import FORMS, write_report
-from pytest_llmfault._reports.findings import WIDTH, Case
+from pytest_llmfault._reports.findings import Case
 from pytest_llmfault._reports.history_data import Data
 from pytest_llmfault._reports.known import KnownFindings
+from pytest_llmfault._reports.terminal import WIDTH
 from pytest_llmfault._safety.files import check_writable
 from pytest_llmfault._simulation.project import Project, using
 from pytest_llmfault._specs import check_rule_ids
@@ -106,7 +107,9 @@ def _refusal(*lines: str, shows_shape: bool) -> UsageError:
     here = os.getcwd() + os.sep
     shown = (plain(line.replace(f" at {here}", " at ")) for line in lines)
     wrapped = [fill(line, WIDTH, subsequent_indent="  ", break_long_words=False) for line in shown]
-    return UsageError("\n".join(wrapped + [_SHAPE] * shows_shape))
+    if shows_shape:
+        wrapped.append(_SHAPE)
+    return UsageError("\n".join(wrapped))
 
 
 def _check_ignored(rules: list[str]) -> None:
@@ -184,7 +187,7 @@ def _audit(
 
     def present(found: Audit) -> _Outcome:
         found = replace(found, notes=[*needs, *found.notes])
-        with redirect_stdout(terminal):  # It decides whether the lines have colours.
+        with redirect_stdout(terminal):  # The terminal decides whether the lines have colours.
             lines = list(audit_lines(found, paint))
         document = to_document(found) if needs_document else None
         return _Outcome(lines, _fails(found.cases, arguments.fail_on), document, found.known)
@@ -204,7 +207,7 @@ def _audit(
 
 
 def _fails(cases: Iterable[Case], least: Impact | None) -> bool:
-    """With no impact given, every error fails. With one, so does a warning that reaches it."""
+    """Without `least`, every error fails. With it, any finding of that impact or worse fails."""
     return any(is_at_least(case.finding.impact, least) if least else case.fails for case in cases)
 
 

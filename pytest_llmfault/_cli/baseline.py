@@ -34,6 +34,6 @@ class AuditBaseline:
             )
         except BadBaseline as error:
             raise UsageError(str(error)) from None
-        if searched.sightings:
+        if searched.found:
             notes.append("The tables and the policy still show what the known findings do.")
         return notes

@@ -1,4 +1,7 @@
-"""`--llmfault-baseline`. Each test's last report carries what it met to the one who writes."""
+"""`--llmfault-baseline`.
+
+Each test's last report carries its accepted findings to the process that writes the file.
+"""
 
 import json
 import os
@@ -9,7 +12,7 @@ import pytest
 
 from pytest_llmfault._analysis.wording import count
 from pytest_llmfault._plugin.state import NOTES, name_of
-from pytest_llmfault._reports.baseline import BadBaseline, Baseline, BaselineKey, Searched, Sighting
+from pytest_llmfault._reports.baseline import BadBaseline, Baseline, BaselineEntry, Searched
 from pytest_llmfault._reports.known import KnownFindings
 
 _FLAG = "--llmfault-update-baseline"
@@ -30,7 +33,7 @@ class BaselineKeeper:
         except BadBaseline as error:
             raise pytest.UsageError(str(error)) from None
         self.known = KnownFindings(self.baseline, config.rootpath, updates=self._updates)
-        self.searched = Searched()  # A sweep adds its own.
+        self.searched = Searched()  # A sweep adds its findings here too.
         self._has_passed = True
         self._left_out: set[str] = set()
         self._notes: list[str] = []
@@ -49,7 +52,7 @@ class BaselineKeeper:
         self._has_passed &= report.passed and not hasattr(report, "wasxfail")
         own = self.known.searched
         if report.when == "teardown" and own.tests:
-            met = [[seen.bug, sorted(seen.faults), seen.test] for seen in set(own.sightings)]
+            met = [entry.to_data() for entry in set(own.found)]
             setattr(report, _MET, json.dumps([self._has_passed, sorted(own.tests), met]))
         return report
 
@@ -62,9 +65,7 @@ class BaselineKeeper:
         elif met and self._updates:
             self._left_out.add(report.nodeid)
             return
-        for (*fields, callers), faults, test in met:
-            bug = BaselineKey._make([*fields, tuple(callers)])
-            self.searched.sightings.append(Sighting(bug, frozenset(faults), test))
+        self.searched.found += map(BaselineEntry.from_data, met)
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         status, config = pytest.ExitCode, self._config

@@ -45,65 +45,70 @@ class BaselineKey(NamedTuple):
     callers: tuple[str, ...] | None
 
 
-class Sighting(NamedTuple):
-    bug: BaselineKey
-    faults: frozenset[str]  # With none, the faults play no part in telling whether it is new.
-    test: str
+class BaselineEntry(NamedTuple):
+    """A finding as a baseline lists it, or as a run would have it listed."""
 
-
-class Known(NamedTuple):
-    faults: frozenset[str]
+    key: BaselineKey
+    faults: frozenset[str]  # If a run's finding has none, it is known whatever faults are listed.
     test: str  # This test shows the bug, and only a run of it can tell that the bug is gone.
+
+    def to_data(self) -> list[Any]:
+        """The entry as JSON's values, for an xdist worker to send."""
+        return [self.key, sorted(self.faults), self.test]
+
+    @classmethod
+    def from_data(cls, data: list[Any]) -> "BaselineEntry":
+        (*texts, callers), faults, test = data
+        return cls(BaselineKey._make([*texts, tuple(callers)]), frozenset(faults), test)
 
 
 @dataclass
 class Searched:
-    """What a run saw, and where it would have seen more if there had been any."""
+    """What a run found, and where it looked."""
 
-    sightings: list[Sighting] = field(default_factory=list)
+    found: list[BaselineEntry] = field(default_factory=list)
     tests: set[tuple[str, str]] = field(default_factory=set)  # each a finder and a test
     swept_kinds: Collection[str] = ()
 
 
 @dataclass(frozen=True)
 class Baseline:
-    """Its paths start from the run's root, as those of a sighting do."""
+    """Its paths start from the run's root, as do the paths of what the run finds."""
 
-    entries: Mapping[BaselineKey, Known] = field(default_factory=dict)
-    # Each entry that reading a version 1 file added, with the entry that the file holds.
+    entries: Mapping[BaselineKey, BaselineEntry] = field(default_factory=dict)
+    # Each key that reading a version 1 file added, with the key that the file holds.
     derived: Mapping[BaselineKey, BaselineKey] = field(default_factory=dict)
 
-    def accepts(self, seen: Sighting) -> bool:
-        listed = (self.entries[bug].faults for bug in self._covering(seen.bug))
-        return any(not seen.faults or seen.faults & faults for faults in listed)
+    def accepts(self, found: BaselineEntry) -> bool:
+        listed = (self.entries[key].faults for key in self._covering(found.key))
+        return any(not found.faults or found.faults & faults for faults in listed)
 
-    def _covering(self, bug: BaselineKey) -> Iterator[BaselineKey]:
-        return (each for each in (bug, bug._replace(callers=None)) if each in self.entries)
+    def _covering(self, key: BaselineKey) -> Iterator[BaselineKey]:
+        return (listed for listed in (key, key._replace(callers=None)) if listed in self.entries)
 
-    def _as_written(self, bugs: Iterable[BaselineKey]) -> set[BaselineKey]:
-        return {self.derived.get(bug, bug) for bug in bugs}
+    def _as_written(self, keys: Iterable[BaselineKey]) -> set[BaselineKey]:
+        return {self.derived.get(key, key) for key in keys}
 
     def updated(self, searched: Searched, root: Path) -> "Baseline":
         """Adds what the run found, and drops what it looked for and did not find."""
-        found: dict[BaselineKey, list[Sighting]] = {}
-        for seen in searched.sightings:
+        found_by_key: dict[BaselineKey, list[BaselineEntry]] = {}
+        for entry in searched.found:
             # An entry for any callers stays as it was written.
-            found.setdefault(next(self._covering(seen.bug), seen.bug), []).append(seen)
+            found_by_key.setdefault(next(self._covering(entry.key), entry.key), []).append(entry)
         entries = {}
-        for bug in {*self.entries, *found}:
-            sightings, old = found.get(bug, []), self.entries.get(bug)
-            tests = {seen.test for seen in sightings}
-            faults = _fewest_faults(sightings)
+        for key in {*self.entries, *found_by_key}:
+            found, old = found_by_key.get(key, []), self.entries.get(key)
+            tests = {entry.test for entry in found}
+            faults = _fewest_faults(found)
             if old is None:
-                entries[bug] = Known(faults, min(tests))
+                entries[key] = BaselineEntry(key, faults, min(tests))
                 continue
-            faults |= old.faults - _ruled_out(bug, old, searched, is_seen=bool(tests))
+            faults |= old.faults - _ruled_out(old, searched, is_seen=bool(tests))
             if tests:
-                entries[bug] = Known(faults, old.test if old.test in tests else min(tests))
-            elif _is_still_in_source(bug, root.resolve()) and (
-                faults or _may_recur(bug, old, searched)
-            ):
-                entries[bug] = Known(faults, old.test)
+                test = old.test if old.test in tests else min(tests)
+                entries[key] = BaselineEntry(key, faults, test)
+            elif _is_still_in_source(key, root.resolve()) and (faults or _may_recur(old, searched)):
+                entries[key] = old._replace(faults=faults)
         return Baseline(entries)
 
     def settle(
@@ -117,7 +122,7 @@ class Baseline:
             added = len(after.entries.keys() - self.entries.keys())
             total = count(len(after.entries), "known finding")
             return [plain(f"Wrote {total} to {name}: {added} added, {gone} dropped.")]
-        met = {next(self._covering(seen.bug)) for seen in searched.sightings if self.accepts(seen)}
+        met = {next(self._covering(entry.key)) for entry in filter(self.accepts, searched.found)}
         notes = [f"{name} accepted {count(len(met), 'known finding')}."] if met else []
         if gone:
             stale = f"{name} lists {count(gone, 'finding')} that this run no longer shows."
@@ -143,14 +148,14 @@ class Baseline:
 
     def write(self, path: Path, root: Path | None = None) -> None:
         folders = Folders(path, root or path.parent)
-        entries = dict(_moved(*e, folders.root, folders.written) for e in self.entries.items())
+        entries = [_moved(entry, folders.root, folders.written) for entry in self.entries.values()]
+        entries.sort(key=lambda entry: (*entry.key[:-1], entry.key.callers or ()))
         findings = []
-        for bug in sorted(entries, key=lambda bug: (*bug[:-1], bug.callers or ())):
-            known = entries[bug]
-            findings.append({**bug._asdict(), "faults": sorted(known.faults), "test": known.test})
-            if not bug.error:
+        for key, faults, test in entries:
+            findings.append({**key._asdict(), "faults": sorted(faults), "test": test})
+            if not key.error:
                 del findings[-1]["error"]
-            if bug.callers is None:
+            if key.callers is None:
                 del findings[-1]["callers"]
         text = json.dumps({_MARK: VERSION, "findings": findings}, indent=2, ensure_ascii=False)
         try:
@@ -159,35 +164,33 @@ class Baseline:
             raise BadBaseline(f"The baseline {path} was not written: {error.strerror}.") from None
 
 
-def _fewest_faults(sightings: Iterable[Sighting]) -> frozenset[str]:
-    """Enough faults to accept each sighting. Of several in one finding, some may be innocent."""
+def _fewest_faults(found: Iterable[BaselineEntry]) -> frozenset[str]:
+    """Enough faults to accept all that was found. Of a finding's faults, some may be innocent."""
     faults: set[str] = set()
-    for kinds in sorted((sorted(seen.faults) for seen in sightings), key=lambda k: (len(k), k)):
+    for kinds in sorted((sorted(entry.faults) for entry in found), key=lambda k: (len(k), k)):
         if faults.isdisjoint(kinds):
             faults.update(kinds)
     return frozenset(faults)
 
 
-def _ruled_out(
-    bug: BaselineKey, old: Known, searched: Searched, *, is_seen: bool
-) -> frozenset[str]:
-    """The faults of an entry that this run would have seen again, if they still caused it."""
-    if (bug.found_by, old.test) not in searched.tests:
+def _ruled_out(old: BaselineEntry, searched: Searched, *, is_seen: bool) -> frozenset[str]:
+    """The faults with which this run would have seen the bug again, if they still caused it."""
+    if (old.key.found_by, old.test) not in searched.tests:
         return frozenset()
-    if bug.found_by == "sweep":
+    if old.key.found_by == "sweep":
         return frozenset(searched.swept_kinds)
     # Other tests, which did not run, may have brought some of the faults.
     return frozenset() if is_seen else old.faults
 
 
-def _may_recur(bug: BaselineKey, old: Known, searched: Searched) -> bool:
+def _may_recur(old: BaselineEntry, searched: Searched) -> bool:
     """An entry of `verify` has no faults if only a drawn scenario showed it, which is chance."""
-    was_drawn = bug.found_by == "verify" and not old.faults
-    return was_drawn or (bug.found_by, old.test) not in searched.tests
+    was_drawn = old.key.found_by == "verify" and not old.faults
+    return was_drawn or (old.key.found_by, old.test) not in searched.tests
 
 
-def _is_still_in_source(bug: BaselineKey, root: Path) -> bool:
-    return not bug.code or _may_hold(root / bug.file, bug.code)
+def _is_still_in_source(key: BaselineKey, root: Path) -> bool:
+    return not key.code or _may_hold(root / key.file, key.code)
 
 
 def _may_hold(file: Path, code: str) -> bool:
@@ -198,20 +201,19 @@ def _may_hold(file: Path, code: str) -> bool:
     return any(code in code_of(line) for line in lines)
 
 
-def _start_of(bug: BaselineKey, folders: Folders) -> Path:
+def _start_of(key: BaselineKey, folders: Folders) -> Path:
     """The folder that the paths of a stored entry start from."""
-    found = list(folders.holding(bug.file))
+    found = list(folders.holding(key.file))
     if len(found) > 1:
-        found.sort(key=lambda pair: not _may_hold(pair[1], bug.code))
+        found.sort(key=lambda pair: not _may_hold(pair[1], key.code))
     return found[0][0] if found else folders.written
 
 
-def _moved(bug: BaselineKey, known: Known, start: Path, to: Path) -> tuple[BaselineKey, Known]:
-    callers = bug.callers and tuple(moved(each, start, to) for each in bug.callers)
-    return (
-        bug._replace(file=moved(bug.file, start, to), callers=callers),
-        known._replace(test=moved(known.test, start, to)),
-    )
+def _moved(entry: BaselineEntry, start: Path, to: Path) -> BaselineEntry:
+    key = entry.key
+    callers = key.callers and tuple(moved(caller, start, to) for caller in key.callers)
+    key = key._replace(file=moved(key.file, start, to), callers=callers)
+    return BaselineEntry(key, entry.faults, moved(entry.test, start, to))
 
 
 def _document(data: bytes) -> Any:
@@ -233,7 +235,7 @@ def _document(data: bytes) -> Any:
         raise ValueError(f"it is not JSON, or is cut off ({error}).") from None
 
 
-def _entries(document: Any, folders: Folders) -> dict[BaselineKey, Known]:
+def _entries(document: Any, folders: Folders) -> dict[BaselineKey, BaselineEntry]:
     if not isinstance(document, dict) or _MARK not in document:
         raise ValueError(f"it has no {_MARK!r} key, so it is some other file.")
     if document[_MARK] not in range(1, VERSION + 1):
@@ -242,36 +244,37 @@ def _entries(document: Any, folders: Folders) -> dict[BaselineKey, Known]:
         )
     if not isinstance(document.get("findings"), list):
         raise ValueError("'findings' must be a list.")
-    entries: dict[BaselineKey, Known] = {}
-    for number, entry in enumerate(document["findings"], 1):
+    entries: dict[BaselineKey, BaselineEntry] = {}
+    for number, stored in enumerate(document["findings"], 1):
         try:
-            bug, known = _entry(entry)
+            entry = _entry(stored)
         except ValueError as error:
             raise ValueError(f"finding {number}: {error}") from None
-        bug, known = _moved(bug, known, _start_of(bug, folders), folders.root)
-        twin = entries.get(bug, known)  # A merge may have left the same bug in the file twice.
-        entries[bug] = Known(twin.faults | known.faults, twin.test)
+        entry = _moved(entry, _start_of(entry.key, folders), folders.root)
+        first = entries.get(entry.key, entry)  # A merge may have left one bug in the file twice.
+        entries[entry.key] = first._replace(faults=first.faults | entry.faults)
     return entries
 
 
-def _from_version_1(entries: Mapping[BaselineKey, Known]) -> Baseline:
+def _from_version_1(entries: Mapping[BaselineKey, BaselineEntry]) -> Baseline:
     """An entry under a rule that has since been split may mean either part, so it becomes two.
 
     An update drops the part that the entry's test does not show.
     """
     derived = {
-        bug._replace(rule=_SPLIT_SINCE_VERSION_1[bug.rule]): bug
-        for bug in entries
-        if bug.rule in _SPLIT_SINCE_VERSION_1
+        key._replace(rule=_SPLIT_SINCE_VERSION_1[key.rule]): key
+        for key in entries
+        if key.rule in _SPLIT_SINCE_VERSION_1
     }
-    return Baseline({**{new: entries[old] for new, old in derived.items()}, **entries}, derived)
+    added = {new: entries[old]._replace(key=new) for new, old in derived.items()}
+    return Baseline({**added, **entries}, derived)
 
 
-def _entry(entry: Any) -> tuple[BaselineKey, Known]:
+def _entry(entry: Any) -> BaselineEntry:
     if not isinstance(entry, dict):
         raise ValueError("it must be an object.")
     for name in entry:
-        check_choice("key", name, (*BaselineKey._fields, *Known._fields))
+        check_choice("key", name, (*BaselineKey._fields, "faults", "test"))
     given = {"error": "", "found_by": "sweep", **entry}
     for name in (*_TEXTS, "test"):
         if not isinstance(given.get(name), str):
@@ -288,7 +291,7 @@ def _entry(entry: Any) -> tuple[BaselineKey, Known]:
     texts = {name: plain(given[name].strip()) for name in (*_TEXTS, "test")}
     test = texts.pop("test")
     callers = None if callers is None else tuple(c.replace("\\", "/").strip() for c in callers)
-    return BaselineKey(**texts, callers=callers), Known(frozenset(given["faults"]), test)
+    return BaselineEntry(BaselineKey(**texts, callers=callers), frozenset(given["faults"]), test)
 
 
 def _is_list_of_text(value: object) -> bool:

@@ -6,11 +6,11 @@ It is a stored format, which docs/reports.md describes: add fields, and never ch
 import json
 from bisect import insort
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable
 
-from pytest_llmfault._reports.entries import ShownRun, entry_data
-from pytest_llmfault._reports.fault_table import Tally, fault_table
+from pytest_llmfault._reports.blocks import Code, Section, Table
+from pytest_llmfault._reports.fault_table import fault_table
+from pytest_llmfault._reports.grouping import counts_of, groups_in
 from pytest_llmfault._reports.history_data import VERSION, Data
 from pytest_llmfault._safety.text import Mask
 
@@ -20,58 +20,13 @@ _HISTORY_BYTES = 20_000_000
 _LONGEST_BLOCK = 20_000
 
 
-@dataclass(frozen=True)
-class Table:
-    columns: Sequence[str]
-    rows: Sequence[Sequence[str]]
-    marked: Sequence[int] = ()  # the indexes of the rows with a finding of high or medium impact
-
-
-@dataclass(frozen=True)
-class Code:
-    text: str
-
-
-@dataclass(frozen=True)
-class Section:
-    """A part of the report that its maker adds. A string is a paragraph."""
-
-    title: str
-    blocks: Sequence[str | Table | Code]
-
-
-def build_report(
-    title: str,
-    runs: Iterable[ShownRun],
-    sections: Iterable[Section] = (),
-) -> Data:
-    """Builds the document for scenarios run outside pytest. Each fails if it shows an error."""
-    report, mask = Report(), Mask()
-    for shown in runs:
-        tally = Tally()
-        tally.count(shown.record)
-        levels, failure = {finding.level for finding in shown.findings}, None
-        if probe := shown.probe:
-            levels |= {finding.level for finding in probe.findings}
-            broken = dict.fromkeys(f"{each.rule} ({each.level})" for each in probe.findings)
-            failure = f"This scenario breaks {', '.join(broken)}." if broken else None
-            if probe.is_endless:
-                levels.add("error")
-                failure = failure or "The application retried for as long as the fault lasted."
-            if "error" in levels:
-                tally.mark_broken(probe.target, probe.kind)
-        outcome = "failed" if "error" in levels else "warned" if levels else "passed"
-        report.add(entry_data(shown.title, outcome, [shown], tally, mask, failure=failure))
-    return report.document(title, source="audit", sections=sections)
-
-
 class Report:
     """Gathers entries, in bounded memory. Which histories it keeps does not depend on order."""
 
     def __init__(self, history_bytes: int = _HISTORY_BYTES) -> None:
         self._entries: list[Data] = []
         self._room = history_bytes
-        # Each holds an entry's rank, its index, and its histories as JSON, which saves memory.
+        # Each item holds an entry's rank, its index, and its histories as JSON, which saves memory.
         self._histories: list[tuple[_Rank, int, str]] = []
         self._cutoff: _Rank | None = None
 
@@ -119,7 +74,7 @@ class Report:
         levels = Counter(finding["level"] for finding in findings if not finding["caught"])
         scenarios = [scenario for test in tests for scenario in test["scenarios"]]
         mask = Mask()
-        return {
+        document: Data = {
             "format": "llmfault-report",
             "version": VERSION,
             "title": mask.text(title),
@@ -138,6 +93,9 @@ class Report:
             "sections": [_section(section, mask) for section in sections],
             "tests": tests,
         }
+        # `errors` and `warnings` count a bug once in each test. Every form shows `distinct`.
+        document["summary"]["distinct"] = counts_of(groups_in(document))
+        return document
 
 
 def _test(entry: Data, histories: str | None) -> Data:

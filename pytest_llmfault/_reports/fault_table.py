@@ -1,9 +1,11 @@
 """Which faults each target has been tested with."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby
 
 from pytest_llmfault import faults
+from pytest_llmfault._analysis.wording import count
 from pytest_llmfault._model.catalogue import plain_faults
 from pytest_llmfault._model.events import Attempt, Record
 from pytest_llmfault._model.faults import Fault
@@ -16,7 +18,7 @@ _GROUPS = ("transient", "degraded", "permanent", "tool", "other")
 _TOOL_FAULTS = (faults.tool_error(), faults.tool_hang(), faults.tool_result(None))
 
 
-class Tally:
+class FaultTally:
     """Counts the requests and faults of any number of runs, and keeps none of them."""
 
     def __init__(self) -> None:
@@ -37,7 +39,7 @@ class Tally:
 
     def blame(self, errors: Iterable[Finding]) -> None:
         for error in errors:
-            met = {(_target(each), _kind(each.fault)) for each in error.attempts if each.fault}
+            met = {(_target(a), _kind(a.fault)) for a in error.attempts if a.fault}
             # If the evidence holds several faults, any of them may be innocent, so none is blamed.
             if len(met) == 1:
                 self.mark_broken(*met.pop())
@@ -101,6 +103,30 @@ def fault_table(tallies: Iterable[Data]) -> Data:
         )
     kinds = sorted(groups, key=lambda kind: _GROUPS.index(groups[kind]))
     return {"kinds": [{"kind": kind, "group": groups[kind]} for kind in kinds], "targets": targets}
+
+
+def kinds_covered(row: Data) -> int:
+    """How many kinds of fault a target of the table has met, or would react to alike."""
+    return len(row["tested"]) + len(row.get("alike", ()))
+
+
+def coverage_of(row: Data) -> str:
+    covered = kinds_covered(row)
+    kinds = f"{covered} of {covered + len(row['never'])} fault kinds"
+    if alike := row.get("alike"):
+        kinds += f" ({len(alike)} of them skipped as alike)"
+    return f"{kinds}, {count(row['requests'], 'request')}"
+
+
+def never_tested(row: Data, kinds: Sequence[Data]) -> Iterator[str]:
+    """The kinds that never fired on a target. A group that is missing whole is named as one."""
+    for group, members in groupby(kinds, key=lambda kind: kind["group"]):
+        names = [kind["kind"] for kind in members]
+        missed = [name for name in names if name in row["never"]]
+        if missed == names:
+            yield f"any {group} fault"
+        else:
+            yield from missed
 
 
 def _is_tool(target: str) -> bool:

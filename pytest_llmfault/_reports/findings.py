@@ -1,28 +1,27 @@
-"""Findings as text. Every failure, summary and command shows them through this module."""
+"""The messages of failed tests and of warnings, each with its findings explained in full."""
 
-import os
-import re
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from textwrap import indent, wrap
+from textwrap import indent
 
 from pytest_llmfault._analysis.wording import count
 from pytest_llmfault._model.code import Site
 from pytest_llmfault._model.events import Record
-from pytest_llmfault._model.findings import Finding, worst_first
+from pytest_llmfault._model.findings import Finding
+from pytest_llmfault._reports.facts import facts_of
+from pytest_llmfault._reports.grouping import by_bug
 from pytest_llmfault._reports.printing import PrintedTest
+from pytest_llmfault._reports.stored import finding_data, short_file
+from pytest_llmfault._reports.terminal import WIDTH, fact_lines, heading
 from pytest_llmfault._reports.timeline import timeline
 from pytest_llmfault._safety.text import plain
 
-WIDTH = 96
 _MAX_CASES = 3
-_INSTALLED = re.compile(r".*(?:site|dist)-packages[/\\]")
 
 
 @dataclass(frozen=True)
 class Case:
-    """One broken rule, in the smallest scenario that breaks it."""
+    """A finding with its example: the smallest scenario that shows the bug."""
 
     finding: Finding
     record: Record
@@ -31,81 +30,28 @@ class Case:
     notes: tuple[str, ...] = ()
 
 
-def heading(level: str, rule: str, message: str) -> str:
-    return plain(f"{level.upper()} {rule}: {message}")
-
-
-def field(label: str, text: str, width: int = WIDTH) -> list[str]:
-    """The lines of one labelled field. Empty text has none."""
-    head = f"    {label + ':' if label else '':<10}"
-    return wrap(
-        plain(text),
-        width,
-        initial_indent=head,
-        subsequent_indent=" " * len(head),
-        break_long_words=False,
-        break_on_hyphens=False,
-    )
-
-
-def impact_text(impact: str, owner: str) -> str:
-    whose = {"application": "the application", "sdk": "the SDK's defaults"}
-    return f"{impact}, and the cause is in {whose.get(owner, f'the library {owner}')}"
-
-
-def short_file(file: str, root: str | None = None) -> str:
-    """A library's file from its package on, and the application's from the project's root."""
-    return _INSTALLED.sub("", file).removeprefix((root or os.getcwd()) + os.sep)
-
-
 def place(site: Site) -> str:
     return plain(f"{short_file(site.file)}:{site.line} in {site.function}")
 
 
-def way_to(path: Sequence[Site]) -> Iterator[str]:
-    """For a line in a library: the application's line that leads to it, and the way between."""
-    own = [index for index, site in enumerate(path) if not _INSTALLED.match(site.file)]
-    if own and own[-1] < len(path) - 1:
-        yield f"    From:     {place(path[own[-1]])}"
-    between = path[own[-1] + 1 if own else 0 : -1]
-    names = dict.fromkeys(site.function for site in between if not site.function.startswith("<"))
-    yield from field("Through", " > ".join(names))
-
-
-def describe(alike: Sequence[Finding], notes: Iterable[str] = ()) -> Iterator[str]:
-    """The heading and the fields of findings that broke the same rule."""
-    first = alike[0]
-    yield heading(first.level, first.rule, first.message)
-    # Cases that read alike add nothing. Those without attempts to look up are each spelled out.
-    cases = list({(case.expected, case.observed): case for case in alike}.values())
-    shown = cases[: 1 if first.attempts else _MAX_CASES]
-    for case in shown:
-        yield from field("Expected", case.expected)
-        yield from field("Observed", case.observed)
-    if len(alike) > len(shown):
-        yield from field("Also", f"{count(len(alike) - len(shown), 'more case')} like this")
-    yield from field("Impact", impact_text(first.impact, first.owner))
-    if first.at:
-        # Editors and terminals can follow a path only if it is on one line.
-        yield f"    At:       {place(first.at)}"
-        yield from way_to(first.path)
-    yield from field("Fix", first.fix)
-    for note in notes:
-        yield from field("Note", note)
+def _describe(same_bug: Sequence[Finding], notes: Iterable[str]) -> Iterator[str]:
+    worst, others = same_bug[0], []
+    if not worst.attempts:
+        # The timeline cannot show these cases, so those that read differently are spelled out.
+        distinct = {(case.expected, case.observed): case for case in same_bug}
+        others = [finding_data(case) for case in list(distinct.values())[1:_MAX_CASES]]
+    yield heading(worst.level, worst.rule, worst.message)
+    yield from fact_lines(facts_of(finding_data(worst, cases=len(same_bug)), notes, others))
 
 
 def explain(
     findings: Sequence[Finding], record: Record, reproduction: object = "", *notes: str
 ) -> str:
-    """Each broken rule once, then the timeline, then the code that reproduces the failure."""
-    groups: dict[tuple[str, str], list[Finding]] = defaultdict(list)
-    for finding in findings:
-        groups[finding.rule, finding.level].append(finding)
-    for group in groups.values():
-        group.sort(key=worst_first)
-    sections = ["\n".join(describe(group, notes)) for group in groups.values()]
+    """Each bug once, then the timeline, then the code that reproduces the failure."""
+    bugs = by_bug(findings)
+    sections = ["\n".join(_describe(same_bug, notes)) for same_bug in bugs]
     if record.all_attempts or record.calls:
-        shown = [finding for group in groups.values() for finding in group[:_MAX_CASES]]
+        shown = [finding for same_bug in bugs for finding in same_bug[:_MAX_CASES]]
         attempts = {attempt.number for finding in shown for attempt in finding.attempts}
         calls = {f.call for f in shown if f.call and f.about_call}
         clock = "simulated" if record.simulated else "real"

@@ -1,4 +1,4 @@
-"""Tells which findings of `check`, `verify` and the audit a baseline accepts."""
+"""Tells which findings a baseline accepts, for `check`, `verify`, the audit and the sweep."""
 
 import linecache
 import os
@@ -9,12 +9,17 @@ from pytest_llmfault._analysis.attempts import fault_met
 from pytest_llmfault._model.code import Site
 from pytest_llmfault._model.events import Record
 from pytest_llmfault._model.findings import Finding
-from pytest_llmfault._reports.baseline import Baseline, BaselineKey, Searched, Sighting, code_of
+from pytest_llmfault._reports.baseline import (
+    Baseline,
+    BaselineEntry,
+    BaselineKey,
+    Searched,
+    code_of,
+)
 from pytest_llmfault._reports.findings import Case
+from pytest_llmfault._reports.stored import is_installed
 from pytest_llmfault._safety.text import plain
 from pytest_llmfault._specs.defaults.conduct import UNEXPECTED_ERROR
-
-_LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
 
 
 def portable(site: Site, root: Path) -> Site:
@@ -26,20 +31,59 @@ def portable(site: Site, root: Path) -> Site:
     return site._replace(file=file.as_posix())
 
 
-def callers_of(breach: Finding, root: Path, is_test: Callable[[Site], bool]) -> tuple[str, ...]:
-    """The application's functions that lead to the breach's line. Many may share one wrapper."""
-    blamed = [site for site in breach.path if _LIBRARY_FOLDERS.isdisjoint(Path(site.file).parts)]
+def baseline_key(
+    finding: Finding,
+    record: Record,
+    *,
+    finder: str,
+    root: Path,
+    is_test: Callable[[Site], bool],
+    default_site: Site,
+) -> BaselineKey:
+    """The key under which a baseline stores a finding. Users' files hold these, so none may change.
+
+    A finding with no line of the application is stored at `default_site`, since its rule alone
+    would accept every such finding of the project.
+    """
+    if finding.site is None:
+        place, code = default_site, ""
+    else:
+        linecache.checkcache(finding.site.file)
+        place = portable(finding.site, root)
+        code = code_of(linecache.getline(finding.site.file, finding.site.line))
+    error, callers = _error_name(finding, record), _callers(finding, root, is_test)
+    if finding.site is None and finder != "sweep":
+        # Here `default_site` names one test, which is narrow enough. A sweep's names a whole file.
+        error, callers = "", ()
+    file, function = plain(place.file), plain(place.function)
+    return BaselineKey(file, function, code, finding.rule, plain(error), finder, callers)
+
+
+def _error_name(finding: Finding, record: Record) -> str:
+    """The exception that reached the caller, which may wrap the one that is the bug.
+
+    A sweep's finding belongs to no call, and is stored under the bug's own exception.
+    """
+    if finding.rule != UNEXPECTED_ERROR.id:
+        return ""
+    raised = next((call.raised for call in record.calls if call.number == finding.call), None)
+    return raised.name if raised else finding.error
+
+
+def _callers(finding: Finding, root: Path, is_test: Callable[[Site], bool]) -> tuple[str, ...]:
+    """The application's functions that lead to the finding's line. Many may share one wrapper."""
+    blamed = [site for site in finding.path if not is_installed(site)]
     sending = (
         [frame.site for frame in attempt.path if frame.role == "application"]
-        for attempt in reversed(breach.attempts)
+        for attempt in reversed(finding.attempts)
     )
-    path = next((each for each in (blamed, *sending) if each[-1:] == [breach.site]), blamed)
+    path = next((sites for sites in (blamed, *sending) if sites[-1:] == [finding.site]), blamed)
     start = next((index for index, site in enumerate(path) if is_test(site)), 0)
     # Comprehensions have frames of their own in some Pythons only.
     named = (site for site in path[start:] if not is_test(site) and site.function[:1] != "<")
     functions = dict.fromkeys(_function(site, root) for site in named)
-    if breach.site:
-        functions.pop(_function(breach.site, root), None)
+    if finding.site:
+        functions.pop(_function(finding.site, root), None)
     return tuple(functions)
 
 
@@ -62,37 +106,31 @@ class KnownFindings:
     def note_search(self, finder: str) -> None:
         self.searched.tests.add((finder, self._test))
 
+    def covers(self, found: BaselineEntry) -> bool:
+        return self._updates or self._baseline.accepts(found)
+
     def accepts(
-        self, finder: str, record: Record, breach: Finding, *, any_fault: bool = False
+        self, finder: str, record: Record, finding: Finding, *, any_fault: bool = False
     ) -> bool:
-        met = () if any_fault else filter(None, map(fault_met, breach.attempts))
-        faults = frozenset(fault.kind for fault in met)
-        seen = Sighting(self._bug(finder, record, breach), faults, self._test)
-        if is_known := self._updates or self._baseline.accepts(seen):
-            self.searched.sightings.append(seen)
+        file, _, name = self._test.partition("::")
+        key = baseline_key(
+            finding,
+            record,
+            finder=finder,
+            root=self._root,
+            is_test=self._is_test,
+            default_site=Site(file, 0, name),
+        )
+        met = () if any_fault else filter(None, map(fault_met, finding.attempts))
+        found = BaselineEntry(key, frozenset(fault.kind for fault in met), self._test)
+        if is_known := self.covers(found):
+            self.searched.found.append(found)
         return is_known
 
     def accepts_case(self, finder: str, case: Case) -> bool:
         """For a finding that compares several runs, and so is in no run's verdict."""
         return case.fails and self.accepts(finder, case.record, case.finding)
 
-    def _bug(self, finder: str, record: Record, breach: Finding) -> BaselineKey:
-        if (site := breach.site) is None:
-            # The rule alone would accept every such finding of the project.
-            file, _, name = self._test.partition("::")
-            return BaselineKey(file, name, "", breach.rule, "", finder, ())
-        linecache.checkcache(site.file)
-        errors = (call.raised for call in record.calls if call.number == breach.call)
-        error = next(errors, None) if breach.rule == UNEXPECTED_ERROR.id else None
-        return BaselineKey(
-            plain(portable(site, self._root).file),
-            plain(site.function),
-            code_of(linecache.getline(site.file, site.line)),
-            breach.rule,
-            "" if error is None else plain(error.name),
-            finder,
-            callers_of(breach, self._root, self._is_test),
-        )
-
     def _is_test(self, site: Site) -> bool:
+        """Other functions in the test's file count as callers, and stored keys list them."""
         return site.function == self._function

@@ -1,17 +1,30 @@
-"""A report document as GitHub's Markdown, short enough for a comment on a pull request."""
+"""Writes a report's blocks as GitHub's Markdown, short enough for a comment on a pull request."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 from pytest_llmfault._analysis.wording import count
-from pytest_llmfault._reports import outline
+from pytest_llmfault._reports.blocks import (
+    Block,
+    Code,
+    FaultsTested,
+    FindingBlock,
+    Headline,
+    ListedTest,
+    Listing,
+    Section,
+    Table,
+)
+from pytest_llmfault._reports.fault_table import coverage_of, never_tested
 from pytest_llmfault._reports.history_data import Data
+from pytest_llmfault._reports.outline import blocks_of
+from pytest_llmfault._reports.terminal import table_lines
 
 # GitHub refuses a comment of over 65,536 characters.
 MOST_BYTES = 60_000
-_MOST_LISTED = 5
-_MOST_FAILURES = 20
-_LONGEST_FAILURE = 300
+_MOST_FLAGGED = 5
+_MOST_ITEMS = 20
 # No word of this form is markup, mentions a person, or becomes a link.
 _PLAIN_WORD = re.compile(
     r"""(?!.*(?:www\.|gh-\d))\(?['"]?[^\W_]+(?:[-'/.,_][^\W_]+)*[%'"]?\)?[,.;:?]?""", re.IGNORECASE
@@ -21,7 +34,7 @@ _PLAIN_WORD = re.compile(
 def to_markdown(document: Data) -> str:
     """The worst comes first, so what does not fit matters least."""
     parts, room, left_out = [], MOST_BYTES - 200, 0
-    for part in _parts(document):
+    for part in _parts(blocks_of(document)):
         if (size := len(part.encode()) + len("\n\n")) <= room:
             parts.append(part)
             room -= size
@@ -32,98 +45,89 @@ def to_markdown(document: Data) -> str:
     return "\n\n".join(parts) + "\n"
 
 
-def _parts(document: Data) -> Iterator[str]:
-    yield f"## llmfault: {_prose(document['title'])}"
-    has_tests = document["summary"]["tests"]
-    yield f"**{outline.headline(document) if has_tests else outline.NOTHING}**"
-    yield from map(_prose, document.get("notes", ()))
-    groups = outline.groups(document)
-    if groups:
-        yield _overview(groups)
-    yield from (_finding(group, document) for group in groups if group.impact != "low")
-    if failures := [document["tests"][index] for index in outline.other_failures(document)]:
-        yield _listing("Other tests that failed", [*map(_failure, failures)], _MOST_FAILURES)
-    if low := [group for group in groups if group.impact == "low"]:
-        yield "### Findings with a low impact"
-        yield from (_details(group.rule, _finding(group, document)) for group in low)
-    if flagged := [test for test in document["tests"] if test["flags"]]:
-        flags = [f"{_code(test['id'])}: {_prose('; '.join(test['flags']))}" for test in flagged]
-        yield _listing("Load runs with high rates or slow calls", flags, _MOST_LISTED)
-    for section in document["sections"]:
-        yield "\n\n".join([f"### {_prose(section['title'])}", *map(_block, section["blocks"])])
-    if rows := document["faults"]["targets"]:
-        yield _listing("Faults tested", [_coverage(row, document) for row in rows], _MOST_FAILURES)
+def _parts(blocks: Sequence[Block]) -> Iterator[str]:
+    """Each part can be left out without breaking the markup of another."""
+    findings = [block for block in blocks if isinstance(block, FindingBlock)]
+    first_low = next((finding for finding in findings if finding.impact == "low"), None)
+    for block in blocks:
+        if findings and block is findings[0]:
+            yield _overview(findings)
+        if block is first_low:
+            yield "### Findings with a low impact"
+        yield _block(block)
 
 
-def _overview(groups: Iterable[outline.Group]) -> str:
+def _block(block: Block) -> str:
+    match block:
+        case Headline():
+            return f"## llmfault: {_prose(block.title)}\n\n**{block.text}**"
+        case str():
+            return _prose(block)
+        case FindingBlock(impact="low"):
+            return _details(block.rule, _finding(block))
+        case FindingBlock():
+            return _finding(block)
+        case Listing(reason="failed"):
+            return _list(block.title, [*map(_failure, block.tests)], _MOST_ITEMS)
+        case Listing():
+            return _list(block.title, [*map(_flags, block.tests)], _MOST_FLAGGED)
+        case Section():
+            return "\n\n".join([f"### {_prose(block.title)}", *map(_block, block.blocks)])
+        case Table():
+            summary = "The table, in which ! marks a finding" if block.marked else "The table"
+            return _details(summary, _fence("\n".join(table_lines(block))))
+        case Code():
+            return _fence(block.text)
+        case FaultsTested():
+            rows = [_coverage(row, block.kinds) for row in block.targets]
+            return _list("Faults tested", rows, _MOST_ITEMS)
+
+
+def _overview(findings: Iterable[FindingBlock]) -> str:
     """The table holds only our own words, since no escape is safe in every renderer's cells."""
+    numbers = Counter((finding.impact or "", finding.level, finding.rule) for finding in findings)
     rows = [
-        f"| {group.impact or ''} | {group.level} | `{group.rule}` | {len(group.by_place)} |"
-        for group in groups
+        f"| {impact} | {level} | `{rule}` | {number} |"
+        for (impact, level, rule), number in numbers.items()
     ]
-    return "\n".join(["| Impact | Level | Rule | Places |", "|---|---|---|---|", *rows])
+    return "\n".join(["| Impact | Level | Rule | Findings |", "|---|---|---|---|", *rows])
 
 
-def _finding(group: outline.Group, document: Data) -> str:
-    first = group.cases[0]
-    scenario = outline.scenario_of(first, document)
-    items = [
-        f"**{label}:** {_code(text) if label in ('At', 'From') else _prose(text)}"
-        for label, text in outline.facts_of(first).items()
-    ]
-    items += (f"**Note:** {_prose(note)}" for note in scenario["notes"])
-    for index, (place, cases) in enumerate(list(group.by_place.items())[:_MOST_LISTED]):
-        where = _code(place) if place else "no line of the application"
-        if document["source"] == "pytest":
-            tests = _tests(outline.name_of(document["tests"][case["test"]]) for case in cases)
-            items.append(f"**Also at:** {where}, in {tests}" if index else f"**In:** {tests}")
-        elif index:
-            items.append(f"**Also at:** {where}")
-    if (more := len(group.by_place) - _MOST_LISTED) > 0:
-        items.append(f"**Also at:** {count(more, 'more place')}")
-    test = document["tests"][first["test"]]
-    parts = [f"### {group.level.capitalize()}: `{group.rule}`", _prose(first["message"])]
-    parts.append("\n".join(f"- {item}" for item in items))
-    if code := scenario["reproduction"] or (not test.get("sweep_of") and test.get("command")):
-        parts.append(_details("Reproduce", _fence(code)))
+def _finding(finding: FindingBlock) -> str:
+    items: list[str] = []
+    for fact in finding.facts:
+        text = _code(fact.text) if fact.is_code else _prose(fact.text)
+        if fact.label:
+            items.append(f"- **{fact.label}:** {text}")
+        else:
+            items[-1] += f", {text}"
+    title = f"### {finding.level.capitalize()}: `{finding.rule}`"
+    parts = [title, _prose(finding.message), "\n".join(items)]
+    if reproduction := finding.examples[0].reproduction:
+        parts.append(_details("Reproduce", _fence(reproduction)))
     return "\n\n".join(parts)
 
 
-def _tests(names: Iterable[str]) -> str:
-    distinct = list(dict.fromkeys(names))
-    more = len(distinct) - _MOST_LISTED
-    return ", ".join(map(_code, distinct[:_MOST_LISTED])) + f" and {more} more" * (more > 0)
+def _failure(test: ListedTest) -> str:
+    return ": ".join(_code(text) for text in (test.name, test.failure) if text)
 
 
-def _failure(test: Data) -> str:
-    first_line = (test["failure"] or "").partition("\n")[0][:_LONGEST_FAILURE]
-    return ": ".join(map(_code, filter(None, [outline.name_of(test), first_line])))
+def _flags(test: ListedTest) -> str:
+    return f"{_code(test.name)}: {_prose('; '.join(test.flags))}"
 
 
-def _coverage(row: Data, document: Data) -> str:
-    text = f"{_code(row['target'])}: {outline.coverage_of(row)}."
-    if never := ", ".join(outline.never_tested(row, document)):
+def _coverage(row: Data, kinds: Sequence[Data]) -> str:
+    text = f"{_code(row['target'])}: {coverage_of(row)}."
+    if never := ", ".join(never_tested(row, kinds)):
         text += f" Never tested: {_prose(never)}."
     return text
 
 
-def _listing(title: str, items: Sequence[str], most: int) -> str:
-    more = [f"and {len(items) - most} more"] * (len(items) > most)
-    return f"### {title}\n\n" + "\n".join(f"- {item}" for item in [*items[:most], *more])
-
-
-def _block(block: Data) -> str:
-    if block["type"] == "code":
-        return _fence(block["text"])
-    if block["type"] != "table":
-        return _prose(block["text"])
-    marked = block.get("marked", ())
-    rows = [["", *block["columns"]]]
-    rows += (["!" * (index in marked), *row] for index, row in enumerate(block["rows"]))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    legend = ", in which ! marks a finding" * bool(marked)
-    return _details(f"The table{legend}", _fence("\n".join(lines)))
+def _list(title: str, items: Sequence[str], most: int) -> str:
+    shown = list(items[:most])
+    if len(items) > most:
+        shown.append(f"and {len(items) - most} more")
+    return f"### {title}\n\n" + "\n".join(f"- {item}" for item in shown)
 
 
 def _details(summary: str, body: str) -> str:
@@ -131,7 +135,7 @@ def _details(summary: str, body: str) -> str:
 
 
 def _prose(text: str) -> str:
-    """Any word that could be more than text goes into a code span, where nothing is."""
+    """Any word that could be read as markup goes into a code span, where it cannot be."""
     words = text.split()
     runs: list[tuple[bool, list[str]]] = []
     for index, word in enumerate(words):
@@ -149,7 +153,8 @@ def _phrase(text: str) -> str:
 
 
 def _code(text: str) -> str:
-    ticks, pad = _ticks(text, 1), " " * ("`" in text)
+    ticks = _ticks(text, 1)
+    pad = " " if "`" in text else ""
     return f"{ticks}{pad}{' '.join(text.splitlines())}{pad}{ticks}"
 
 

@@ -1,119 +1,168 @@
-"""What a report document says, in the order in which every form of it says so."""
+"""Turns a report document into the one list of blocks from which every form of it is written."""
 
-from collections import defaultdict
-from collections.abc import Iterator
-from itertools import groupby
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
 
 from pytest_llmfault._analysis.wording import count
 from pytest_llmfault._model.findings import IMPACTS
-from pytest_llmfault._reports.findings import impact_text
+from pytest_llmfault._reports.blocks import (
+    Block,
+    Code,
+    Example,
+    Fact,
+    FaultsTested,
+    Figure,
+    FindingBlock,
+    Headline,
+    ListedTest,
+    Listing,
+    Section,
+    Table,
+)
+from pytest_llmfault._reports.facts import also_broken, facts_of, place_of
+from pytest_llmfault._reports.fault_table import kinds_covered
+from pytest_llmfault._reports.grouping import Group, counts_of, groups_in
 from pytest_llmfault._reports.history_data import Data
 
 NOTHING = "No test sent a request through llmfault."
+_MOST_NAMED = 5
+_LONGEST_FAILURE = 300
 
 
-class Group(NamedTuple):
-    """The findings of one rule that do the same harm."""
-
-    impact: str | None  # A report of release 0.1.0 has none.
-    level: str
-    rule: str
-    by_place: dict[str, list[Data]]
-
-    @property
-    def cases(self) -> list[Data]:
-        """The first at each place comes early, since it may be another bug."""
-        lists = self.by_place.values()
-        return [each[0] for each in lists] + [case for each in lists for case in each[1:]]
-
-
-def groups(document: Data) -> list[Group]:
-    """The findings, worst first: by impact, errors before warnings, and then the most frequent."""
-    found: dict[tuple[str | None, str, str], dict[str, list[Data]]] = {}
-    for finding in document["findings"]:
-        if not finding["caught"]:
-            key = finding.get("impact"), finding["level"], finding["rule"]
-            found.setdefault(key, defaultdict(list))[place_of(finding)].append(finding)
-
-    def rank(group: Group) -> tuple[int, bool, int]:
-        cases = group.cases
-        # An audit has ranked its findings already, and shows each in one scenario.
-        order = cases[0]["test"] if document["source"] == "audit" else -len(cases)
-        return IMPACTS.index(group.impact or "medium"), group.level != "error", order
-
-    return sorted((Group(*key, places) for key, places in found.items()), key=rank)
+def blocks_of(document: Data) -> list[Block]:
+    """What matters most comes first, so a writer that is short of room can cut from the end."""
+    groups = groups_in(document)
+    positions = {id(finding): index for index, finding in enumerate(document["findings"])}
+    findings = [_finding_block(group, document, positions) for group in groups]
+    blocks: list[Block] = [_headline(document, counts_of(groups)), *document.get("notes", ())]
+    blocks += (finding for finding in findings if finding.impact != "low")
+    if failed := _other_failures(document):
+        blocks.append(Listing("failed", "Other tests that failed", failed))
+    blocks += (finding for finding in findings if finding.impact == "low")
+    tests = enumerate(document["tests"])
+    if flagged := [_listed(position, test) for position, test in tests if test["flags"]]:
+        blocks.append(Listing("flagged", "Load runs with high rates or slow calls", flagged))
+    for section in document["sections"]:
+        blocks.append(Section(section["title"], [*map(_stored_block, section["blocks"])]))
+    if document["faults"]["targets"]:
+        blocks.append(FaultsTested(document["faults"]["kinds"], document["faults"]["targets"]))
+    return blocks
 
 
-def other_failures(document: Data) -> list[int]:
-    """The indexes of the tests that failed without an error. An audit's only repeat a finding."""
-    explained = {each["test"] for each in document["findings"] if each["level"] == "error"}
-    return [
-        index
-        for index, test in enumerate(document["tests"])
-        if test["outcome"] == "failed" and index not in explained and document["source"] == "pytest"
-    ]
+def audit_result(counts: Mapping[str, int], scenarios: int, requests: int) -> str:
+    """The sentence that sums up an audit. `counts` is from `counts_of`."""
+    work = f"{count(scenarios, 'scenario')}, with {requests:,} simulated requests"
+    if not counts["total"]:
+        return f"No findings in {work}."
+    *others, last = (f"{counts[impact]} {impact}" for impact in IMPACTS if counts[impact])
+    impacts = f"{', '.join(others)} and {last}" if others else last
+    return f"{count(counts['total'], 'finding')} ({impacts}) in {work}."
 
 
 def noun_of(document: Data) -> str:
     return "test" if document["source"] == "pytest" else "scenario"
 
 
-def headline(document: Data) -> str:
-    summary = document["summary"]
-    tests = count(summary["tests"], noun_of(document))
-    found = f"{count(summary['errors'], 'error')}, {count(summary['warnings'], 'warning')}"
-    return f"{tests} ({summary['failed']} failed), {count(summary['runs'], 'run')}: {found}"
+def _headline(document: Data, counts: Mapping[str, int]) -> Headline:
+    summary, noun = document["summary"], noun_of(document)
+    runs = count(summary["runs"], "run")
+    if "scenarios" in summary:  # An audit plays more scenarios than its report lists.
+        text = audit_result(counts, summary["scenarios"], summary["requests"])
+        listed = f"scenarios, of which {summary['tests']:,} are listed"
+        extent = Figure(f"{summary['scenarios']:,}", listed, "tests")
+    else:
+        found = f"{count(counts['errors'], 'error')}, {count(counts['warnings'], 'warning')}"
+        tests = f"{count(summary['tests'], noun)} ({summary['failed']} failed)"
+        text = f"{tests}, {runs}: {found}" if summary["tests"] else NOTHING
+        failed = f"{summary['failed']:,} of {summary['tests']:,}"
+        extent = Figure(failed, f"{noun}s failed, in {runs}", "tests")
+    figures = [
+        _findings_figure("error", counts["errors"]),
+        _findings_figure("warning", counts["warnings"]),
+        _faults_figure(document["faults"]["targets"]),
+        extent,
+    ]
+    return Headline(document["title"], text, figures)
 
 
-def name_of(test: Data) -> str:
-    """The id that pytest takes. That of a sweep's own report selects no test."""
+def _findings_figure(level: str, number: int) -> Figure:
+    label = level if number == 1 else f"{level}s"
+    return Figure(f"{number:,}", label, "findings", level if number else "")
+
+
+def _faults_figure(targets: Sequence[Data]) -> Figure:
+    tested = sum(map(kinds_covered, targets))
+    never = sum(len(row["never"]) for row in targets)
+    label = f"faults tested, on {count(len(targets), 'target')}"
+    return Figure(f"{tested:,} of {tested + never:,}", label, "faults")
+
+
+def _finding_block(group: Group, document: Data, positions: Mapping[int, int]) -> FindingBlock:
+    worst = group.worst
+    examples = [_example(each, group, document, positions[id(each)]) for each in group.findings]
+    facts = [*examples[0].facts, *also_broken(group)]
+    if document["source"] == "pytest":
+        facts += _test_names(examples)
+    return FindingBlock(
+        worst["level"], worst.get("impact"), worst["rule"], worst["message"], facts, examples
+    )
+
+
+def _example(finding: Data, group: Group, document: Data, position: int) -> Example:
+    test = document["tests"][finding["test"]]
+    scenario = test["scenarios"][finding["scenario"]]
+    details, reproduction = [], scenario["reproduction"]
+    if finding["rule"] != group.worst["rule"]:
+        details.append(f"also breaks {finding['rule']}")
+    if test.get("sweep_of"):
+        details.append(scenario["title"])
+    else:  # The command of a sweep is incomplete, since it lacks the fault.
+        reproduction = reproduction or test.get("command")
+    if document["source"] == "audit":
+        name = place_of(finding) or "No line of the application"
+    else:
+        name = _name_of(test)
+        details.append(place_of(finding))
+    facts = facts_of(finding, scenario["notes"])
+    return Example(name, details, facts, reproduction or "", position)
+
+
+def _test_names(examples: Sequence[Example]) -> Iterator[Fact]:
+    first, *others = dict.fromkeys(example.name for example in examples)
+    named, unnamed = others[: _MOST_NAMED - 1], others[_MOST_NAMED - 1 :]
+    yield Fact("In", first, is_code=True)
+    yield from (Fact("", name, is_code=True) for name in named)
+    if unnamed:
+        yield Fact("", f"and {len(unnamed)} more")
+
+
+def _other_failures(document: Data) -> list[ListedTest]:
+    """The tests that failed without an error. An audit's failed scenarios only repeat a finding."""
+    if document["source"] != "pytest":
+        return []
+    explained = {each["test"] for each in document["findings"] if each["level"] == "error"}
+    return [
+        _listed(position, test)
+        for position, test in enumerate(document["tests"])
+        if test["outcome"] == "failed" and position not in explained
+    ]
+
+
+def _listed(position: int, test: Data) -> ListedTest:
+    failure = test["failure"] or ""
+    reproductions = (scenario["reproduction"] for scenario in test["scenarios"])
+    snippets = [text for text in (failure, *reproductions, test.get("command")) if text]
+    first_line = failure.partition("\n")[0][:_LONGEST_FAILURE]
+    return ListedTest(position, _name_of(test), first_line, test["flags"], snippets)
+
+
+def _name_of(test: Data) -> str:
+    """The id that selects the test. A sweep's own id selects none, so the swept test's is given."""
     return str(test.get("sweep_of") or test["id"])
 
 
-def scenario_of(finding: Data, document: Data) -> Data:
-    return dict(document["tests"][finding["test"]]["scenarios"][finding["scenario"]])
-
-
-def place_of(finding: Data) -> str:
-    return _place(finding.get("at") or finding["site"])
-
-
-def _place(site: Data | None) -> str:
-    return f"{site['file']}:{site['line']} in {site['function']}" if site else ""
-
-
-def facts_of(finding: Data) -> dict[str, str]:
-    """The labelled fields of one finding, without those that are empty."""
-    more = f" (and {count(finding['cases'] - 1, 'more case')})" * (finding["cases"] > 1)
-    is_own = finding.get("owner", "application") == "application"
-    facts = {
-        "Expected": finding["expected"],
-        "Observed": finding["observed"] + more,
-        "Impact": impact_text(finding["impact"], finding["owner"]) if "impact" in finding else "",
-        "At": place_of(finding),
-        "From": "" if is_own else _place(finding["site"]),
-        "Fix": finding["fix"],
-    }
-    if facts["From"] == facts["At"]:
-        del facts["From"]
-    return {label: text for label, text in facts.items() if text}
-
-
-def covered(row: Data) -> int:
-    return len(row["tested"]) + len(row.get("alike", ()))
-
-
-def coverage_of(row: Data) -> str:
-    kinds = f"{covered(row)} of {covered(row) + len(row['never'])} fault kinds"
-    if alike := row.get("alike"):
-        kinds += f" ({len(alike)} of them skipped as alike)"
-    return f"{kinds}, {count(row['requests'], 'request')}"
-
-
-def never_tested(row: Data, document: Data) -> Iterator[str]:
-    """The kinds that never fired on a target. A whole group of them is named as one."""
-    for group, members in groupby(document["faults"]["kinds"], key=lambda kind: kind["group"]):
-        names = [kind["kind"] for kind in members]
-        missed = [name for name in names if name in row["never"]]
-        yield from [f"any {group} fault"] if missed == names else missed
+def _stored_block(block: Data) -> str | Table | Code:
+    if block["type"] == "table":
+        return Table(block["columns"], block["rows"], block.get("marked", ()))
+    if block["type"] == "code":
+        return Code(block["text"])
+    return str(block["text"])

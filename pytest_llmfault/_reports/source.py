@@ -42,11 +42,11 @@ class Source:
         self.names: dict[str, object] = {}
 
     def write(self, value: object, name: str) -> str:
-        """Returns an expression for `value`, or failing that a stand-in called `name`."""
+        """Returns an expression for `value`, or failing that a placeholder called `name`."""
         try:
             return self._expression(value)
         except _Unwritable:
-            self._stand_in(name, value)
+            self._placeholder(name, value)
             return name
 
     def use(self, name: str) -> str:
@@ -166,7 +166,7 @@ class Source:
         value = enclosed.get(name, getattr(user, "__globals__", home).get(name, _MISSING))
         if value is _MISSING:
             if not hasattr(builtins, name):
-                self._stand_in(name, value)
+                self._placeholder(name, value)
         elif isinstance(value, ModuleType):
             self.names[name] = value
             self.imports.add(_import_of(value, name))
@@ -182,7 +182,7 @@ class Source:
         has_a_home = getattr(value, "__qualname__", None) == name
         return is_there and not has_a_home and _can_import(user.__module__)
 
-    def _stand_in(self, name: str, value: object) -> None:
+    def _placeholder(self, name: str, value: object) -> None:
         if name not in self.names:
             self.names[name] = value
             what = "" if value is _MISSING else f" ({type(value).__name__})"

@@ -1,55 +1,26 @@
 """What a sweep found, as plain data that can cross from an xdist worker to the controller."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from pytest_llmfault._model.code import Site
-from pytest_llmfault._model.findings import Impact
+from pytest_llmfault._reports.baseline import BaselineEntry
+from pytest_llmfault._reports.history_data import Data
 
-Rating = Literal["survived", "failed cleanly", "not judged", "finding"]
-
-
-@dataclass(frozen=True, kw_only=True)
-class Problem:
-    """A finding of one run."""
-
-    rule: str
-    place: Site
-    error: str = ""  # An unexpected error gives its exception's type here.
-    code: str = ""  # This is the source text of the line.
-    is_warning: bool = False
-    impact: Impact = "medium"
-    owner: str = "application"
-    at: Site | None = None  # This is the line to mend, which may lie in a library.
-    callers: tuple[str, ...] = ()  # A baseline tells the users of one wrapper apart by these.
-    text: str = ""  # Only a test's first run with this bug keeps the whole explanation.
-
-    @property
-    def bug(self) -> tuple[Site, str, str]:
-        """Findings with the same value here are the same bug."""
-        return self.place, self.rule, self.error
-
-    @property
-    def case(self) -> tuple[object, ...]:
-        """Findings with the same value here need only one explanation."""
-        return self.bug, self.impact, self.callers
-
-    @property
-    def name(self) -> str:
-        return f"{self.rule} ({self.error})" if self.error else self.rule
+Rating = Literal["survived", "failed cleanly", "not judged", "known", "finding"]
 
 
 @dataclass(frozen=True, kw_only=True)
-class CellResult:
+class SweptRun:
     """One rerun of a test, with one fault."""
 
     site: Site  # The faulted request was sent from this line.
-    request: int  # Requests are numbered from 1.
+    target: str  # The faulted request was sent to this model.
     fault: str
-    for_good: bool
+    is_lasting: bool  # The fault hit every request from the faulted one on.
     outcome: Rating
-    problems: tuple[Problem, ...] = ()
     reason: str = ""  # This says why the run was not judged.
     is_inferred: bool = False  # It was not run, and has the result of a run that is alike.
 
@@ -59,49 +30,34 @@ class SweepResult:
     """All the runs of one test."""
 
     test: str
-    runs: tuple[CellResult, ...] = ()
+    runs: Sequence[SweptRun] = ()
+    # One stored finding for each bug that the baseline does not accept. The sweep adds the `test`,
+    # the `place` of the request, the `faults` that show the bug, and the `fault` of its example.
+    findings: Sequence[Data] = ()
+    baseline_entries: Sequence[BaselineEntry] = ()  # Together they would accept all its errors.
     shortfall: str = ""  # This says why some or all of the runs are missing.
-    hosts: tuple[str, ...] = ()  # The reruns really connected to these.
+    hosts: Sequence[str] = ()  # The reruns really connected to these hosts.
     failed_at: str = ""  # A rerun without a fault failed at this line.
-    alike: int = 0  # So many runs were skipped, because others had shown what they would.
+    alike: int = 0  # the number of runs that were skipped, because another has the same outcome
     is_cut_short: bool = False
 
     @property
     def is_included(self) -> bool:
         return bool(self.runs) and not self.is_cut_short
 
-    def to_json(self) -> str:
-        return json.dumps(asdict(self))
+    @property
+    def is_complete(self) -> bool:
+        """Whether every planned run was made and judged."""
+        return not self.shortfall and all(run.outcome != "not judged" for run in self.runs)
 
-    def occurrences(self) -> "list[Occurrence]":
-        return [Occurrence(self.test, run, each) for run in self.runs for each in run.problems]
+    def to_json(self) -> str:
+        runs = [asdict(run) for run in self.runs]
+        entries = [entry.to_data() for entry in self.baseline_entries]
+        return json.dumps(vars(self) | {"runs": runs, "baseline_entries": entries})
 
     @classmethod
     def from_json(cls, text: str) -> "SweepResult":
         data = json.loads(text)
-        for run in data["runs"]:
-            run["site"] = Site(*run["site"])
-            run["problems"] = tuple(
-                Problem(
-                    **{
-                        **each,
-                        "place": Site(*each["place"]),
-                        "callers": tuple(each["callers"]),
-                        "at": each["at"] and Site(*each["at"]),
-                    }
-                )
-                for each in run["problems"]
-            )
-        return cls(
-            **{
-                **data,
-                "hosts": tuple(data["hosts"]),
-                "runs": tuple(CellResult(**run) for run in data["runs"]),
-            }
-        )
-
-
-class Occurrence(NamedTuple):
-    test: str
-    run: CellResult
-    problem: Problem
+        data["runs"] = [SweptRun(**run | {"site": Site(*run["site"])}) for run in data["runs"]]
+        data["baseline_entries"] = [*map(BaselineEntry.from_data, data["baseline_entries"])]
+        return cls(**data)

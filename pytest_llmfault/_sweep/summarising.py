@@ -1,98 +1,137 @@
-"""Turns the trials of one test's sweep into its result."""
+"""Turns the trials of one test's sweep into its result, and picks an example of each bug."""
 
-import linecache
-from collections.abc import Callable, Hashable, Iterator
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import replace
 
 from pytest_llmfault._explorer.trials import Trial
 from pytest_llmfault._model.code import Site
-from pytest_llmfault._model.events import Record
-from pytest_llmfault._model.findings import Finding, worst_first
-from pytest_llmfault._reports.baseline import code_of
-from pytest_llmfault._reports.findings import explain, short_file
-from pytest_llmfault._reports.known import callers_of, portable
+from pytest_llmfault._model.findings import Bug, Finding, worst_first
+from pytest_llmfault._reports.baseline import BaselineEntry
+from pytest_llmfault._reports.findings import Case
+from pytest_llmfault._reports.known import KnownFindings, baseline_key, portable
+from pytest_llmfault._reports.stored import finding_data
+from pytest_llmfault._safety.text import plain
 from pytest_llmfault._sweep.reruns import Rerun
-from pytest_llmfault._sweep.results import CellResult, Problem, SweepResult
-from pytest_llmfault._sweep.stacks import OwnCode
+from pytest_llmfault._sweep.results import SweepResult, SweptRun
 from pytest_llmfault._sweep.strikes import Strike
 from pytest_llmfault._sweep.sweeper import SweptTest
 from pytest_llmfault._sweep.verdicts import rate, struck_attempt
 
-Observer = Callable[[Strike, Record, dict[Problem, Finding]], None]
 
+class Summariser:
+    """Applies the baseline to a sweep, so that all that follows sees only the new findings."""
 
-def result_of(swept: SweptTest, observer: Observer | None) -> SweepResult:
-    return SweepResult(
-        test=swept.test.name,
-        runs=tuple(_runs(swept, observer)),
-        shortfall=swept.shortfall,
-        failed_at=swept.failed_at,
-        hosts=tuple(sorted(swept.hosts)),
-        alike=0 if swept.is_cut_short else len(swept.skipped),
-        is_cut_short=swept.is_cut_short,
-    )
+    def __init__(self, swept: SweptTest, known: KnownFindings | None) -> None:
+        self._swept, self._known = swept, known
+        self._new = {strike: self._new_in(trial) for strike, trial in swept.trials.items()}
+        # For each bug, the runs that show it, each with its worst finding of that bug.
+        self._shown_by: dict[Bug, dict[Strike, Finding]] = defaultdict(dict)
+        for strike, findings in self._new.items():
+            for finding in findings:
+                self._shown_by[finding.bug].setdefault(strike, finding)
+        self.examples: list[tuple[Strike, Case]] = [*map(self._example_of, self._shown_by)]
 
-
-def _runs(swept: SweptTest, observer: Observer | None) -> Iterator[CellResult]:
-    own, explained = swept.test.own, set()
-    for strike, trial in swept.trials.items():
-        rerun = trial.observation
-        assert isinstance(rerun, Rerun)
-        found = _problems(trial.verdict.findings, own)
-        if observer:
-            observer(strike, _record_to_show(swept, trial), found)
-        problems = []
-        for problem, finding in found.items():
-            if not problem.is_warning and problem.case not in explained:
-                explained.add(problem.case)
-                problem = replace(problem, text=_explanation(swept, finding, trial))
-            problems.append(problem)
-        attempt = struck_attempt(rerun) or swept.control.attempts[strike.request - 1]
-        outcome, reason = rate(rerun, trial.verdict)
-        run = CellResult(
-            site=_place(attempt.site, own),
-            request=strike.request,
-            fault=strike.fault.kind,
-            for_good=strike.fault.times is None,
-            outcome=outcome,
-            problems=tuple(problems),
-            reason=reason,
+    def result(self) -> SweepResult:
+        """Its findings are in the order of `examples`."""
+        swept, findings = self._swept, []
+        for strike, case in self.examples:
+            faults = dict.fromkeys(run.fault.kind for run in self._shown_by[case.finding.bug])
+            added = {
+                "test": swept.test.name,
+                "place": self._place(case.finding.site)._asdict(),
+                "faults": list(faults),
+                "fault": strike.fault.kind,
+            }
+            findings.append(finding_data(case.finding, root=swept.test.own.root) | added)
+        return SweepResult(
+            test=swept.test.name,
+            runs=list(self._runs()),
+            findings=findings,
+            baseline_entries=self._baseline_entries(),
+            shortfall=swept.shortfall,
+            failed_at=swept.failed_at,
+            hosts=sorted(swept.hosts),
+            alike=0 if swept.is_cut_short else len(swept.skipped),
+            is_cut_short=swept.is_cut_short,
         )
-        yield run
-        if swept.skipped.get(strike.lasting) == strike:
-            yield replace(run, for_good=True, problems=tuple(found), is_inferred=True)
+
+    def _new_in(self, trial: Trial) -> list[Finding]:
+        """The findings that the baseline does not accept, worst first."""
+        findings = sorted(trial.verdict.findings, key=worst_first)
+        if self._known is None:
+            return findings
+        # A warning is dropped only along with an accepted error of the same rule and line.
+        errors = (self._entry_for(error, trial) for error in trial.verdict.failures)
+        accepted = set(filter(self._known.covers, errors))
+        return [finding for finding in findings if self._entry_for(finding, trial) not in accepted]
+
+    def _baseline_entries(self) -> list[BaselineEntry]:
+        if self._known is None:
+            return []
+        entries = (
+            self._entry_for(error, trial)
+            for trial in self._swept.trials.values()
+            for error in trial.verdict.failures
+        )
+        return list(dict.fromkeys(entries))
+
+    def _entry_for(self, finding: Finding, trial: Trial) -> BaselineEntry:
+        test = self._swept.test
+        key = baseline_key(
+            finding,
+            trial.observation.record,
+            finder="sweep",
+            root=test.own.root,
+            is_test=test.own.holds,
+            default_site=self._place(None),
+        )
+        return BaselineEntry(key, frozenset([_strike_of(trial).fault.kind]), plain(test.name))
+
+    def _example_of(self, bug: Bug) -> tuple[Strike, Case]:
+        """The explorer's smallest example, unless the baseline accepts the bug in that one."""
+        swept = self._swept
+        strike, finding = min(self._shown_by[bug].items(), key=lambda pair: worst_first(pair[1]))
+        trial = swept.trials[strike]
+        if smallest := swept.examples.get(bug):
+            other = next((each for each in self._new_in(smallest) if each.bug == bug), None)
+            if other and worst_first(other) == worst_first(finding):
+                trial, finding = smallest, other
+        assert swept.judge
+        record = swept.judge.record_to_show(_rerun_of(trial), trial.verdict)
+        return _strike_of(trial), Case(finding, record, fails=finding.level == "error")
+
+    def _runs(self) -> Iterator[SweptRun]:
+        swept = self._swept
+        for strike, trial in swept.trials.items():
+            rerun = _rerun_of(trial)
+            attempt = struck_attempt(rerun) or swept.control.attempts[strike.request - 1]
+            outcome, reason = rate(rerun, trial.verdict)
+            if outcome == "finding" and all(each.level != "error" for each in self._new[strike]):
+                outcome = "known"
+            run = SweptRun(
+                site=self._place(attempt.site),
+                target=f"{attempt.provider}/{attempt.model}",
+                fault=strike.fault.kind,
+                is_lasting=strike.fault.times is None,
+                outcome=outcome,
+                reason=reason,
+            )
+            yield run
+            if swept.skipped.get(strike.lasting) == strike:
+                yield replace(run, is_lasting=True, is_inferred=True)
+
+    def _place(self, site: Site | None) -> Site:
+        own = self._swept.test.own
+        return portable(site or Site(str(own.module), 0, "a library's thread or task"), own.root)
 
 
-def _explanation(swept: SweptTest, finding: Finding, trial: Trial) -> str:
-    example = swept.examples.get(finding.bug, trial)
-    text = explain([example.finding_of(finding.bug)], _record_to_show(swept, example))
-    return f"With {Strike.of(example.observation.scenario)}:\n{text}"
+def _strike_of(trial: Trial) -> Strike:
+    strike = Strike.of(trial.observation.scenario)
+    assert strike  # A scenario of any other form is never judged to have a finding.
+    return strike
 
 
-def _record_to_show(swept: SweptTest, trial: Trial) -> Record:
-    assert swept.judge
+def _rerun_of(trial: Trial) -> Rerun:
     assert isinstance(trial.observation, Rerun)
-    return swept.judge.record_to_show(trial.observation, trial.verdict)
-
-
-def _place(site: Site | None, own: OwnCode) -> Site:
-    return portable(site or Site(str(own.module), 0, "a library's thread or task"), own.root)
-
-
-def _problems(found: list[Finding], own: OwnCode) -> dict[Problem, Finding]:
-    problems: dict[Hashable, tuple[Problem, Finding]] = {}
-    for breach in sorted(found, key=worst_first):
-        site, at = breach.site, breach.at
-        problem = Problem(
-            rule=breach.rule,
-            place=_place(site, own),
-            error=breach.error,
-            code=code_of(linecache.getline(site.file, site.line) if site else ""),
-            is_warning=breach.level != "error",
-            impact=breach.impact,
-            owner=breach.owner,
-            callers=callers_of(breach, own.root, own.holds),
-            at=at and at._replace(file=short_file(at.file, str(own.root))),
-        )
-        problems.setdefault((problem.bug, problem.callers), (problem, breach))
-    return dict(problems.values())
+    return trial.observation

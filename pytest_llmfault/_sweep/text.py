@@ -8,12 +8,17 @@ from textwrap import fill
 from pytest_llmfault._analysis.wording import count
 from pytest_llmfault._model.code import Site
 from pytest_llmfault._model.findings import IMPACTS, Impact, is_at_least
-from pytest_llmfault._reports import plain
-from pytest_llmfault._reports.findings import WIDTH, impact_text, outside_warning
-from pytest_llmfault._specs import all_rules
-from pytest_llmfault._sweep.results import CellResult, Occurrence, Problem, SweepResult
+from pytest_llmfault._reports.blocks import Fact
+from pytest_llmfault._reports.facts import also_broken, cause_and_fix
+from pytest_llmfault._reports.findings import Case, explain, outside_warning
+from pytest_llmfault._reports.grouping import grouped
+from pytest_llmfault._reports.history_data import Data
+from pytest_llmfault._reports.terminal import WIDTH, fact_lines
+from pytest_llmfault._safety.text import plain
+from pytest_llmfault._sweep.results import SweepResult, SweptRun
+from pytest_llmfault._sweep.strikes import Strike
 
-# These run from best to worst. A cell shows the worst of its runs.
+# The outcomes run from best to worst. Where several runs share a symbol, it shows the worst.
 _SYMBOLS = {
     "survived": ".",
     "failed cleanly": "x",
@@ -33,36 +38,26 @@ _MAX_NAMED = 5
 
 
 @dataclass(frozen=True)
-class Summary:
+class SweepText:
     kinds: Sequence[str]
-    accepts: Callable[[Problem, str], bool]
     command: Callable[[str, str], str]  # It gives the command for one test and one kind of fault.
     fail_on: Impact = "low"
     is_verbose: bool = False
 
-    def outcome(self, run: CellResult) -> str:
-        is_new = any(self._is_new(problem, run) for problem in run.problems)
-        return "known" if run.outcome == "finding" and not is_new else run.outcome
-
-    def tally(self, results: Iterable[SweepResult]) -> dict[str, int]:
-        runs = (run for result in results for run in result.runs if not run.is_inferred)
-        counts = Counter(map(self.outcome, runs))
-        return {outcome: counts[outcome] for outcome in _SYMBOLS if counts[outcome]}
-
-    def failure(self, result: SweepResult) -> str:
+    def failure(self, result: SweepResult, examples: Sequence[tuple[Strike, Case]]) -> str:
         """Explains why the sweep of this test fails, or returns "" if it does not."""
-        bugs = self._bugs([result], self._fails)
-        if not bugs:
-            return ""
-        texts = {p.case: p.text for _, _, p in result.occurrences() if p.text}
-        firsts = (first.problem for first, *_ in bugs)
-        sections = ["; ".join(f"{each.name} at {_where(each.place)}" for each in firsts)]
-        for occurrences in bugs:
-            worst = occurrences[0].problem
-            text = texts[worst.case]
-            details = "\n".join(self._details(occurrences, ""))
-            sections.append(f"{text}\n\n{details}")
-        return "\n\n".join(sections)
+        failing = [
+            (finding, strike, case)
+            for finding, (strike, case) in zip(result.findings, examples, strict=True)
+            if case.fails and is_at_least(case.finding.impact, self.fail_on)
+        ]
+        failing.sort(key=lambda item: _failure_order(item[0]))
+        names, sections = [], []
+        for finding, strike, case in failing:
+            names.append(f"{_name(finding)} at {_place(finding)}")
+            sections.append(f"With {strike}:\n{explain([case.finding], case.record)}")
+            sections.append("\n".join(_lines(self._how_to_repeat([finding]), margin=0)))
+        return "\n\n".join(["; ".join(names), *sections])
 
     def summary(self, results: Iterable[SweepResult]) -> Iterator[str]:
         results = sorted(results, key=lambda result: result.test)
@@ -77,66 +72,52 @@ class Summary:
                 "a fault, it makes no difference whether that fault lasts.",
                 WIDTH,
             )
-        if swept := sum(bool(result.runs) for result in results):
-            tally = self.tally(results)
-            names = {"finding": "with a finding", "known": "with a known finding"}
-            parts = ", ".join(f"{n} {names.get(outcome, outcome)}" for outcome, n in tally.items())
-            yield f"{count(swept, 'test')} swept in {count(sum(tally.values()), 'run')}: {parts}."
-
-    def _is_new(self, problem: Problem, run: CellResult) -> bool:
-        return not problem.is_warning and not self.accepts(problem, run.fault)
-
-    def _fails(self, problem: Problem, run: CellResult) -> bool:
-        return self._is_new(problem, run) and is_at_least(problem.impact, self.fail_on)
-
-    def _bugs(
-        self, results: Iterable[SweepResult], is_wanted: Callable[[Problem, CellResult], bool]
-    ) -> list[list[Occurrence]]:
-        """Groups the occurrences by bug. The worst comes first, in each group and among them."""
-        bugs = defaultdict(list)
-        occurrences = (each for result in results for each in result.occurrences())
-        for each in sorted(occurrences, key=lambda each: (_rank(each), each.run.is_inferred)):
-            if is_wanted(each.problem, each.run):
-                bugs[each.problem.bug].append(each)
-        return sorted(bugs.values(), key=lambda group: (_rank(group[0]), group[0].problem.bug))
+        yield from _totals(results)
 
     def _findings(self, results: Sequence[SweepResult]) -> Iterator[str]:
+        findings = [finding for result in results for finding in result.findings]
+        # A report has its findings in this order too, so both group them alike.
+        findings.sort(key=lambda finding: (finding["level"], finding["rule"]))
         folded = []
-        for occurrences in self._bugs(results, lambda p, run: p.is_warning or self._is_new(p, run)):
-            problem, rule = occurrences[0].problem, all_rules()[occurrences[0].problem.rule]
-            tests = count(len({occurrence.test for occurrence in occurrences}), "test")
-            heading = f"{_where(problem.place)}: {problem.name}"
-            heading = f"Warning: {heading}" if problem.is_warning else f"{heading}, in {tests}"
-            if problem.impact == "low" and not self.is_verbose:
+        for group in grouped(findings):
+            worst = group.worst
+            heading = f"{_place(worst)}: {_name(worst)}"
+            if worst["level"] == "error":
+                tests = {finding["test"] for finding in group.findings}
+                heading += f", in {count(len(tests), 'test')}"
+            else:
+                heading = f"Warning: {heading}"
+            if worst["impact"] == "low" and not self.is_verbose:
                 folded.append(heading)
                 continue
+            facts = cause_and_fix(worst)
+            if worst["at"] == worst["site"]:  # The heading has named that line.
+                facts = [fact for fact in facts if fact.label != "At"]
             yield heading
-            yield _wrapped("  ", [rule.message])
-            yield f"  Impact: {plain(impact_text(problem.impact, problem.owner))}"
-            if problem.at and problem.at != problem.place:
-                yield f"  At:     {_where(problem.at)}"
-            yield _wrapped("  Fix:    ", [rule.fix])
-            yield from (*self._details(occurrences, "  "), "")
+            yield _wrapped("  ", [worst["message"]])
+            yield from _lines([*facts, *also_broken(group), *self._how_to_repeat(group.findings)])
+            yield ""
         if folded:
             yield "These findings have a low impact. Add -v to see their faults and commands."
             yield from (*folded, "")
 
-    def _details(self, occurrences: Sequence[Occurrence], margin: str) -> Iterator[str]:
-        shown = {occurrence.run.fault for occurrence in occurrences}
-        yield _wrapped(f"{margin}Faults: ", (kind for kind in self.kinds if kind in shown))
-        test, run, _ = occurrences[0]
-        yield f"{margin}Rerun:  {plain(self.command(test, run.fault))}"
+    def _how_to_repeat(self, findings: Sequence[Data]) -> list[Fact]:
+        faults = {kind for finding in findings for kind in finding["faults"]}
+        return [
+            Fact("Faults", ", ".join(kind for kind in self.kinds if kind in faults)),
+            Fact("Rerun", self.command(findings[0]["test"], findings[0]["fault"]), is_code=True),
+        ]
 
-    def _table(self, runs: Sequence[CellResult]) -> Iterator[str]:
+    def _table(self, runs: Sequence[SweptRun]) -> Iterator[str]:
         """Puts call sites across and faults down. Faults that fare alike share a row."""
         ranks = list(_SYMBOLS)
         worst: dict[tuple[Site, str, bool], str] = {}
         for run in runs:
-            key = run.site, run.fault, run.for_good
-            worst[key] = max(worst.get(key, ranks[0]), self.outcome(run), key=ranks.index)
+            key = run.site, run.fault, run.is_lasting
+            worst[key] = max(worst.get(key, ranks[0]), run.outcome, key=ranks.index)
 
-        def cell(site: Site, kind: str) -> str:
-            outcomes = (worst.get((site, kind, for_good), "") for for_good in (False, True))
+        def symbols(site: Site, kind: str) -> str:
+            outcomes = (worst.get((site, kind, is_lasting), "") for is_lasting in (False, True))
             return "".join(_SYMBOLS.get(outcome, "-") for outcome in outcomes)
 
         sites = sorted({run.site for run in runs})
@@ -147,8 +128,8 @@ class Summary:
             yield "  " + "   ".join(columns)
             rows = defaultdict(list)
             for kind in self.kinds:
-                rows["  ".join(cell(site, kind) for site in columns.values())].append(kind)
-            yield from (_wrapped(f"  {cells}  ", kinds) for cells, kinds in rows.items())
+                rows["  ".join(symbols(site, kind) for site in columns.values())].append(kind)
+            yield from (_wrapped(f"  {row}  ", kinds) for row, kinds in rows.items())
             yield ""
         if sites:
             used = set(worst.values()) | {"survived", "failed cleanly", "finding"}
@@ -185,12 +166,47 @@ class Summary:
             )
 
 
+def run_counts(results: Iterable[SweepResult]) -> dict[str, int]:
+    """How many of the runs that were really made had each outcome."""
+    runs = (run for result in results for run in result.runs if not run.is_inferred)
+    counts = Counter[str](run.outcome for run in runs)
+    return {outcome: counts[outcome] for outcome in _SYMBOLS if counts[outcome]}
+
+
 def included_percent(results: Sequence[SweepResult]) -> float:
     return 100 * sum(result.is_included for result in results) / len(results)
 
 
-def _rank(occurrence: Occurrence) -> tuple[int, bool]:
-    return IMPACTS.index(occurrence.problem.impact), occurrence.problem.is_warning
+def report_notes(results: Sequence[SweepResult]) -> Iterator[str]:
+    """A report without findings means little unless it says how much was swept."""
+    if results:
+        included, tests = sum(result.is_included for result in results), len(results)
+        yield f"The sweep included {included} of {count(tests, 'passing test')} that asked a model."
+    yield from _totals(results)
+
+
+def _totals(results: Sequence[SweepResult]) -> Iterator[str]:
+    if swept := sum(bool(result.runs) for result in results):
+        counts = run_counts(results)
+        names = {"finding": "with a finding", "known": "with a known finding"}
+        parts = ", ".join(f"{n} {names.get(outcome, outcome)}" for outcome, n in counts.items())
+        yield f"{count(swept, 'test')} swept in {count(sum(counts.values()), 'run')}: {parts}."
+
+
+def _failure_order(finding: Data) -> tuple[int, Site, str]:
+    return IMPACTS.index(finding["impact"]), Site(**finding["place"]), _name(finding)
+
+
+def _name(finding: Data) -> str:
+    return f"{finding['rule']} ({finding['error']})" if finding["error"] else str(finding["rule"])
+
+
+def _place(finding: Data) -> str:
+    return _where(Site(**finding["place"]))
+
+
+def _lines(facts: Iterable[Fact], margin: int = 2) -> Iterator[str]:
+    return fact_lines(facts, margin=margin, label_width=len("Faults: "))
 
 
 def _where(site: Site) -> str:

@@ -14,7 +14,8 @@ from pytest_llmfault._model.events import Record
 from pytest_llmfault._model.findings import Finding
 from pytest_llmfault._model.scenarios import AppProfile
 from pytest_llmfault._model.targets import Target
-from pytest_llmfault._reports.findings import Case, cases_text, heading, outside_warning
+from pytest_llmfault._reports.findings import Case, cases_text, outside_warning
+from pytest_llmfault._reports.terminal import heading
 
 __tracebackhide__ = True
 

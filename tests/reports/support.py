@@ -4,6 +4,7 @@ import asyncio
 import json
 import logging
 import time
+from collections import namedtuple
 from contextlib import suppress
 from pathlib import Path
 
@@ -11,12 +12,36 @@ import openai
 import pybreaker
 
 from pytest_llmfault import LLMFault, SpecViolation, faults
-from pytest_llmfault._reports.document import Code, Section, Table, build_report
-from pytest_llmfault._reports.entries import ShownRun
+from pytest_llmfault._reports.blocks import Code, Section, Table
+from pytest_llmfault._reports.document import Report
+from pytest_llmfault._reports.entries import EntryBuilder
+from pytest_llmfault._reports.fault_table import FaultTally
+from pytest_llmfault._safety.text import Mask
 from tests.sdks import achat, chat, claude
 
 SAMPLE = Path(__file__).with_name("report-v1.json")
 HOSTILE = '</script><!--<script><img src=x onerror="window.hit=1">\x1b[31m\u202e\ud800\x00'
+
+
+Exhibit = namedtuple("Exhibit", "title record findings reproduction notes", defaults=("", ()))
+
+
+def entry_of(name, outcome, shown):
+    tally = FaultTally()
+    tally.count(shown.record)
+    entry = EntryBuilder(name, outcome, tally, Mask())
+    entry.show(*shown)
+    return entry.data()
+
+
+def build_report(title, exhibits, sections=()):
+    """A report with one scenario for each exhibit, which fails if it shows an error."""
+    report = Report()
+    for shown in exhibits:
+        levels = {finding.level for finding in shown.findings}
+        outcome = "failed" if "error" in levels else "warned" if levels else "passed"
+        report.add(entry_of(shown.title, outcome, shown))
+    return report.document(title, source="audit", sections=sections)
 
 
 def sample():
@@ -31,7 +56,7 @@ def exhibit(title, play, reproduction=""):
             findings = llmfault.check()
         except SpecViolation as violation:
             findings = violation.findings
-    return ShownRun(title, llmfault._simulation.provider.record(), findings, reproduction)
+    return Exhibit(title, llmfault._simulation.provider.record(), findings, reproduction)
 
 
 def impatient(llmfault, prompt="Hi"):

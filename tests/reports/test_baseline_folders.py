@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from pytest_llmfault._reports.baseline import Baseline, BaselineKey, Searched, Sighting
+from pytest_llmfault._reports.baseline import Baseline, BaselineEntry, BaselineKey, Searched
 from tests.reports.test_known_findings import APP, HEAD, SUMMARIZE
 
 CODE = "return client.responses.create(**request)"
@@ -24,13 +24,13 @@ def top(tmp_path):
 def sighting(prefix="", test="app:make_app"):
     callers = (f"{prefix}app.py::ask",)
     bug = BaselineKey(f"{prefix}app.py", "complete", CODE, "no-timeout", "", "audit", callers)
-    return Sighting(bug, frozenset(["hang"]), test)
+    return BaselineEntry(bug, frozenset(["hang"]), test)
 
 
-def update(file, root, *sightings):
+def update(file, root, *found):
     """What an audit of `app:make_app` in `root` does."""
     before = Baseline.read(file, root) if file.exists() else Baseline()
-    searched = Searched([*sightings], {("audit", "app:make_app")})
+    searched = Searched([*found], {("audit", "app:make_app")})
     before.settle(searched, root, file, file.name, flag="--update-baseline", updates=True)
     return [(each["file"], each["test"]) for each in json.loads(file.read_text())["findings"]]
 

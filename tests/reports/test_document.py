@@ -5,12 +5,9 @@ from dataclasses import replace
 import pytest
 
 from pytest_llmfault import faults
-from pytest_llmfault._reports.document import Report, build_report
-from pytest_llmfault._reports.entries import entry_data
-from pytest_llmfault._reports.fault_table import Tally
-from pytest_llmfault._safety.text import Mask
+from pytest_llmfault._reports.document import Report
 from tests.reports import support
-from tests.reports.support import exhibit
+from tests.reports.support import build_report, entry_of, exhibit
 from tests.sdks import chat
 
 
@@ -79,11 +76,11 @@ def test_only_a_fault_that_is_alone_in_the_evidence_is_blamed():
 def test_a_full_report_keeps_failures_first_whatever_the_order():
     failing = exhibit("", support.impatient)
     passing = failing._replace(findings=[])
-    entries = [entry_data(f"t{n}", "passed", [passing], Tally(), Mask()) for n in range(6)]
+    entries = [entry_of(f"t{n}", "passed", passing) for n in range(6)]
     # Small enough to slip into the room that is left, if it came last.
     small = passing._replace(record=replace(passing.record, attempts=(), calls=()))
-    entries += [entry_data("u", "passed", [small], Tally(), Mask())]
-    entries += [entry_data("z", "failed", [failing], Tally(), Mask())]
+    entries += [entry_of("u", "passed", small)]
+    entries += [entry_of("z", "failed", failing)]
     size = len(json.dumps(entries[0]["scenarios"][0]["history"], separators=(",", ":")))
 
     def gathered(entries):

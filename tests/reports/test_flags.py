@@ -1,6 +1,7 @@
 """The report, through pytest."""
 
 import json
+import re
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -71,8 +72,9 @@ def test_it(llmfault, app):
 """
     result, _ = run(project, code, "--llmfault-report")
     result.stdout.fnmatch_lines(["*= llmfault report =*", "    At:       test_app.py:* in here"])
-    listing = ["    In: *here?", "    Also at:  test_app.py:* in there", "    In: *there?"]
-    result.stdout.fnmatch_lines(listing, consecutive=True)
+    report = result.stdout.str().partition("= llmfault report =")[2]
+    listed = re.findall(r"At: +test_app.py:\d+ in (\w+)(?s:.*?)In: +\S+\[(\w+)\]\n", report)
+    assert listed == [("here", "here"), ("there", "there")]
 
 
 def test_an_expected_error_is_no_finding_and_any_failure_shows(project):

@@ -11,10 +11,10 @@ from pathlib import Path
 
 import pytest
 
-from pytest_llmfault._reports.document import Code, Section, Table, build_report
+from pytest_llmfault._reports.blocks import Code, Section, Table
 from pytest_llmfault._reports.page import to_html
 from tests.reports import support
-from tests.reports.support import HOSTILE, exhibit, sample
+from tests.reports.support import HOSTILE, build_report, exhibit, sample
 from tests.sdks import chat
 
 pytestmark = pytest.mark.slow

@@ -16,9 +16,8 @@ import sqlalchemy
 from sqlalchemy import orm
 
 from pytest_llmfault import LLMFault, SpecViolation, faults
-from pytest_llmfault._reports.document import build_report
-from pytest_llmfault._reports.entries import ShownRun
 from pytest_llmfault._reports.page import to_html
+from tests.reports.support import Exhibit, build_report
 from tests.sdks import chat
 
 RAN = []
@@ -133,7 +132,7 @@ def test_any_value_is_read_without_running_its_code(seed, row, client):
             findings = llmfault.check()
         assert "call 3" in llmfault.history.timeline()
         assert llmfault.history.to_json()
-    run = ShownRun("odd", llmfault._simulation.provider.record(), findings)
+    run = Exhibit("odd", llmfault._simulation.provider.record(), findings)
     document = build_report("odd", [run])
     assert document["summary"]["timelines"] == 1
     assert to_html(document)

@@ -6,9 +6,9 @@ from pytest_llmfault._reports.baseline import (
     MAX_BYTES,
     BadBaseline,
     Baseline,
+    BaselineEntry,
     BaselineKey,
     Searched,
-    Sighting,
 )
 
 USE = ("--llmfault-baseline=known.json",)
@@ -106,7 +106,7 @@ def test_a_file_saved_otherwise_reads_the_same(file, data):
 
 def accepts_under(rule, file):
     bug = BaselineKey("app.py", "shout", ENTRY["code"], rule, "", "sweep", ())
-    return Baseline.read(file).accepts(Sighting(bug, frozenset(["refusal"]), ENTRY["test"]))
+    return Baseline.read(file).accepts(BaselineEntry(bug, frozenset(["refusal"]), ENTRY["test"]))
 
 
 @pytest.mark.parametrize("version", [1, 2])

@@ -10,7 +10,7 @@ from pytest_llmfault._model.errors import NotExercised, SpecViolation
 from pytest_llmfault._model.events import Record
 from pytest_llmfault._model.findings import Finding
 from pytest_llmfault._plugin.state import EVENTS, IN_USE, SIMULATION, command_for, name_of
-from pytest_llmfault._reports.entries import entry_data
+from pytest_llmfault._reports.entries import EntryBuilder
 from pytest_llmfault._reports.findings import Case
 from pytest_llmfault._reports.selection import Selection
 from pytest_llmfault._safety.text import Mask
@@ -52,7 +52,7 @@ class EntryCollector(Listener):
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
-        # Keys are read now, because one that the test set is gone when its harness stops.
+        # API keys are read now, because a key that the test set is gone when its harness stops.
         self.mask.learn()
         if not report.passed and self._outcome != "failed":
             self._outcome = "xfailed" if hasattr(report, "wasxfail") else report.outcome
@@ -69,23 +69,17 @@ class EntryCollector(Listener):
         return report
 
     def _attach(self, item: pytest.Item, report: pytest.TestReport) -> None:
-        shown_runs = self._selection.shown_runs(
-            failed=self._outcome in ("failed", "xfailed"), reproduction=self._reproduction
-        )
         has_failed = self._outcome == "failed" and item.stash.get(IN_USE, False)
-        if shown_runs or has_failed or _LISTED in item.stash:
-            item.stash[_LISTED] = True
-            entry = entry_data(
-                name_of(item),
-                self._outcome,
-                shown_runs,
-                self._selection.tally,
-                self.mask,
-                root=self._root,
-                failure=self._failure,
-                command=command_for(item.config, name_of(item)),
-            )
-            setattr(report, ENTRY, json.dumps(entry))
+        if self._selection.is_empty and not has_failed and _LISTED not in item.stash:
+            return
+        item.stash[_LISTED] = True
+        name = name_of(item)
+        entry = EntryBuilder(name, self._outcome, self._selection.tally, self.mask, root=self._root)
+        self._selection.show_in(
+            entry, failed=self._outcome in ("failed", "xfailed"), reproduction=self._reproduction
+        )
+        data = entry.data(failure=self._failure, command=command_for(item.config, name))
+        setattr(report, ENTRY, json.dumps(data))
 
 
 def _describe(error: BaseException) -> str:

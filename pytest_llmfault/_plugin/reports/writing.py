@@ -61,7 +61,10 @@ class ReportWriter:
             notes = [f"pytest ended with status {int(status)}, so tests may be missing.", *notes]
         document = self._report.document(config.rootpath.name, source="pytest", notes=notes)
         if config.getoption("llmfault_report"):
-            self._lines += [*to_lines(document), *[Line()] * bool(self._paths)]
+            # The sweep and the baseline print their notes in sections of their own.
+            self._lines += to_lines(document | {"notes": []})
+            if self._paths:
+                self._lines.append(Line())
         for form, path in self._paths.items():
             try:
                 write_report(document, form, path)

@@ -1,7 +1,7 @@
 """`--llmfault-sweep`. The reruns come after the last ordinary test, so they cannot affect one.
 
 Each process sweeps the tests that it ran, and sends one more report for each. The process that
-owns the terminal gathers those.
+owns the terminal gathers the reports.
 """
 
 import itertools
@@ -25,14 +25,13 @@ from pytest_llmfault._plugin.reports.gathering import ENTRY
 from pytest_llmfault._plugin.state import NOTES, PROJECT, command_for, name_of
 from pytest_llmfault._plugin.sweep.reruns import Reruns, clean_up
 from pytest_llmfault._plugin.sweep.watch import RequestWatcher, Watched
-from pytest_llmfault._safety.text import plain_lines
-from pytest_llmfault._sweep.known import add_sweep, sighting
+from pytest_llmfault._safety.text import plain, plain_lines
 from pytest_llmfault._sweep.offline import offline
-from pytest_llmfault._sweep.report import SweepEntry, extent
-from pytest_llmfault._sweep.results import Problem, SweepResult
-from pytest_llmfault._sweep.summarising import result_of
-from pytest_llmfault._sweep.sweeper import Sweeper, chosen_faults
-from pytest_llmfault._sweep.text import Summary, included_percent
+from pytest_llmfault._sweep.report import sweep_entry
+from pytest_llmfault._sweep.results import SweepResult
+from pytest_llmfault._sweep.summarising import Summariser
+from pytest_llmfault._sweep.sweeper import Sweeper, SweptTest, chosen_faults
+from pytest_llmfault._sweep.text import SweepText, included_percent, report_notes, run_counts
 from pytest_llmfault._workspace import Workspace
 
 _Location = tuple[str, int | None, str]
@@ -53,18 +52,13 @@ def register(config: pytest.Config) -> None:
 
     keeper: BaselineKeeper | None = config.pluginmanager.get_plugin("llmfault-baseline")
 
-    def accepts(problem: Problem, fault: str) -> bool:
-        updates: bool = config.option.llmfault_update_baseline
-        return keeper is not None and (updates or keeper.baseline.accepts(sighting(problem, fault)))
-
-    text = Summary(
+    text = SweepText(
         [fault.kind for fault in faults],
-        accepts,
         partial(_command, config),
         config.option.llmfault_fail_on or "low",
         is_verbose=config.option.verbose > 0,
     )
-    config.pluginmanager.register(_SweepRunner(config, faults, text))
+    config.pluginmanager.register(_SweepRunner(config, faults, text, keeper))
     if not hasattr(config, "workerinput"):
         config.pluginmanager.register(_SweepReporter(config, text, keeper))
 
@@ -91,9 +85,16 @@ def _command(config: pytest.Config, test: str, kind: str) -> str:
 
 
 class _SweepRunner:
-    def __init__(self, config: pytest.Config, faults: Sequence[Fault], text: Summary) -> None:
+    def __init__(
+        self,
+        config: pytest.Config,
+        faults: Sequence[Fault],
+        text: SweepText,
+        keeper: BaselineKeeper | None,
+    ) -> None:
         self._config = config
         self._text = text
+        self._known = keeper.known if keeper else None
         skips_alike = config.option.llmfault_sweep is True
         self._sweeper = Sweeper(faults, config.option.llmfault_fail_on, skips_alike=skips_alike)
         self._watch = RequestWatcher(config.stash[PROJECT])
@@ -124,15 +125,27 @@ class _SweepRunner:
         test = name_of(item)
         nodeid = test.replace("::", "::llmfault-sweep::", 1)
         location = (*item.location[:2], f"llmfault-sweep.{item.location[2]}")
-        collector = self._config.pluginmanager.get_plugin("llmfault-collector")
-        builder = SweepEntry(test, self._text) if collector else None
         item.ihook.pytest_runtest_logstart(nodeid=nodeid, location=location)
         started = real_monotonic()
-        result = self._sweep(watched, builder)
-        setup, call, teardown = self._reports(nodeid, location, result, real_monotonic() - started)
-        if collector and builder and result.runs:
-            entry = builder.entry(
-                nodeid, call.outcome, result, collector.mask, self._config.rootpath
+        if watched.exemption:
+            swept, examples = None, []
+            result = SweepResult(test=test, shortfall=watched.exemption)
+        else:
+            swept = self._sweep(watched)
+            summariser = Summariser(swept, self._known)
+            result, examples = summariser.result(), summariser.examples
+        failure, seconds = self._text.failure(result, examples), real_monotonic() - started
+        setup, call, teardown = self._reports(nodeid, location, result, failure, seconds)
+        collector = self._config.pluginmanager.get_plugin("llmfault-collector")
+        if collector and swept and result.runs:
+            entry = sweep_entry(
+                swept,
+                result,
+                examples,
+                name=nodeid,
+                outcome=call.outcome,
+                mask=collector.mask,
+                command=partial(self._text.command, test),
             )
             setattr(call, ENTRY, json.dumps(entry))
         for report in setup, call, teardown:
@@ -140,16 +153,13 @@ class _SweepRunner:
         item.ihook.pytest_runtest_logfinish(nodeid=nodeid, location=location)
         return call.failed
 
-    def _sweep(self, watched: Watched, builder: SweepEntry | None) -> SweepResult:
+    def _sweep(self, watched: Watched) -> SweptTest:
         item, runs = watched.item, itertools.count(1)
-        if watched.exemption:
-            return SweepResult(test=name_of(item), shortfall=watched.exemption)
         assert isinstance(item, pytest.Function)
         reruns = Reruns(item, watched, lambda: self._show(f" run {next(runs)}"))
         try:
             with reruns.active():
-                swept = self._sweeper.sweep(reruns, self._simulation)
-            return result_of(swept, builder.add if builder else None)
+                return self._sweeper.sweep(reruns, self._simulation)
         finally:
             self._show(" " * 20)  # This erases the progress text.
 
@@ -159,16 +169,16 @@ class _SweepRunner:
             print(text, end="\b" * len(text), flush=True)
 
     def _reports(
-        self, nodeid: str, location: _Location, result: SweepResult, seconds: float
+        self, nodeid: str, location: _Location, result: SweepResult, failure: str, seconds: float
     ) -> list[pytest.TestReport]:
         outcome: Literal["passed", "failed", "skipped"] = "passed"
         why: str | tuple[str, int, str] | None = None
-        if failure := self._text.failure(result):
+        if failure:
             outcome, why = "failed", failure
         elif not result.runs:
             where = str(self._config.rootpath / location[0]), (location[1] or 0) + 1
             outcome, why = "skipped", (*where, f"not swept: {result.shortfall}")
-        tally = self._text.tally([result])
+        tally = run_counts([result])
         properties: list[tuple[str, object]] = [
             (f"llmfault_{name.replace(' ', '_')}", number) for name, number in tally.items()
         ]
@@ -185,7 +195,9 @@ class _SweepRunner:
 
 
 class _SweepReporter:
-    def __init__(self, config: pytest.Config, text: Summary, keeper: BaselineKeeper | None) -> None:
+    def __init__(
+        self, config: pytest.Config, text: SweepText, keeper: BaselineKeeper | None
+    ) -> None:
         self._config = config
         self._text = text
         self._keeper = keeper
@@ -227,7 +239,9 @@ class _SweepReporter:
             session.exitstatus = session.exitstatus or status.NO_TESTS_COLLECTED
         else:
             self._conclude(session)
-        self._config.stash.setdefault(NOTES, []).extend([*extent(self._results), *self._notes])
+        self._config.stash.setdefault(NOTES, []).extend(
+            [*report_notes(self._results), *self._notes]
+        )
 
     def _conclude(self, session: pytest.Session) -> None:
         status = pytest.ExitCode
@@ -235,7 +249,12 @@ class _SweepReporter:
             self._notes.append(f"The run fails, because --llmfault-min-swept asks for {least:g}%.")
             session.exitstatus = status.TESTS_FAILED
         if self._keeper:
-            add_sweep(self._keeper.searched, self._results, self._text.kinds)
+            searched = self._keeper.searched
+            searched.swept_kinds = self._text.kinds
+            for result in self._results:
+                searched.found += result.baseline_entries
+                if result.is_complete:
+                    searched.tests.add(("sweep", plain(result.test)))
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         lines = [*self._text.summary(self._results), *self._notes]

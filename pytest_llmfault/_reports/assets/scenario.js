@@ -12,15 +12,9 @@ const BADGES = {
 
 const badge = (name) => el(`span.badge.${name}`, BADGES[name] ?? name);
 
+// The page's writer has laid out the fields of each finding.
 function findingFacts(finding) {
-  const site = finding.at ?? finding.site;
-  return facts([
-    ["Expected", finding.expected],
-    ["Observed", finding.observed + (finding.cases > 1 ? ` (and ${count(finding.cases - 1, "more case")})` : "")],
-    ["Impact", finding.impact],
-    ["At", site && el("code", `${site.file}:${site.line} in ${site.function}`)],
-    ["Fix", finding.fix],
-  ]);
+  return facts(finding.facts.map(([label, text, isCode]) => [label, isCode ? el("code", text) : text]));
 }
 
 function historyView(history, findings) {
