@@ -2,23 +2,26 @@
 
 import json
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from enum import Enum
 from functools import cached_property
 from inspect import getattr_static
-from itertools import islice
-from types import FunctionType, MemberDescriptorType, ModuleType
+from types import MemberDescriptorType, ModuleType
 from typing import Any, NamedTuple
 
-from pytest_llmfault._safety.showing import message_of, name_of, show, stored_attributes
+from pytest_llmfault._safety.objects import (
+    COLLECTIONS,
+    MAX_DEPTH,
+    MAX_OBJECTS,
+    children_of,
+    stored_attributes,
+)
+from pytest_llmfault._safety.showing import message_of, name_of, show
 
-# These limits keep the search out of a client or a framework that a result refers to.
-_MAX_DEPTH = 6
-_MAX_OBJECTS = 2000
+_LONGEST_FLAG = 200
 # A list of this many floats is taken for an embedding, and known by them.
 VECTOR_HEAD = 24
-_COLLECTIONS = (list, tuple, set, frozenset, deque)
 _PLAIN = (str, bytes, int, float, type(None), Enum, type, ModuleType)
 
 
@@ -44,7 +47,7 @@ class Leaf(NamedTuple):
 
 
 def http_status(value: Any) -> int | None:
-    if issubclass(type(value), (*_PLAIN, *_COLLECTIONS, dict)):
+    if issubclass(type(value), (*_PLAIN, *COLLECTIONS, dict)):
         return None
     stored = stored_attributes(value)
     if all(_is_plain_attribute(type(value), name, stored) for name in ("status_code", "headers")):
@@ -98,11 +101,11 @@ def leaves(value: object, *, classes: bool = False) -> Iterator[Leaf]:
             yield Leaf(path, str.__str__(item))
         elif item is None or issubclass(kind, int | float):
             yield Leaf(path, _plain_number(item))
-        elif depth < _MAX_DEPTH and id(item) not in seen and objects < _MAX_OBJECTS:
+        elif depth < MAX_DEPTH and id(item) not in seen and objects < MAX_OBJECTS:
             seen[id(item)] = item
             objects += not issubclass(kind, dict | list | tuple)
             with suppress(Exception):  # a mapping or an exception of its own may raise anything
-                for name, child in reversed(_children(item)):
+                for name, child in reversed(_visible_children(item)):
                     stack.append((".".join(filter(None, (path, name))), child, depth + 1))
 
 
@@ -131,23 +134,16 @@ def _as_vectors(item: Any) -> list[Vector]:
     return []
 
 
-def _children(item: Any) -> list[tuple[str, object]]:
-    kind = type(item)
-    if issubclass(kind, dict):
-        return [(_name(key), child) for key, child in dict.items(item)]
-    if issubclass(kind, Mapping):
-        if type(getattr_static(kind, "__getitem__")) is FunctionType:  # It may fetch its items.
-            return [("", child) for child in stored_attributes(item).values()]
-        return [(_name(key), child) for key, child in islice(item.items(), _MAX_OBJECTS)]
-    if issubclass(kind, BaseException):
-        return [("error", message_of(item) or kind.__name__)]
-    if issubclass(kind, tuple) and hasattr(kind, "_fields"):
-        return list(zip(kind._fields, item, strict=True))
-    if base := next((each for each in _COLLECTIONS if issubclass(kind, each)), None):
-        return [("", child) for child in base.__iter__(item)]
-    if issubclass(kind, type | ModuleType):
-        return []
-    return [pair for pair in stored_attributes(item).items() if not pair[0].startswith("_")]
+def _visible_children(item: Any) -> list[tuple[str, object]]:
+    """What a caller is meant to read of a value, by name."""
+    if issubclass(type(item), BaseException):
+        return [("error", message_of(item) or name_of(type(item)))]
+    shape, pairs = children_of(item)
+    if shape != "attributes":
+        return [(_name(key), child) for key, child in pairs]
+    if issubclass(type(item), Mapping):  # Its entries are somewhere among its attributes.
+        return [("", child) for _, child in pairs]
+    return [(name, child) for name, child in pairs if not name.startswith("_")]
 
 
 def _name(key: Any) -> str:
@@ -156,24 +152,52 @@ def _name(key: Any) -> str:
     return key._name_ or "" if issubclass(type(key), Enum) else show(key)
 
 
+def flags_in(values: Iterable[object], is_own: Callable[[type], bool]) -> frozenset[Leaf]:
+    """The booleans, members and short strings by which an application may tell of trouble.
+
+    `response.text()` returns plain text, while `response` keeps the reason why that text ended.
+    Private attributes count, in the classes that are `is_own`. A library's object, such as a
+    client, changes in ways that tell the caller nothing.
+    """
+    # The nearest come first, so that a large store of data does not hide a flag beside it.
+    waiting = deque((str(index), value) for index, value in enumerate(values))
+    found, seen = set(), set()
+    for _ in range(MAX_OBJECTS):
+        if not waiting:
+            break
+        path, value = waiting.popleft()
+        kind = type(value)
+        if kind is bool or (type(value) is str and 0 < len(value) <= _LONGEST_FLAG):
+            found.add(Leaf(path, value))
+        elif issubclass(kind, Enum | BaseException):
+            found.add(Leaf(path, f"{name_of(kind)} {getattr(value, '_name_', '')}"))
+        elif id(value) not in seen and (issubclass(kind, (dict, *COLLECTIONS)) or is_own(kind)):
+            seen.add(id(value))
+            with suppress(Exception):
+                latest = deque(children_of(value).pairs, maxlen=MAX_OBJECTS)
+                for key, child in latest:
+                    waiting.append((f"{path}.{key if type(key) is str else ''}", child))
+    return frozenset(found)
+
+
 def copy_of(item: Any, depth: int, made: dict[int, Any]) -> Any:
     """Copies what `leaves` would read. `deepcopy` would run the object's code, and copy clients."""
     kind = type(item)
-    if issubclass(kind, _PLAIN) or depth >= _MAX_DEPTH or len(made) >= _MAX_OBJECTS:
+    if issubclass(kind, _PLAIN) or depth >= MAX_DEPTH or len(made) >= MAX_OBJECTS:
         return item
     if id(item) in made:
         return made[id(item)]
     made[id(item)] = item
     with suppress(Exception):  # a class that is written in C has no empty instance to fill
+        pairs = children_of(item).pairs
         if issubclass(kind, dict):
-            made[id(item)] = {k: copy_of(child, depth + 1, made) for k, child in dict.items(item)}
-        elif kind in _COLLECTIONS:
-            made[id(item)] = kind(
-                item if _as_vectors(item) else (copy_of(c, depth + 1, made) for c in item)
-            )
+            made[id(item)] = {key: copy_of(child, depth + 1, made) for key, child in pairs}
+        elif kind in COLLECTIONS:
+            copies = (copy_of(child, depth + 1, made) for _, child in pairs)
+            made[id(item)] = kind(item if _as_vectors(item) else copies)
         elif not hasattr(kind, "__del__"):  # a copy's finalizer would close what they share
             twin = object.__new__(kind)
-            for name, child in stored_attributes(item).items():
+            for name, child in pairs:
                 kept = child if name.startswith("_") else copy_of(child, depth + 1, made)
                 if isinstance(getattr_static(kind, name, None), MemberDescriptorType):
                     object.__setattr__(twin, name, kept)

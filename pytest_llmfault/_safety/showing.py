@@ -17,11 +17,18 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from enum import Enum
 from inspect import getattr_static
-from types import FunctionType, MemberDescriptorType, NoneType, SimpleNamespace
+from types import FunctionType, NoneType, SimpleNamespace
 from typing import Any
 
-# These limits bound the work, and end a value that contains itself.
-_MAX_DEPTH, _MAX_PARTS, _MAX_COMPARED_PARTS = 8, 2000, 50_000
+from pytest_llmfault._safety.objects import (
+    MAX_COMPARED_PARTS,
+    MAX_OBJECTS,
+    MAX_WRITTEN_DEPTH,
+    Children,
+    children_of,
+    stored_attributes,
+)
+
 # Python refuses to print an integer of over 4,300 digits.
 _MAX_INT_BITS = 10_000
 
@@ -45,12 +52,12 @@ def show(value: object) -> str:
 
     It never raises, and holds no memory address.
     """
-    return _Showing(is_for_people=True).show(value, _MAX_DEPTH)
+    return _Showing(is_for_people=True).show(value, MAX_WRITTEN_DEPTH)
 
 
 def fingerprint(value: object) -> str:
     """Text that is equal for equal values. Unlike `show`, it looks inside every kind of object."""
-    return _Showing(is_for_people=False).show(value, _MAX_DEPTH)
+    return _Showing(is_for_people=False).show(value, MAX_WRITTEN_DEPTH)
 
 
 def message_of(error: BaseException) -> str:
@@ -82,7 +89,7 @@ def name_of(kind: type) -> str:
 class _Showing:
     def __init__(self, *, is_for_people: bool) -> None:
         self._is_for_people = is_for_people
-        self._room = _MAX_PARTS if is_for_people else _MAX_COMPARED_PARTS
+        self._room = MAX_OBJECTS if is_for_people else MAX_COMPARED_PARTS
         self._fields_of = _fields if is_for_people else _contents
 
     def show(self, value: Any, depth: int) -> str:
@@ -109,21 +116,22 @@ class _Showing:
         if issubclass(kind, BaseException):
             message = _message(value)
             return f"{name_of(kind)}({message!r})" if message else f"{name_of(kind)}()"
-        if issubclass(kind, dict):
-            pairs = self._some(dict.items(value))
+        children = children_of(value)
+        if children.shape == "entries":
+            pairs = self._some(children.pairs)
             shown = (f"{self.show(key, depth)}: {self.show(item, depth)}" for key, item in pairs)
             return f"{{{', '.join(shown)}}}"
-        if (fields := self._fields_of(value, kind)) is not None:
+        if (fields := self._fields_of(value, children)) is not None:
             shown = (f"{name}={self.show(item, depth)}" for name, item in self._some(fields))
             return f"{name_of(kind)}({', '.join(shown)})"
         if base := _base(kind, _BRACKETS):
-            items = [self.show(item, depth) for item in self._some(base.__iter__(value))]
+            items = [self.show(item, depth) for _, item in self._some(children.pairs)]
             if base in (set, frozenset):  # Their order differs between runs.
                 return f"{{{', '.join(sorted(items))}}}" if items else "set()"
             opening, closing = tuple(_BRACKETS[base])
-            return (
-                f"{opening}{', '.join(items)}{',' * (base is tuple and len(items) == 1)}{closing}"
-            )
+            if base is tuple and len(items) == 1:
+                closing = ",)"
+            return f"{opening}{', '.join(items)}{closing}"
         if has_default_repr(kind):
             return object.__repr__(value).rpartition(" at 0x")[0] + ">"
         return f"<{name_of(kind)}>"
@@ -154,13 +162,11 @@ def _base(kind: type, bases: Iterable[type]) -> Any:
     return next((base for base in bases if issubclass(kind, base)), None)
 
 
-def _fields(value: Any, kind: type) -> _Fields:
+def _fields(value: Any, children: Children) -> _Fields:
     """The fields that a record's `repr` would show. None if the value is no kind of record."""
-    if issubclass(kind, tuple):
-        names = getattr_static(kind, "_fields", None)
-        return names and list(zip(names, tuple.__iter__(value), strict=True))
-    if kind is SimpleNamespace:
-        return list(vars(value).items())
+    kind = type(value)
+    if children.shape == "fields" or kind is SimpleNamespace:
+        return list(children.pairs)
     declared = getattr_static(kind, "__dataclass_fields__", None)
     declared = declared or getattr_static(kind, "__pydantic_fields__", None)
     declared = declared or {a.name: a for a in getattr_static(kind, "__attrs_attrs__", ())}
@@ -172,28 +178,13 @@ def _fields(value: Any, kind: type) -> _Fields:
     ]
 
 
-def _contents(value: Any, kind: type) -> _Fields:
-    if (fields := _fields(value, kind)) is not None or _base(kind, _BRACKETS):
+def _contents(value: Any, children: Children) -> _Fields:
+    """The fields by which two values are compared. None for a collection."""
+    if (fields := _fields(value, children)) is not None or children.shape == "items":
         return fields
-    stored = stored_attributes(value).items()
+    stored = list(children.pairs)
     public = [(name, item) for name, item in stored if not name.startswith("_")]
-    if public or has_default_repr(kind):
+    if public or has_default_repr(type(value)):
         return public
     # An object that is written in C, such as an array, shows nothing. It equals only itself.
-    return list(stored) or [("id", id(value))]
-
-
-def stored_attributes(value: object) -> dict[str, object]:
-    """The attributes that an object holds already. A property might fetch others."""
-    stored: dict[str, object] = {}
-    bases = type.mro(type(value))
-    # A lazy proxy may define `__dict__` as a property.
-    if not any(type(vars(base).get("__dict__")) is property for base in bases):
-        with suppress(AttributeError):  # It has only slots.
-            stored |= object.__getattribute__(value, "__dict__")
-    for base in bases:
-        for name, slot in vars(base).items() if "__slots__" in vars(base) else ():
-            if type(slot) is MemberDescriptorType:
-                with suppress(AttributeError):  # It is empty.
-                    stored[name] = slot.__get__(value)
-    return stored
+    return stored or [("id", id(value))]
