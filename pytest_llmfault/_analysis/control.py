@@ -1,6 +1,6 @@
 """The control: the same calls with no fault, which show what the application means to do."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable
 from functools import cached_property
 from itertools import pairwise
@@ -9,16 +9,11 @@ from typing import Any, NamedTuple
 
 from pytest_llmfault._analysis.attempts import (
     Destination,
-    conversation_of,
     destination_of,
-    has_other_ids,
-    instructions_of,
     is_embedding,
     is_trouble,
     last_prompt_of,
-    stamps_of,
     system_prompt_of,
-    unstamped,
 )
 from pytest_llmfault._analysis.noise import Noise
 from pytest_llmfault._analysis.results import (
@@ -45,11 +40,12 @@ class Stage(NamedTuple):
     site: Site | None
 
     @classmethod
-    def of(cls, attempt: Attempt, call: Call[Any]) -> "Stage":
+    def of(cls, attempt: Attempt, call: Call[Any], noise: Noise) -> "Stage":
         def template(text: str) -> str:
+            text = noise.learned_removed_from(text)  # The word before it may be an argument's.
             for argument in filter(None, text_arguments(call)):
                 text = text.replace(argument, "")
-            return unstamped(without_markers(text))
+            return noise.removed_from(without_markers(text))
 
         system, question = "\n".join(system_prompt_of(attempt)), last_prompt_of(attempt)
         where = destination_of(attempt), attempt.site
@@ -131,14 +127,14 @@ class Control:
                 known = {(stage.destination, stage.site) for stage in stages}
                 for attempt in sample.attempts:
                     if (destination_of(attempt), attempt.site) not in known:
-                        stages.setdefault(Stage.of(attempt, sample), []).append(attempt)
+                        stages.setdefault(Stage.of(attempt, sample, self.noise), []).append(attempt)
         return self._stages[call.number]
 
     def stage_of(self, attempt: Attempt, call: Call[Any] | None) -> Stage | None:
         """The stage whose place the attempt takes. None if the control cannot tell."""
         if call is None:
             return None
-        own = Stage.of(attempt, call)
+        own = Stage.of(attempt, call, self.noise)
         stages = [stage for stage in self.stages(call) if stage.is_embedding == own.is_embedding]
         best = max(map(own.likeness, stages), default=None)
         likest = [stage for stage in stages if own.likeness(stage) == best]
@@ -159,23 +155,30 @@ class Control:
         With `whatever_its_ids`, a like request for another record counts as a second one.
         """
         if call is None:
-            return None
+            return True if whatever_its_ids and self._is_only_one_of_its_kind(attempt) else None
         if not self.counterpart(call) and repeats_an_item(call):
             return False
         if not (stages := self.stages(call)):
             return None
-        stage = self.stage_of(attempt, call)
+        stage, noise = self.stage_of(attempt, call), self.noise
         for attempts in [stages[stage]] if stage else stages.values():
             alike = defaultdict(list)
             for each in attempts:
-                alike[conversation_of(each), instructions_of(each)].append(each)
+                alike[noise.conversation_of(each), noise.instructions_of(each)].append(each)
             several = (group for group in alike.values() if len(group) > 1)
-            if any(whatever_its_ids or _holds_a_repeat(group) for group in several):
+            if any(whatever_its_ids or self._holds_a_repeat(group) for group in several):
                 return False
         return True
 
+    def _is_only_one_of_its_kind(self, attempt: Attempt) -> bool:
+        """Without `run` there are no calls to compare, so this looks at the whole control."""
+        return self.is_exact and self._times_sent[self.noise.conversation_of(attempt)] == 1
 
-def _holds_a_repeat(alike: list[Attempt]) -> bool:
-    if len({tuple(stamps_of(each)) for each in alike}) < len(alike):
-        return True
-    return not all(has_other_ids(earlier, later) for earlier, later in pairwise(alike))
+    @cached_property
+    def _times_sent(self) -> Counter[Hashable]:
+        return Counter(map(self.noise.conversation_of, self.record.attempts))
+
+    def _holds_a_repeat(self, alike: list[Attempt]) -> bool:
+        if len({tuple(self.noise.ids_of(attempt)) for attempt in alike}) < len(alike):
+            return True
+        return not all(self.noise.has_other_ids(*pair) for pair in pairwise(alike))

@@ -1,7 +1,7 @@
 """What each request holds of the calls' prompts, and of the request that it replaces."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator
 from functools import cached_property
 from typing import Any, Literal
 
@@ -13,11 +13,11 @@ from pytest_llmfault._analysis.attempts import (
     last_prompt_of,
     system_prompt_of,
     text_of,
-    unstamped,
 )
+from pytest_llmfault._analysis.inputs import split_inputs
+from pytest_llmfault._analysis.noise import Noise
 from pytest_llmfault._analysis.provenance import words
-from pytest_llmfault._analysis.results import text_arguments
-from pytest_llmfault._model.events import Attempt, Call
+from pytest_llmfault._model.events import Attempt, Call, Record
 from pytest_llmfault._model.markers import find_markers
 
 Part = Literal["system", "history", "tools"]
@@ -25,37 +25,7 @@ Part = Literal["system", "history", "tools"]
 _MOST_UNMARKED = 64
 # A shorter reply, such as a label or the stump of a cut-off one, turns up in other text by chance.
 _FEWEST_WORDS = 4
-
-
-def _prompt_places(calls: Sequence[Call[Any]]) -> dict[int, int]:
-    """For each call that has text arguments, the index of the one that is its prompt.
-
-    That is the one that reached a request as the user's turn. A call that sent none, as when a
-    cache answered it, has its prompt where other calls of the same function have theirs.
-    """
-    given = {call.number: text_arguments(call) for call in calls}
-    places: dict[int, int] = {}
-    usual: dict[Hashable, int] = {}
-    for call in calls:
-        texts = given[call.number]
-        if len(texts) > 1 and (sent := _sent_as_a_turn(texts, call)):
-            places[call.number] = usual[call.name, len(texts)] = _wordiest(texts, sent)
-    for call in calls:
-        if (texts := given[call.number]) and call.number not in places:
-            guess = _wordiest(texts, range(len(texts)))
-            places[call.number] = usual.get((call.name, len(texts)), guess)
-    return places
-
-
-def _sent_as_a_turn(texts: Sequence[str], call: Call[Any]) -> list[int]:
-    turns = {f" {words(last_prompt_of(attempt))} " for attempt in call.attempts}
-    said = (f" {words(text)} " for text in texts)
-    return [index for index, text in enumerate(said) if any(text in turn for turn in turns)]
-
-
-def _wordiest(texts: Sequence[str], indexes: Iterable[int]) -> int:
-    """An id may stand beside the prompt in one turn."""
-    return max(indexes, key=lambda index: (len(texts[index].split()), len(texts[index])))
+_UNLEARNED = Noise(Record())
 
 
 class Conversations:
@@ -63,8 +33,10 @@ class Conversations:
 
     def __init__(self, analysis: Analysis) -> None:
         self._record = analysis.record
-        self._places = _prompt_places(analysis.record.calls)
-        self.prompts = {call.number: words(self.prompt_of(call)) for call in analysis.record.calls}
+        self.noise = analysis.noise
+        healthy = analysis.control.record.calls if analysis.control.is_exact else ()
+        self._inputs = split_inputs(analysis.record.calls, healthy)
+        self.prompts = {number: inputs.prompt_words for number, inputs in self._inputs.items()}
         self._known = set(filter(None, self.prompts.values()))
         self._lengths: dict[str, set[int]] = defaultdict(set)
         for prompt in self._known:
@@ -73,14 +45,11 @@ class Conversations:
 
     def prompt_of(self, call: Call[Any]) -> str:
         """The call's prompt as it was given. `prompts` has its words."""
-        place = self._places.get(call.number)
-        return "" if place is None else text_arguments(call)[place]
+        return self._inputs[call.number].prompt
 
     def session_of(self, call: Call[Any]) -> Hashable:
         """The function, and its text arguments other than the prompt."""
-        place = self._places.get(call.number)
-        others = (text for index, text in enumerate(text_arguments(call)) if index != place)
-        return call.name, *sorted(others)
+        return call.name, *self._inputs[call.number].session
 
     def held_in(self, text: str) -> list[str]:
         """The prompts in a text, in order. One that is only part of a longer one does not count."""
@@ -90,7 +59,8 @@ class Conversations:
                 lengths = sorted(self._lengths.get(said[at], ()), reverse=True)
                 spans = (" ".join(said[at : at + length]) for length in lengths)
                 prompt = next((span for span in spans if span in self._known), "")
-                found += [prompt] if prompt else []
+                if prompt:
+                    found.append(prompt)
                 at += prompt.count(" ") + 1
             self._held[text] = found
         return self._held[text]
@@ -178,33 +148,41 @@ def replacements(analysis: Analysis) -> list[tuple[Attempt, Attempt]]:
         if is_embedding(failed) or later.start_order < end_of(failed).order:
             continue
         call = analysis.call_of(failed)
-        question = words(last_prompt_of(failed))
+        question = words(analysis.noise.removed_from(last_prompt_of(failed)))
         stage = analysis.control.stage_of(failed, call)
         if call and stage and stage == analysis.control.stage_of(later, call):
             # Within a stage, the template around the prompt may change with the provider.
             prompt = conversations(analysis).prompts[call.number]
             question = prompt if prompt in question else question
-        if question and question in _all_words(later) and analysis.stands_in(later, failed):
+        is_asked_again = question and question in _all_words(later, analysis.noise)
+        if is_asked_again and analysis.stands_in(later, failed):
             pairs.append((failed, later))
     return pairs
 
 
-def _all_words(attempt: Attempt) -> str:
-    return words(unstamped(" ".join(turn.content for turn in attempt.request.messages)))
+def _all_words(attempt: Attempt, noise: Noise) -> str:
+    return words(" ".join(noise.removed_from(turn.content) for turn in attempt.request.messages))
 
 
-def dropped(failed: Attempt, later: Attempt) -> Iterator[tuple[Part, str]]:
+def dropped(
+    failed: Attempt, later: Attempt, noise: Noise = _UNLEARNED
+) -> Iterator[tuple[Part, str]]:
     """What `failed` held and `later` lacks, in any role and any API's form, with its name."""
-    held, before = _all_words(later), failed.request.messages
-    if any(words(unstamped(text)) not in held for text in system_prompt_of(failed)):
+    held, before = _all_words(later, noise), failed.request.messages
+
+    def is_lost(text: str) -> bool:
+        return words(noise.removed_from(text)) not in held
+
+    if any(map(is_lost, system_prompt_of(failed))):
         yield "system", "the system prompt"
     stamps = {marker.stamp for marker in find_markers(held)}
-    is_summarized = not stamps <= {marker.stamp for marker in find_markers(_all_words(failed))}
+    earlier_stamps = {marker.stamp for marker in find_markers(_all_words(failed, noise))}
+    is_summarized = not stamps <= earlier_stamps
     last = max((at for at, turn in enumerate(before) if turn.role == "user"), default=0)
     lost = [
         turn.role
         for at, turn in enumerate(before)
-        if turn.role != "system" and at != last and words(unstamped(turn.content)) not in held
+        if turn.role != "system" and at != last and is_lost(turn.content)
     ]
     if lost and not is_summarized:
         yield "history", "a finished tool's result" if "tool" in lost else "earlier turns"

@@ -4,18 +4,20 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from pytest_llmfault._analysis import Analysis, cached
-from pytest_llmfault._analysis.attempts import text_of, unstamped
+from pytest_llmfault._analysis.attempts import text_of
 from pytest_llmfault._analysis.marks import text_paths
+from pytest_llmfault._analysis.noise import Noise
 from pytest_llmfault._analysis.provenance import Served, squeeze
 from pytest_llmfault._analysis.tiers import calls_that_lost_a_request
 from pytest_llmfault._model.events import Attempt
 from pytest_llmfault._model.markers import find_markers, without_markers
+from pytest_llmfault._model.values import Leaf
 
 
 class ResultFrame(NamedTuple):
     """A result cut into replies and the gaps beside them, so there is one more gap than replies.
 
-    Gaps are squeezed, and leave out times and ids.
+    Gaps are squeezed, and leave out noise.
     """
 
     replies: tuple[Attempt, ...]
@@ -41,8 +43,8 @@ def chunks_of(attempt: Attempt) -> list[str]:
     return [part for part in map(squeeze, attempt.reply.parts if attempt.reply else ()) if part]
 
 
-def frame_of(served: Served) -> ResultFrame:
-    text = _text_with_replies(served)
+def frame_of(served: Served, noise: Noise) -> ResultFrame:
+    text = _text_with_replies(served, noise)
     # Text without markers is traced only if it stands alone, so it is looked for here.
     unmarked = (each for each in served.call.attempts if not find_markers(text_of(each)))
     sources = {each.number: each for each in (*served.fresh, *served.reused, *unmarked)}
@@ -60,16 +62,20 @@ def frame_of(served: Served) -> ResultFrame:
         gaps.append(text[position:start])
         position = end
     gaps.append(text[position:])
-    return ResultFrame(tuple(replies), tuple(unstamped(without_markers(gap)) for gap in gaps))
+    gaps = [noise.removed_from(without_markers(gap)) for gap in gaps]
+    return ResultFrame(tuple(replies), tuple(gaps))
 
 
-def _text_with_replies(served: Served) -> str:
+def _text_with_replies(served: Served, noise: Noise) -> str:
     """Of a structure, only the fields that hold replies. The others may be marks."""
     paths = set() if served.result.is_text else text_paths([served])
     if not paths:
-        return squeeze(served.result.text)
-    values = (leaf.value for leaf in served.call.snapshot.leaves if leaf.path in paths)
-    return squeeze("".join(value for value in values if isinstance(value, str)))
+        texts = [Leaf("", piece) for piece in served.result.pieces]
+    else:
+        texts = [leaf for leaf in served.call.snapshot.leaves if leaf.path in paths]
+    # Learned noise is known by the word before it, so it must go before the spaces do.
+    kept = (noise.learned_removed_from(text, path) for path, text in texts if isinstance(text, str))
+    return squeeze("".join(kept))
 
 
 def _occurrences(source: Attempt, text: str) -> Iterator[tuple[int, int]]:
@@ -92,7 +98,7 @@ def usual_frames(analysis: Analysis) -> list[ResultFrame]:
         lossy = calls_that_lost_a_request(each)  # These may have added a notice.
         for served in each.provenance:
             if served.call.attempts and not served.failed and served.call.number not in lossy:
-                frame = frame_of(served)
+                frame = frame_of(served, analysis.noise)
                 if frame.replies and all(reply.outcome == "ok" for reply in frame.replies):
                     found |= {reading.gaps: reading for reading in frame.readings(served)}
     return list(found.values())

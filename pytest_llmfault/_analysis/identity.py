@@ -8,11 +8,11 @@ from pytest_llmfault._analysis.attempts import (
     end_of,
     fault_met,
     scope_of,
-    stamps_of,
 )
 from pytest_llmfault._analysis.control import Control
 from pytest_llmfault._analysis.provenance import quotes
 from pytest_llmfault._model.events import Attempt, Record
+from pytest_llmfault._model.services import SERVICE
 
 
 class RequestIdentity:
@@ -29,22 +29,28 @@ class RequestIdentity:
         """By attempt number: a number shared by the attempts of one call with one conversation."""
         numbers: dict[Hashable, int] = {}
         by_attempt: dict[int, int] = {}
-        latest: dict[Hashable, Attempt] = {}
+        latest: dict[Hashable, Attempt] = {}  # in each call, and in each of its tasks
         for attempt in self._attempts:
             scope = scope_of(attempt)
-            key, before = (scope, conversation_of(attempt)), latest.get(scope)
-            if key not in numbers and before and self._is_brought_up_to_date(before, attempt):
-                numbers[key] = by_attempt[before.number]
-            by_attempt[attempt.number] = numbers.setdefault(key, len(numbers))
-            latest[scope] = attempt
+            key, task = (scope, conversation_of(attempt)), (scope, attempt.actor)
+            if key not in numbers:
+                earlier = filter(None, (latest.get(task), latest.get(scope)))
+                failed = next((each for each in earlier if self._asks_again(each, attempt)), None)
+                numbers[key] = by_attempt[failed.number] if failed else len(numbers)
+            by_attempt[attempt.number] = numbers[key]
+            latest[scope] = latest[task] = attempt
         return by_attempt
 
-    def _is_brought_up_to_date(self, failed: Attempt, later: Attempt) -> bool:
-        """Whether `later` asks again, with the time now or with what another call has added."""
+    def _asks_again(self, failed: Attempt, later: Attempt) -> bool:
+        """Whether `later` repeats `failed`, with new noise or with what another call has added."""
         if not fault_met(failed):
             return False
         noise = self._noise
-        if noise.is_only_difference(failed, later) and not noise.has_other_ids(failed, later):
+        if failed.provider == SERVICE and failed.status in (401, 403):
+            return False  # The new value may be a credential.
+        if noise.conversation_of(failed) == noise.conversation_of(later) and (
+            not noise.has_other_ids(failed, later) or self.is_one_request(failed, later)
+        ):
             return True
         if failed.request.messages[-1:] != later.request.messages[-1:]:
             return False
@@ -57,11 +63,7 @@ class RequestIdentity:
     def is_one_request(self, earlier: Attempt, later: Attempt) -> bool | None:
         """Whether a healthy call has one request in the place of two like ones. None if unknown."""
         call = None if later.call is None else self._calls.get(later.call)
-        if not self._noise.has_other_ids(earlier, later):
-            return self._control.sends_once(later, call)
-        # An id that the caller gave names a record. It was not made for one try.
-        inputs = call.inputs.values() if call else ()
-        given = {str(leaf.value) for each in inputs for leaf in each.leaves}
-        if given.intersection(stamps_of(later)).difference(stamps_of(earlier)):
+        if self._noise.names_another_record(earlier, later):
             return False
-        return self._control.sends_once(later, call, whatever_its_ids=True)
+        has_other_ids = self._noise.has_other_ids(earlier, later)
+        return self._control.sends_once(later, call, whatever_its_ids=has_other_ids)

@@ -5,7 +5,8 @@ from collections.abc import Hashable, Iterable
 from typing import Literal
 
 from pytest_llmfault._analysis import Analysis
-from pytest_llmfault._analysis.attempts import text_of, unstamped
+from pytest_llmfault._analysis.attempts import text_of
+from pytest_llmfault._analysis.noise import Noise
 from pytest_llmfault._analysis.provenance import Served, squeeze
 from pytest_llmfault._model.markers import find_markers
 from pytest_llmfault._model.values import ClassName, Leaf, Member, Vector
@@ -20,11 +21,14 @@ def is_readable(served: Served, analysis: Analysis) -> bool:
 
 
 def mark_of(served: Served, analysis: Analysis) -> Mark:
+    if _has_new_flag(served, analysis):
+        return "marked"
     samples = analysis.samples(served.call)
     if not samples:
-        return _without_control(served)
+        return _without_control(served, analysis.noise)
     texts = text_paths(samples) | text_paths([served])
-    own, usual = _fields(served, texts), [_fields(sample, texts) for sample in samples]
+    own = _fields(served, texts, analysis.noise)
+    usual = [_fields(sample, texts, analysis.noise) for sample in samples]
     marks = set()
     for path in own.keys() | usual[0].keys():
         values, healthy = own.get(path, set()), [fields.get(path, set()) for fields in usual]
@@ -35,7 +39,30 @@ def mark_of(served: Served, analysis: Analysis) -> Mark:
     return "marked" if "marked" in marks else "maybe" if "maybe" in marks else "unmarked"
 
 
-def _without_control(served: Served) -> Mark:
+def _has_new_flag(served: Served, analysis: Analysis) -> bool:
+    """Whether the call left a flag on the application's objects that no call of the control did."""
+    call = served.call
+    if not call.snapshot.flags:
+        return False
+
+    def without_noise(flag: Leaf) -> Leaf:
+        path, value = flag
+        return Leaf(path, analysis.noise.removed_from(str(value), path))
+
+    alike = (each for each in analysis.control.record.calls if each.definition == call.definition)
+    usual = {without_noise(flag) for each in alike for flag in each.snapshot.flags}
+    replies = [attempt.reply for attempt in call.attempts if attempt.reply]
+    # The result's own strings are compared field by field, and a reply or its id tells nothing.
+    texts = (*call.snapshot.strings, *(reply.text for reply in replies))
+    echoes = {"", *map(str.strip, texts), *(reply.id for reply in replies)}
+    return any(
+        without_noise(flag) not in usual
+        for flag in call.snapshot.flags
+        if not isinstance(flag.value, str) or flag.value.strip() not in echoes
+    )
+
+
+def _without_control(served: Served, noise: Noise) -> Mark:
     """Goes by the types of the values, since nothing shows what they are in a healthy call."""
     values = [leaf.value for leaf in served.call.snapshot.leaves]
     if any(isinstance(value, ClassName) and value.is_exception for value in values):
@@ -44,7 +71,8 @@ def _without_control(served: Served) -> Mark:
         return "unmarked"  # as far as can be told of a result that is not readable
     has_flag = any(isinstance(value, bool | Member) for value in values)
     # The events of a stream may differ in their type, and the last one may report an error.
-    varies = any(len(each) > 1 for each in _fields(served, text_paths([served])).values())
+    fields = _fields(served, text_paths([served]), noise)
+    varies = any(len(values) > 1 for values in fields.values())
     return "maybe" if has_flag or varies else "unmarked"
 
 
@@ -57,8 +85,8 @@ def _difference(values: set[Hashable], healthy: list[set[Hashable]]) -> Mark:
     return "maybe" if kinds == {float} else "marked"  # a score, but as likely a cost or a duration
 
 
-def _fields(served: Served, texts: set[str]) -> dict[str, set[Hashable]]:
-    """The values beside the text. Those that merely echo the call or its replies are made alike."""
+def _fields(served: Served, texts: set[str], noise: Noise) -> dict[str, set[Hashable]]:
+    """The values beside the text. Noise, and echoes of the call or its replies, are made alike."""
     call = served.call
     replies = [attempt.reply for attempt in call.attempts if attempt.reply]
     echoes: set[object] = {*served.arguments, *(reply.id for reply in replies)}
@@ -75,7 +103,9 @@ def _fields(served: Served, texts: set[str]) -> dict[str, set[Hashable]]:
         if type(value) is int and value in sizes and value > 1:
             value = -1
         elif isinstance(value, str):
-            value = "" if value in echoes else unstamped(value)
+            value = "" if value in echoes else noise.removed_from(value, path)
+        elif isinstance(value, int | float) and not noise.removed_from(str(value), path):
+            value = type(value)(-1)
         fields[path].add(value)
     return fields
 

@@ -5,10 +5,10 @@ from typing import Any, Literal, get_args
 from pytest_llmfault._analysis import Analysis, cached
 from pytest_llmfault._analysis.attempts import (
     destination_of,
-    instructions_of,
     is_embedding,
     may_be_whole,
 )
+from pytest_llmfault._analysis.noise import Noise
 from pytest_llmfault._analysis.provenance import Served
 from pytest_llmfault._analysis.tools import early_stop
 from pytest_llmfault._model.events import Attempt, Call
@@ -42,7 +42,7 @@ def _by_replies(served: Served, analysis: Analysis) -> str:
     if received and received[-1].outcome == "ok":
         return "full"  # the application rewrites its replies
     last = received[-1] if received else None
-    if last and any(a.outcome == "ok" and _is_same_job(a, last) for a in received):
+    if last and any(a.outcome == "ok" and _is_same_job(a, last, analysis.noise) for a in received):
         return "partial"
     return "static" if call.attempts or analysis.provenance.is_new(call) else "cached"
 
@@ -94,8 +94,6 @@ def calls_that_lost_a_request(analysis: Analysis) -> set[int | None]:
     return {last.call for last in lasts if last.outcome != "ok"}
 
 
-def _is_same_job(one: Attempt, other: Attempt) -> bool:
-    return (destination_of(one), instructions_of(one)) == (
-        destination_of(other),
-        instructions_of(other),
-    )
+def _is_same_job(one: Attempt, other: Attempt, noise: Noise) -> bool:
+    has_same_instructions = noise.instructions_of(one) == noise.instructions_of(other)
+    return has_same_instructions and destination_of(one) == destination_of(other)

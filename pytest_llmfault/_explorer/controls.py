@@ -1,6 +1,7 @@
 """The control that each scenario is compared with: the same calls, with no fault."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import replace
 
 from pytest_llmfault._explorer.epilogues import LONG_PAUSE
 from pytest_llmfault._explorer.executor import Executor, Job
@@ -8,10 +9,13 @@ from pytest_llmfault._model.errors import HarnessError
 from pytest_llmfault._model.events import Record
 from pytest_llmfault._model.observations import Observation
 from pytest_llmfault._model.scenarios import Action, Ask, AskTogether, Scenario
+from pytest_llmfault._model.stamps import SECOND_RUN_DELAY
 from pytest_llmfault._specs.spec import PAUSE, SLOW
 from pytest_llmfault._subjects.subject import Play
 
 __tracebackhide__ = True
+
+_MOST_SECOND_RUNS = 3
 
 
 def without_faults(actions: Sequence[Action]) -> tuple[Action, ...]:
@@ -21,11 +25,16 @@ def without_faults(actions: Sequence[Action]) -> tuple[Action, ...]:
 
 
 class Controls:
-    """Plays each distinct sequence of calls once."""
+    """Plays each distinct sequence of calls once, and a few of them twice.
+
+    The control of each control is a second run, with another seed and start time, and the control
+    of that is the first run of the same calls. What differs between those two is noise.
+    """
 
     def __init__(self, executor: Executor) -> None:
         self._executor = executor
         self._records: dict[Scenario, Record | None] = {}
+        self._second_runs: list[Record] = []
 
     def adopt(self, healthy: Observation) -> None:
         """Takes a healthy run that has been played already."""
@@ -43,12 +52,37 @@ class Controls:
         """None if the calls cannot be made, as when a cassette holds no reply to them."""
         healthy = Scenario(without_faults(actions), seed)
         if healthy not in self._records:
-            try:
-                self._records[healthy] = (await self._executor.observe(Play(healthy))).record
-            except HarnessError:
-                self._records[healthy] = None
+            record = await self._record_of(Play(healthy))
+            if record:
+                record = replace(record, control=await self._second_run_for(healthy, record))
+            self._records[healthy] = record
         return self._records[healthy]
 
     def played(self, actions: Sequence[Action]) -> Record | None:
         """What `of` has already returned for these actions."""
         return self._records[Scenario(without_faults(actions))]
+
+    async def _second_run_for(self, healthy: Scenario, first: Record) -> Record | None:
+        """A second run that does all that `first` does. It is played if there is none yet."""
+        if not (needed := _senders(first)):
+            return None
+        for second in self._second_runs:
+            if second.control and needed <= _senders(second.control):
+                return second
+        if len(self._second_runs) == _MOST_SECOND_RUNS:
+            return self._second_runs[0]
+        again = Play(replace(healthy, seed=healthy.seed + 1), delay=SECOND_RUN_DELAY)
+        # A run that cannot be played counts too, so that it is not tried for every control.
+        self._second_runs.append(replace(await self._record_of(again) or Record(), control=first))
+        return self._second_runs[-1]
+
+    async def _record_of(self, play: Play) -> Record | None:
+        try:
+            return (await self._executor.observe(play)).record
+        except HarnessError:
+            return None
+
+
+def _senders(record: Record) -> set[Hashable]:
+    """The lines that send a request, and the tools that run. Each may have noise of its own."""
+    return {*(each.site for each in record.all_attempts), *(run.name for run in record.tool_runs)}

@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 from pytest_llmfault._model.messages import Request
 
-_MARKER = re.compile(r"(sim\d+x[0-9a-f]{5})p(\d\d)", re.IGNORECASE)
+_STAMP = re.compile(r"sim\d+x[0-9a-f]{5}", re.IGNORECASE)
+_MARKER = re.compile(rf"({_STAMP.pattern})p(\d\d)", re.IGNORECASE)
 
 
 class Marker(NamedTuple):
@@ -35,6 +36,11 @@ def stamp_for(number: int, request: Request, fault_kind: str | None) -> str:
 
 def find_markers(text: str) -> list[Marker]:
     return [Marker(stamp.lower(), int(part)) for stamp, part in _MARKER.findall(text)]
+
+
+def has_stamp(text: str) -> bool:
+    """Whether the text holds a marker, or the id of a synthetic reply or tool call."""
+    return _STAMP.search(text) is not None
 
 
 def vector_noise(text: str, size: int) -> list[float]:

@@ -64,6 +64,8 @@ class Snapshot:
         self.is_none = value is None
         self.text = str.__str__(value) if issubclass(kind, str) else None
         self.status: int | None = None  # set if the value is an HTTP response
+        # Of a traced call's result: the flags in it and on the call's arguments, when it ended.
+        self.flags: frozenset[Leaf] = frozenset()
         # By the id of the reader, which is the same in a fork that was made after the reader was.
         self._readings: dict[int, Snapshot | _FailedReading] = {}
         self._readers: list[Original] = []  # Holding them keeps their ids from being reused.

@@ -1,7 +1,8 @@
 """Stamps: the values in a request that a client may make anew for each try.
 
-A stamp looks like a time or a UUID. Its looks do not prove that it is noise, since a customer's id
-may be a UUID or have ten digits, and an appointment has a time.
+A stamp looks like a time or a UUID. This is all that is known of noise where no two healthy runs
+show more. Its looks do not prove that it is noise, since a customer's id may be a UUID or have ten
+digits, and an appointment has a time.
 """
 
 import re
@@ -12,6 +13,8 @@ STAMP = re.compile(
     r"|(?:\d{4}-\d\d-\d\d[T +])?\d\d?:\d\d(?::\d\d(?:\.\d+)?)?"  # a time of day
     r"|\b[12]\d{9}(?:(?:\d{3}){1,3}|\.\d+)?\b"  # seconds since 1970, or their thousandths and so on
 )
+# A second healthy run starts this many seconds later, so that a time in any format differs.
+SECOND_RUN_DELAY = 61.25
 _TIME_OF_DAY = re.compile(r"(\d\d?):(\d\d)(?::([\d.]+))?$")
 _SINCE_1970 = re.compile(r"(\d{10})\.?(\d{0,18})")
 _DAY = 86400
@@ -21,10 +24,11 @@ def differ_only_by_the_clock(earlier: Sequence[str], later: Sequence[str], elaps
     """Whether each stamp is unchanged, or is a time that has moved on by `elapsed` seconds."""
     if len(earlier) != len(later):
         return False
-    return all(a == b or _has_ticked(a, b, elapsed) for a, b in zip(earlier, later, strict=True))
+    return all(a == b or has_ticked(a, b, elapsed) for a, b in zip(earlier, later, strict=True))
 
 
-def _has_ticked(earlier: str, later: str, elapsed: float) -> bool:
+def has_ticked(earlier: str, later: str, elapsed: float) -> bool:
+    """Whether both stamps are times, of which the later has moved on by `elapsed` seconds."""
     if (first := _TIME_OF_DAY.search(earlier)) and (then := _TIME_OF_DAY.search(later)):
         moved = (_seconds_since_midnight(then) - _seconds_since_midnight(first)) % _DAY
         precision = 1 if then[3] else 60

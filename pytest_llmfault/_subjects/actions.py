@@ -35,10 +35,8 @@ async def take(action: Action, simulation: Simulation, invoke: Invoke, on_loop: 
             simulation.heal(simulation.target(target))
         case Cancel(after):
             simulation.cancel(after)
-        case Wait(seconds) if on_loop:
-            await asyncio.sleep(seconds)
         case Wait(seconds):
-            simulation.provider.clock.advance(seconds)
+            await wait(seconds, simulation, on_loop)
         case Ask(prompt) if on_loop:
             await simulation.arun(invoke, prompt)
         case Ask(prompt):
@@ -48,6 +46,13 @@ async def take(action: Action, simulation: Simulation, invoke: Invoke, on_loop: 
         case AskTogether(prompts):
             with ThreadPoolExecutor(len(prompts)) as threads:
                 list(threads.map(functools.partial(simulation.run, invoke), prompts))
+
+
+async def wait(seconds: float, simulation: Simulation, on_loop: bool) -> None:
+    if on_loop:
+        await asyncio.sleep(seconds)
+    else:
+        simulation.provider.clock.advance(seconds)
 
 
 def resolved(action: Action, simulation: Simulation) -> Action:

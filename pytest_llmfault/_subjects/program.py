@@ -139,6 +139,8 @@ class Program(Subject):
                     simulation.provider.runaways.expect(conditions.usual_requests)
                 if play.prepare:
                     play.prepare()
+                if play.delay and simulation.options.virtual_time:
+                    await actions.wait(play.delay, simulation, on_loop)
                 earlier_tasks = asyncio.all_tasks() if on_loop else set()
                 await self._start_and_use(progress)
                 if on_loop and asyncio.all_tasks() - earlier_tasks:
@@ -184,7 +186,8 @@ class Program(Subject):
                 await exits.aclose()
 
     async def _take_actions(self, progress: _Progress, invoke: Invoke) -> None:
-        (scenario, epilogue, _), simulation = progress.play, progress.simulation
+        scenario, epilogue = progress.play.scenario, progress.play.epilogue
+        simulation = progress.simulation
         for index, planned in enumerate(scenario.actions + epilogue):
             if index == len(scenario.actions):
                 progress.before_epilogue = Observation(

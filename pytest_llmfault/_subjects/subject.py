@@ -20,6 +20,7 @@ class Play(NamedTuple):
     epilogue: tuple[Action, ...] = ()
     # This is called in the scenario's simulation, before the subject is started.
     prepare: Callable[[], object] | None = None
+    delay: float = 0  # the simulated seconds that pass before the subject is started
 
 
 @dataclass

@@ -176,14 +176,15 @@ def _passed_off(served: Served, analysis: Analysis) -> Attempt | None:
             return None if any(is_blank(s, analysis.healthy) for s in healthy) else attempts[-1]
         if not any(map(may_be_whole, attempts)):
             around_nothing = {("".join(usual.gaps),) for usual in usual_frames(analysis)} - {("",)}
-            if any(each.gaps in around_nothing for each in frame_of(served).readings(served)):
+            readings = frame_of(served, analysis.noise).readings(served)
+            if any(reading.gaps in around_nothing for reading in readings):
                 return attempts[-1]
     return _fragment_passed_off(served, analysis) if any(map(is_cut_off, attempts)) else None
 
 
 def _fragment_passed_off(served: Served, analysis: Analysis) -> Attempt | None:
     result, attempts = served.result, served.call.attempts
-    frame, pieces = frame_of(served), set(map(squeeze, result.pieces))
+    frame, pieces = frame_of(served, analysis.noise), set(map(squeeze, result.pieces))
     held = {source.number: source for source in (*served.fresh, *frame.replies)}
     for source in filter(is_cut_off, attempts):
         if source.number not in held:
