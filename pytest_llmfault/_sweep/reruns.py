@@ -1,11 +1,12 @@
 """A test as a subject, and what is observed when it is run again."""
 
 import itertools
+import random
 from abc import abstractmethod
 from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from pytest_llmfault._model.code import Definition, Raised
 from pytest_llmfault._model.errors import Inapplicable
@@ -15,7 +16,6 @@ from pytest_llmfault._model.observations import Observation
 from pytest_llmfault._model.scenarios import Scenario
 from pytest_llmfault._model.snapshots import Reader, Snapshot
 from pytest_llmfault._model.targets import Target
-from pytest_llmfault._model.values import Leaf
 from pytest_llmfault._provider import Provider
 from pytest_llmfault._provider.exceptions import as_raised
 from pytest_llmfault._provider.sites import Sources
@@ -30,18 +30,12 @@ class TimedOut(Exception):
     """Stands for whatever stopped a rerun that took too much real time."""
 
 
-class TracedCall(NamedTuple):
-    """A call into the application that the test made without `llmfault.run`."""
-
-    call: Call[Any]
-    signs: frozenset[Leaf]  # the flags in its result and on its arguments, when it ended
-
-
 @dataclass(frozen=True, kw_only=True)
 class Rerun(Observation):
     """One run of a test."""
 
-    traced_calls: tuple[TracedCall, ...] = ()  # those that got a reply
+    # The calls into the application that got a reply, found by tracing and not by `llmfault.run`.
+    traced_calls: tuple[Call[Any], ...] = ()
     raised: tuple[Raised, ...] = ()  # by the test, its subtests and its fixtures
     harness_errors: tuple[Raised, ...] = ()
     # The application's errors that point to a bug, even if the test's client caught them.
@@ -61,9 +55,18 @@ class Rerun(Observation):
             for a in self.record.attempts
         )
 
+    def with_traced_calls(self) -> Record:
+        """The history, with the traced calls if the test made none through `llmfault.run`."""
+        record = self.record
+        if record.calls:
+            return record
+        in_calls = {each.number: each for call in self.traced_calls for each in call.attempts}
+        attempts = tuple(in_calls.get(attempt.number, attempt) for attempt in record.attempts)
+        return replace(record, attempts=attempts, calls=self.traced_calls)
+
     def release(self, readers: Collection[Reader]) -> None:
         super().release(readers)
-        Record(calls=tuple(each.call for each in self.traced_calls)).release(readers)
+        Record(calls=self.traced_calls).release(readers)
         for error in (*self.raised, *self.harness_errors, *self.bugs):
             error.release()
 
@@ -83,8 +86,10 @@ class RunningTest:
     def attach(self, provider: Provider) -> None:
         self._provider = provider
         tracer = self.tracer = Tracer(self._stacks.own, provider.journal)
+        if self._scenario.seed:  # The harness has just seeded `random` as the test asks.
+            random.seed(random.getrandbits(32) + self._scenario.seed)
         strike = Strike.of(self._scenario)
-        numbers = itertools.count(1)  # Requests to services are not heard of, and are not swept.
+        numbers = itertools.count(1)  # `on_request` is not called for services, so none is swept.
 
         def on_request(request: Request) -> None:
             self._stacks.note_request()
@@ -102,7 +107,7 @@ class RunningTest:
         asking = _asking_entries(record, self.tracer.trace if self.tracer else Trace())
         traced = tuple(self._traced(number, *pair) for number, pair in enumerate(asking.items(), 1))
         raised = tuple(as_raised(error, self._sources) for error in self.raised)
-        caught = (call.raised for call in (*record.calls, *(each.call for each in traced)))
+        caught = (call.raised for call in (*record.calls, *traced))
         # Of an exception's descriptions the last is kept, since its traceback is the longest.
         found = map(bug_in, _ungrouped([*filter(None, caught), *raised]))
         bugs = {bug.identity: bug for bug in found if bug}
@@ -121,10 +126,11 @@ class RunningTest:
     def _is_the_applications(self, error: Raised) -> bool:
         return self._stacks.blames_application(error.original.get())
 
-    def _traced(self, number: int, entry: Entry, attempts: list[Attempt]) -> TracedCall:
+    def _traced(self, number: int, entry: Entry, attempts: list[Attempt]) -> Call[Any]:
         assert entry.snapshot
         texts = (each for each in entry.arguments if type(each) is str)
-        call: Call[Any] = Call(
+        entry.snapshot.flags = entry.signs
+        return Call(
             number=number,
             name=entry.code.co_qualname,
             definition=Definition.of(entry.code),
@@ -137,7 +143,6 @@ class RunningTest:
             end_order=int(entry.end_order),
             snapshot=entry.snapshot,
         )
-        return TracedCall(call, entry.signs)
 
 
 class RerunnableTest(Subject):
@@ -160,7 +165,8 @@ class RerunnableTest(Subject):
         self, play: Play, conditions: Conditions, open_workspace: OpenWorkspace
     ) -> Rerun:
         strike = Strike.of(play.scenario)
-        if play.scenario != HEALTHY and not (strike and strike.request in self.swept_requests):
+        is_healthy = play.scenario.actions == HEALTHY.actions
+        if not is_healthy and not (strike and strike.request in self.swept_requests):
             raise Inapplicable("A test is run once, with one fault at most, at a swept request.")
         running = RunningTest(self.own, play.scenario)
         self.run(running, open_workspace)

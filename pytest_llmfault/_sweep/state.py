@@ -2,7 +2,7 @@
 
 import linecache
 from collections.abc import Callable, Collection, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pytest_llmfault._explorer.executor import Executor
 from pytest_llmfault._explorer.leaks import LeakWatch
@@ -61,11 +61,20 @@ class RerunWatch(LeakWatch):
         return self.control
 
     def require_repeatable(self) -> None:
-        while not self._is_healthy(self._healthy_rerun()):
+        """Gives `on_healthy` a second rerun, with another seed if the test does not mind that.
+
+        It starts no later than the first, or a cache that outlives the test might expire unseen.
+        """
+        second = self._healthy_rerun(seed=1)
+        if not self._is_healthy(second):
+            second = self._healthy_rerun()
+        while not self._is_healthy(second):
             if not self._test.rebuild_more():
                 raise Unsweepable(
                     "two reruns without a fault differ. Does state outlive its fixtures?"
                 )
+            second = self._healthy_rerun()
+        self.on_healthy(second)
 
     async def before_scenario(self) -> None:
         if self.carefully:
@@ -107,16 +116,13 @@ class RerunWatch(LeakWatch):
             "Build that state in a fixture."
         )
 
-    def _healthy_rerun(self) -> Rerun:
-        rerun = finish(self._executor.observe(Play(HEALTHY)))
+    def _healthy_rerun(self, seed: int = 0) -> Rerun:
+        rerun = finish(self._executor.observe(Play(replace(HEALTHY, seed=seed))))
         assert isinstance(rerun, Rerun)
         return rerun
 
     def _is_healthy(self, rerun: Rerun) -> bool:
-        is_alike = rerun.passed and rerun.traffic == self.control.traffic
-        if is_alike:
-            self.on_healthy(rerun)
-        return is_alike
+        return rerun.passed and rerun.traffic == self.control.traffic
 
     def _recover(self, is_healthy: Callable[[Rerun], bool]) -> bool:
         """Lets time pass, and then rebuilds more, until a rerun without a fault is healthy."""

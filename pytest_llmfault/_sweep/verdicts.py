@@ -34,7 +34,6 @@ class RerunJudge:
     ) -> None:
         self.returns = Returns(control, ignore)
         self._own, self._ignore, self._fail_on = own, ignore, fail_on
-        self._control = control.record
         self._sampled = _sampled_requests(control.record)
         # A passing test may break a rule on purpose, so what it does without our fault is excused.
         usual = self._on_traffic(control)
@@ -58,7 +57,7 @@ class RerunJudge:
 
     def record_to_show(self, rerun: Rerun, verdict: Verdict) -> Record:
         if any(map(is_about_a_result, verdict.findings)):
-            return self.returns.with_calls(rerun)
+            return rerun.with_traced_calls()
         return rerun.record
 
     def _levelled(self, finding: Finding) -> Finding:
@@ -68,7 +67,7 @@ class RerunJudge:
 
     def _on_traffic(self, rerun: Rerun) -> list[Finding]:
         excuses = partial(self._excuses, rerun=rerun)
-        record = replace(rerun.record, control=self._control)
+        record = replace(rerun.record, control=self.returns.control)
         found = _specs.judge(record, (), ignore=self._ignore, excuses=excuses).findings
         if not record.halt and UNEXPECTED_ERROR.id not in self._ignore:
             found += _unexpected_errors(rerun)
