@@ -22,7 +22,7 @@ MAX_COMPARED_PARTS = 50_000
 COLLECTIONS = (list, tuple, set, frozenset, deque)
 
 
-class Children(NamedTuple):
+class Contents(NamedTuple):
     """What a value holds directly."""
 
     # "entries" are a mapping's, by key. "items" are a collection's, and have "" for a name.
@@ -31,22 +31,22 @@ class Children(NamedTuple):
     pairs: Iterable[tuple[Any, Any]]
 
 
-def children_of(value: Any) -> Children:
+def children_of(value: Any) -> Contents:
     """This may raise anything, as when another thread is changing a container."""
     kind = type(value)
     if issubclass(kind, dict):
-        return Children("entries", dict.items(value))
+        return Contents("entries", dict.items(value))
     if issubclass(kind, tuple) and (names := getattr_static(kind, "_fields", None)):
-        return Children("fields", zip(names, tuple.__iter__(value), strict=True))
+        return Contents("fields", zip(names, tuple.__iter__(value), strict=True))
     for base in COLLECTIONS:
         if issubclass(kind, base):
-            return Children("items", (("", item) for item in base.__iter__(value)))
+            return Contents("items", (("", item) for item in base.__iter__(value)))
     if issubclass(kind, type | ModuleType):
-        return Children("attributes", ())
+        return Contents("attributes", ())
     # A mapping that is written in Python may fetch its items, so it is read as an object.
     if issubclass(kind, Mapping) and type(getattr_static(kind, "__getitem__")) is not FunctionType:
-        return Children("entries", islice(value.items(), MAX_OBJECTS))
-    return Children("attributes", stored_attributes(value).items())
+        return Contents("entries", islice(value.items(), MAX_OBJECTS))
+    return Contents("attributes", stored_attributes(value).items())
 
 
 def stored_attributes(value: object) -> dict[str, object]:

@@ -24,7 +24,7 @@ from pytest_llmfault._safety.objects import (
     MAX_COMPARED_PARTS,
     MAX_OBJECTS,
     MAX_WRITTEN_DEPTH,
-    Children,
+    Contents,
     children_of,
     stored_attributes,
 )
@@ -162,7 +162,7 @@ def _base(kind: type, bases: Iterable[type]) -> Any:
     return next((base for base in bases if issubclass(kind, base)), None)
 
 
-def _fields(value: Any, children: Children) -> _Fields:
+def _fields(value: Any, children: Contents) -> _Fields:
     """The fields that a record's `repr` would show. None if the value is no kind of record."""
     kind = type(value)
     if children.shape == "fields" or kind is SimpleNamespace:
@@ -178,7 +178,7 @@ def _fields(value: Any, children: Children) -> _Fields:
     ]
 
 
-def _contents(value: Any, children: Children) -> _Fields:
+def _contents(value: Any, children: Contents) -> _Fields:
     """The fields by which two values are compared. None for a collection."""
     if (fields := _fields(value, children)) is not None or children.shape == "items":
         return fields
