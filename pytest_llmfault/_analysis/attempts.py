@@ -137,7 +137,7 @@ def is_embedding(attempt: Attempt) -> bool:
 
 
 def is_trouble(event: Attempt | ToolRun) -> bool:
-    """Whether anything went wrong with it. A slow reply that arrived is no trouble."""
+    """Whether anything went wrong with the event. A slow reply that arrived is no trouble."""
     fault = event.fault
     if fault is None:
         return event.outcome == "failed"

@@ -94,7 +94,7 @@ class Control:
         return {name: calls[:_MOST_SAMPLES] for name, calls in (late | early).items()}
 
     def samples(self, call: Call[Any]) -> list[Call[Any]]:
-        """Healthy calls of the same function. The one that is most like `call` comes first."""
+        """Healthy calls of the same function. The call that is most like `call` comes first."""
         if call.number not in self._ranked:
             same, arguments = self.counterpart(call), text_arguments(call)
             self._ranked[call.number] = sorted(

@@ -40,7 +40,9 @@ class ResultFrame(NamedTuple):
 
 
 def chunks_of(attempt: Attempt) -> list[str]:
-    return [part for part in map(squeeze, attempt.reply.parts if attempt.reply else ()) if part]
+    if attempt.reply is None:
+        return []
+    return [part for part in map(squeeze, attempt.reply.parts) if part]
 
 
 def frame_of(served: Served, noise: Noise) -> ResultFrame:

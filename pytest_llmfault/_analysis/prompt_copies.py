@@ -11,13 +11,13 @@ from pytest_llmfault._analysis.provenance import words
 from pytest_llmfault._model.events import Attempt, Call
 
 # The words in which a request holds a prompt, and the line that introduces them.
-_Wording = tuple[str, str]
+_Phrasing = tuple[str, str]
 
 
-def _wordings(attempt: Attempt, seen: Conversations) -> Counter[_Wording]:
+def _wordings(attempt: Attempt, seen: Conversations) -> Counter[_Phrasing]:
     """How often a request holds a prompt in each wording."""
     turns = (turn.content for turn in attempt.request.messages if turn.role == "user")
-    wordings: Counter[_Wording] = Counter()
+    wordings: Counter[_Phrasing] = Counter()
     for turn in turns:
         held, lines = seen.held_in(turn), turn.splitlines()
         if words(turn) == " ".join(held):
@@ -27,7 +27,7 @@ def _wordings(attempt: Attempt, seen: Conversations) -> Counter[_Wording]:
     return wordings
 
 
-def _copies(wordings: Counter[_Wording], seen: Conversations) -> Counter[str]:
+def _copies(wordings: Counter[_Phrasing], seen: Conversations) -> Counter[str]:
     """How often each prompt is held in the same words. A reminder has other words."""
     copies: Counter[str] = Counter()
     for (text, _), times in wordings.items():
@@ -38,9 +38,9 @@ def _copies(wordings: Counter[_Wording], seen: Conversations) -> Counter[str]:
 def copies_by_request(analysis: Analysis) -> Iterator[tuple[Attempt, Counter[str]]]:
     """Each request with its copies of each prompt, less the application's own restatements."""
     seen = conversations(analysis)
-    reminders: set[_Wording] = set()  # the application's own words, added to a request
-    asked_again: Counter[_Wording] = Counter()  # the user's words, added in answer to a reply
-    latest: dict[int, tuple[Attempt, Counter[_Wording]]] = {}
+    reminders: set[_Phrasing] = set()  # the application's own words, added to a request
+    asked_again: Counter[_Phrasing] = Counter()  # the user's words, added in answer to a reply
+    latest: dict[int, tuple[Attempt, Counter[_Phrasing]]] = {}
     for attempt in analysis.record.attempts:
         if attempt.call not in seen.prompts or attempt.sdk_retry or is_embedding(attempt):
             continue
@@ -71,7 +71,7 @@ def _responds_to(earlier: Attempt, later: Attempt, seen: Conversations) -> bool:
     return reply is not None and not reply.tool_calls and other_lines(later) > other_lines(earlier)
 
 
-def _quotes(lines: list[str], seen: Conversations) -> list[_Wording]:
+def _quotes(lines: list[str], seen: Conversations) -> list[_Phrasing]:
     """The lines that hold a prompt. One that holds nothing else comes with what introduces it."""
     found, before = [], ""
     for line in filter(str.strip, lines):

@@ -22,7 +22,7 @@ MAX_COMPARED_PARTS = 50_000
 COLLECTIONS = (list, tuple, set, frozenset, deque)
 
 
-class Contents(NamedTuple):
+class DirectChildren(NamedTuple):
     """What a value holds directly."""
 
     # "entries" are a mapping's, by key. "items" are a collection's, and have "" for a name.
@@ -31,22 +31,22 @@ class Contents(NamedTuple):
     pairs: Iterable[tuple[Any, Any]]
 
 
-def children_of(value: Any) -> Contents:
+def children_of(value: Any) -> DirectChildren:
     """This may raise anything, as when another thread is changing a container."""
     kind = type(value)
     if issubclass(kind, dict):
-        return Contents("entries", dict.items(value))
+        return DirectChildren("entries", dict.items(value))
     if issubclass(kind, tuple) and (names := getattr_static(kind, "_fields", None)):
-        return Contents("fields", zip(names, tuple.__iter__(value), strict=True))
+        return DirectChildren("fields", zip(names, tuple.__iter__(value), strict=True))
     for base in COLLECTIONS:
         if issubclass(kind, base):
-            return Contents("items", (("", item) for item in base.__iter__(value)))
+            return DirectChildren("items", (("", item) for item in base.__iter__(value)))
     if issubclass(kind, type | ModuleType):
-        return Contents("attributes", ())
+        return DirectChildren("attributes", ())
     # A mapping that is written in Python may fetch its items, so it is read as an object.
     if issubclass(kind, Mapping) and type(getattr_static(kind, "__getitem__")) is not FunctionType:
-        return Contents("entries", islice(value.items(), MAX_OBJECTS))
-    return Contents("attributes", stored_attributes(value).items())
+        return DirectChildren("entries", islice(value.items(), MAX_OBJECTS))
+    return DirectChildren("attributes", stored_attributes(value).items())
 
 
 def stored_attributes(value: object) -> dict[str, object]:
@@ -55,11 +55,13 @@ def stored_attributes(value: object) -> dict[str, object]:
     bases = type.mro(type(value))
     # A lazy proxy may define `__dict__` as a property.
     if not any(type(vars(base).get("__dict__")) is property for base in bases):
-        with suppress(AttributeError):  # It has only slots.
+        with suppress(AttributeError):  # The object has only slots.
             stored |= object.__getattribute__(value, "__dict__")
     for base in bases:
-        for name, slot in vars(base).items() if "__slots__" in vars(base) else ():
+        if "__slots__" not in vars(base):
+            continue
+        for name, slot in vars(base).items():
             if type(slot) is MemberDescriptorType:
-                with suppress(AttributeError):  # It is empty.
+                with suppress(AttributeError):  # The slot is empty.
                     stored[name] = slot.__get__(value)
     return stored

@@ -24,7 +24,7 @@ from pytest_llmfault._safety.objects import (
     MAX_COMPARED_PARTS,
     MAX_OBJECTS,
     MAX_WRITTEN_DEPTH,
-    Contents,
+    DirectChildren,
     children_of,
     stored_attributes,
 )
@@ -37,7 +37,7 @@ _SIMPLE = (
     *(NoneType, bool, int, float, complex, str, bytes, bytearray, range, re.Pattern),
     *(decimal.Decimal, datetime.timedelta),
 )
-# That of these may, so a subclass is shown by its name.
+# The `__repr__` of these types may run code of a subclass, so a subclass is shown by its name.
 _EXACT = (
     *(datetime.date, datetime.datetime, datetime.time, fractions.Fraction, uuid.UUID),
     *(pathlib.PosixPath, pathlib.WindowsPath, pathlib.PurePosixPath, pathlib.PureWindowsPath),
@@ -147,7 +147,7 @@ class _Showing:
 def _author_of_repr(kind: type) -> str | None:
     """The package that wrote a `__repr__` by hand, which may be there to hide a secret.
 
-    None for one that is built in or generated, and for those of exceptions and enums.
+    None if the `__repr__` is built in or generated, or belongs to an exception or an enum.
     """
     method = getattr_static(kind, "__repr__")
     if type(method) is not FunctionType or issubclass(kind, BaseException | Enum | type):
@@ -162,7 +162,7 @@ def _base(kind: type, bases: Iterable[type]) -> Any:
     return next((base for base in bases if issubclass(kind, base)), None)
 
 
-def _fields(value: Any, children: Contents) -> _Fields:
+def _fields(value: Any, children: DirectChildren) -> _Fields:
     """The fields that a record's `repr` would show. None if the value is no kind of record."""
     kind = type(value)
     if children.shape == "fields" or kind is SimpleNamespace:
@@ -178,7 +178,7 @@ def _fields(value: Any, children: Contents) -> _Fields:
     ]
 
 
-def _contents(value: Any, children: Contents) -> _Fields:
+def _contents(value: Any, children: DirectChildren) -> _Fields:
     """The fields by which two values are compared. None for a collection."""
     if (fields := _fields(value, children)) is not None or children.shape == "items":
         return fields

@@ -38,11 +38,11 @@ class NeedsLoop(BaseException):
 
 
 class _WrongLoop(BaseException):
-    """This is not an `Exception`, for the same reason."""
+    """`verify` met an async program on a running loop. As an `Exception`, it would be captured."""
 
 
 @dataclass
-class _Progress:
+class _PlayState:
     """How far one scenario has got."""
 
     play: Play
@@ -130,7 +130,7 @@ class Program(Subject):
         simulation = conditions.simulation.nested(
             play.scenario.seed, conditions.ignore, conditions.tolerated_defects
         )
-        progress = _Progress(play, simulation, on_loop)
+        progress = _PlayState(play, simulation, on_loop)
         failed_assertion = record = None
         try:
             with open_workspace() as workspace, simulation:
@@ -171,7 +171,7 @@ class Program(Subject):
         learned.refused_programs.update(provider.outside.refused_programs)
         learned.changes_files |= bool(workspace.changed)
 
-    async def _start_and_use(self, progress: _Progress) -> None:
+    async def _start_and_use(self, progress: _PlayState) -> None:
         async with AsyncExitStack() as exits:
             invoke = await self.start(progress.simulation, exits, progress.on_loop)
             try:
@@ -185,7 +185,7 @@ class Program(Subject):
             with uninterrupted():
                 await exits.aclose()
 
-    async def _take_actions(self, progress: _Progress, invoke: Invoke) -> None:
+    async def _take_actions(self, progress: _PlayState, invoke: Invoke) -> None:
         scenario, epilogue = progress.play.scenario, progress.play.epilogue
         simulation = progress.simulation
         for index, planned in enumerate(scenario.actions + epilogue):

@@ -62,9 +62,9 @@ OpenWorkspace = Callable[[], AbstractContextManager[Workspace]]
 class Subject(ABC):
     """Most subjects are a `Program`, which has only to say how it is started and called."""
 
-    # If not, every call gets the same input, and scenarios that need another are not tried.
+    # If False, every call gets the same input, and scenarios that need another are not tried.
     takes_prompts = True
-    # A subject may deny these. If it does not, the survey finds out whether they hold.
+    # False rules overlapping or cancelled calls out. With True, the survey tests whether they work.
     can_overlap = True
     can_cancel = True
 

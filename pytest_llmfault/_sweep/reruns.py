@@ -103,7 +103,9 @@ class RunningTest:
     def observation(self) -> Rerun:
         # There is no provider if a wider fixture failed.
         record = self._provider.record() if self._provider else Record()
-        harness_errors = [*self.harness_errors, *(self._provider.errors if self._provider else ())]
+        harness_errors = [*self.harness_errors]
+        if self._provider:
+            harness_errors += self._provider.errors
         asking = _asking_entries(record, self.tracer.trace if self.tracer else Trace())
         traced = tuple(self._traced(number, *pair) for number, pair in enumerate(asking.items(), 1))
         raised = tuple(as_raised(error, self._sources) for error in self.raised)
@@ -153,8 +155,8 @@ class RerunnableTest(Subject):
     def __init__(self, own: OwnCode, models: Collection[str]) -> None:
         super().__init__()
         self.own = own
-        self.models = models  # Its ordinary run asked these.
-        self.swept_requests: Collection[int] = ()  # the numbers of those that a fault may strike
+        self.models = models  # the models that the test asked in its ordinary run
+        self.swept_requests: Collection[int] = ()  # by number: the requests to inject faults into
         self.delay: float = 0  # the simulated seconds that pass before each rerun
 
     @property

@@ -41,9 +41,9 @@ class RerunWatch(LeakWatch):
         self.last_end = last_end
         self.carefully = False
         self.on_healthy: Callable[[Rerun], None] = lambda rerun: None
-        self.hosts: set[str] = set()  # The reruns really connected to these.
+        self.hosts: set[str] = set()  # the hosts that the reruns really connected to
         self._executor, self._test = executor, test
-        self._unchecked: list[Strike | None] = []  # No healthy run has followed these yet.
+        self._unchecked: list[Strike | None] = []  # the faulted runs since the last healthy one
 
     def find_control(self) -> Rerun:
         tried: list[Rerun] = []

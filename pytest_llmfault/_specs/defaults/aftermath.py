@@ -37,7 +37,7 @@ _WAYS_TO_FAIL = (
     faults.stream_cut(),
 )
 # These leave a turn half made, or make the application rewrite its conversation.
-_SPOILERS = (
+_TURN_DAMAGING = (
     faults.context_overflow(),
     faults.content_filter(),
     faults.max_tokens(),
@@ -46,7 +46,7 @@ _SPOILERS = (
 )
 _TOOL_FAULTS = (faults.tool_error(), faults.tool_hang())
 # Together these show a leak from a pool of up to 21 permits.
-_FAILURES, _CROWD = 10, 12
+_FAILURES, _CALLS_AT_ONCE = 10, 12
 _MOST_REQUESTS = 4  # of one call, each of which is given its own scenarios
 _LEAVE = Cancel(1)
 
@@ -87,7 +87,9 @@ def _at_each_request(
 def _in_a_conversation(turn: Turn, profile: AppProfile) -> Iterator[Scenario]:
     troubles = [*_tool_troubles(profile), *_after_a_tool(profile)]
     for endpoint, passed in _at_each_request(turn.endpoints):
-        for fault in (each for each in (*_WAYS_TO_FAIL, *_SPOILERS) if each in endpoint.faults):
+        for fault in (
+            each for each in (*_WAYS_TO_FAIL, *_TURN_DAMAGING) if each in endpoint.faults
+        ):
             troubles += [(endpoint.inject(*passed, replace(fault, times=n)),) for n in (1, None)]
     troubles += [
         (*each.setup[:-1], Outage(DOWN, each.setup[-1].target))
@@ -101,7 +103,9 @@ def _in_a_conversation(turn: Turn, profile: AppProfile) -> Iterator[Scenario]:
         actions = *turn.before, *trouble, turn.ask, Heal(), *turn.after
         yield scenario_for("a fault in a conversation", *actions)
     # A turn that failed early may upset the summary or the trim that comes later.
-    for trouble in ((Outage(DOWN),), *_tool_troubles(profile)) if len(turn.before) > 1 else ():
+    if len(turn.before) < 2:
+        return
+    for trouble in ((Outage(DOWN),), *_tool_troubles(profile)):
         first, second, *others = turn.before
         actions = first, *trouble, second, Heal(), *others, turn.ask, *turn.after
         yield scenario_for("a fault early in a long conversation", *actions)
@@ -113,10 +117,10 @@ def _tool_troubles(profile: AppProfile) -> list[tuple[Action, ...]]:
 
 
 def _after_a_tool(profile: AppProfile) -> Iterator[tuple[Action, ...]]:
-    """A model that calls its tools by itself has these among the faults in its later turns."""
+    """Faults in the request after an injected tool call. Unprompted ones are covered elsewhere."""
     for calling in profile.tool_setup:
         fitting = profile.matching(calling.target)[0].faults
-        for fault in (each for each in (DOWN, *_SPOILERS) if each in fitting):
+        for fault in (each for each in (DOWN, *_TURN_DAMAGING) if each in fitting):
             yield (replace(calling, faults=(*calling.faults, replace(fault, times=None))),)
 
 
@@ -147,13 +151,17 @@ def _many_failures(profile: AppProfile) -> Iterator[Scenario]:
     ways += [(healthy[-1].outage(f),) for f in _WAYS_TO_FAIL[1:] if f in healthy[-1].faults]
     for service in profile.healthy_services:
         ways += [(service.outage(fault),) for fault in (DOWN, faults.connect_error())]
-    ways += [(Outage(faults.tool_error(), TOOL), *profile.tool_setup)] if profile.tools else []
-    ways += [(Outage(faults.latency(5)), _LEAVE)] if profile.can_cancel else []
+    if profile.tools:
+        ways.append((Outage(faults.tool_error(), TOOL), *profile.tool_setup))
+    if profile.can_cancel:
+        ways.append((Outage(faults.latency(5)), _LEAVE))
     for outage, *each_time in ways:
         new_calls = profile.new_calls()
         calls = [a for ask in itertools.islice(new_calls, _FAILURES) for a in (*each_time, ask)]
         probes = tuple(itertools.islice(new_calls, PROBES))
-        together = AskTogether(tuple(ask.prompt for ask in itertools.islice(new_calls, _CROWD)))
+        together = AskTogether(
+            tuple(ask.prompt for ask in itertools.islice(new_calls, _CALLS_AT_ONCE))
+        )
         if profile.can_overlap:
             calls += (Heal(), PAUSE, *probes, SLOW, together)
         yield scenario_for("many failures, and then overlapping calls", outage, *calls)

@@ -50,7 +50,7 @@ RULES = (NO_RECOVERY,)
 def check(analysis: Analysis, pause: float = RECOVERY_TIME) -> Iterator[Finding]:
     """Judges the calls that began `pause` seconds or more after the last trouble had ended.
 
-    With a shorter pause than the default, a breach only means that recovery is not complete yet.
+    With a shorter pause than the default, a finding only means that recovery is not complete yet.
     """
     # A tool that fails with no fault may be the very thing that has not recovered.
     troubles = [each for each in analysis.troubles if each.fault or isinstance(each, Attempt)]
@@ -71,9 +71,13 @@ def check(analysis: Analysis, pause: float = RECOVERY_TIME) -> Iterator[Finding]
         isinstance(each, Attempt) and each.fault and each.fault.severity == "permanent"
         for each in troubles
     )
-    found = [] if may_stay_away else [*_degraded(later, analysis), *_diverted(later, analysis)]
-    found += [] if may_stay_away else [*_cut_off(later, analysis), *_tools_down(later, analysis)]
-    for call, observed in [*found, *_narrowed(later, analysis)][:1]:
+    found: list[tuple[Call[Any], str]] = []
+    if not may_stay_away:
+        for find in (_degraded, _diverted, _cut_off, _tools_down):
+            found += find(later, analysis)
+    found += _narrowed(later, analysis)
+    if found:
+        call, observed = found[0]
         pause = call.started - end_of(cause).time
         yield NO_RECOVERY.broken(
             shown(cause),
@@ -86,25 +90,25 @@ def check(analysis: Analysis, pause: float = RECOVERY_TIME) -> Iterator[Finding]
 
 def _while_capacity_may_grow(calls: Sequence[Call[Any]]) -> set[int]:
     """The numbers of the calls that begin together, before capacity is seen to stand still."""
-    crowds = _crowds(calls)
-    if crowds:
-        first, last = crowds[0], crowds[-1]
+    bursts = _bursts(calls)
+    if bursts:
+        first, last = bursts[0], bursts[-1]
         between = sum(first[0].number <= call.number < last[0].number for call in calls)
         is_wider = _at_once(last) > _at_once(first)
-        if between >= _CALLS_TO_WIDEN and not is_wider and not _gets_faster(crowds):
-            crowds.pop()
-    return {call.number for crowd in crowds for call in crowd}
+        if between >= _CALLS_TO_WIDEN and not is_wider and not _gets_faster(bursts):
+            bursts.pop()
+    return {call.number for burst in bursts for call in burst}
 
 
-def _gets_faster(crowds: Sequence[Sequence[Call[Any]]]) -> bool:
-    """Whether like crowds take ever less time, as when a limiter shortens its pauses."""
-    alike = (crowd for crowd in crowds if _sent(crowd) == _sent(crowds[-1]))
-    times = [round(max(call.duration for call in crowd), 6) for crowd in alike]
+def _gets_faster(bursts: Sequence[Sequence[Call[Any]]]) -> bool:
+    """Whether like bursts take ever less time, as when a limiter shortens its pauses."""
+    alike = (burst for burst in bursts if _sent(burst) == _sent(bursts[-1]))
+    times = [round(max(call.duration for call in burst), 6) for burst in alike]
     return times[-1] < times[0] and times == sorted(times, reverse=True)
 
 
 def _degraded(later: Sequence[Served], analysis: Analysis) -> Iterator[tuple[Call[Any], str]]:
-    # A prompt that was too long or was filtered may be turned away for good.
+    # A prompt that was too long or was filtered may be refused permanently.
     hopeless = (each for each in analysis.troubles if each.fault and each.fault.resend == "wrong")
     refused = {text_arguments(call) for each in hopeless if (call := analysis.call_of(each))}
     for served in later:
@@ -142,11 +146,13 @@ def _holds_no_whole_reply(served: Served, analysis: Analysis) -> bool:
 def _diverted(later: Sequence[Served], analysis: Analysis) -> Iterator[tuple[Call[Any], str]]:
     """The calls that stay with a fallback, although each of the control's asks the model."""
     asking = [served.call for served in later if served.call.attempts]
+    if not asking:
+        return
     asked = {destination_of(attempt) for call in asking for attempt in call.attempts}
     left = {
         destination_of(each) for each in analysis.record.attempts if _is_transient(each)
     } - asked
-    for model in sorted(left) if asking else ():
+    for model in sorted(left):
         samples = analysis.control.samples(asking[0])
         if all(model in map(destination_of, sample.attempts) for sample in samples):
             yield asking[-1], f"call {asking[-1].number} still does not ask {model}"
@@ -188,16 +194,17 @@ def _narrowed(later: Sequence[Served], analysis: Analysis) -> Iterator[tuple[Cal
     """The calls that begin together, and have fewer requests out at once than the control's."""
     usual = {
         _sent(group): _at_once(group)
-        for group in _crowds(analysis.control.calls)
+        for group in _bursts(analysis.control.calls)
         if analysis.control.is_exact or group[0].start_order < analysis.troubles[0].start_order
     }
-    for group in _crowds([served.call for served in later]):
+    for group in _bursts([served.call for served in later]):
         if 0 < _at_once(group) < usual.get(_sent(group), 0):
             most = f"{count(_at_once(group), 'request')} out at once"
             yield group[-1], f"{len(group)} calls had {most}, not {usual[_sent(group)]}"
 
 
-def _crowds(calls: Sequence[Call[Any]]) -> list[list[Call[Any]]]:
+def _bursts(calls: Sequence[Call[Any]]) -> list[list[Call[Any]]]:
+    """The groups of overlapping calls that began at one instant."""
     by_start: dict[float, list[Call[Any]]] = defaultdict(list)
     beside = overlapping(calls)
     for call in calls:
@@ -211,7 +218,7 @@ def _sent(group: Sequence[Call[Any]]) -> tuple[int, int]:
 
 
 def _at_once(group: Sequence[Call[Any]]) -> int:
-    """By time and not by order, so that it does not matter who wins a tie."""
+    """The most requests in flight together, by time: the order within an instant is chance."""
     attempts = [attempt for call in group for attempt in call.attempts]
     edges = [(a.started, 1) for a in attempts] + [(end_of(a).time, -1) for a in attempts]
     return max(accumulate(step for _, step in sorted(edges)), default=0)

@@ -93,25 +93,25 @@ def check(analysis: Analysis) -> Iterator[Finding]:
             )
 
 
-def qualified(breach: Finding, analysis: Analysis) -> Finding:
+def qualified(finding: Finding, analysis: Analysis) -> Finding:
     """Says what a finding on an unmarked result cannot know without a control."""
-    if not breach.about_call or breach.call is None:
-        return breach
-    served = analysis.provenance.served[breach.call]
+    if not finding.about_call or finding.call is None:
+        return finding
+    served = analysis.provenance.served[finding.call]
     if served.failed or analysis.samples(served.call):
-        return breach
+        return finding
     control = "make a healthy call inside `with llmfault.control():`"
     if not is_readable(served, analysis):
         advice = (
             "This result is not text, so one of its fields may already tell of the trouble. To"
             f" find out, {control}, or pass `answer=` to say what the user sees."
         )
-        observed = breach.observed.replace(", unmarked", ", perhaps unmarked")
-        return replace(breach, level="warning", observed=observed, fix=f"{advice} {breach.fix}")
+        observed = finding.observed.replace(", unmarked", ", perhaps unmarked")
+        return replace(finding, level="warning", observed=observed, fix=f"{advice} {finding.fix}")
     if not is_plain_text(served.call) and not served.call.snapshot.is_none:
         advice = f"If a field that `answer=` leaves out tells of the trouble, {control}."
-        return replace(breach, fix=f"{breach.fix} {advice}")
-    return breach
+        return replace(finding, fix=f"{finding.fix} {advice}")
+    return finding
 
 
 def _impact_of_accepting(bad: Attempt) -> Impact:
