@@ -5,11 +5,9 @@ Each spec chooses which effects must not repeat, and within which calls.
 """
 
 import json
-import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import combinations, pairwise
 from typing import Generic, NamedTuple, TypeVar
 
@@ -26,11 +24,10 @@ from pytest_llmfault._analysis.tools import ToolUse, episodes, tool_calls_of
 from pytest_llmfault._model.events import Attempt, Event, ToolRun
 from pytest_llmfault._model.findings import Level
 from pytest_llmfault._model.services import ServiceRequest
-from pytest_llmfault._model.stamps import STAMP, differ_only_by_the_clock
+from pytest_llmfault._model.stamps import differ_only_by_the_clock
 from pytest_llmfault._wire.services import payload_of
 
 E = TypeVar("E", bound=Event, covariant=True)
-_WORD = re.compile(r"\w+(?:[-:.]\w+)*")  # A UUID or a time is one word.
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,14 +38,6 @@ class Effect(Generic[E]):
     action: Hashable  # the model, the tool, or the service with the request's method and path
     content: str  # the conversation, the arguments, or the query and the body
     key_field: str = ""  # the field with the idempotency key, which `content` leaves out
-
-    @cached_property
-    def words(self) -> frozenset[str]:
-        return frozenset(_WORD.findall(self.content))
-
-    @cached_property
-    def stamps(self) -> list[str]:
-        return STAMP.findall(self.content)
 
 
 class Repeat(NamedTuple, Generic[E]):
@@ -101,7 +90,7 @@ def find_repeats(effects: Iterable[Effect[E]], analysis: Analysis) -> Iterator[R
     for alike in _group_alike(effects, analysis).values():
         # An application that goes on to another id after a success is working through records.
         is_batch = any(
-            earlier.event.outcome == "ok" and _have_other_ids(earlier, later)
+            earlier.event.outcome == "ok" and _have_other_ids(earlier, later, analysis)
             for earlier, later in pairwise(alike)
         )
         for index, later in enumerate(alike[1:], start=1):
@@ -121,9 +110,10 @@ def is_repeat(first: Effect[Event], later: Effect[Event], analysis: Analysis) ->
     if _likeness(analysis, first) != _likeness(analysis, later):
         return False
     # They differ in a time or an id. Either may be made anew for each try, or name a record.
-    if (is_one := _is_one_effect(first, later, analysis)) is not None:
-        return is_one
-    return not _have_other_ids(first, later) and _is_second_try(first.event, later.event)
+    is_one = _is_one_when_healthy(first, later, analysis)
+    if _have_other_ids(first, later, analysis):
+        return bool(is_one) and not _names_another_record(first, later, analysis)
+    return _is_second_try(first.event, later.event) if is_one is None else is_one
 
 
 @cached
@@ -141,12 +131,26 @@ def _group_alike(
     return groups
 
 
-def _have_other_ids(earlier: Effect[Event], later: Effect[Event]) -> bool:
+@cached
+def _ids_in(analysis: Analysis, effect: Effect[Event]) -> list[str]:
+    """The times and ids in the content. Any in an idempotency key are left out with the key."""
+    return [value for value in analysis.noise.ids_of(effect.event) if value in effect.content]
+
+
+def _have_other_ids(earlier: Effect[Event], later: Effect[Event], analysis: Analysis) -> bool:
     """Whether two like effects differ in more than the time at which each began."""
-    if STAMP.sub("", earlier.content) != STAMP.sub("", later.content):
-        return True
+    before, after = _ids_in(analysis, earlier), _ids_in(analysis, later)
     elapsed = later.event.started - earlier.event.started
-    return not differ_only_by_the_clock(earlier.stamps, later.stamps, elapsed)
+    return not differ_only_by_the_clock(before, after, elapsed)
+
+
+def _names_another_record(first: Effect[Event], later: Effect[Event], analysis: Analysis) -> bool:
+    """Whether they differ in an id that the application did not make, such as a model's."""
+    if analysis.noise.names_another_record(first.event, later.event):
+        return True
+    new_ids = set(_ids_in(analysis, later)).difference(_ids_in(analysis, first))
+    replies = _replies_by_call(analysis)[later.event.call]
+    return any(value in reply for value in new_ids for reply in replies)
 
 
 def _is_second_try(first: Event, later: Event) -> bool:
@@ -157,7 +161,9 @@ def _is_second_try(first: Event, later: Event) -> bool:
 
 def _may_be_retry(first: Effect[Event], later: Effect[Event], analysis: Analysis) -> bool:
     """Whether only the timing can tell, and is that of a retry with a new id."""
-    if first.event.outcome == "ok" or _is_one_effect(first, later, analysis) is not None:
+    if first.event.outcome == "ok" or _is_one_when_healthy(first, later, analysis) is not None:
+        return False
+    if _names_another_record(first, later, analysis):
         return False
     # A retry follows a pause that the failure caused. A paced batch pauses after a success too.
     pause = later.event.started - end_of(first.event).time
@@ -166,16 +172,13 @@ def _may_be_retry(first: Effect[Event], later: Effect[Event], analysis: Analysis
     return pause > analysis.instant and not is_paced
 
 
-def _is_one_effect(first: Effect[Event], later: Effect[Event], analysis: Analysis) -> bool | None:
+def _is_one_when_healthy(
+    first: Effect[Event], later: Effect[Event], analysis: Analysis
+) -> bool | None:
     """Whether a healthy call has one effect in the place of two like ones. None if unknown."""
     call = analysis.call_of(later.event)
     if call is None:
         return None
-    has_other_ids = _have_other_ids(first, later)
-    # An id that the caller or a model gave names a record. It was not made for one try.
-    new_words = later.words - first.words
-    if has_other_ids and new_words & _given_words(analysis)[call.number]:
-        return False
     if repeats_an_item(call) and not analysis.control.counterpart(call):
         return False
     healthy = _healthy_effects(analysis, call.number, later.event.target, later.key_field)
@@ -184,21 +187,21 @@ def _is_one_effect(first: Effect[Event], later: Effect[Event], analysis: Analysi
     # The healthy call may have had other inputs, and then any of its effects may be the one.
     likeness = _likeness(analysis, later)
     groups = [healthy[likeness]] if likeness in healthy else healthy.values()
+    if _have_other_ids(first, later, analysis):
+        return all(len(group) == 1 for group in groups)
+    # A batch of records with an id each does not show that one record is written twice.
     pairs = (pair for group in groups for pair in combinations(group, 2))
-    return not any(has_other_ids or not _have_other_ids(*pair) for pair in pairs)
+    return all(_have_other_ids(*pair, analysis) for pair in pairs)
 
 
 @cached
-def _given_words(analysis: Analysis) -> Mapping[int | None, set[str]]:
-    """By call: the words of its arguments, and of the replies that models gave it."""
-    words: dict[int | None, set[str]] = defaultdict(set)
-    for call in analysis.record.calls:
-        for given in call.inputs.values():
-            words[call.number].update(*(_WORD.findall(str(leaf.value)) for leaf in given.leaves))
+def _replies_by_call(analysis: Analysis) -> Mapping[int | None, list[str]]:
+    """The text of each reply, and the arguments of each tool call in it."""
+    replies: dict[int | None, list[str]] = defaultdict(list)
     for attempt in analysis.all_attempts:
         arguments = (str(tool_call.arguments) for tool_call in tool_calls_of(attempt))
-        words[attempt.call].update(*map(_WORD.findall, (text_of(attempt), *arguments)))
-    return words
+        replies[attempt.call] += text_of(attempt), *arguments
+    return replies
 
 
 @cached

@@ -37,6 +37,7 @@ def payment(**fields):
 SAME = payment(to="ann")
 TIMED = payment(to="ann", at=lambda: time.time())
 WITH_NEW_ID = payment(to="ann", request=fresh)
+WITH_SHORT_ID = payment(to="ann", request=lambda: f"req{fresh()[:8]}0")
 KEYED = payment(to="ann", key="k1")
 CASES = {
     "the same": Case(SAME, SAME, True),
@@ -45,6 +46,7 @@ CASES = {
     "with the time, and a control": Case(TIMED, TIMED, True, has_control=True),
     "with the time, on purpose": Case(TIMED, TIMED, False, both_meant=True, has_control=True),
     "an id for each try": Case(WITH_NEW_ID, WITH_NEW_ID, True, has_control=True),
+    "an id in no known format": Case(WITH_SHORT_ID, WITH_SHORT_ID, True, has_control=True),
     "an id for each try, and no control": Case(WITH_NEW_ID, WITH_NEW_ID, False),
     "an id for each record": Case(WITH_NEW_ID, WITH_NEW_ID, False, True, has_control=True),
     "a key that the spec is not told of": Case(KEYED, KEYED, True),
