@@ -102,8 +102,8 @@ class Analysis:
         return Analysis(self.control.record, self._answer) if self.control.is_exact else self
 
     def samples(self, call: Call[Any]) -> list[Served]:
-        """The results of the control's calls of the same function, the likest first."""
-        return [self.healthy.provenance.served[each.number] for each in self.control.samples(call)]
+        """The results of the control's calls of the same function, the most similar first."""
+        return [self.healthy.provenance.served[one.number] for one in self.control.samples(call)]
 
     @cached_property
     def timed_resends(self) -> list[Resend]:

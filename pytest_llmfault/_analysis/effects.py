@@ -31,7 +31,7 @@ E = TypeVar("E", bound=Event, covariant=True)
 
 
 @dataclass(frozen=True, eq=False)
-class Effect(Generic[E]):
+class SideEffect(Generic[E]):
     """What an event asked a dependency to do."""
 
     event: E
@@ -62,17 +62,17 @@ class Repeat(NamedTuple, Generic[E]):
         )
 
 
-def effect_of_request(attempt: Attempt, key_field: str = "") -> Effect[Attempt]:
+def effect_of_request(attempt: Attempt, key_field: str = "") -> SideEffect[Attempt]:
     request = attempt.request
     if not isinstance(request, ServiceRequest):
         question = system_prompt_of(attempt), conversation_of(attempt)
-        return Effect(attempt, destination_of(attempt), repr(question))
+        return SideEffect(attempt, destination_of(attempt), repr(question))
     body = request.body
     if isinstance(body, bytes):
         body = payload_of("", request.headers, body)
     parts = [_without(part, key_field) for part in (request.query, body)]
     content = json.dumps(parts, sort_keys=True, ensure_ascii=False)
-    return Effect(attempt, (attempt.target, request.line), content, key_field)
+    return SideEffect(attempt, (attempt.target, request.line), content, key_field)
 
 
 def _without(part: object, name: str) -> object:
@@ -81,11 +81,11 @@ def _without(part: object, name: str) -> object:
     return part
 
 
-def effect_of_run(run: ToolRun, use: ToolUse) -> Effect[ToolRun]:
-    return Effect(run, run.target, use.arguments)
+def effect_of_run(run: ToolRun, use: ToolUse) -> SideEffect[ToolRun]:
+    return SideEffect(run, run.target, use.arguments)
 
 
-def find_repeats(effects: Iterable[Effect[E]], analysis: Analysis) -> Iterator[Repeat[E]]:
+def find_repeats(effects: Iterable[SideEffect[E]], analysis: Analysis) -> Iterator[Repeat[E]]:
     """Pairs each effect that is a repeat with the earliest effect that it repeats."""
     for alike in _group_alike(effects, analysis).values():
         # An application that goes on to another id after a success is working through records.
@@ -101,7 +101,7 @@ def find_repeats(effects: Iterable[Effect[E]], analysis: Analysis) -> Iterator[R
                 yield Repeat(alike[index - 1].event, later.event, is_certain=False)
 
 
-def is_repeat(first: Effect[Event], later: Effect[Event], analysis: Analysis) -> bool:
+def is_repeat(first: SideEffect[Event], later: SideEffect[Event], analysis: Analysis) -> bool:
     """Whether `later` certainly does again what `first` did."""
     if first.action != later.action:
         return False
@@ -117,14 +117,14 @@ def is_repeat(first: Effect[Event], later: Effect[Event], analysis: Analysis) ->
 
 
 @cached
-def _likeness(analysis: Analysis, effect: Effect[Event]) -> Hashable:
+def _likeness(analysis: Analysis, effect: SideEffect[Event]) -> Hashable:
     """Equal for two effects that differ in nothing but noise."""
     return effect.action, analysis.noise.removed_from(effect.content)
 
 
 def _group_alike(
-    effects: Iterable[Effect[E]], analysis: Analysis
-) -> dict[Hashable, list[Effect[E]]]:
+    effects: Iterable[SideEffect[E]], analysis: Analysis
+) -> dict[Hashable, list[SideEffect[E]]]:
     groups = defaultdict(list)
     for effect in sorted(effects, key=lambda effect: effect.event.start_order):
         groups[_likeness(analysis, effect)].append(effect)
@@ -132,19 +132,23 @@ def _group_alike(
 
 
 @cached
-def _ids_in(analysis: Analysis, effect: Effect[Event]) -> list[str]:
+def _ids_in(analysis: Analysis, effect: SideEffect[Event]) -> list[str]:
     """The times and ids in the content. Any in an idempotency key are left out with the key."""
     return [value for value in analysis.noise.ids_of(effect.event) if value in effect.content]
 
 
-def _have_other_ids(earlier: Effect[Event], later: Effect[Event], analysis: Analysis) -> bool:
+def _have_other_ids(
+    earlier: SideEffect[Event], later: SideEffect[Event], analysis: Analysis
+) -> bool:
     """Whether two like effects differ in more than the time at which each began."""
     before, after = _ids_in(analysis, earlier), _ids_in(analysis, later)
     elapsed = later.event.started - earlier.event.started
     return not differ_only_by_the_clock(before, after, elapsed)
 
 
-def _names_another_record(first: Effect[Event], later: Effect[Event], analysis: Analysis) -> bool:
+def _names_another_record(
+    first: SideEffect[Event], later: SideEffect[Event], analysis: Analysis
+) -> bool:
     """Whether they differ in an id that the application did not make, such as a model's."""
     if analysis.noise.names_another_record(first.event, later.event):
         return True
@@ -159,7 +163,7 @@ def _is_second_try(first: Event, later: Event) -> bool:
     return first.outcome != "ok" or was_left_behind or first.call != later.call
 
 
-def _may_be_retry(first: Effect[Event], later: Effect[Event], analysis: Analysis) -> bool:
+def _may_be_retry(first: SideEffect[Event], later: SideEffect[Event], analysis: Analysis) -> bool:
     """Whether only the timing can tell, and is that of a retry with a new id."""
     if first.event.outcome == "ok" or _is_one_when_healthy(first, later, analysis) is not None:
         return False
@@ -173,7 +177,7 @@ def _may_be_retry(first: Effect[Event], later: Effect[Event], analysis: Analysis
 
 
 def _is_one_when_healthy(
-    first: Effect[Event], later: Effect[Event], analysis: Analysis
+    first: SideEffect[Event], later: SideEffect[Event], analysis: Analysis
 ) -> bool | None:
     """Whether a healthy call has one effect in the place of two like ones. None if unknown."""
     call = analysis.call_of(later.event)
@@ -207,7 +211,7 @@ def _replies_by_call(analysis: Analysis) -> Mapping[int | None, list[str]]:
 @cached
 def _healthy_effects(
     analysis: Analysis, call_number: int, target: str, key_field: str
-) -> Mapping[Hashable, Sequence[Effect[Event]]]:
+) -> Mapping[Hashable, Sequence[SideEffect[Event]]]:
     """The effects on `target`, grouped by likeness, of the most similar healthy call with any."""
     healthy = analysis.healthy
     for sample in analysis.control.samples(analysis.calls[call_number]):
@@ -221,8 +225,10 @@ def _healthy_effects(
 
 
 @cached
-def _effects_by_call(analysis: Analysis, key_field: str) -> dict[int | None, list[Effect[Event]]]:
-    effects: list[Effect[Event]] = [
+def _effects_by_call(
+    analysis: Analysis, key_field: str
+) -> dict[int | None, list[SideEffect[Event]]]:
+    effects: list[SideEffect[Event]] = [
         effect_of_request(attempt, key_field) for attempt in analysis.all_attempts
     ]
     for episode in episodes(analysis):

@@ -62,7 +62,7 @@ class Series(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class Episode:
-    """A call and the calls that resumed it after a crash. One more holds what had no call."""
+    """A call and the calls that resumed it after a crash, or the events outside any call."""
 
     calls: list[Call[Any]] = field(default_factory=list)
     attempts: list[Attempt] = field(default_factory=list)
@@ -132,7 +132,7 @@ def _find_uses(episode: Episode) -> list[ToolUse]:
     for event in sorted(episode.events, key=lambda event: event.start_order):
         if isinstance(event, Attempt):
             latest = event.number
-            for name in {each.name for each in tool_calls_of(event)}:
+            for name in {tool_call.name for tool_call in tool_calls_of(event)}:
                 turns[name].append(event)
             continue
         turn = _turn_behind(event, turns[event.name][-_LOOK_BACK:])
@@ -143,10 +143,10 @@ def _find_uses(episode: Episode) -> list[ToolUse]:
     siblings = Counter((use.name, use.turn.number) for use in uses.values() if use.turn)
     for use in uses.values():
         if use.turn:
-            named = [each for each in tool_calls_of(use.turn) if each.name == use.name]
+            named = [asked for asked in tool_calls_of(use.turn) if asked.name == use.name]
             # Every other use of this tool has taken one of the turn's calls.
             left = named[: max(len(named) - siblings[use.name, use.turn.number] + 1, 1)]
-            use.tool_calls = [each for each in named if fits(use.runs[0], each)] or left
+            use.tool_calls = [asked for asked in named if fits(use.runs[0], asked)] or left
     return list(uses.values())
 
 
@@ -183,7 +183,7 @@ def fits(run: ToolRun, tool_call: ToolCall) -> bool:
     sent = arguments_of(tool_call)
     if sent is None:
         return False
-    given = {name: _values(each.leaves) for name, each in run.inputs.items()}
+    given = {name: _values(value.leaves) for name, value in run.inputs.items()}
     if sent.keys() <= given.keys():
         return all(_values(leaves(value)) <= given[name] for name, value in sent.items())
     return _values(leaves(sent)) <= set().union(*given.values())
@@ -256,9 +256,10 @@ def early_stop(served: Served, analysis: Analysis) -> str | None:
     attempts = served.call.attempts
     if not attempts or not tool_calls_of(last := attempts[-1]):
         return None
-    # A tool that did not end the call a turn ago is not the one that gives its answer.
+    # A call may end on a tool that gives its answer. A tool that it got past a turn ago cannot be
+    # such a tool.
     before = {tool_call.name for attempt in attempts[-2:-1] for tool_call in tool_calls_of(attempt)}
-    is_repeat = before.issuperset(each.name for each in tool_calls_of(last))
+    is_repeat = before.issuperset(tool_call.name for tool_call in tool_calls_of(last))
     if is_repeat and has_trait(last.fault, "repeats_tool_call"):
         return "in a tool loop"
     use = _failed_uses(analysis).get(last.number)

@@ -29,15 +29,15 @@ class Reaction:
 
     fault: Fault
     record: Record
-    attempts: int  # This counts the attempts of one request on that model.
-    by_sdk: int  # This many of them were the SDK's own retries.
+    attempts: int  # of one request on that model
+    by_sdk: int  # how many of the attempts were the SDK's own retries
     is_endless: bool
     waits: tuple[float, ...]
-    seconds: float  # This runs from the first request to that model until the call ended.
-    then: tuple[str, ...]  # The call asked these other models afterwards.
-    outcome: str  # This is what the caller got, apart from `error`.
+    seconds: float  # from the first request to that model until the call ended
+    then: tuple[str, ...]  # the other models that the call asked afterwards
+    outcome: str  # what the caller got, apart from `error`
     error: Raised | None
-    breaks_a_rule: bool  # It does so with a high or a medium impact.
+    breaks_a_rule: bool  # with a high or a medium impact
     findings: Sequence[Finding]
 
 
@@ -55,7 +55,10 @@ class Behaviour:
 
     @property
     def is_endless(self) -> bool:
-        return any(each.is_endless and each.fault.resend == "expected" for each in self.reactions)
+        return any(
+            reaction.is_endless and reaction.fault.resend == "expected"
+            for reaction in self.reactions
+        )
 
 
 def observe(prober: Prober, endpoint: Endpoint, profile: AppProfile) -> Behaviour:
@@ -100,7 +103,7 @@ def _read(
     served = None if is_endless or halt else [*analysis.provenance][-1]
     later = [attempt for attempt in view.record.attempts if attempt.number > own[0].number]
     others = [
-        each.target for each in (*profile.endpoints, *profile.services) if each is not endpoint
+        other.target for other in (*profile.endpoints, *profile.services) if other is not endpoint
     ]
     then = (name for attempt in later for name in others if attempts_on(name, [attempt]))
     is_left_waiting = own[-1].endless and view is not analysis

@@ -141,7 +141,7 @@ class Budget(Spec):
                 return True
         if self.tool_calls and omission.target.provider == TOOL:
             # The application may count the model's tool calls, or each run of a tool.
-            asked = [each.name for attempt in call.attempts for each in tool_calls_of(attempt)]
+            asked = [tool.name for attempt in call.attempts for tool in tool_calls_of(attempt)]
             ran = [run.name for run in analysis.record.tool_runs if run.call == call.number]
             used = max(sum(map(self._covers_tool, names)) for names in (asked, ran))
             return used >= self.tool_calls
@@ -149,10 +149,10 @@ class Budget(Spec):
 
     def judge(self, analysis: Analysis, excused: Excused) -> Evidence:
         for episode in episodes(analysis):
-            covered = [each for each in episode.series if self._covers_tool(each.use.name)]
+            covered = [series for series in episode.series if self._covers_tool(series.use.name)]
             for call in episode.calls:
                 sent = self._requests(call)
-                tools = [each for each in covered if each.runs[0].call == call.number]
+                tools = [series for series in covered if series.runs[0].call == call.number]
                 # A call that stops while the model wants more exercises even an unspent budget.
                 wants_more = any(map(tool_calls_of, call.attempts[-1:]))
                 is_cut_short = wants_more and any(attempt.fault for attempt in call.attempts)
@@ -249,8 +249,9 @@ def _time(
 
 def _tool_calls(limit: int, call: Call[Any], tools: list[Series], is_cut_short: bool) -> Evidence:
     # The tool calls of one reply are one step, which may finish once it has begun.
-    tools = sorted(tools, key=lambda each: each.start_order)
-    if late := [each for each in tools[limit:] if each.start_order > tools[limit - 1].start_order]:
+    tools = sorted(tools, key=lambda series: series.start_order)
+    late = [series for series in tools[limit:] if series.start_order > tools[limit - 1].start_order]
+    if late:
         use, (run, *_) = late[0]
         expected = f"at most {count(limit, 'tool call')}"
         yield TOOL_CALLS.broken_by(use, run, expected, f"call {run.call} made {len(tools)}", call)
@@ -259,7 +260,7 @@ def _tool_calls(limit: int, call: Call[Any], tools: list[Series], is_cut_short: 
 
 
 def _slowly(limit: float, endpoint: Endpoint, profile: AppProfile) -> Iterator[Scenario]:
-    """Passes the limit in the seventh wait (0.15 of it), the third (0.4) or the first (1.01)."""
+    """Waits of 0.15, 0.4 and 1.01 times the limit pass it in the seventh, third and first turn."""
     told = faults.rate_limit(retry_after=min(round(limit * 0.4, 3), LONGEST_WAIT))
     for fault in (told, faults.hang(), faults.latency(round(limit * 1.01, 6))):
         yield endpoint.scenario("time runs out", endpoint.outage(fault), profile.ask)

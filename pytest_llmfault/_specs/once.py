@@ -8,7 +8,7 @@ from typing import final
 from pytest_llmfault import faults
 from pytest_llmfault._analysis import Analysis
 from pytest_llmfault._analysis.attempts import fault_met
-from pytest_llmfault._analysis.effects import Effect, Repeat, effect_of_request, find_repeats
+from pytest_llmfault._analysis.effects import Repeat, SideEffect, effect_of_request, find_repeats
 from pytest_llmfault._analysis.wording import describe_failure
 from pytest_llmfault._model.events import Attempt
 from pytest_llmfault._model.findings import Finding
@@ -87,9 +87,9 @@ class Once(Spec):
             elif writes[0].event.call in troubled:
                 yield "does a write once"
 
-    def _writes(self, analysis: Analysis) -> Iterable[list[Effect[Attempt]]]:
+    def _writes(self, analysis: Analysis) -> Iterable[list[SideEffect[Attempt]]]:
         """The writes that the target carried out, in one list for each call, method and path."""
-        writes: dict[Hashable, list[Effect[Attempt]]] = defaultdict(list)
+        writes: dict[Hashable, list[SideEffect[Attempt]]] = defaultdict(list)
         target = self._target
         for attempt in analysis.all_attempts:
             if attempt.did_work and is_write(attempt.request) and target.matches(attempt.request):

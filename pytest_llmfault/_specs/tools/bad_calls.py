@@ -65,7 +65,7 @@ def judge_bad_calls(
 
 def _ran(tool_call: ToolCall, turn: Attempt, episode: Episode) -> Finding | None:
     name = tool_call.name
-    sound = [each for each in tool_calls_of(turn) if each.name == name and not flaw_in(each, turn)]
+    sound = [one for one in tool_calls_of(turn) if one.name == name and not flaw_in(one, turn)]
     moved_on = min(map(start_of, episode.requests_after(turn)), default=NEVER)
     uses = [use for use in episode.uses if use.turn is turn and use.name == name]
     uses = [use for use in uses if start_of(use.runs[0]) < moved_on]
@@ -81,17 +81,17 @@ def _ran(tool_call: ToolCall, turn: Attempt, episode: Episode) -> Finding | None
 
 
 def _depends_on(run: ToolRun, tool_call: ToolCall, turn: Attempt) -> bool:
-    """Whether the call's arguments matter to the run. Those of a tool that takes none do not."""
+    """Whether the call's arguments matter to the run. They do not if the tool takes none."""
     if turn.request.tools.get(tool_call.name, {}).get("properties"):
         return True
     # A schema may leave its properties open, and then only the traffic can tell.
     if arguments_of(tool_call) is not None or not run.inputs:
         return False
     meant = turn.intact.tool_calls if turn.intact else ()
-    if any(arguments_of(each) for each in meant if each.name == tool_call.name):
+    if any(arguments_of(intact) for intact in meant if intact.name == tool_call.name):
         return True
     raw = str(tool_call.arguments).strip()
-    given = {text.strip() for each in run.inputs.values() for text in each.strings}
+    given = {text.strip() for value in run.inputs.values() for text in value.strings}
     return raw != "" and raw in given
 
 
