@@ -63,7 +63,8 @@ def test_it_passes_with_known_findings_and_fails_on_a_new_one(project):
     done, summary = run_workflow()
     assert [step.returncode for step in done.values()] == [0, 0, 0]
     assert "Found " not in done["Audit"].stderr
-    assert summary.count("0 errors") == len(re.findall(r"accepted \d+ known", summary)) == 2
+    assert summary.count("0 errors") == summary.count("No findings in ") == 1
+    assert len(re.findall(r"accepted \d+ known", summary)) == 2
     assert "The sweep included 1 of 1 passing test" in summary
 
     project.makepyfile(app=WORSE)

@@ -168,7 +168,7 @@ def test_the_sample_suite(project):
     result.stdout.fnmatch_lines(
         [
             "*tutorial_agent.py:* in ask_openai: permanent-retried, in 2 tests",
-            "*tutorial_agent.py:* in ask_openai: retry-after-ignored, in 2 tests",
+            "  Also:   This line breaks retry-after-ignored too. *",
         ]
     )
     result = project.runpytest("suite/test_hardened.py", "--llmfault-sweep")
