@@ -1,40 +1,31 @@
-"""Whether a tool's exception is one that another try may cure. No name plays a part."""
+"""Whether another try may cure a tool's exception. No name in the user's code plays a part."""
 
 from pytest_llmfault._analysis import Analysis, cached
 from pytest_llmfault._analysis.tools import episodes
+from pytest_llmfault._model.code import Raised
 from pytest_llmfault._model.events import ToolRun
+from pytest_llmfault._model.libraries import library_named
 
 _Failure = tuple[str, str, str]
-
-_HTTPX = ("NetworkError", "TimeoutException")
-# The classes for a failed connection or a timeout. Those of libraries do not derive from Python's.
-_FAMILIES = {
-    "builtins": ("ConnectionError", "TimeoutError"),
-    "aiohttp": ("ClientConnectionError",),
-    "anthropic": ("APIConnectionError",),
-    "botocore": ("ConnectionError", "ConnectionClosedError", "ReadTimeoutError"),
-    "httpcore": _HTTPX,
-    "httpcore2": _HTTPX,
-    "httpx": _HTTPX,
-    "httpx2": _HTTPX,
-    "openai": ("APIConnectionError",),
-    "redis": ("ConnectionError", "TimeoutError"),
-    "requests": ("ConnectionError", "Timeout"),
-    "urllib3": ("TimeoutError",),
-}
-_CONNECTION_ERRORS = {(package, name) for package, names in _FAMILIES.items() for name in names}
 
 
 def is_worth_retrying(run: ToolRun, analysis: Analysis) -> bool:
     """Whether the run failed on a connection or a timeout, or as a retried run of its tool did."""
-    if run.raised and not _CONNECTION_ERRORS.isdisjoint(map(_public_name, run.raised.classes)):
+    if run.raised and _is_a_connection_error(run.raised):
         return True
     return _failure(run) in _retried(analysis)
 
 
-def _public_name(qualified: str) -> tuple[str, str]:
-    """The package and the name of a class. The module between them may be private, and move."""
-    return qualified.partition(".")[0], qualified.rpartition(".")[2]
+def _is_a_connection_error(error: Raised) -> bool:
+    """A timeout counts as one. The classes that libraries have for both are not Python's own."""
+    if error.is_a(ConnectionError, TimeoutError):
+        return True
+    for qualified_name in error.classes:
+        # The module between the package and the class may be private, and move.
+        package, name = qualified_name.partition(".")[0], qualified_name.rpartition(".")[2]
+        if name in library_named(package).connection_errors:
+            return True
+    return False
 
 
 def _failure(run: ToolRun) -> _Failure:

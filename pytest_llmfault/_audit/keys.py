@@ -1,6 +1,7 @@
 """Leaves the application just the dummy keys that it needs.
 
-One that it lacks stops it, and one that it only looks for may send it to another provider.
+A missing key stops the application. But a key that it only checks for, to choose a provider, may
+send it to another provider than the one that it normally uses.
 """
 
 import os
@@ -15,6 +16,7 @@ from unittest import mock
 from pytest_llmfault._audit import startup
 from pytest_llmfault._explorer.executor import Executor
 from pytest_llmfault._model.keys import DUMMY_KEY
+from pytest_llmfault._model.libraries import LIBRARIES, library_named
 from pytest_llmfault._model.owners import Owners
 from pytest_llmfault._model.scenarios import Ask, Scenario
 from pytest_llmfault._simulation.forking.children import show_sign_of_life
@@ -23,7 +25,7 @@ from pytest_llmfault._subjects.program import finish
 from pytest_llmfault._subjects.subject import Conditions, Play
 
 _KEY = re.compile(r"[A-Z][A-Z0-9_]*_(API_KEY|TOKEN)")
-_PREFIXES = {"HF_TOKEN": "hf_"}  # Hugging Face's SDK takes any other for another provider's.
+_PREFIXES = dict(pair for library in LIBRARIES.values() for pair in library.key_prefixes)
 _MOST_ADDED = 6
 
 
@@ -64,6 +66,7 @@ class Keys:
 
 @contextmanager
 def watching(seen: Lookups) -> Iterator[None]:
+    """Notes in `seen` each key that is looked up in the environment."""
     original = type(os.environ).__getitem__
 
     def look_up(environment: Any, name: Any) -> Any:
@@ -71,12 +74,13 @@ def watching(seen: Lookups) -> Iterator[None]:
             frame: Any = sys._getframe(1)
             while frame.f_globals.get("__name__") in ("os", "collections.abc"):
                 frame = frame.f_back
-            role, _, package, _ = Owners().of(frame.f_code.co_filename)
-            if not frame.f_globals.get("__name__", "").startswith(__name__.partition(".")[0]):
+            owner = Owners().of(frame.f_code.co_filename)
+            if owner.role != "ours":
                 seen.names.append(name)
-                (seen.by_sdks if role == "sdk" or package == "litellm" else seen.by_others).add(
-                    name
-                )
+                if owner.role == "sdk" or library_named(owner.package).sends_keys:
+                    seen.by_sdks.add(name)
+                else:
+                    seen.by_others.add(name)
         return original(environment, name)
 
     with mock.patch.object(type(os.environ), "__getitem__", look_up):
@@ -84,15 +88,15 @@ def watching(seen: Lookups) -> Iterator[None]:
 
 
 def settle(simulation: Simulation, factory: str, prompt: str, at_import: Lookups) -> Keys:
-    """This runs the application, so the process should be a fork."""
+    """Finds the keys by trial. That runs the application, so the process should be a fork."""
 
     def route(keys: Keys, seen: Lookups) -> set[str]:
-        """The providers that a healthy call asks. None, if it fails before they have a say."""
+        """The providers that a healthy call asks. Empty if the call fails before any answers."""
         show_sign_of_life()
         with suppress(Exception, SystemExit), keys.applied(factory), watching(seen):
             with Executor(startup.load(factory), Conditions(simulation)) as executor:
                 record = finish(executor.observe(Play(Scenario((Ask(prompt),))))).record
-            if not record.calls[-1].raised or any(each.defect for each in record.attempts):
+            if not record.calls[-1].raised or any(attempt.defect for attempt in record.attempts):
                 return {attempt.provider for attempt in record.attempts}
         return set()
 
@@ -104,16 +108,23 @@ def settle(simulation: Simulation, factory: str, prompt: str, at_import: Lookups
             return keys
         keys, seen = Keys((*keys.added, missing[-1])), Lookups()
         providers = route(keys, seen)
-    for name in keys.added[:-1] if providers else ():
-        fewer = Keys(tuple(each for each in keys.added if each != name))
-        keys = fewer if route(fewer, Lookups()) else keys
+    if providers:
+        # The last key made the call work. The ones that were tried before it may be needless.
+        for name in keys.added[:-1]:
+            fewer = Keys(tuple(other for other in keys.added if other != name))
+            if route(fewer, Lookups()):
+                keys = fewer
     return _without_optional(keys, providers, seen, route)
 
 
 def _without_optional(
     keys: Keys, providers: set[str], seen: Lookups, route: Callable[[Keys, Lookups], set[str]]
 ) -> Keys:
-    """Without an optional key, a call works, goes elsewhere, and no SDK misses the key."""
+    """Withholds each optional key.
+
+    A key is optional if, without it, a call still works, goes to another provider, and no SDK
+    looks for the key.
+    """
     for name in dict.fromkeys(seen.names):
         is_ours = os.environ.get(name) == DUMMY_KEY and name not in keys.withheld
         is_used = name.lower().startswith(tuple(providers))

@@ -1,18 +1,26 @@
-"""The map from files to their owners: the one answer to "whose code is this?"."""
+"""The map from files to their owners: the one answer to "whose code is this?".
+
+A library is what an installer has copied into `site-packages`. A package that is installed as
+editable is a checkout that the user works on, so it is the application's wherever it lies.
+"""
 
 import filecmp
 import os
 import re
+import sys
 import sysconfig
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
-from types import FrameType
+from pathlib import PurePath
+from types import FrameType, ModuleType
 from typing import Literal, NamedTuple
+
+from pytest_llmfault._model.libraries import GENERATED_SDK_FILES, LIBRARIES, NAMESPACES
 
 Role = Literal[
     "application",
-    "test",  # a module of the user's that pytest has loaded as a test or a conftest
+    "test",  # the user's tests, with their conftest files and helpers
     "sdk",  # a provider's own client, such as openai
     "retrier",  # a library that only repeats what it is given, such as tenacity
     "plumbing",  # a library that only passes calls on, such as httpx or pytest
@@ -22,30 +30,17 @@ Role = Literal[
     "generated",  # code with no file, such as the `__init__` of a dataclass
 ]
 
-_SDKS = frozenset(
-    {
-        *("aiobotocore", "anthropic", "azure.ai", "azure.core", "boto3", "botocore", "cohere"),
-        *("google.api_core", "google.genai", "groq", "huggingface_hub", "mistralai", "ollama"),
-        *("openai", "together"),
-    }
-)
-# Stainless and Speakeasy generate most providers' SDKs, each with a file of this name.
-_SIGNS_OF_AN_SDK = ("_base_client.py", "basesdk.py")
-# Their loops do as they were told, so the line to mend is where they were set up.
-_RETRIERS = frozenset({"backoff", "retry", "retrying", "stamina", "tenacity"})
-_PLUMBING = frozenset(
-    {
-        *("_pytest", "hypothesis", "pluggy", "pytest", "pytest_asyncio", "xdist", "execnet"),
-        *("aiohttp", "httpcore", "httpcore2", "httpx", "httpx2", "httpx_aiohttp", "httpx_sse"),
-        *("requests", "responses", "respx", "urllib3", "vcr", "fastapi", "starlette"),
-        *("anyio", "gevent", "nest_asyncio", "outcome", "trio", "uvloop"),
-        *("decorator", "opentelemetry", "pybreaker", "pydantic", "typing_extensions", "wrapt"),
-    }
-)
-_NAMESPACES = ("azure", "google")
+# pytest leaves this name in each module and function whose assertions it has rewritten.
+REWRITTEN = "@pytest_ar"
+
 _OUR_PACKAGE = __name__.partition(".")[0]
 _OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_STANDARD_LIBRARY = (sysconfig.get_path("stdlib") + os.sep, "<frozen")
+# A symbolic link can make the first two folders differ.
+_STANDARD_LIBRARY = (
+    sysconfig.get_path("stdlib") + os.sep,
+    os.path.dirname(os.__file__) + os.sep,
+    "<frozen",
+)
 _SCRIPTS = sysconfig.get_path("scripts") + os.sep
 _INSTALLED = re.compile(r"(.*(?:site|dist)-packages)[/\\](.*)")
 
@@ -68,17 +63,33 @@ class Owners:
     """Tells whose code a file is, from the point of view of one project."""
 
     root: str | None = None  # the project's folder, which holds the source of what it installs
+    tests: frozenset[str] = frozenset()  # the files and the folders that are known to hold tests
 
     def of(self, file: str) -> Owner:
-        """A test's file counts as the application's here. Only `of_frame` tells the two apart."""
-        return _owner_of(file, self.root)
-
-    def of_frame(self, frame: FrameType) -> Owner:
-        owner = self.of(frame.f_code.co_filename)
-        # pytest leaves this name in each module whose assertions it has rewritten.
-        if owner.role == "application" and "@pytest_ar" in frame.f_globals:
+        """A test's file that `tests` does not list counts as the application's."""
+        owner = _owner_of(file, self.root)
+        if self.tests and owner.role == "application" and _is_among(file, self.tests):
             return owner._replace(role="test")
         return owner
+
+    def of_frame(self, frame: FrameType) -> Owner:
+        """Unlike `of`, this knows every module that pytest has rewritten to be a test's."""
+        owner = self.of(frame.f_code.co_filename)
+        if owner.role == "application" and REWRITTEN in frame.f_globals:
+            return owner._replace(role="test")
+        return owner
+
+
+def rewritten_files() -> list[str]:
+    """The files of the loaded modules whose assertions pytest has rewritten."""
+    loaded = (vars(module) for module in list(sys.modules.values()) if type(module) is ModuleType)
+    return [names["__file__"] for names in loaded if REWRITTEN in names and "__file__" in names]
+
+
+@lru_cache(maxsize=8192)
+def _is_among(file: str, paths: frozenset[str]) -> bool:
+    """Whether the file is one of the paths, or lies beneath one."""
+    return file in paths or any(str(folder) in paths for folder in PurePath(file).parents)
 
 
 @lru_cache(maxsize=8192)
@@ -115,16 +126,14 @@ def _source_in_project(file: str, relative: str, root: str | None) -> str | None
 def _library(file: str, folder: str, relative: str) -> Owner:
     """`relative` is the path of the file below `folder`, from which its package is imported."""
     parts = re.split(r"[/\\]", relative.removesuffix(".py"))
-    parts = parts[: 2 if parts[0] in _NAMESPACES else 1]
+    parts = parts[: 2 if parts[0] in NAMESPACES else 1]
     package = ".".join(parts)
     role = _role_of_package(package, os.path.join(folder, *parts))
     return Owner(role, file, package, relative.replace("\\", "/"))
 
 
 def _role_of_package(package: str, folder: str) -> Role:
-    if package in _PLUMBING:
-        return "plumbing"
-    if package in _RETRIERS:
-        return "retrier"
-    is_generated = any(os.path.exists(os.path.join(folder, sign)) for sign in _SIGNS_OF_AN_SDK)
-    return "sdk" if package in _SDKS or is_generated else "library"
+    if package in LIBRARIES:
+        return LIBRARIES[package].role
+    is_generated = any(os.path.exists(os.path.join(folder, name)) for name in GENERATED_SDK_FILES)
+    return "sdk" if is_generated else "library"

@@ -88,7 +88,7 @@ def _cohere() -> Callable[[bool], Any]:
 
 
 # Each provider's own SDK. Every other provider is called through openai.
-_SDKS = {
+_CLIENTS = {
     "openai": ("openai", _openai),
     "anthropic": ("anthropic", _anthropic),
     "gemini": ("google.genai", _gemini),
@@ -100,8 +100,8 @@ _SDKS = {
 
 
 def _sender(provider: str) -> Callable[[bool], Any]:
-    module, connect = _SDKS.get(provider, _SDKS["openai"])
-    # Most of these also serve OpenAI's API, for which a project may use that SDK alone.
+    module, connect = _CLIENTS.get(provider, _CLIENTS["openai"])
+    # Most providers also serve OpenAI's API, so a project may call them through openai alone.
     is_installed = find_spec(module.partition(".")[0]) and find_spec(module)
     return connect() if is_installed or provider in ("anthropic", "gemini") else _openai()
 
@@ -147,17 +147,22 @@ def _verdict(classifier: Reader, error: SdkError, sources: Sources) -> Snapshot 
 
 
 def _providers_for(classifiers: list[Callable[..., object]]) -> list[str]:
-    """Other packages often bring botocore and the like, so those count only where they are used."""
+    """The providers whose errors the classifiers must know.
+
+    Other packages often install botocore and the like, so those SDKs count only if they are used.
+    """
     used = {name for function in classifiers for name in _modules_near(function)}
     named = [
         provider
-        for provider, (module, _) in _SDKS.items()
+        for provider, (module, _) in _CLIENTS.items()
         if any(f"{name}.".startswith(f"{module}.") for name in used)
     ]
     if named and not {"openai", "anthropic"} & set(named):
         return named
     return [
-        sdk for sdk in _SDKS if sdk in named or (sdk in ("openai", "anthropic") and find_spec(sdk))
+        sdk
+        for sdk in _CLIENTS
+        if sdk in named or (sdk in ("openai", "anthropic") and find_spec(sdk))
     ]
 
 
@@ -168,7 +173,7 @@ def _modules_near(function: object, depth: int = 2) -> Iterator[str]:
     pending = [scope[name] for name in names if name in scope]
     for value in pending:
         if isinstance(value, tuple | list | dict):  # Such as the exceptions that are retried.
-            pending += (each for each in value if isinstance(each, type))
+            pending += (item for item in value if isinstance(item, type))
         elif isinstance(value, ModuleType):
             yield value.__name__
             pending += filter(inspect.isfunction, (vars(value).get(name) for name in names))

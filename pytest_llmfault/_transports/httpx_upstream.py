@@ -1,11 +1,13 @@
 """Fetches a healthy response through an httpx2 or httpx transport."""
 
+import sys
 from collections.abc import Callable
 from functools import lru_cache
 from types import ModuleType
 from typing import Any
 
-from pytest_llmfault._clock import Clock
+from pytest_llmfault._clock import Clock, private
+from pytest_llmfault._model.libraries import LIBRARIES
 from pytest_llmfault._transports import httpx_mock, httpx_vcr
 from pytest_llmfault._transports.upstream import (
     FetchResult,
@@ -16,13 +18,16 @@ from pytest_llmfault._transports.upstream import (
 
 __tracebackhide__ = True
 
-# These call an application in this process, which may itself serve /v1/chat/completions.
-_IN_PROCESS = {"ASGITransport", "WSGITransport", "_TestClientTransport"}
-
 
 @lru_cache(maxsize=256)
 def is_in_process(cls: type) -> bool:
-    return any(base.__name__ in _IN_PROCESS for base in cls.__mro__)
+    """Whether the transport calls a web application, which may itself serve a provider's path."""
+    for library in LIBRARIES.values():
+        for path in library.in_process_transports:
+            module, _, name = path.partition(":")
+            if sys.modules.get(module) and issubclass(cls, private(sys.modules[module], name)):
+                return True
+    return False
 
 
 def _is_mock(httpx: ModuleType, transport: Any) -> bool:
@@ -96,7 +101,7 @@ class HttpxUpstream(Upstream):
             await response.aclose()
 
     def _might_evade_replay(self) -> bool:
-        """A transport that we cannot see into may be one that vcrpy cannot stop."""
+        """vcrpy may be unable to stop a transport that we cannot see into."""
         if self._is_mock or not self._opaque:
             return False
         return self._is_under_vcr() and self._cassette.write_protected

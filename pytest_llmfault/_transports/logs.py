@@ -4,21 +4,23 @@ A handler would not do: it misses loggers that do not propagate, and it silences
 `logging.basicConfig` and the handler of last resort.
 """
 
+import asyncio
 import logging
 import os
-import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from functools import lru_cache, partial
+from functools import partial
 from types import ModuleType
 from typing import Any
 
+from pytest_llmfault._clock import private
+from pytest_llmfault._model.libraries import library_named
 from pytest_llmfault._model.owners import Owners
 from pytest_llmfault._safety.showing import message_of, show
 from pytest_llmfault._transports.patches import active_provider, before, installed
 
-# What the SDKs and what lies beneath them say is not the application's record of an event.
-_BENEATH_THE_SDKS = ("asyncio", "httpcore", "httpcore2", "httpx", "httpx2", "urllib3", "vcr")
+_OWNERS = Owners()
+_ASYNCIO = os.path.dirname(asyncio.__file__) + os.sep
 _STANDARD_FIELDS = {*vars(logging.makeLogRecord({})), "message", "asctime"}
 _STRUCTLOG_LEVELS = {"exception": "ERROR", "err": "ERROR", "failure": "ERROR", "msg": "INFO"}
 
@@ -31,13 +33,15 @@ def install_structlog(structlog: ModuleType) -> None:
     installed.wrap(structlog.BoundLoggerBase, "_process_event", partial(_copying_events, structlog))
 
 
-@lru_cache(maxsize=1024)
 def _is_in_or_beneath_an_sdk(file: str) -> bool:
-    if Owners().of(file).role == "sdk":
+    """What such code logs is not the application's record of an event.
+
+    Other plumbing does not count, since a thread pool may run the application's `logger.error`.
+    """
+    owner = _OWNERS.of(file)
+    if owner.role == "sdk" or library_named(owner.package).logs_traffic:
         return True
-    modules = (sys.modules.get(name) for name in _BENEATH_THE_SDKS)
-    folders = (folder for module in modules for folder in getattr(module, "__path__", ()))
-    return any(file.startswith(folder + os.sep) for folder in folders)
+    return file.startswith(_ASYNCIO)
 
 
 def _copy_record(logger: logging.Logger, record: logging.LogRecord) -> None:
@@ -58,10 +62,12 @@ def _copy_record(logger: logging.Logger, record: logging.LogRecord) -> None:
 def _copying_events(structlog: ModuleType, original: Callable[..., Any]) -> Callable[..., Any]:
     def _process_event(logger: Any, method_name: str, event: object, event_kw: Any) -> Any:
         processed = original(logger, method_name, event, event_kw)  # A dropped event raises.
-        if not isinstance(logger._logger, logging.Logger):  # `logging` would copy it again.
+        # An event that goes on to `logging` is copied there.
+        if not isinstance(private(logger, "_logger"), logging.Logger):
             name = _STRUCTLOG_LEVELS.get(method_name, method_name.upper())
             level = logging.getLevelNamesMapping().get(name, logging.INFO)
-            fields = {**structlog.contextvars.get_contextvars(), **logger._context, **event_kw}
+            bound = private(logger, "_context")
+            fields = {**structlog.contextvars.get_contextvars(), **bound, **event_kw}
             _note("structlog", level, event or "", fields)
         return processed
 

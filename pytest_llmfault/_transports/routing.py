@@ -1,12 +1,9 @@
 """What becomes of a request, whichever library sent it: simulated, answered, refused or passed."""
 
 import asyncio
-import os
-import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from types import FrameType
 
 from pytest_llmfault import _wire
 from pytest_llmfault._clock import Clock, refuse_leftover
@@ -17,21 +14,13 @@ from pytest_llmfault._model.responses import Chunk, Response, decoded_headers
 from pytest_llmfault._provider import Break, Exchange, Fetch, Fetched, Provider
 from pytest_llmfault._transports import guard
 from pytest_llmfault._transports.patches import active_provider
+from pytest_llmfault._transports.sdk_retries import sdk_retry_number
 from pytest_llmfault._transports.upstream import FetchResult, Outgoing, Outline
 from pytest_llmfault._wire import services
 
 __tracebackhide__ = True
 
 ErrorFor = Callable[[Break], Exception]
-
-_MISTRAL = (
-    os.path.join("mistralai", *folder, "utils", "retries.py") for folder in ((), ["client"])
-)
-# The functions whose `retries` counts an SDK's own retries, and the files that they are in.
-_COUNTERS = {
-    "request": (os.path.join("cohere", "core", "http_client.py"),),
-    **dict.fromkeys(("retry_with_backoff", "retry_with_backoff_async"), tuple(_MISTRAL)),
-}
 
 
 def provider_for(method: str, host: str, path: str, url: object) -> Provider | None:
@@ -70,7 +59,7 @@ def open_exchange(
     return provider.open(
         asked,
         timeouts=timeouts,
-        sdk_retry=_sdk_retry(headers),
+        sdk_retry=sdk_retry_number(provider, headers),
         key_digest=key_digest(headers),
         bypassed_transport=bypassed_transport,
     )
@@ -168,18 +157,3 @@ def side_response(
     if not provider.hosts.is_guarded(request.host):
         provider.services.note_undeclared(request.method, request.url)
     return None
-
-
-def _sdk_retry(headers: Mapping[str, str]) -> int:
-    if (count := _wire.sdk_retry(headers)) or "x-stainless-retry-count" in headers:
-        return count
-    # Cohere's SDK, Mistral's and older ones send no count, so it is read from the stack.
-    depth = 0
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
-        code = frame.f_code
-        depth += code.co_name == "_retry_request" and code.co_filename.endswith("_base_client.py")
-        if code.co_filename.endswith(_COUNTERS.get(code.co_name, ())):
-            return int(frame.f_locals.get("retries", 0))
-        frame = frame.f_back
-    return depth

@@ -1,4 +1,4 @@
-"""A fork has only the thread that made it. This finds the others that would be missed."""
+"""A fork has only the thread that made it. This finds the other threads that it would miss."""
 
 import asyncio
 import socket
@@ -11,7 +11,7 @@ from contextlib import suppress
 from types import FrameType
 from typing import Any
 
-from pytest_llmfault._clock import is_from_earlier_clock, local_of, outwards, top_frames
+from pytest_llmfault._clock import is_from_earlier_clock, local_of, outwards, private, top_frames
 from pytest_llmfault._provider import Provider
 
 _SERVING = {socket.socket.accept.__code__.co_filename, socketserver.__file__}
@@ -27,13 +27,14 @@ def _stacks() -> Iterator[tuple[threading.Thread, list[FrameType]]]:
 def missed_threads(provider: Provider) -> list[str]:
     """Describes each thread that runs the application's code, or an event loop.
 
-    A server is none of these, since a fork reaches it through its socket. Nor is a thread that an
-    earlier test left behind.
+    A server's thread is left out, since a fork reaches it through its socket. So is a thread that
+    an earlier test left behind.
     """
     missed = []
+    sources = provider.sources
     for thread, stack in _stacks():
-        sites = (provider.sources.site_of(frame) for frame in stack)
-        own = [site for site in sites if site and provider.sources.source_of(site.file)]
+        own = [frame for frame in stack if sources.owners.of_frame(frame).is_the_users]
+        site = sources.site_of(own[0]) if own else None
         loops = [
             local_of(frame, "self")
             for frame in stack
@@ -42,14 +43,14 @@ def missed_threads(provider: Provider) -> list[str]:
         is_server = any(frame.f_code.co_filename in _SERVING for frame in stack)
         if is_server or any(map(_listens, loops)) or is_from_earlier_clock(thread):
             continue
-        if (own or loops) and thread is not threading.main_thread():
-            where = f"{own[0].file}:{own[0].line} in {own[0].function}" if own else "an event loop"
+        if (site or loops) and thread is not threading.main_thread():
+            where = f"{site.file}:{site.line} in {site.function}" if site else "an event loop"
             missed.append(f"{thread.name} ({where})")
     return missed
 
 
 def _listens(loop: Any) -> bool:
-    for number in list(loop._selector.get_map()):
+    for number in list(private(loop, "_selector").get_map()):
         with suppress(OSError), socket.fromfd(number, socket.AF_INET, socket.SOCK_STREAM) as copy:
             if copy.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
                 return True

@@ -42,13 +42,14 @@ class Imports(NamedTuple):
     def since(cls, before: Collection[str], sources: Sources) -> "Imports":
         if len(sys.modules) == len(before):
             return cls((), {})
-        new = ((name, vars(m)) for name, m in list(sys.modules.items()) if m and name not in before)
-        modules = tuple(
-            name
-            for name, names in new
-            if names.get("__name__") == name and not sources.source_of(names.get("__file__") or "")
-        )
-        return cls(modules, dict(os.environ) if modules else {})
+        modules = []
+        for name, module in list(sys.modules.items()):
+            # An entry under another name is an alias, which cannot be imported by itself.
+            if module and name not in before and vars(module).get("__name__") == name:
+                owner = sources.owners.of(vars(module).get("__file__") or "")
+                if not owner.is_the_users:
+                    modules.append(name)
+        return cls(tuple(modules), dict(os.environ) if modules else {})
 
 
 class Warmer:
@@ -82,8 +83,9 @@ def _send(request: Request) -> None:
         for name in (client, f"Async{client}"):
             made = getattr(sys.modules[sdk], name)(api_key=DUMMY_KEY, max_retries=0)
             method: Any = reduce(getattr, path.split("."), made)
-            for _ in range(2 * _is_the_sdks_own(method, sdk)):
-                simulation.caller.run(method, (), request.body)
+            if _is_the_sdks_own(method, sdk):
+                for _ in range(2):  # The first gets a healthy reply, and the second an error.
+                    simulation.caller.run(method, (), request.body)
     except Exception:
         pass  # The forks will only be slower.
     finally:

@@ -27,7 +27,8 @@ _ACCEPTED = (
 class Tool:
     name: str | None  # None for all the tools of an MCP client
     handle: Any  # what the test gets back
-    patch: Callable[[], Callable[[], None]] | None = None  # patches in place; returns the undoing
+    # This patches the tool in place, and returns a function that undoes the patch.
+    patch: Callable[[], Callable[[], None]] | None = None
 
 
 def resolve(tool: Any, name: str | None) -> Tool:
@@ -104,7 +105,8 @@ def _replace(slot: Slot, name: str) -> Callable[[], object]:
         replacement = staticmethod(watched(getattr(owner, attribute), name))
     else:
         replacement = watched(original, name)
-    # Past an object's own `__setattr__`: pydantic's refuses methods, and a frozen one anything.
+    # An object's own `__setattr__` is bypassed: pydantic's refuses methods, and a frozen
+    # dataclass's refuses everything.
     is_plain = isinstance(owner, type | ModuleType)
     assign, remove = (setattr, delattr) if is_plain else (object.__setattr__, object.__delattr__)
     is_inherited = attribute not in getattr(owner, "__dict__", (attribute,))

@@ -12,7 +12,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from pytest_llmfault import faults
-from pytest_llmfault._clock import Clock, Patches
+from pytest_llmfault._clock import Clock, Patches, private
 from pytest_llmfault._model.faults import (
     BadBody,
     Delay,
@@ -62,12 +62,12 @@ def is_mcp(tool: object) -> bool:
 
 
 def watch(client: object) -> Callable[[], None]:
-    """Starts to watch the tools that `client` calls. Returns the undoing."""
+    """Starts to watch the tools that `client` calls. Returns a function that undoes this."""
     _watched.append(client)
     _patches.wrap(sys.modules["mcp"].ClientSession, "call_tool", _intercepted)
 
     def undo() -> None:
-        del _watched[next(index for index, each in enumerate(_watched) if each is client)]
+        del _watched[next(index for index, other in enumerate(_watched) if other is client)]
         if not _watched:
             _patches.undo()
             _lost.clear()
@@ -76,12 +76,18 @@ def watch(client: object) -> Callable[[], None]:
 
 
 def _is_watched(session: object) -> bool:
-    # A client has a new session each time that it is entered, and a group has several.
-    return any(
-        isinstance(each, type)
-        or session in (each, getattr(each, "_session", None), *getattr(each, "_sessions", ()))
-        for each in _watched
-    )
+    # To watch a class is to watch every session.
+    return any(isinstance(client, type) or session in _sessions_of(client) for client in _watched)
+
+
+def _sessions_of(client: Any) -> list[object]:
+    """A client has a new session each time that it is entered, and a group has several."""
+    mcp = sys.modules["mcp"]
+    if isinstance(client, mcp.Client):
+        return [private(client, "_session")]
+    if isinstance(client, mcp.ClientSessionGroup):
+        return list(client.sessions)
+    return [client]
 
 
 def _intercepted(original: Callable[..., Awaitable[Any]]) -> Callable[..., Any]:
@@ -98,7 +104,7 @@ def _intercepted(original: Callable[..., Awaitable[Any]]) -> Callable[..., Any]:
         if provider is None or not _is_watched(session):
             return await send()
         if timeout is None:
-            timeout = session._session_read_timeout_seconds
+            timeout = private(session, "_session_read_timeout_seconds")
         with running_tool(provider, name, arguments or {}, _why_unfit) as exchange:
             exchange.write(transport_faults=_transport_faults(session))
             return await _Call(session, exchange, provider.clock, timeout).play(send)
@@ -117,7 +123,7 @@ def _why_unfit(fault: Fault) -> str | None:
 
 def _transport_faults(session: Any) -> tuple[Fault, ...]:
     """The ways in which this session can really fail, besides those of any tool."""
-    stream = getattr(session._dispatcher, "_write_stream", None)
+    stream = getattr(private(session, "_dispatcher"), "_write_stream", None)
     if stream is None:  # The server is called directly, in this process.
         return ()
     if type(stream).__module__.startswith("anyio."):  # Only stdio uses anyio's stream as it is.

@@ -1,6 +1,6 @@
 """Wraps a callable so that its runs are recorded and meet their faults.
 
-A wrapper reports to whichever harness is active when it is called, and to none outside one.
+A wrapper reports to whichever harness is active when it is called, if there is any.
 """
 
 import functools
@@ -59,7 +59,7 @@ def _rebuilt(function: Function, name: str, preset: Mapping[str, Any]) -> Functi
 
 
 def _holds(cell: CellType, value: object) -> bool:
-    with suppress(ValueError):  # it is empty
+    with suppress(ValueError):  # The variable has no value yet.
         return cell.cell_contents is value
     return False
 
@@ -73,7 +73,7 @@ def _with_closure(function: FunctionType, closure: tuple[CellType, ...]) -> Func
 
 
 def _named(function: Function, args: Any, kwargs: Mapping[str, Any]) -> dict[str, Any] | None:
-    """The arguments by name, less those that Python or a framework adds. None if they misfit."""
+    """The arguments by name, less those that Python or a framework adds. None if they don't fit."""
     try:
         signature = inspect.signature(function)
         bound = signature.bind_partial(*args, **kwargs).arguments
@@ -85,7 +85,7 @@ def _named(function: Function, args: Any, kwargs: Mapping[str, Any]) -> dict[str
     for position, (name, value) in enumerate(bound.items()):
         parameter = signature.parameters[name]
         if parameter.kind is parameter.VAR_KEYWORD:
-            named |= {key: each for key, each in value.items() if not is_injected(each)}
+            named |= {key: item for key, item in value.items() if not is_injected(item)}
         elif position == 0 and args and _is_method_of(function, value):
             continue
         elif not is_injected(value, _annotation_of(parameter, function)):

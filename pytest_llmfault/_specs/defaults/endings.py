@@ -49,11 +49,15 @@ def check(analysis: Analysis) -> Iterator[Finding]:
         yield (_stuck if record.halt.reason == "stuck" else _endless)(record.halt, analysis)
     failed: list[tuple[Raised | None, int | None, float]] = [
         *(
-            (c.raised, c.number, c.end_order)
-            for c in record.calls
-            if _is_the_tests(c.raised, c.definition)
+            (call.raised, call.number, call.end_order)
+            for call in record.calls
+            if _is_a_failed_test(call.raised, call.definition)
         ),
-        *((r.raised, r.call, r.start_order) for r in record.tool_runs if _is_the_tests(r.raised)),
+        *(
+            (run.raised, run.call, run.start_order)
+            for run in record.tool_runs
+            if _is_a_failed_test(run.raised)
+        ),
         (record.failed_assertion, None, inf),
     ]
     for error, call, order in failed:
@@ -69,10 +73,12 @@ def check(analysis: Analysis) -> Iterator[Finding]:
             )
 
 
-def _is_the_tests(error: Raised | None, called: Definition | None = None) -> bool:
-    """Whether an `assert` failed in a test's file, in the function called, or beside a closure.
+def _is_a_failed_test(error: Raised | None, called: Definition | None = None) -> bool:
+    """Whether the error is an assertion of the test's.
 
-    An application or a library may well use `assert` to reject a bad reply.
+    An application or a library may well use `assert` to reject a bad reply. Where pytest has not
+    marked the test's code, that code is the function which the test had us call. If that function
+    is a closure, the test's code also includes the rest of its file.
     """
     if not error or not error.is_a(AssertionError) or error.is_a(HarnessError):
         return False
