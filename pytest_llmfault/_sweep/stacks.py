@@ -3,20 +3,22 @@
 import inspect
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from traceback import walk_stack, walk_tb
 from types import CodeType
 from typing import Literal
 
 from pytest_llmfault._model.code import Site
-from pytest_llmfault._provider.sites import Sources
+from pytest_llmfault._model.owners import REWRITTEN, Owners, rewritten_files
 from pytest_llmfault._transports.upstream import Upstream
 
 _ASYNC = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 # These methods end an iteration by raising, which is no leak.
 ITERATION = ("__next__", "__anext__")
 
-Role = Literal["library", "test", "helper", "application"]
+# The part that a function plays in one test. All that is not the user's counts as a library.
+Part = Literal["library", "test", "helper", "application"]
 
 
 class OwnCode:
@@ -26,10 +28,11 @@ class OwnCode:
         self, name: str, functions: Iterable[Callable[..., object]], module: Path, root: Path
     ) -> None:
         self.name = name
+        self.module = module
+        self.root = root
         self.library_files: set[str] = set()  # Those that `role_of` has met.
-        self._application_files: set[str] = set()
-        self._test_files: set[str] = set()
-        self.is_application = Sources(str(root)).source_of
+        self._sending_files: set[str] = set()
+        self._owners = Owners(str(root), _test_paths(module, root, self._sending_files))
         outer = (getattr(inspect.unwrap(function), "__code__", None) for function in functions)
         self.codes = {
             inner
@@ -37,35 +40,51 @@ class OwnCode:
             if code and self.is_application(code.co_filename)
             for inner in _with_nested(code)
         }
-        self.module = module
-        self.root = root
+
+    def is_application(self, file: str) -> bool:
+        """Whether the file is the user's. An application may be written in a test's file."""
+        return self._owners.of(file).is_the_users
 
     def holds(self, site: Site | None) -> bool:
         return site is not None and any(
             (code.co_filename, code.co_name) == (site.file, site.function) for code in self.codes
         )
 
-    def role_of(self, code: CodeType) -> Role:
+    def role_of(self, code: CodeType) -> Part:
         """A function among the test files is the test's if it asserts, and otherwise a helper."""
-        file = code.co_filename
-        if file in self._application_files:
-            return "application"
-        if file in self._test_files:
-            return "test" if code in self.codes or "@pytest_ar" in code.co_names else "helper"
-        if file.startswith("<") or not self.is_application(file):
-            self.library_files.add(file)
+        owner = self._owners.of(code.co_filename)
+        if not owner.is_the_users:
+            self.library_files.add(code.co_filename)
             return "library"
-        (self._test_files if self._is_test_file(file) else self._application_files).add(file)
-        return self.role_of(code)
+        if owner.role == "application":
+            return "application"
+        return "test" if code in self.codes or REWRITTEN in code.co_names else "helper"
 
-    def _is_test_file(self, name: str) -> bool:
-        file = Path(name)
-        folders = file.relative_to(self.root).parts if file.is_relative_to(self.root) else ()
-        return (
-            file == self.module
-            or file.name == "conftest.py"
-            or not {"test", "tests"}.isdisjoint(folders)
-        )
+    def note_sender(self, file: str) -> None:
+        """Takes in that this file of the user's has called a library to send a request."""
+        if file not in self._sending_files:
+            self._sending_files.add(file)
+            tests = _test_paths(self.module, self.root, self._sending_files)
+            self._owners = replace(self._owners, tests=tests)
+
+
+def _test_paths(module: Path, root: Path, sending_files: Iterable[str]) -> frozenset[str]:
+    """The files that pytest treats as tests, and the folders in which one test's helpers lie.
+
+    Those are the folders of the test's module and of each conftest above it. But tests may also
+    lie among the application's files. So the project's own folder never counts, and nor does a
+    folder in which some other file sends the requests.
+    """
+    conftests = (folder / "conftest.py" for folder in module.parents)
+    collected = [module, *(file for file in conftests if file.is_file())]
+    files = {*map(str, collected), *rewritten_files()}
+    senders = [Path(file) for file in sending_files if file not in files]
+    folders = {
+        str(folder)
+        for folder in (file.parent for file in collected)
+        if root in folder.parents and not any(folder in sender.parents for sender in senders)
+    }
+    return frozenset(files | folders)
 
 
 def _with_nested(code: CodeType) -> Iterator[CodeType]:
@@ -84,14 +103,15 @@ class Stacks:
         self._senders: set[CodeType] = set()
 
     def note_request(self) -> None:
-        for frame, _ in walk_stack(sys._getframe()):
-            code = frame.f_code
-            role = self.own.role_of(code)
-            if role == "test":
+        stack = (frame.f_code for frame, _ in walk_stack(sys._getframe()))
+        users_code = [code for code in stack if self.own.is_application(code.co_filename)]
+        if users_code:
+            self.own.note_sender(users_code[0].co_filename)
+        for code in users_code:
+            if self.own.role_of(code) == "test":
                 break
-            if role != "library":
-                self._senders.add(code)
-                self.application_is_async |= bool(code.co_flags & _ASYNC)
+            self._senders.add(code)
+            self.application_is_async |= bool(code.co_flags & _ASYNC)
 
     def blames_application(self, error: BaseException) -> bool:
         """Tells whether the error came from application code below the test's own last line."""
