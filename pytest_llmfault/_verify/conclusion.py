@@ -110,7 +110,7 @@ def _unchecked(
             " verify() prompts= that do, or use llmfault.reply() to have their tools called."
         )
     yield from explorer.executor.unchecked()
-    if not any(call.error is None for record in records for call in record.calls):
+    if not any(call.raised is None for record in records for call in record.calls):
         yield "What a call does with a reply, since none succeeded, not even with no fault."
     if explorer.lacks_epilogue:
         yield "Recovery after some faults, since no reply was recorded for the later calls."
