@@ -17,8 +17,8 @@ _ASYNC = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 # These methods end an iteration by raising, which is no leak.
 ITERATION = ("__next__", "__anext__")
 
-# The part that a function plays in one test. All that is not the user's counts as a library.
-Part = Literal["library", "test", "helper", "application"]
+# What a function is to one test. All that is not the user's counts as a library.
+CodeKind = Literal["library", "test", "helper", "application"]
 
 
 class OwnCode:
@@ -50,7 +50,7 @@ class OwnCode:
             (code.co_filename, code.co_name) == (site.file, site.function) for code in self.codes
         )
 
-    def role_of(self, code: CodeType) -> Part:
+    def role_of(self, code: CodeType) -> CodeKind:
         """A function among the test files is the test's if it asserts, and otherwise a helper."""
         owner = self._owners.of(code.co_filename)
         if not owner.is_the_users:
