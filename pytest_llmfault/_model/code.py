@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from types import CodeType
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from pytest_llmfault._model.owners import Role
 from pytest_llmfault._model.snapshots import Original
@@ -28,25 +28,26 @@ class Definition(NamedTuple):
         return cls(code.co_filename, code.co_firstlineno, code.co_qualname)
 
 
+class Surroundings(NamedTuple):
+    """What the source says about a line, within its function."""
+
+    loop: int | None = None  # the line of the innermost loop that repeats it
+    decorator: int | None = None  # the line of the function's first decorator
+    returns_whole: bool = False  # the line returns what it calls, untouched
+
+
 class Frame(NamedTuple):
     """A line on the way to a request or an exception, and whose code it is."""
 
     site: Site
     role: Role  # "application", which includes its tests, "library", "sdk" or "retrier"
     package: str = ""
+    first_line: int = 1  # of its function
+    source: Surroundings = Surroundings()  # It is read only for the paths of an attempt.
 
-
-class Surroundings(NamedTuple):
-    """What the source says around a line, within its function. Each number is another line."""
-
-    handler: int | None = None  # the innermost `except` that may swallow what the line raises
-    handler_ends_it: bool = False  # that `except` never raises, and gives a result
-    handling: int | None = None  # the `except` that the line is part of
-    loop: int | None = None  # the innermost loop that repeats the line
-    loop_handler: int | None = None  # the innermost `except` after which a loop goes on
-    wait: int | None = None  # a sleep in that loop, or in the `except` that the line is part of
-    decorator: int | None = None
-    returns_whole: bool = False  # the line returns what it calls, untouched
+    def at_line(self, line: int) -> "Frame":
+        """Another line of the same function."""
+        return Frame(self.site._replace(line=line), self.role, self.package, self.first_line)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -80,9 +81,35 @@ class Raised:
             other.release()
 
 
-class HandlerRun(NamedTuple):
-    """One entry into an `except` block."""
+# A `with` block counts only if its context manager ended the exception or raised another. A sleep
+# counts if it follows a failure in the same call.
+HandlerKind = Literal["except", "finally", "with", "sleep"]
+HandlerOutcome = Literal[
+    "not matched",  # The exception reached this `except`, which is for other classes.
+    "running",  # The block had not ended when the history was taken.
+    "raised",  # The exception, or another, came out of the block.
+    "ended",  # The code carried on, or returned.
+    "asked again",  # A request followed, from the block or from the line that had failed.
+]
 
-    site: Site
-    order: int
+
+class HandlerRun(NamedTuple):
+    """One thing that the application or a library did about a failure."""
+
+    path: tuple[
+        Frame, ...
+    ]  # It ends at the `except`, the `with`, or the first line of a `finally`.
+    kind: HandlerKind
+    outcome: HandlerOutcome
+    error: Raised | None  # only its classes and those of its context. A sleep has none.
     call: int | None
+    attempt: int | None  # the number of the attempt whose failure this was, if it was an attempt's
+    order: int
+
+    @property
+    def site(self) -> Site:
+        return self.path[-1].site
+
+    @property
+    def was_entered(self) -> bool:
+        return self.outcome != "not matched"

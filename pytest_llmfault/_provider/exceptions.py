@@ -22,7 +22,7 @@ def as_raised(error: BaseException, sources: Sources, *, with_causes: bool = Tru
     cause = related(error.__cause__)
     return Raised(
         name=name_of(type(error)),
-        classes=tuple(f"{kind.__module__}.{kind.__qualname__}" for kind in type(error).__mro__),
+        classes=_classes_of(error),
         message=message_of(error),
         identity=id(error),
         site=sources.raised_at(error),
@@ -35,3 +35,19 @@ def as_raised(error: BaseException, sources: Sources, *, with_causes: bool = Tru
         members=tuple(as_raised(member, sources, with_causes=with_causes) for member in members),
         original=Original(error),
     )
+
+
+def as_kind_of_error(error: BaseException, *, with_context: bool = True) -> Raised:
+    """Only the classes. This runs none of the application's code, and keeps none of its objects."""
+    context = error.__context__ if with_context else None
+    return Raised(
+        name=name_of(type(error)),
+        classes=_classes_of(error),
+        message="",
+        identity=id(error),
+        context=None if context is None else as_kind_of_error(context, with_context=False),
+    )
+
+
+def _classes_of(error: BaseException) -> tuple[str, ...]:
+    return tuple(f"{kind.__module__}.{kind.__qualname__}" for kind in type(error).__mro__)

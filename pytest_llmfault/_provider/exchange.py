@@ -14,6 +14,7 @@ from pytest_llmfault._model.events import Attempt, Outcome
 from pytest_llmfault._model.faults import Crash, Delay, Fault, has_trait
 from pytest_llmfault._model.responses import Ending, Response
 from pytest_llmfault._provider.capacity import Admission
+from pytest_llmfault._provider.handlers import recorder_of
 from pytest_llmfault._provider.healthy import Break, Fetch, HealthyReplies
 from pytest_llmfault._provider.journal import Journal
 
@@ -47,6 +48,9 @@ class Exchange:
         self._changes: dict[str, Any] = {}
         self._fetch = Fetch()
         self._settled = False
+        self._recorder = recorder_of(journal)
+        if self._recorder:
+            self._write(new_frames=self._recorder.note_request(attempt))
 
     def head(self) -> Iterator[float | Fetch | Break]:
         admission, (delay, fault) = self._admission, self._opening()
@@ -175,11 +179,13 @@ class Exchange:
             fault = self._changes.get("fault", self._attempt.fault)
             outcome = "failed" if fault and fault.severity else "ok"
         if outcome == "failed" and self._request.stream and self._attempt.status == 200:
-            self._changes["reader_path"] = self._journal.sources.current_path()
+            self._changes["reader_path"] = self._journal.sources.current_path_with_source()
         with self._journal.lock:
             order = self._journal.next_order()
             self._write(outcome=outcome, ended=self._journal.clock.now, end_order=order)
             self._on_settled(self._attempt)
+            if self._recorder:
+                self._recorder.note_end(self._attempt)
 
     def _write(self, **changes: Any) -> None:
         self._attempt = replace(self._attempt, **{**self._changes, **changes})

@@ -12,6 +12,7 @@ from weakref import WeakKeyDictionary
 
 from pytest_llmfault._model.code import Frame, Site
 from pytest_llmfault._model.owners import Owner, Owners
+from pytest_llmfault._provider.surroundings import surroundings
 
 # A path leaves out all other code, since no finding ever points at a line of it.
 _ROLES_ON_A_PATH = frozenset({"application", "library", "sdk", "retrier"})
@@ -58,25 +59,34 @@ class Sources:
 
     def current_path(self) -> tuple[Frame, ...]:
         """The lines from the present call of the application to here, the outermost first."""
-        return self.path_of_request(is_faulted=False)[0]
+        frames, origin = self._walk_stack()
+        lines = (
+            _frame_at(owner, frame.f_code, frame.f_lineno) for frame, owner in reversed(frames)
+        )
+        return (*origin, *lines)[-_LONGEST_PATH:]
+
+    def current_path_with_source(self) -> tuple[Frame, ...]:
+        """This may parse source, which a finalizer must not: it could interrupt another parse."""
+        return tuple(map(_with_source, self.current_path()))
 
     def path_of_request(self, *, is_faulted: bool) -> tuple[tuple[Frame, ...], int]:
-        """Also counts the frames at its end that began after the last fault, so hold no retry."""
-        found: list[Frame] = []
+        """The exchange fills in the count of new frames, which it has from the recorder."""
+        return self.current_path_with_source(), 0
+
+    def frames_on_path(self) -> list[tuple[FrameType, Owner]]:
+        """The frames of the current path that are on this stack, the innermost first."""
+        return self._walk_stack()[0]
+
+    def _walk_stack(self) -> tuple[list[tuple[FrameType, Owner]], tuple[Frame, ...]]:
+        """The frames of the current task or thread, and the path of the line that started it."""
+        found: list[tuple[FrameType, Owner]] = []
         origin: tuple[Frame, ...] | None = None
-        new: int | None = None
         frame: FrameType | None = sys._getframe(1)
-        # Holding a frame would keep its locals alive. This flag matters only to a debugger.
-        flags = is_faulted and not hasattr(getattr(sys.gettrace(), "__self__", None), "set_break")
         while frame is not None and origin is None:
             code = frame.f_code
             owner = self.owners.of(code.co_filename)
             if owner.role in _ROLES_ON_A_PATH:
-                if new is None and frame.f_trace_opcodes:
-                    new = len(found)
-                found.append(_frame(owner, frame.f_lineno, code.co_name))
-                if flags and found[-1].role != "sdk":
-                    frame.f_trace_opcodes = True
+                found.append((frame, owner))
             elif code.co_filename == _CALLS:
                 origin = ()
             elif code is _LOOP_STEP and (loop := asyncio._get_running_loop()):
@@ -86,13 +96,13 @@ class Sources:
         if origin is None:
             thread = threading.current_thread()
             origin = origins.get(thread, ()) if type(thread).__hash__ is not None else ()
-        return (*origin, *reversed(found))[-_LONGEST_PATH:], len(found) if new is None else new
+        return found, origin
 
     def raised_through(self, error: BaseException | None) -> tuple[Frame, ...]:
         """The lines of the traceback, the outermost first."""
         lines = walk_tb(None if error is None else error.__traceback__)
         return tuple(
-            _frame(owner, line, frame.f_code.co_name)
+            _frame_at(owner, frame.f_code, line)
             for frame, line in lines
             if (owner := self.owners.of(frame.f_code.co_filename)).role in _ROLES_ON_A_PATH
         )
@@ -113,8 +123,19 @@ class Sources:
 
 
 @lru_cache(maxsize=4096)
-def _frame(owner: Owner, line: int, function: str) -> Frame:
-    return Frame(Site(owner.file, line, function), owner.role, owner.package)
+def _frame(owner: Owner, line: int, function: str, first_line: int) -> Frame:
+    return Frame(Site(owner.file, line, function), owner.role, owner.package, first_line)
+
+
+def _frame_at(owner: Owner, code: CodeType, line: int) -> Frame:
+    return _frame(owner, line, code.co_name, code.co_firstlineno)
+
+
+@lru_cache(maxsize=4096)
+def _with_source(frame: Frame) -> Frame:
+    if frame.role == "sdk":
+        return frame
+    return frame._replace(source=surroundings(frame.site, frame.first_line))
 
 
 class Invocations:

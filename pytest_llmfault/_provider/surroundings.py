@@ -1,60 +1,82 @@
-"""Reads the source around a line, for the `except`, the loop and the wait that govern it."""
+"""Reads from the source what cannot be recorded: a line's loop, its decorator and its `return`."""
 
 import ast
+import gc
 import linecache
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 
 from pytest_llmfault._model.code import Site, Surroundings
 
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 _LOOPS = (ast.For, ast.AsyncFor, ast.While)
-_NO_PROVIDERS_ERROR = (
-    *("CancelledError", "GeneratorExit", "KeyboardInterrupt"),
-    *("StopAsyncIteration", "StopIteration"),
-)
 
 
-@lru_cache(maxsize=1024)
-def surroundings(site: Site) -> Surroundings:
-    """With no source to read, nothing is known."""
-    nodes = list(_holding(_parsed(site.file), site.line))
+def surroundings(site: Site, first_line: int = 1) -> Surroundings:
+    """`first_line` is where the line's function begins. With no source, nothing is known."""
+    if not site.line:
+        return Surroundings()
+    nodes = list(_holding(_function_at(site.file, first_line), site.line))
+    if not nodes:
+        nodes = list(_holding(_module(site.file), site.line))
     if site.function == "<lambda>":
         bodies = (node.body for node in nodes if isinstance(node, ast.Lambda))
         return Surroundings(returns_whole=any(map(_is_a_call, bodies)))
     start = max((i for i, node in enumerate(nodes) if isinstance(node, _FUNCTIONS)), default=0)
     found = Surroundings()
-    loop: ast.AST | None = None
     for node in nodes[start:]:  # An inner node overrules an outer one.
         if isinstance(node, _FUNCTIONS) and node.decorator_list:
             found = found._replace(decorator=node.decorator_list[0].lineno)
         elif isinstance(node, _LOOPS) and _within(node.body, site.line):
-            loop, found = node, found._replace(loop=node.lineno, wait=_sleep_in(node) or found.wait)
-        elif isinstance(node, ast.Try | ast.TryStar) and _within(node.body, site.line):
-            handlers = _likeliest_first(node.handlers)
-            if handler := next(filter(_may_swallow, handlers), None):
-                # One that only calls a function may have that raise.
-                gives = (ast.Return, ast.Yield, *([] if loop else [ast.Assign]))
-                ends_it = not _has(handler, ast.Raise) and _has(handler, *gives)
-                found = found._replace(handler=handler.lineno, handler_ends_it=ends_it)
-            if loop and (handler := next(filter(_may_go_on, handlers), None)):
-                wait = _sleep_in(handler) or found.wait
-                found = found._replace(loop_handler=handler.lineno, wait=wait)
-        elif isinstance(node, ast.ExceptHandler):
-            found = found._replace(handling=node.lineno, wait=_sleep_in(node) or found.wait)
+            found = found._replace(loop=node.lineno)
         elif isinstance(node, ast.Return):
             found = found._replace(returns_whole=_is_a_call(node.value))
     return found
 
 
+@lru_cache(maxsize=64)
+def _function_at(file: str, first_line: int) -> ast.AST:
+    """Parses one function, since a library's file may be long. Empty if that cannot be done."""
+    lines = linecache.getlines(file)[first_line - 1 :]
+    if not lines or not lines[0].lstrip().startswith(("@", "def ", "async def ")):
+        return _parsed("")
+    text = "".join(lines[: _length_of_function(lines)])
+    if lines[0][0].isspace():
+        return _parsed("\n" * (first_line - 2) + "if True:\n" + text)
+    return _parsed("\n" * (first_line - 1) + text)
+
+
+def _length_of_function(lines: Sequence[str]) -> int:
+    """Its lines end at the first statement after the `def` that is indented no deeper."""
+    depth = len(lines[0]) - len(lines[0].lstrip())
+    has_begun = False
+    for index, line in enumerate(lines):
+        text = line.lstrip()
+        if text and not text.startswith("#") and len(line) - len(text) <= depth:
+            if has_begun and not text.startswith((")", "]")):
+                return index
+            has_begun = has_begun or text.startswith(("def ", "async def "))
+    return len(lines)
+
+
 @lru_cache(maxsize=32)
-def _parsed(file: str) -> ast.AST:
+def _module(file: str) -> ast.AST:
+    return _parsed("".join(linecache.getlines(file)))
+
+
+def _parsed(text: str) -> ast.AST:
+    # Python 3.11 raises SystemError if a finalizer parses something in the middle of our parse.
+    was_collecting = gc.isenabled()
+    gc.disable()
     try:
         with warnings.catch_warnings(action="ignore"):
-            return ast.parse("".join(linecache.getlines(file)))
+            return ast.parse(text)
     except (SyntaxError, ValueError, RecursionError):
         return ast.Module([], [])
+    finally:
+        if was_collecting:
+            gc.enable()
 
 
 def _holding(node: ast.AST, line: int) -> Iterator[ast.AST]:
@@ -67,32 +89,6 @@ def _holding(node: ast.AST, line: int) -> Iterator[ast.AST]:
 
 def _within(nodes: Iterable[ast.AST], line: int) -> bool:
     return any(vars(node)["lineno"] <= line <= vars(node)["end_lineno"] for node in nodes)
-
-
-def _likeliest_first(handlers: Iterable[ast.ExceptHandler]) -> list[ast.ExceptHandler]:
-    """Those that can catch a provider's error. One that catches everything surely does."""
-    caught = {each: ast.unparse(each.type) if each.type else "BaseException" for each in handlers}
-    able = (each for each in caught if caught[each].rpartition(".")[2] not in _NO_PROVIDERS_ERROR)
-    return sorted(able, key=lambda each: caught[each] not in ("Exception", "BaseException"))
-
-
-def _has(node: ast.AST, *kinds: type[ast.AST]) -> bool:
-    return any(isinstance(each, kinds) for each in ast.walk(node))
-
-
-def _may_swallow(handler: ast.ExceptHandler) -> bool:
-    return _has(handler, ast.Return, ast.Continue) or not isinstance(handler.body[-1], ast.Raise)
-
-
-def _may_go_on(handler: ast.ExceptHandler) -> bool:
-    goes_on = _has(handler, ast.Continue)
-    return goes_on or not isinstance(handler.body[-1], ast.Raise | ast.Return | ast.Break)
-
-
-def _sleep_in(node: ast.AST) -> int | None:
-    calls = (each.func for each in ast.walk(node) if isinstance(each, ast.Call))
-    sleeps = (f.lineno for f in calls if getattr(f, "attr", getattr(f, "id", "")) == "sleep")
-    return min(sleeps, default=None)
 
 
 def _is_a_call(value: ast.AST | None) -> bool:

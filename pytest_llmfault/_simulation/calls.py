@@ -16,6 +16,7 @@ from pytest_llmfault._model.code import Definition
 from pytest_llmfault._model.errors import Crashed
 from pytest_llmfault._model.events import Call
 from pytest_llmfault._provider import Provider
+from pytest_llmfault._provider.handlers import HandlerRecorder
 from pytest_llmfault._provider.leaving import Leaving
 from pytest_llmfault._simulation import cancelling
 
@@ -72,8 +73,9 @@ class _Result:
 
 
 class Caller:
-    def __init__(self, provider: Provider) -> None:
+    def __init__(self, provider: Provider, recorder: HandlerRecorder) -> None:
         self._provider = provider
+        self._recorder = recorder
         self.cancels = cancelling.Cancels()
         self._thread = threading.current_thread()
         # One loop for all calls, as in production: an application's locks are tied to it.
@@ -170,7 +172,7 @@ class Caller:
         result, error = _Result(), None
         token = lineage.set(call)
         try:
-            with self.cancels.during(call) as result.leaving:
+            with self._recorder.during_call(), self.cancels.during(call) as result.leaving:
                 yield result
         except BaseException as raised:
             error = raised

@@ -19,6 +19,7 @@ from pytest_llmfault._model.findings import Finding
 from pytest_llmfault._model.plans import Plan
 from pytest_llmfault._model.targets import TOOL, Target
 from pytest_llmfault._provider import Provider
+from pytest_llmfault._provider.handlers import HandlerRecorder
 from pytest_llmfault._provider.outside import Confinement
 from pytest_llmfault._reports import printing
 from pytest_llmfault._reports.findings import explain
@@ -119,7 +120,8 @@ class Simulation:
             root=self.project.root,
             confinement=self.project.confinement,
         )
-        self.caller = Caller(provider)
+        self._recorder = HandlerRecorder(provider.journal)
+        self.caller = Caller(provider, self._recorder)
         self.coroutines: list[Any] = []  # those that the harness's async methods returned
         self._findings: list[Finding] = []
         self._plan_seed: int | None = None
@@ -138,6 +140,7 @@ class Simulation:
             if self.project.confinement:
                 programs.install()
             exits.enter_context(provider.clock)
+            exits.enter_context(self._recorder)
             exits.callback(self.caller.close)
             for step in self._setup:
                 step(self)
@@ -243,7 +246,7 @@ class Simulation:
 
     def inject(self, script: Sequence[Fault], target: Target) -> None:
         if script:
-            self.set_up(lambda run: run.provider.schedule.add_script(script, target))
+            self._plan_failure(lambda run: run.provider.schedule.add_script(script, target))
 
     def outage(
         self,
@@ -258,7 +261,7 @@ class Simulation:
             end = math.inf if duration is None else round(begin + duration, 9)
             run.provider.schedule.add_outage(fault, target, begin, end, rate)
 
-        self.set_up(step)
+        self._plan_failure(step)
 
     def heal(self, target: Target) -> None:
         self.set_up(lambda run: run.provider.schedule.heal(target, run.provider.clock.now))
@@ -267,7 +270,7 @@ class Simulation:
 
     def cancel(self, after: float) -> None:
         """The caller of the next call goes away, `after` seconds into it."""
-        self.set_up(lambda run: run.caller.cancels.add(after))
+        self._plan_failure(lambda run: run.caller.cancels.add(after))
 
     def follow(self, plan: Plan, target: str | None) -> None:
         targets = [self.target(script.target or target) for script in plan.scripts]
@@ -278,7 +281,11 @@ class Simulation:
             for script, aim in zip(plan.scripts, targets, strict=True):
                 run.provider.schedule.add_script(script.faults, aim, drawn=True)
 
+        self._plan_failure(step)
+
+    def _plan_failure(self, step: SetupStep) -> None:
         self.set_up(step)
+        self.set_up(lambda run: run._recorder.expect_failures())
 
     def run(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Call[Any]:
         call = self.caller.run(fn, args, kwargs)
@@ -319,10 +326,11 @@ class Simulation:
         return printing.markers(scripts, keywords)
 
     def check(self, record: Record, policy: _specs.Policy) -> list[Finding]:
+        self._recorder.pause_if_idle()  # Judging under a trace function would be slow.
         verdict = policy.ignoring(self.project.ignore).judge(record)
         if known := self.project.known:
             known.note_search("check")
-            verdict = verdict.without(lambda breach: known.accepts("check", record, breach))
+            verdict = verdict.without(lambda finding: known.accepts("check", record, finding))
         self._findings += verdict.findings
         if verdict.failures:
             text = _reports.violation_text(verdict.failures, record, self.reproduction())

@@ -1,4 +1,4 @@
-"""Rules, their breaches, and the relation by which one breach explains another."""
+"""Rules, their findings, and the relation by which one finding explains another."""
 
 from collections.abc import Collection, Container, Iterable
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from pytest_llmfault._model.code import Site
 from pytest_llmfault._model.events import Attempt, Call, ToolRun
 from pytest_llmfault._model.findings import Cause, CauseScope, Finding, Impact, Level
 
-# The kind of line whose change fixes a breach of a rule. `blame` finds it in the history.
+# The kind of line whose change fixes a finding. `blame` finds it in the history.
 PointsAt = Literal[
     "request",  # the line that sent the last request of the evidence
     "request content",  # the same, unless an earlier broken stream left half a turn behind
@@ -56,7 +56,7 @@ class Rule:
         error: str = "",
         ruled_out: Collection[Cause] = (),
     ) -> Finding:
-        """Builds a breach. A `Call` is part of its evidence, and a number only says where it lies.
+        """Builds a finding. A `Call` is part of its evidence, and a number only says where it lies.
 
         `ruled_out` lists the rule's causes that this history disproves.
         """
@@ -89,14 +89,14 @@ class Rule:
         observed: str,
         call: Call[Any] | None = None,
     ) -> Finding:
-        """Builds a breach by a run of a tool, shown by the reply that asked for the tool."""
+        """Builds a finding by a run of a tool, shown by the reply that asked for the tool."""
         turns = (use.turn,) if use.turn else ()
         return self.broken(turns, expected=expected, observed=observed, call=call or run.call)
 
 
-def explanations(breach: Finding, scope: CauseScope, broken: Container[str]) -> set[str]:
-    """The rules that explain `breach`, among those that are `broken` in `scope`."""
-    return {rule for rule, where in breach.explained_by if where == scope and rule in broken}
+def explanations(finding: Finding, scope: CauseScope, broken: Container[str]) -> set[str]:
+    """The rules that explain `finding`, among those that are `broken` in `scope`."""
+    return {rule for rule, where in finding.explained_by if where == scope and rule in broken}
 
 
 def shown(event: Attempt | ToolRun | None) -> tuple[Attempt, ...]:

@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 from pytest_llmfault._model.code import Frame
+from pytest_llmfault._provider.handlers import recorder_of
 from pytest_llmfault._provider.sites import origins
 from pytest_llmfault._transports import patches
 
@@ -23,7 +24,17 @@ def install() -> None:
 
 def _path() -> tuple[Frame, ...]:
     provider = patches.active_provider()
-    return provider.sources.current_path() if provider else ()
+    if provider is None:
+        return ()
+    _join_recorder()
+    return provider.sources.current_path()
+
+
+def _join_recorder() -> None:
+    """A failure in one thread may be handled in another, which sends no request itself."""
+    provider = patches.active_provider()
+    if provider and (recorder := recorder_of(provider.journal)):
+        recorder.join_thread()
 
 
 def _note(actor: object) -> None:
@@ -49,4 +60,5 @@ def _submitting(original: Callable[..., Any]) -> Callable[..., Any]:
 
 def _work(origin: tuple[Frame, ...], fn: Any, /, *args: Any, **kwargs: Any) -> Any:
     origins[threading.current_thread()] = origin
+    _join_recorder()
     return fn(*args, **kwargs)

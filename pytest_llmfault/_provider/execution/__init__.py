@@ -1,0 +1,75 @@
+"""Tells listeners what the interpreter is running. Nothing else installs a trace function.
+
+From Python 3.12 this uses `sys.monitoring`, which several tools can share. Before that, or if
+every tool id is taken, it uses `sys.settrace`, and passes each event on to the trace function of
+coverage.py or a debugger.
+"""
+
+import sys
+import threading
+from contextlib import suppress
+from types import FrameType
+
+from pytest_llmfault._provider.execution.listeners import Backend, ExecutionListener, Exit
+from pytest_llmfault._provider.execution.trace_function import TraceFunctionBackend
+
+__all__ = [
+    "ExecutionListener",
+    "Exit",
+    "follow",
+    "follow_lines",
+    "is_costly",
+    "listen",
+    "stop_listening",
+]
+
+_backend: Backend | None = None  # None while nobody listens
+_lock = threading.RLock()
+
+
+def listen(listener: ExecutionListener) -> None:
+    """Starts to report events. Call it again on each thread that is running already."""
+    global _backend
+    with _lock:
+        backend = _backend = _backend or _new_backend()
+        if listener not in backend.listeners:
+            backend.set_listeners((*backend.listeners, listener))
+        backend.join_thread()
+
+
+def stop_listening(listener: ExecutionListener) -> None:
+    global _backend
+    with _lock:
+        backend = _backend
+        if backend is None or listener not in backend.listeners:
+            return
+        backend.set_listeners(tuple(each for each in backend.listeners if each is not listener))
+        if not backend.listeners:
+            _backend = None
+            backend.close()
+
+
+def follow(frame: FrameType) -> None:
+    """Has `ExecutionListener.left` called for this frame."""
+    if backend := _backend:
+        backend.follow(frame, lines=False)
+
+
+def follow_lines(frame: FrameType) -> None:
+    """Has `ExecutionListener.left` and `ExecutionListener.reached_line` called for this frame."""
+    if backend := _backend:
+        backend.follow(frame, lines=True)
+
+
+def is_costly() -> bool:
+    """Whether listening slows all code down, as any trace function does."""
+    return isinstance(_backend, TraceFunctionBackend)
+
+
+def _new_backend() -> Backend:
+    if sys.version_info >= (3, 12):
+        from pytest_llmfault._provider.execution.monitoring import MonitoringBackend, NoFreeTool
+
+        with suppress(NoFreeTool):
+            return MonitoringBackend()
+    return TraceFunctionBackend()
