@@ -1,10 +1,9 @@
 """Follows one rerun through the application: the calls into it, and what they return.
 
 A test that was not written for this plugin does not say where its application begins or what it
-returned, so a trace function finds out.
+returned, so we listen to the interpreter to find out.
 """
 
-import dis
 import gc
 import inspect
 import sys
@@ -20,12 +19,11 @@ from typing import Any
 from pytest_llmfault._model.events import Attempt
 from pytest_llmfault._model.snapshots import Snapshot
 from pytest_llmfault._model.values import Leaf
+from pytest_llmfault._provider import execution
 from pytest_llmfault._provider.journal import Journal
 from pytest_llmfault._sweep.signs import signs_in
 from pytest_llmfault._sweep.stacks import OwnCode
 
-_RETURNS = {code for name, code in dis.opmap.items() if name in ("RETURN_VALUE", "RETURN_CONST")}
-_PAUSES = {dis.opmap["YIELD_VALUE"], dis.opmap["RESUME"]}
 _YIELDS = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
 _COMPREHENSIONS = {"<genexpr>", "<listcomp>", "<dictcomp>", "<setcomp>"}
 # After so many failures in a row there is nothing new to see, and tracing would slow the rest.
@@ -47,7 +45,6 @@ class Entry:
     end_order: float = inf
     value: Any = None  # A generator's is the list of its items.
     error: BaseException | None = None
-    is_raising: bool = False
     # These two are read when the call ends, if it may have had a reply.
     snapshot: Snapshot | None = None
     signs: frozenset[Leaf] = frozenset()
@@ -71,27 +68,24 @@ class Trace:
         return next((each for each in readers if each.start_order < end < each.end_order), None)
 
 
-# A task inherits this, so it is part of the call that started it.
+# A task inherits this variable, and so the task is part of the call that started it.
 _current: ContextVar[Entry | None] = ContextVar("llmfault_entry", default=None)
 
 
-class Tracer:
+class Tracer(execution.ExecutionListener):
     def __init__(self, own: OwnCode, journal: Journal) -> None:
         self.trace = Trace()
         self._own = own
         self._journal = journal
         self._open: dict[FrameType, Entry] = {}
-        self._running: dict[Entry, int] = {}  # Each is given with the id of its thread.
+        self._running: dict[Entry, int] = {}  # the id of the thread that runs each
         self._is_on, self._thread = False, threading.get_ident()
         self._is_waiting = False
-        self._on_call = self._trace_function()
 
     def start(self) -> None:
-        self._before = sys.gettrace(), threading.gettrace()
         self._is_on = True
         _current.set(None)
-        threading.settrace(self._on_call)
-        sys.settrace(self._on_call)
+        execution.listen(self)
 
     def start_at_request(self) -> None:
         """Spares all that comes before the first request, if its callers are all on the stack."""
@@ -103,14 +97,13 @@ class Tracer:
         below = list(takewhile(lambda frame: frame.f_code not in self._own.codes, frames))
         self.start()
         for frame in reversed(below):
-            frame.f_trace = self._on_call(frame, "call", None)
+            self.entered(frame)
 
     def stop(self) -> None:
         self._is_waiting = False
         if not self._is_on:
             return
-        sys.settrace(self._before[0])
-        threading.settrace(self._before[1])
+        execution.stop_listening(self)
         self._is_on = False
         self._open.clear()
         _current.set(None)
@@ -124,22 +117,8 @@ class Tracer:
             self.stop()
         self.trace.senders.append((self._journal.next_order(), self._surrounding_entry()))
 
-    def _trace_function(self) -> Any:
-        """This runs for each call in the process, so it is a closure that does little."""
-        libraries = self._own.library_files
-
-        def on_call(frame: FrameType, event: str, arg: Any) -> Any:
-            return None if frame.f_code.co_filename in libraries else self._enter(frame)
-
-        return on_call
-
-    def _on_event(self, frame: FrameType, event: str, arg: Any) -> Any:
-        if entry := self._open.get(frame):
-            if event == "exception":
-                self._note_error(entry, arg[1])
-            elif event == "return":
-                self._leave(entry, frame, arg)
-        return self._on_event
+    def wants(self, file: str) -> bool:
+        return not file.startswith("<") and self._journal.sources.source_of(file) is not None
 
     def _surrounding_entry(self) -> Entry | None:
         if entry := _current.get():
@@ -148,41 +127,38 @@ class Tracer:
         here = threading.get_ident()
         return next((each for each, thread in [*self._running.items()] if thread != here), None)
 
-    def _enter(self, frame: FrameType) -> Any:
+    def entered(self, frame: FrameType) -> None:
         code = frame.f_code
         # A comprehension belongs to the call that holds it, and tracing a long one is slow.
         if code.co_name in _COMPREHENSIONS and frame not in self._open and _current.get():
-            return None
+            return
         role = self._own.role_of(code) if self._is_on else None
         if role not in ("application", "helper"):
-            return None
+            return
         entry = self._open.get(frame)
         if entry is None:
             outer = self._surrounding_entry()
             if outer and (role == "helper" or not outer.is_helper):
-                return None
+                return
             now, order = self._journal.clock.now, self._journal.next_order()
             entry = Entry(code, _arguments(frame), role == "helper", outer, now, order)
             entry.value = [] if code.co_flags & _YIELDS else None
             self._open[frame] = entry
             self.trace.entries.append(entry)
-            frame.f_trace_lines = False
+            execution.follow(frame)
         if entry not in self._running:
             self._running[entry] = threading.get_ident()
             _current.set(entry)
-        entry.is_raising = False
-        return self._on_event
 
-    def _note_error(self, entry: Entry, error: BaseException) -> None:
-        entry.error = error
-        # An `await` or a loop that ends well is reported with one of these too.
-        entry.is_raising = not isinstance(entry.error, StopIteration | StopAsyncIteration)
+    def met_exception(self, frame: FrameType, error: BaseException) -> None:
+        if entry := self._open.get(frame):
+            entry.error = error
 
-    def _leave(self, entry: Entry, frame: FrameType, value: Any) -> None:
-        """Python reports a return, a yield, an await and an exception with one event."""
-        code = frame.f_code
-        instruction = code.co_code[frame.f_lasti]
-        if instruction in _PAUSES and (value is not None or not entry.is_raising):
+    def left(self, frame: FrameType, how: execution.Exit, value: Any) -> None:
+        entry, code = self._open.get(frame), frame.f_code
+        if entry is None:
+            return
+        if how == "yielded":
             if type(value).__name__ == "async_generator_wrapped_value":
                 entry.value.append(gc.get_referents(value)[0])
             elif code.co_flags & inspect.CO_GENERATOR:
@@ -192,7 +168,7 @@ class Tracer:
         else:
             del self._open[frame]
             entry.ended, entry.end_order = self._journal.clock.now, self._journal.next_order()
-            if instruction in _RETURNS:
+            if how == "returned":
                 entry.error = None
                 entry.value = entry.value if code.co_flags & _YIELDS else value
             self._read_result(entry)
@@ -209,5 +185,8 @@ def _arguments(frame: FrameType) -> list[Any]:
     names, extra, keywords, values = inspect.getargvalues(frame)
     found = [values.get(name) for name in names]
     for rest in values.get(extra or ""), values.get(keywords or ""):
-        found += rest.values() if type(rest) is dict else rest if type(rest) is tuple else ()
+        if type(rest) is dict:
+            found += rest.values()
+        elif type(rest) is tuple:
+            found += rest
     return found

@@ -26,17 +26,17 @@ __tracebackhide__ = True
 class Watched:
     item: pytest.Item
     passed: bool = True
-    models: set[str] = field(default_factory=set)  # It asked these.
+    models: set[str] = field(default_factory=set)  # the models that it asked
     asks_in_setup: bool = False
-    asks_directly: bool = True  # No other task or thread stood between it and any request.
-    exemption: str = ""  # This is the reason not to sweep it.
+    asks_directly: bool = True  # No other task or thread stood between the test and a request.
+    exemption: str = ""  # the reason not to sweep it, if there is one
 
 
 class RequestWatcher:
     """A plugin that watches the ordinary run of each test."""
 
     def __init__(self, project: Project) -> None:
-        self.found: dict[pytest.Item, Watched] = {}  # These passed and made a request.
+        self.found: dict[pytest.Item, Watched] = {}  # the tests that passed and made a request
         self._hosts = hosts_for(tuple(project.hosts.items()))
         self._outer_provider = active_provider()
         self._test: Watched | None = None
