@@ -18,7 +18,7 @@ from pytest_llmfault._analysis.attempts import (
     start_of,
     triggers,
 )
-from pytest_llmfault._analysis.results import was_cut_short
+from pytest_llmfault._analysis.results import is_interruption, was_cut_short
 from pytest_llmfault._analysis.steps import Leg
 from pytest_llmfault._model.events import Attempt, Call
 from pytest_llmfault._model.faults import has_trait
@@ -63,12 +63,12 @@ class Settled:
         return fault.severity == "degraded" or has_trait(fault, "blames_caller")
 
 
-Event = Passed | Refused | Settled
+BreakerEvent = Passed | Refused | Settled
 
 
 def find_events(
     analysis: Analysis, target: Target, counts: Counts, on: Iterable[str] | None
-) -> list[Event]:
+) -> list[BreakerEvent]:
     legs = analysis.legs_on(target)
     openers: dict[int | None, Attempt] = {}  # each call's first request to the target
     for leg in sorted(legs, key=lambda leg: leg.first.number):
@@ -83,7 +83,7 @@ def find_events(
     return sorted(events, key=lambda event: event.at.order)
 
 
-def _spans(events: list[Event]) -> Iterator[tuple[float, float]]:
+def _spans(events: list[BreakerEvent]) -> Iterator[tuple[float, float]]:
     """The orders between which the breaker may have been waiting for each outcome."""
     heard: dict[int, float] = {}
     for event in events:
@@ -93,6 +93,34 @@ def _spans(events: list[Event]) -> Iterator[tuple[float, float]]:
     for event in events:
         if isinstance(event, Passed):
             yield event.asked_since, heard.get(event.attempt.number, NEVER.order)
+
+
+@cached
+def _deadlines_taken(analysis: Analysis) -> dict[int | None, list[int]]:
+    """For each call, the orders at which a handler met an error such as `asyncio.timeout`'s."""
+    found: dict[int | None, list[int]] = {}
+    for run in analysis.record.handlers:
+        error = run.error
+        if error and error.is_a(TimeoutError) and is_interruption(error.context):
+            found.setdefault(run.call, []).append(run.order)
+    return found
+
+
+def was_cut_off(analysis: Analysis, call: Call[Any] | None, after: Attempt | None) -> bool:
+    """Whether the call was aborted, or ran out of time before its next move after an attempt.
+
+    The application may swallow its deadline, and then only its handler shows what happened.
+    """
+    if call is None:
+        return False
+    if was_cut_short(call):
+        return True
+    orders = _deadlines_taken(analysis).get(call.number, ())
+    if after is None:
+        return bool(orders)
+    if not orders or after.timed_out:
+        return False  # A request's own timeout is a failure that a breaker hears of.
+    return any(end_of(after).order < order < analysis.moved_on(after).order for order in orders)
 
 
 def _units(leg: Leg, counts: Counts) -> Iterator[list[Attempt]]:
@@ -117,7 +145,7 @@ def _traffic(
     counts: Counts,
     on: Iterable[str] | None,
     openers: dict[int | None, Attempt],
-) -> Iterator[Event]:
+) -> Iterator[BreakerEvent]:
     unsure = counts == "steps" and leg.maybe_longer
     for unit in _units(leg, counts):
         first, last = unit[0], unit[-1]
@@ -138,11 +166,11 @@ def _traffic(
             continue
         tally: Tally = "either"
         # A call that is cancelled while it waits to retry never tells the breaker of its failure.
-        was_cut_off = last is leg.last and call is not None and was_cut_short(call)
+        is_untold = last is leg.last and was_cut_off(analysis, call, after=last)
         if let_go == end and not in_background:
             if last.outcome == "ok":
                 tally = "success"
-            elif last.outcome == "failed" and triggers(on, last) and not (unsure or was_cut_off):
+            elif last.outcome == "failed" and triggers(on, last) and not (unsure or is_untold):
                 tally = "failure"
         # The breaker hears of the outcome before the application's next move.
         heard = analysis.moved_on(last).just_before()
@@ -219,7 +247,7 @@ def _refusals(
         others = [a for a in call.attempts if destination_of(a) not in before]
         fallbacks = [a for a in others if destination_of(a) in after]
         instead = next(iter(fallbacks or others), None)
-        if was_cut_short(call) and not fallbacks:
+        if not fallbacks and was_cut_off(analysis, call, after=earlier[-1] if earlier else None):
             continue  # the call may have been on its way to the target
         if earlier and not _leads_on(earlier[-1], known_to_lead):
             continue  # the call never got as far as the target
@@ -250,7 +278,7 @@ class BreakerChange(NamedTuple):
 
 
 @cached
-def traffic_by_target(analysis: Analysis) -> dict[str, list[Event]]:
+def traffic_by_target(analysis: Analysis) -> dict[str, list[BreakerEvent]]:
     """The events that a breaker would have seen, for each model that ever failed."""
     troubled = sorted({leg.destination for leg in analysis.legs if leg.last.outcome != "ok"})
     targets = {str(where): Target(where.provider, glob.escape(where.model)) for where in troubled}
@@ -266,7 +294,7 @@ def breaker_changes(analysis: Analysis) -> list[BreakerChange]:
     return sorted(changes, key=lambda change: change.at)
 
 
-def _changes(events: list[Event]) -> Iterator[tuple[float, Mode]]:
+def _changes(events: list[BreakerEvent]) -> Iterator[tuple[float, Mode]]:
     """Takes the breaker for open once a new prompt skips a target that has just failed."""
     state: Mode = "closed"
     failed_at: float | None = None

@@ -39,13 +39,17 @@ class Settings:
 
 
 def for_breaker(spec: Settings, profile: AppProfile) -> Iterator[Scenario]:
-    for endpoint in profile.matching(spec.target)[:1]:
-        driver = _Driver(spec, endpoint, profile)
-        for clause, actions in (*_opening(driver), *_closing(driver), *_probes(driver)):
-            yield endpoint.scenario(clause, *actions)
-        if endpoint in profile.endpoints:
-            yield from _other_providers(driver, profile)
-        for clause, actions in _overlaps(driver) if profile.can_overlap else ():
+    endpoints = profile.matching(spec.target)
+    if not endpoints:
+        return
+    endpoint = endpoints[0]
+    driver = _Driver(spec, endpoint, profile)
+    for clause, actions in (*_opening(driver), *_closing(driver), *_probes(driver)):
+        yield endpoint.scenario(clause, *actions)
+    if endpoint in profile.endpoints:
+        yield from _other_providers(driver, profile)
+    if profile.can_overlap:
+        for clause, actions in _overlaps(driver):
             yield endpoint.scenario(clause, *actions)
 
 
@@ -107,8 +111,9 @@ def _opening(driver: _Driver) -> Iterator[tuple[str, _Actions]]:
         group = (driver.counted[start:] + [driver.failure] * fail_max)[:fail_max]
         yield "each kind of failure counts", [*driver.fail_with(group), *driver.ask()]
     own = (faults.context_overflow(), faults.content_filter(), faults.bad_request())
-    for fault in (each for each in own if each in driver.endpoint.faults):
-        yield "a caller's errors", [*driver.fail_with([fault] * fail_max), *driver.ask()]
+    for fault in own:
+        if fault in driver.endpoint.faults:
+            yield "a caller's errors", [*driver.fail_with([fault] * fail_max), *driver.ask()]
 
 
 def _closing(driver: _Driver) -> Iterator[tuple[str, _Actions]]:

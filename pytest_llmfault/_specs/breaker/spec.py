@@ -13,8 +13,8 @@ from pytest_llmfault._analysis.breakers import (
     find_events,
     neighbours,
     route_around,
+    was_cut_off,
 )
-from pytest_llmfault._analysis.results import was_cut_short
 from pytest_llmfault._analysis.wording import count, describe_failure, seconds
 from pytest_llmfault._model.events import Attempt
 from pytest_llmfault._model.findings import Finding
@@ -207,13 +207,19 @@ class Breaker(Spec):
 
     def _other_routes(self, seen: Inference, analysis: Analysis) -> Evidence:
         """A call that has no use for the target must not be refused for its sake."""
+        if not seen.refusals:
+            return
         failed = {attempt.provider for attempt in analysis.all_attempts if attempt.outcome != "ok"}
-        for call in analysis.record.calls if seen.refusals else ():
+        for call in analysis.record.calls:
             route = route_around(analysis, call, {self._target})
-            if not route or call.attempts or any(each.provider in failed for each in route):
+            if not route or call.attempts or any(usual.provider in failed for usual in route):
                 continue
             is_open = seen.may_refuse_between(call.start_order, call.end_order)
-            if is_open and analysis.provenance.is_new(call) and not was_cut_short(call):
+            if (
+                is_open
+                and analysis.provenance.is_new(call)
+                and not was_cut_off(analysis, call, None)
+            ):
                 yield rules.BLOCKS_OTHERS.broken(
                     self._evidence(seen),
                     expected=f"a request to {destination_of(route[0])}, which has never failed",

@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 
 from pytest_llmfault._analysis import Analysis
 from pytest_llmfault._analysis.attempts import Moment
-from pytest_llmfault._analysis.breakers import Event, Passed, Refused, Settled
+from pytest_llmfault._analysis.breakers import BreakerEvent, Passed, Refused, Settled
 
 
 class Probe(NamedTuple):
@@ -22,7 +22,7 @@ class Probe(NamedTuple):
 class State(NamedTuple):
     mode: Literal["closed", "open", "half-open"]
     in_a_row: int = 0  # closed: failures in a row. Otherwise: successes towards closing
-    # An open state names what failed. One that probes closed says so until the next success.
+    # In an open state, what failed. A state that probes closed has "probes" until a new success.
     reason: Literal["", "threshold", "probe", "later probe", "probes"] = ""
     # The breaker opened between these two: a request's failure, and the application's next move.
     earliest: Moment = Moment(0, 0)
@@ -55,10 +55,11 @@ class Inference:
     # odd number of them it may refuse a request.
     _edges: list[float] = field(default_factory=list)
     _changed: float = 0  # The breaker may have opened or closed as late as this order.
-    _heard: dict[str, Moment] = field(default_factory=dict)  # by when, for each kind of outcome
+    # For each kind of outcome, the moment by which the breaker has heard of it.
+    _heard: dict[str, Moment] = field(default_factory=dict)
     _tie: float | None = None
 
-    def observe(self, events: list[Event]) -> None:
+    def observe(self, events: list[BreakerEvent]) -> None:
         for event in events:
             if isinstance(event, Settled):
                 self._settle(event)
@@ -75,7 +76,7 @@ class Inference:
         passed = bisect_right(self._edges, since)
         return passed % 2 == 1 or bisect_right(self._edges, until) > passed
 
-    def _note_edge(self, event: Event) -> None:
+    def _note_edge(self, event: BreakerEvent) -> None:
         may_refuse = any(state.mode != "closed" for state in self.states)
         if may_refuse == len(self._edges) % 2:
             return
