@@ -89,10 +89,11 @@ class HandlerRecorder(execution.ExecutionListener):
         self._last_failure_by_actor: dict[int, int] = {}
         self._new_frames: dict[tuple[Frame, ...], int] = {}  # as last counted for each path
         self._indexes: dict[tuple[Any, ...], int] = {}  # of the runs in the journal
-        self._sleeps: tuple[CodeType, ...] = ()
+        self._files_of_sleeps: set[str] = set()
 
     def __enter__(self) -> Self:
-        self.starts = self._sleeps = _sleep_functions()
+        self.starts = _sleep_functions()
+        self._files_of_sleeps = {code.co_filename for code in self.starts}
         for outer in _recorders.values():
             outer.pause()
         _recorders[self._journal] = self
@@ -138,13 +139,15 @@ class HandlerRecorder(execution.ExecutionListener):
             return len(attempt.path)  # The code that sent it is not on this stack.
         if attempt.fault:
             self._note_failure(attempt)
-        elif attempt.stream or asyncio._get_running_loop():
-            self.join_thread()  # The stream's reader, or another task, runs before the reply ends.
+        self.join_thread()
         if execution.is_costly():
             self._traced_requests += 1
         if self._traced_requests > _MOST_TRACED_REQUESTS:
             self.pause()
         elif self._expects_failures:
+            # Only a stream's reader, or another task, runs before the attempt ends.
+            if not attempt.stream and not asyncio._get_running_loop():
+                execution.spare_thread()
             self._note_repeats(attempt)
             self._new_frames[attempt.path] = self._count_new_frames(attempt)
         return self._new_frames.get(attempt.path, len(attempt.path))
@@ -154,8 +157,7 @@ class HandlerRecorder(execution.ExecutionListener):
             return
         if attempt.outcome != "ok" and not attempt.had_enough:
             self._note_failure(attempt)
-        else:
-            self.join_thread()
+        self.join_thread()
 
     def _note_failure(self, attempt: Attempt) -> None:
         """The attempt has met a fault, or has ended in anything but a healthy reply."""
@@ -165,7 +167,6 @@ class HandlerRecorder(execution.ExecutionListener):
         faulted.append(attempt.number)
         self._last_failure_by_actor[_actor_id()] = attempt.number
         self.expect_failures()
-        self.join_thread()
 
     def _count_new_frames(self, attempt: Attempt) -> int:
         count, has_met_an_old_frame = 0, False
@@ -197,11 +198,15 @@ class HandlerRecorder(execution.ExecutionListener):
     # The rest of the class is called by the interpreter.
 
     def wants(self, file: str) -> bool:
-        has_a_sleep = any(code.co_filename == file for code in self._sleeps)
-        return has_a_sleep or self._owners.of(file).role in _RECORDED_ROLES
+        return file in self._files_of_sleeps or self._owners.of(file).role in _RECORDED_ROLES
 
     def entered(self, frame: FrameType) -> None:
         """A sleep begins. Only the first at each line after each failure is kept."""
+        caller = frame.f_back
+        if caller and self._owners.of(caller.f_code.co_filename).role == "sdk":
+            if not asyncio._get_running_loop():
+                execution.spare_thread()  # The SDK is about to retry, and no other task can run.
+            return
         call = self._current_call()
         attempt = next(iter(self._failures_of(call)), None)
         if attempt is None or not self._is_asked_by_recorded_code(frame):

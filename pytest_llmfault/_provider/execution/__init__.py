@@ -20,6 +20,7 @@ __all__ = [
     "follow_lines",
     "is_costly",
     "listen",
+    "spare_thread",
     "stop_listening",
 ]
 
@@ -59,6 +60,12 @@ def follow_lines(frame: FrameType) -> None:
     """Has `ExecutionListener.left` and `ExecutionListener.reached_line` called for this frame."""
     if backend := _backend:
         backend.follow(frame, lines=True)
+
+
+def spare_thread() -> None:
+    """Lets the current thread go deaf until the next `listen`, if that makes it faster."""
+    if backend := _backend:
+        backend.spare_thread()
 
 
 def is_costly() -> bool:

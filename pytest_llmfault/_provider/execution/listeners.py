@@ -84,6 +84,9 @@ class Backend(ABC):
         """Makes sure that the current thread reports its events."""
 
     @abstractmethod
+    def spare_thread(self) -> None: ...
+
+    @abstractmethod
     def follow(self, frame: FrameType, *, lines: bool) -> None: ...
 
     @abstractmethod

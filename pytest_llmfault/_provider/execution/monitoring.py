@@ -55,6 +55,9 @@ class MonitoringBackend(Backend):
     def join_thread(self) -> None:
         """Monitoring covers every thread already."""
 
+    def spare_thread(self) -> None:
+        """Monitoring does not slow down the code that nobody follows."""
+
     def follow(self, frame: FrameType, *, lines: bool) -> None:
         events = _events.PY_RETURN | _events.PY_YIELD
         self._add_local_events(frame.f_code, events | _events.LINE if lines else events)

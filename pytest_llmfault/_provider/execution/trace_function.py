@@ -8,7 +8,7 @@ import bdb
 import dis
 import sys
 import threading
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from types import CodeType, FrameType
 from typing import Any
 
@@ -34,13 +34,21 @@ class TraceFunctionBackend(Backend):
         tracer = getattr(self._threads, "tracer", None)
         if tracer and tracer.is_deaf and sys.gettrace() is None:
             tracer.is_deaf = False
+            self._follow_stack()
             sys.settrace(tracer.on_call)
-            self._follow_stack()
         elif tracer is None or sys.gettrace() is not tracer.on_call:
-            self._install(sys.gettrace())
+            tracer = self._threads.tracer = _ThreadTracer(self, sys.gettrace())
             self._follow_stack()
+            sys.settrace(tracer.on_call)
+
+    def spare_thread(self) -> None:
+        tracer = getattr(self._threads, "tracer", None)
+        is_ours_alone = tracer and tracer.displaced is None and len(self.listeners) == 1
+        if tracer and is_ours_alone and sys.gettrace() is tracer.on_call:
+            tracer.go_deaf()
 
     def _follow_stack(self) -> None:
+        """It is called before the trace function is installed, which would slow it down."""
         for frame in _stack():
             if frame.f_code.co_exceptiontable and self.listeners_of(frame):
                 self.follow(frame, lines=False)
@@ -58,9 +66,8 @@ class TraceFunctionBackend(Backend):
             tracer = frame.f_trace = _FrameTracer(thread, frame)
         tracer.reports_lines = tracer.reports_lines or lines
         # Lines are slow, so they are off while nobody needs them.
-        frame.f_trace_lines = tracer.reports_lines or (
-            thread.displaced is not None and tracer.passes_lines_on
-        )
+        others_may = thread.displaced is not None or thread.is_deaf
+        frame.f_trace_lines = tracer.reports_lines or (others_may and tracer.passes_lines_on)
 
     def close(self) -> None:
         """Each other thread puts its trace function back at its next call."""
@@ -70,13 +77,10 @@ class TraceFunctionBackend(Backend):
         if tracer := getattr(self._threads, "tracer", None):
             tracer.uninstall()
 
-    def _install(self, displaced: _TraceFunction | None) -> "_ThreadTracer":
-        tracer = self._threads.tracer = _ThreadTracer(self, displaced)
-        sys.settrace(tracer.on_call)
-        return tracer
-
     def _on_new_thread(self, frame: FrameType, event: str, arg: Any) -> Any:
-        return self._install(self._displaced_for_new_threads).on_call(frame, event, arg)
+        tracer = self._threads.tracer = _ThreadTracer(self, self._displaced_for_new_threads)
+        sys.settrace(tracer.on_call)
+        return tracer.on_call(frame, event, arg)
 
 
 class _ThreadTracer:
@@ -116,12 +120,15 @@ class _ThreadTracer:
         code = frame.f_code
         is_starting = code.co_code[frame.f_lasti + 1] == 0  # as opposed to resuming
         if is_starting and code in self.backend.may_go_deaf_in.get(code.co_filename, ()):
-            self.is_deaf = True
-            sys.settrace(None)
-            # A debugger may start before we are back, and will expect to hear of lines.
-            for caller in _stack():
-                if isinstance(caller.f_trace, _FrameTracer):
-                    caller.f_trace_lines = True
+            self.go_deaf()
+
+    def go_deaf(self) -> None:
+        self.is_deaf = True
+        sys.settrace(None)
+        # A debugger may start before we are back, and will expect to hear of lines.
+        for caller in _stack():
+            if isinstance(caller.f_trace, _FrameTracer):
+                caller.f_trace_lines = True
 
     def _enter(self, frame: FrameType) -> Any:
         backend = self.backend
@@ -190,11 +197,13 @@ class _FrameTracer:
         return "raised"
 
 
-def _stack() -> Iterator[FrameType]:
+def _stack() -> list[FrameType]:
+    frames = []
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
-        yield frame
+        frames.append(frame)
         frame = frame.f_back
+    return frames
 
 
 def _release_stack() -> None:
