@@ -3,7 +3,6 @@
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
-from dataclasses import replace
 from functools import cached_property
 from itertools import pairwise
 from typing import Any, Concatenate, ParamSpec, TypeVar, cast
@@ -22,7 +21,7 @@ from pytest_llmfault._analysis.identity import RequestIdentity
 from pytest_llmfault._analysis.provenance import Provenance, Served
 from pytest_llmfault._analysis.steps import Leg, Resend, Step, find_legs, find_steps
 from pytest_llmfault._model.events import Attempt, Call, Event, Record
-from pytest_llmfault._model.targets import Target
+from pytest_llmfault._model.targets import Dependency, Target
 
 # Limits the search for a concurrent task that failed. A batch may lose thousands of requests.
 _MOST_SIBLINGS = 8
@@ -31,7 +30,11 @@ T = TypeVar("T")
 
 
 class Analysis:
-    """Steps, waits and provenance, each worked out once, when first asked for."""
+    """Steps, waits and provenance, each worked out once, when first asked for.
+
+    Requests to models and to services are read in the same way, but neither follows up the other:
+    a request to a service is never the retry, the fallback or the next request of one to a model.
+    """
 
     def __init__(self, record: Record, answer: Callable[[Any], object] | None = None) -> None:
         self.record = record
@@ -40,34 +43,14 @@ class Analysis:
         # time both allow for the scheduler, as does `at_most`.
         self.instant = 1e-4 if record.simulated else 0.02
         self.tolerance = 1e-3 if record.simulated else 0.02
-        self.all_attempts = record.all_attempts  # on models and services, whichever are judged
         self.control = Control(record)
         self.noise = self.control.noise
         self.identity = RequestIdentity(record, self.control)
         self._answer = answer
         self._derived: dict[Hashable, Any] = {}  # filled by `cached`
 
-    @cached_property
-    def services(self) -> "Analysis":
-        """The same facts about the attempts on services, which no check on models sees."""
-        record, control = self.record, self.record.control
-        control = control and control.showing(control.service_attempts)
-        shown = replace(record.showing(record.service_attempts), control=control)
-        analysis = Analysis(shown, self._answer)
-        analysis.all_attempts = self.all_attempts
-        return analysis
-
-    def failures_beside(self, call: Call[Any]) -> list[Attempt]:
-        """The call's failures on services if models are judged, and the other way round."""
-        return self._failures_beside.get(call.number, [])
-
-    @cached_property
-    def _failures_beside(self) -> dict[int | None, list[Attempt]]:
-        found = defaultdict(list)
-        for attempt in self.all_attempts:
-            if attempt.number not in self.identity.conversations and fault_met(attempt):
-                found[attempt.call].append(attempt)
-        return found
+    def service_failures(self, call: Call[Any]) -> list[Attempt]:
+        return list(filter(fault_met, self.record.attempts_of(call, "service")))
 
     def at_most(self, seconds: float) -> float:
         """The longest that a wait of `seconds` may be seen to take."""
@@ -78,20 +61,32 @@ class Analysis:
         return self.identity.conversations[attempt.number]
 
     @cached_property
-    def legs(self) -> list[Leg]:
-        attempts, conversations = self.record.attempts, [*self.identity.conversations.values()]
+    def all_legs(self) -> list[Leg]:
+        """Each request to a model or a service, with its retries."""
+        attempts = self.record.all_attempts
+        conversations = [self.topic_of(attempt) for attempt in attempts]
         return find_legs(attempts, conversations, self.is_one_request, self.stands_in, self.instant)
+
+    @cached_property
+    def legs(self) -> list[Leg]:
+        """Each request to a model, with its retries."""
+        return [leg for leg in self.all_legs if leg.first.dependency == "model"]
 
     def is_one_request(self, earlier: Attempt, later: Attempt) -> bool | None:
         """Whether a healthy call has one request in the place of two like ones. None if unknown."""
         return self.identity.is_one_request(earlier, later)
 
     def legs_on(self, target: Target) -> list[Leg]:
-        return [leg for leg in self.legs if target.matches(leg.first.request)]
+        return [leg for leg in self.all_legs if target.matches(leg.first.request)]
+
+    @cached_property
+    def all_steps(self) -> list[Step]:
+        return find_steps(self.all_legs, self.stands_in)
 
     @cached_property
     def steps(self) -> list[Step]:
-        return find_steps(self.legs, self.stands_in)
+        """The steps on models."""
+        return [step for step in self.all_steps if step.legs[0].first.dependency == "model"]
 
     def stands_in(self, later: Attempt, failed: Attempt) -> bool:
         return self.control.stands_in(later, failed, self.call_of(failed))
@@ -108,8 +103,7 @@ class Analysis:
     @cached_property
     def timed_resends(self) -> list[Resend]:
         """The retries whose wait is known, in order, those on services included."""
-        legs = [*self.legs, *self.services.legs] if self.record.service_attempts else self.legs
-        resends = (r for leg in legs for r in leg.resends if r.wait is not None)
+        resends = (r for leg in self.all_legs for r in leg.resends if r.wait is not None)
         return sorted(resends, key=lambda resend: resend.attempt.number)
 
     @cached_property
@@ -126,11 +120,11 @@ class Analysis:
 
     @cached_property
     def _next_in_call(self) -> dict[int, Attempt]:
-        return _successors(self.record.attempts, scope_of)
+        return _successors(self.record.all_attempts, lambda sent: (scope_of(sent), sent.dependency))
 
     @cached_property
     def _next_in_conversation(self) -> dict[int, Attempt]:
-        return _successors(self.record.attempts, self.topic_of)
+        return _successors(self.record.all_attempts, self.topic_of)
 
     def next_in_call(self, attempt: Attempt) -> Attempt | None:
         return self._next_in_call.get(attempt.number)
@@ -178,29 +172,32 @@ class Analysis:
 
     def may_have_queued(self, attempt: Attempt) -> bool:
         """Whether the attempt began just as a semaphore or a shared pause may have freed it."""
-        index = bisect_left(self._releases, attempt.started - self.tolerance)
-        return any(at <= attempt.started for at in self._releases[index : index + 1])
+        releases = self._releases.get(attempt.dependency, [])
+        index = bisect_left(releases, attempt.started - self.tolerance)
+        return index < len(releases) and releases[index] <= attempt.started
 
     @cached_property
-    def _releases(self) -> list[float]:
+    def _releases(self) -> dict[Dependency, list[float]]:
         """The times at which a slow request ended or a Retry-After ran out, in order."""
-        attempts = self.record.attempts
-        ends = [a.ended for a in attempts if a.ended is not None and a.ended > a.started]
-        pauses = [end_of(a).time + told for a in attempts if (told := retry_after_of(a))]
-        return sorted(time - self.instant for time in (*ends, *pauses))
+        releases = defaultdict(list)
+        for attempt in self.record.all_attempts:
+            if attempt.ended is not None and attempt.ended > attempt.started:
+                releases[attempt.dependency].append(attempt.ended - self.instant)
+            if pause := retry_after_of(attempt):
+                releases[attempt.dependency].append(end_of(attempt).time + pause - self.instant)
+        return {dependency: sorted(times) for dependency, times in releases.items()}
 
     @cached_property
     def first_trouble(self) -> float:
         """The order at which the first fault fired."""
-        events: tuple[Event, ...] = (*self.all_attempts, *self.record.tool_runs)
+        events = self.record.events
         troubled = (e.start_order for e in events if e.fault is not None or e.outcome != "ok")
         return min(troubled, default=float("inf"))
 
     @cached_property
     def troubles(self) -> list[Event]:
         """The requests and tool runs with which something went wrong, in order."""
-        events: tuple[Event, ...] = (*self.all_attempts, *self.record.tool_runs)
-        return sorted(filter(is_trouble, events), key=lambda event: event.start_order)
+        return list(filter(is_trouble, self.record.events))
 
     def trouble_before(self, order: float) -> Event | None:
         index = bisect_left(self.troubles, order, key=lambda event: event.start_order)
@@ -218,18 +215,20 @@ class Analysis:
         if call.raised is None:
             return False
         # One task's exception ends its siblings, in the middle of their waits.
-        lost = self._lost_legs.get(call.number, [])
+        lost = self._lost_legs.get((call.number, last.dependency), [])
         return not call.raised.is_a(Exception) or any(
             other.conversation != leg.conversation and other.last.actor != last.actor
             for other in lost[:_MOST_SIBLINGS]
         )
 
     @cached_property
-    def _lost_legs(self) -> dict[int | None, list[Leg]]:
-        lost = defaultdict(list)
-        for step in self.steps:
-            if step.legs[-1].last.outcome == "failed":
-                lost[step.legs[-1].last.call].append(step.legs[-1])
+    def _lost_legs(self) -> dict[Hashable, list[Leg]]:
+        """The last request of each step that failed, by call and kind of dependency."""
+        lost: dict[Hashable, list[Leg]] = defaultdict(list)
+        for step in self.all_steps:
+            last = step.legs[-1].last
+            if last.outcome == "failed":
+                lost[last.call, last.dependency].append(step.legs[-1])
         return lost
 
     def lost_race(self, leg: Leg) -> bool:
@@ -252,7 +251,7 @@ class Analysis:
 
     @cached_property
     def _winners(self) -> dict[int, Leg]:
-        return {leg.conversation: leg for leg in self.legs if leg.last.outcome == "ok"}
+        return {leg.conversation: leg for leg in self.all_legs if leg.last.outcome == "ok"}
 
 
 def cached(derive: Callable[Concatenate[Analysis, P], T]) -> Callable[Concatenate[Analysis, P], T]:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from pytest_llmfault import faults
 from pytest_llmfault._model.catalogue import is_selected
-from pytest_llmfault._model.events import Attempt, Call, ToolRun
+from pytest_llmfault._model.events import Attempt, Call, Event
 from pytest_llmfault._model.faults import (
     Delay,
     ErrorStatus,
@@ -54,11 +54,11 @@ class Destination(NamedTuple):
         return f"{self.provider}/{self.model}"
 
 
-def start_of(event: Attempt | ToolRun | Call[Any]) -> Moment:
+def start_of(event: Event | Call[Any]) -> Moment:
     return Moment(event.start_order, event.started)
 
 
-def end_of(event: Attempt | ToolRun | Call[Any] | None) -> Moment:
+def end_of(event: Event | Call[Any] | None) -> Moment:
     if event is None or event.end_order is None or event.ended is None:
         return NEVER
     return Moment(event.end_order, event.ended)
@@ -136,7 +136,7 @@ def is_embedding(attempt: Attempt) -> bool:
     return not APIS[attempt.api].has_text if attempt.api in APIS else False
 
 
-def is_trouble(event: Attempt | ToolRun) -> bool:
+def is_trouble(event: Event) -> bool:
     """Whether anything went wrong with the event. A slow reply that arrived is no trouble."""
     fault = event.fault
     if fault is None:

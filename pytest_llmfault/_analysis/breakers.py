@@ -182,7 +182,7 @@ def neighbours(analysis: Analysis, target: Target) -> tuple[set[Destination], se
     """The destinations that steps are seen to try before `target`, and those tried after it."""
     before: set[Destination] = set()
     after: set[Destination] = set()
-    for step in analysis.steps:
+    for step in analysis.all_steps:
         ours = [target.matches(leg.first.request) for leg in step.legs]
         if any(ours):
             for position, leg in enumerate(step.legs):
@@ -206,9 +206,9 @@ def _leads_on(attempt: Attempt, known_to_lead: set[Hashable]) -> bool:
 def _was_diverted(analysis: Analysis, call: Call[Any], target: Target) -> bool:
     """Whether the failure of something that is no alternative to `target` may explain a skip."""
     if not target.is_service:
-        return bool(analysis.failures_beside(call)) and not call.attempts
+        return bool(analysis.service_failures(call)) and not call.attempts
     # A model's breaker may have ended the call, or its fallback may ask for other tools.
-    earlier = (each for each in analysis.all_attempts if each.start_order < call.end_order)
+    earlier = (each for each in analysis.record.all_attempts if each.start_order < call.end_order)
     return any(fault_met(each) and not target.matches(each.request) for each in earlier) or any(
         run.fault for run in analysis.record.tool_runs if run.call == call.number
     )
@@ -217,7 +217,8 @@ def _was_diverted(analysis: Analysis, call: Call[Any], target: Target) -> bool:
 def route_around(analysis: Analysis, call: Call[Any], targets: set[Target]) -> Sequence[Attempt]:
     """The requests that the control makes for this very call, if none goes to the targets."""
     same = analysis.control.counterpart(call)
-    attempts = same.attempts if same else ()
+    dependency = next(iter(targets)).dependency  # The targets are all models, or all services.
+    attempts = analysis.control.record.attempts_of(same, dependency) if same else []
     return () if any(t.matches(a.request) for t in targets for a in attempts) else attempts
 
 
@@ -229,22 +230,25 @@ def _refusals(
     way = {Target(where.provider, glob.escape(where.model)) for where in before}
     known_to_lead = {
         _failure_kind(earlier.last)
-        for step in analysis.steps
+        for step in analysis.all_steps
         for earlier, leg in pairwise(step.legs)
         if target.matches(leg.first.request)
     }
+    record = analysis.record
+    sent_by = {call.number: record.attempts_of(call, target.dependency) for call in record.calls}
     callers = {
         call.name
-        for call in analysis.record.calls
-        if any(target.matches(attempt.request) for attempt in call.attempts)
+        for call in record.calls
+        if any(target.matches(attempt.request) for attempt in sent_by[call.number])
     }
-    for call in analysis.record.calls:
-        if call.name not in callers or any(target.matches(a.request) for a in call.attempts):
+    for call in record.calls:
+        sent = sent_by[call.number]
+        if call.name not in callers or any(target.matches(a.request) for a in sent):
             continue
         if _was_diverted(analysis, call, target) or route_around(analysis, call, {target, *way}):
             continue
-        earlier = [a for a in call.attempts if destination_of(a) in before]
-        others = [a for a in call.attempts if destination_of(a) not in before]
+        earlier = [a for a in sent if destination_of(a) in before]
+        others = [a for a in sent if destination_of(a) not in before]
         fallbacks = [a for a in others if destination_of(a) in after]
         instead = next(iter(fallbacks or others), None)
         if not fallbacks and was_cut_off(analysis, call, after=earlier[-1] if earlier else None):
@@ -255,14 +259,14 @@ def _refusals(
             continue
         if instead and "embed" in instead.api and destination_of(instead) not in after:
             continue  # the embedding may be a look-up in a cache of similar prompts
-        if not call.attempts and not analysis.provenance.is_new(call):
+        if not sent and not analysis.provenance.is_new(call):
             continue
         since = end_of(earlier[-1]) if earlier else start_of(call)
         # A request to a fallback may belong to an earlier stage, but the last one does not.
         until = start_of(fallbacks[-1]) if fallbacks else end_of(call)
         if since < until:
             yield since, until.order, call, instead
-    for step in analysis.steps:
+    for step in analysis.all_steps:
         leg = step.legs[0]
         if leg.first.call is None and leg.destination in after and not leg.maybe_longer:
             yield start_of(leg.first), leg.first.start_order, None, leg.first

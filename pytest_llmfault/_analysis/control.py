@@ -23,8 +23,9 @@ from pytest_llmfault._analysis.results import (
     was_aborted,
 )
 from pytest_llmfault._model.code import Site
-from pytest_llmfault._model.events import Attempt, Call, Record, ToolRun
+from pytest_llmfault._model.events import Attempt, Call, Record
 from pytest_llmfault._model.markers import without_markers
+from pytest_llmfault._model.targets import Dependency
 
 # Later turns may add a stage, such as a summary. A fleet's further calls add nothing.
 _MOST_SAMPLES = 32
@@ -65,20 +66,25 @@ class Control:
         self.is_exact = record.control is not None
         self.record = record.control or record
         self.noise = Noise(record)
-        self._ranked: dict[int, list[Call[Any]]] = {}
+        self._ranked: dict[Hashable, list[Call[Any]]] = {}
         self._stages: dict[Hashable, dict[Stage, list[Attempt]]] = {}
 
     @cached_property
     def calls(self) -> list[Call[Any]]:
         """The healthy calls that asked a model."""
-        events: tuple[Attempt | ToolRun, ...] = (*self.record.all_attempts, *self.record.tool_runs)
-        troubled = {event.call for event in events if is_trouble(event)}
+        return [call for call in self._healthy_calls if "model" in self._answered_by(call)]
+
+    @cached_property
+    def _healthy_calls(self) -> list[Call[Any]]:
+        troubled = {event.call for event in self.record.events if is_trouble(event)}
         return [
             call
             for call in self.record.calls
             if call.number not in troubled and not has_failed(call) and not was_aborted(call)
-            if any(attempt.outcome == "ok" for attempt in call.attempts)
         ]
+
+    def _answered_by(self, call: Call[Any]) -> set[Dependency]:
+        return {event.dependency for event in self.record.events_of(call) if event.outcome == "ok"}
 
     @cached_property
     def _first_trouble(self) -> float:
@@ -86,22 +92,24 @@ class Control:
         return min((a.start_order for a in self.record.all_attempts if is_trouble(a)), default=inf)
 
     @cached_property
-    def _samples(self) -> dict[str, list[Call[Any]]]:
-        early: dict[str, list[Call[Any]]] = defaultdict(list)
-        late: dict[str, list[Call[Any]]] = defaultdict(list)
-        for call in self.calls:
-            (early if call.end_order < self._first_trouble else late)[call.name].append(call)
-        return {name: calls[:_MOST_SAMPLES] for name, calls in (late | early).items()}
+    def _samples(self) -> dict[Hashable, list[Call[Any]]]:
+        early: dict[Hashable, list[Call[Any]]] = defaultdict(list)
+        late: dict[Hashable, list[Call[Any]]] = defaultdict(list)
+        for call in self._healthy_calls:
+            samples = early if call.end_order < self._first_trouble else late
+            for dependency in self._answered_by(call):
+                samples[call.name, dependency].append(call)
+        return {key: calls[:_MOST_SAMPLES] for key, calls in (late | early).items()}
 
-    def samples(self, call: Call[Any]) -> list[Call[Any]]:
-        """Healthy calls of the same function. The call that is most like `call` comes first."""
-        if call.number not in self._ranked:
+    def samples(self, call: Call[Any], dependency: Dependency = "model") -> list[Call[Any]]:
+        """Healthy calls of the same function that used `dependency`, the most similar first."""
+        if (key := (call.number, dependency)) not in self._ranked:
             same, arguments = self.counterpart(call), text_arguments(call)
-            self._ranked[call.number] = sorted(
-                self._samples.get(call.name, []),
-                key=lambda each: (each is not same, text_arguments(each) != arguments),
+            self._ranked[key] = sorted(
+                self._samples.get((call.name, dependency), []),
+                key=lambda sample: (sample is not same, text_arguments(sample) != arguments),
             )
-        return self._ranked[call.number]
+        return self._ranked[key]
 
     def counterpart(self, call: Call[Any]) -> Call[Any] | None:
         """The very same call in an exact control."""
@@ -117,25 +125,28 @@ class Control:
         same = ((call, waiting[text_arguments(call)]) for call in self._judged.calls)
         return {call.number: theirs.pop() for call, theirs in same if theirs}
 
-    def stages(self, call: Call[Any]) -> dict[Stage, list[Attempt]]:
+    def stages(
+        self, call: Call[Any], dependency: Dependency = "model"
+    ) -> dict[Stage, list[Attempt]]:
         """Each stage, with its requests in one healthy call. Empty if there is no such call."""
-        if call.number not in self._stages:
-            stages = self._stages[call.number] = {}
-            for sample in self.samples(call):
+        if (key := (call.number, dependency)) not in self._stages:
+            stages = self._stages[key] = {}
+            for sample in self.samples(call, dependency):
                 if sample.end_order > self._first_trouble:
                     continue
                 known = {(stage.destination, stage.site) for stage in stages}
-                for attempt in sample.attempts:
+                for attempt in self.record.attempts_of(sample, dependency):
                     if (destination_of(attempt), attempt.site) not in known:
                         stages.setdefault(Stage.of(attempt, sample, self.noise), []).append(attempt)
-        return self._stages[call.number]
+        return self._stages[key]
 
     def stage_of(self, attempt: Attempt, call: Call[Any] | None) -> Stage | None:
         """The stage whose place the attempt takes. None if the control cannot tell."""
         if call is None:
             return None
         own = Stage.of(attempt, call, self.noise)
-        stages = [stage for stage in self.stages(call) if stage.is_embedding == own.is_embedding]
+        known = self.stages(call, attempt.dependency)
+        stages = [stage for stage in known if stage.is_embedding == own.is_embedding]
         best = max(map(own.likeness, stages), default=None)
         likest = [stage for stage in stages if own.likeness(stage) == best]
         return likest[0] if len(likest) == 1 else None
@@ -158,7 +169,7 @@ class Control:
             return True if whatever_its_ids and self._is_only_one_of_its_kind(attempt) else None
         if not self.counterpart(call) and repeats_an_item(call):
             return False
-        if not (stages := self.stages(call)):
+        if not (stages := self.stages(call, attempt.dependency)):
             return None
         stage, noise = self.stage_of(attempt, call), self.noise
         for attempts in [stages[stage]] if stage else stages.values():
@@ -176,7 +187,7 @@ class Control:
 
     @cached_property
     def _times_sent(self) -> Counter[Hashable]:
-        return Counter(map(self.noise.conversation_of, self.record.attempts))
+        return Counter(map(self.noise.conversation_of, self.record.all_attempts))
 
     def _holds_a_repeat(self, alike: list[Attempt]) -> bool:
         if len({tuple(self.noise.ids_of(attempt)) for attempt in alike}) < len(alike):

@@ -25,6 +25,7 @@ from pytest_llmfault._model.events import Attempt, Event, ToolRun
 from pytest_llmfault._model.findings import Level
 from pytest_llmfault._model.services import ServiceRequest
 from pytest_llmfault._model.stamps import differ_only_by_the_clock
+from pytest_llmfault._model.targets import Dependency
 from pytest_llmfault._wire.services import payload_of
 
 E = TypeVar("E", bound=Event, covariant=True)
@@ -185,7 +186,8 @@ def _is_one_when_healthy(
         return None
     if repeats_an_item(call) and not analysis.control.counterpart(call):
         return False
-    healthy = _healthy_effects(analysis, call.number, later.event.target, later.key_field)
+    dependency, target = later.event.dependency, later.event.target
+    healthy = _healthy_effects(analysis, call.number, dependency, target, later.key_field)
     if not healthy:
         return None
     # The healthy call may have had other inputs, and then any of its effects may be the one.
@@ -202,7 +204,7 @@ def _is_one_when_healthy(
 def _replies_by_call(analysis: Analysis) -> Mapping[int | None, list[str]]:
     """The text of each reply, and the arguments of each tool call in it."""
     replies: dict[int | None, list[str]] = defaultdict(list)
-    for attempt in analysis.all_attempts:
+    for attempt in analysis.record.all_attempts:
         arguments = (str(tool_call.arguments) for tool_call in tool_calls_of(attempt))
         replies[attempt.call] += text_of(attempt), *arguments
     return replies
@@ -210,11 +212,11 @@ def _replies_by_call(analysis: Analysis) -> Mapping[int | None, list[str]]:
 
 @cached
 def _healthy_effects(
-    analysis: Analysis, call_number: int, target: str, key_field: str
+    analysis: Analysis, call_number: int, dependency: Dependency, target: str, key_field: str
 ) -> Mapping[Hashable, Sequence[SideEffect[Event]]]:
     """The effects on `target`, grouped by likeness, of the most similar healthy call with any."""
     healthy = analysis.healthy
-    for sample in analysis.control.samples(analysis.calls[call_number]):
+    for sample in analysis.control.samples(analysis.calls[call_number], dependency):
         # After a fault, even a call that meets none may be finishing another call's work.
         if healthy.trouble_before(sample.end_order):
             continue
@@ -229,7 +231,7 @@ def _effects_by_call(
     analysis: Analysis, key_field: str
 ) -> dict[int | None, list[SideEffect[Event]]]:
     effects: list[SideEffect[Event]] = [
-        effect_of_request(attempt, key_field) for attempt in analysis.all_attempts
+        effect_of_request(attempt, key_field) for attempt in analysis.record.all_attempts
     ]
     for episode in episodes(analysis):
         effects += (effect_of_run(run, use) for use in episode.uses for run in use.runs)

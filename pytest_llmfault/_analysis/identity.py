@@ -16,10 +16,10 @@ from pytest_llmfault._model.services import SERVICE
 
 
 class RequestIdentity:
-    """Tells the attempts of `record.attempts` apart, in spite of the noise in them."""
+    """Tells the attempts of `record.all_attempts` apart, in spite of the noise in them."""
 
     def __init__(self, record: Record, control: Control) -> None:
-        self._attempts = record.attempts
+        self._attempts = record.all_attempts
         self._calls = {call.number: call for call in record.calls}
         self._control = control
         self._noise = control.noise
@@ -31,7 +31,7 @@ class RequestIdentity:
         by_attempt: dict[int, int] = {}
         latest: dict[Hashable, Attempt] = {}  # in each call, and in each of its tasks
         for attempt in self._attempts:
-            scope = scope_of(attempt)
+            scope = scope_of(attempt), attempt.dependency
             key, task = (scope, conversation_of(attempt)), (scope, attempt.actor)
             if key not in numbers:
                 earlier = filter(None, (latest.get(task), latest.get(scope)))

@@ -108,7 +108,7 @@ def measure(
     durations = sorted(call.duration for call in calls)
     healthy = [call for call in calls if call.attempts and all(map(_is_clean, call.attempts))]
     healthy = [call for call in healthy if call.number not in calls_with_tool_faults(analysis)]
-    healthy = [call for call in healthy if not analysis.failures_beside(call)]
+    healthy = [call for call in healthy if not analysis.service_failures(call)]
     tiers = Counter(_tier(one, analysis, tier) for one in served)
     tokens = Counter[str]()
     for attempt in attempts:

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 from pytest_llmfault._analysis.attempts import is_trouble, system_prompt_of
 from pytest_llmfault._analysis.results import text_arguments
-from pytest_llmfault._model.events import Attempt, Call, Record, ToolRun
+from pytest_llmfault._model.events import Attempt, Call, Event, Record, ToolRun
 from pytest_llmfault._model.markers import has_stamp
 from pytest_llmfault._model.services import ServiceRequest
 from pytest_llmfault._model.stamps import STAMP, has_ticked
@@ -69,20 +69,20 @@ class Noise:
             text = text[: token.start] + text[token.start + len(token.value) :]
         return text
 
-    def is_only_difference(self, earlier: Attempt | ToolRun, later: Attempt | ToolRun) -> bool:
+    def is_only_difference(self, earlier: Event, later: Event) -> bool:
         """Whether two requests, or the arguments of two tool runs, differ in nothing but noise."""
         if self._without_noise(_all_texts(earlier)) != self._without_noise(_all_texts(later)):
             return False
         return not self.names_another_record(earlier, later)
 
-    def has_other_ids(self, earlier: Attempt | ToolRun, later: Attempt | ToolRun) -> bool:
+    def has_other_ids(self, earlier: Event, later: Event) -> bool:
         """Whether two like events differ in more than the time at which each began.
 
         They may then be about two records, or be two tries that each have an id of their own.
         """
         return bool(self._other_ids(earlier, later))
 
-    def names_another_record(self, earlier: Attempt | ToolRun, later: Attempt | ToolRun) -> bool:
+    def names_another_record(self, earlier: Event, later: Event) -> bool:
         """Whether two like events differ in an id that is known not to be made for each try."""
         if not (others := self._other_ids(earlier, later)):
             return False
@@ -91,7 +91,7 @@ class Noise:
         unexplained = {each for each in others if not any(each in value for value in learned)}
         return not unexplained.isdisjoint(self._lasting_ids)
 
-    def ids_of(self, event: Attempt | ToolRun) -> list[str]:
+    def ids_of(self, event: Event) -> list[str]:
         """The values that may be noise in a conversation, a service's request or a tool's run."""
         ids = []
         for text in _asked(event):
@@ -124,7 +124,7 @@ class Noise:
     def _without_noise(self, texts: list[_Text]) -> list[_Text]:
         return [_Text(STAMP.sub("", path), self.removed_from(text, path)) for path, text in texts]
 
-    def _other_ids(self, earlier: Attempt | ToolRun, later: Attempt | ToolRun) -> set[str]:
+    def _other_ids(self, earlier: Event, later: Event) -> set[str]:
         before, after = self.ids_of(earlier), self.ids_of(later)
         if len(before) != len(after):
             return {*before, *after}
@@ -161,7 +161,7 @@ class Noise:
         """The ids that outlast a call: those given to one, and those that two calls both send."""
         senders = defaultdict(set)
         for index, run in enumerate(self._runs):
-            for event in _events(run):
+            for event in run.events:
                 for text in _asked(event):
                     for stamp in STAMP.findall(text.text):
                         senders[stamp].add((index, event.call))
@@ -186,12 +186,12 @@ def _is_same_call(one: Call[Any], other: Call[Any]) -> bool:
 class _HealthyPart(NamedTuple):
     """What the application sent and returned in a run, before a fault could change its course."""
 
-    events: list[Attempt | ToolRun]
+    events: list[Event]
     results: list[_Text]
 
     @classmethod
     def of(cls, run: Record, most_calls: int) -> "_HealthyPart":
-        calls, events = run.calls[:most_calls], _events(run)
+        calls, events = run.calls[:most_calls], run.events
         numbers = {None, *(call.number for call in calls)}
         # The request that meets the first fault was itself made in health.
         end = min((event.start_order for event in events if is_trouble(event)), default=inf)
@@ -242,12 +242,7 @@ def _tokens(text: _Text) -> tuple[_Token, ...]:
     return tuple(tokens)
 
 
-def _events(run: Record) -> list[Attempt | ToolRun]:
-    events: list[Attempt | ToolRun] = [*run.all_attempts, *run.tool_runs]
-    return sorted(events, key=lambda event: event.start_order)
-
-
-def _sent(event: Attempt | ToolRun) -> object:
+def _sent(event: Event) -> object:
     return event.fingerprints if isinstance(event, ToolRun) else event.request
 
 
@@ -257,7 +252,7 @@ def _arguments(call: Call[Any]) -> Iterator[_Text]:
             yield _Text(path, str(value))
 
 
-def _asked(event: Attempt | ToolRun) -> list[_Text]:
+def _asked(event: Event) -> list[_Text]:
     """The texts that say what is asked for. A model's other options are left out."""
     if isinstance(event, ToolRun):
         return [_Text(f"{event.name}.{name}", text) for name, text in event.fingerprints.items()]
@@ -270,7 +265,7 @@ def _asked(event: Attempt | ToolRun) -> list[_Text]:
     return texts + _json_texts(request.body) if is_json else texts
 
 
-def _all_texts(event: Attempt | ToolRun) -> list[_Text]:
+def _all_texts(event: Event) -> list[_Text]:
     if isinstance(event, ToolRun) or isinstance(event.request, ServiceRequest):
         return _asked(event)
     return _asked(event) + _json_texts(event.request.body)

@@ -11,13 +11,13 @@ from pytest_llmfault._analysis.marks import is_blank
 from pytest_llmfault._analysis.provenance import Served
 from pytest_llmfault._analysis.results import gave_items_before_failing, has_failed, label_of
 from pytest_llmfault._analysis.tiers import TIERS, inferred_tier
-from pytest_llmfault._audit.prober import Prober, attempts_on, last_attempts, longest_leg
+from pytest_llmfault._audit.prober import Prober, attempts_on, longest_leg
 from pytest_llmfault._explorer.trials import Trial
 from pytest_llmfault._model.code import Raised
 from pytest_llmfault._model.events import Attempt, Record
 from pytest_llmfault._model.faults import Fault
 from pytest_llmfault._model.findings import Finding
-from pytest_llmfault._model.scenarios import AppProfile, Endpoint, Outage, Scenario, ServiceEndpoint
+from pytest_llmfault._model.scenarios import AppProfile, Endpoint, Outage, Scenario
 
 _WITH_RETRY_AFTER = (faults.rate_limit(retry_after=30), faults.rate_limit(retry_after=300))
 _TIERS = {"cached": "a cached answer", "static": "a static answer", "partial": "part of an answer"}
@@ -90,9 +90,9 @@ def _read(
     trial: Trial, prober: Prober, fault: Fault, endpoint: Endpoint, profile: AppProfile
 ) -> Reaction | None:
     run, analysis = trial.observation.body, prober.analysis_of(trial.observation.body)
-    view = analysis.services if isinstance(endpoint, ServiceEndpoint) else analysis
-    leg = longest_leg(endpoint.target, view)
-    own = attempts_on(endpoint.target, last_attempts(view.record)) if leg else []
+    leg = longest_leg(endpoint.target, analysis)
+    sent = run.record.attempts_on(leg.first.dependency) if leg else ()
+    own = attempts_on(endpoint.target, [one for one in sent if one.call == sent[-1].call])
     if leg is None or not own:
         return None  # The application picks its models at random, and missed this one.
     # After its first endless loop, the search makes outages finite. A loop is still endless if it
@@ -101,12 +101,12 @@ def _read(
     halt = run.record.halt
     is_endless = outlasted or (halt is not None and halt.reason == "runaway")
     served = None if is_endless or halt else [*analysis.provenance][-1]
-    later = [attempt for attempt in view.record.attempts if attempt.number > own[0].number]
+    later = [attempt for attempt in sent if attempt.number > own[0].number]
     others = [
         other.target for other in (*profile.endpoints, *profile.services) if other is not endpoint
     ]
     then = (name for attempt in later for name in others if attempts_on(name, [attempt]))
-    is_left_waiting = own[-1].endless and view is not analysis
+    is_left_waiting = own[-1].endless and own[-1].dependency == "service"
     return Reaction(
         fault=fault,
         record=run.record,

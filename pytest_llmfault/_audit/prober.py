@@ -118,6 +118,5 @@ def last_attempts(record: Record) -> list[Attempt]:
 
 def longest_leg(target: str, analysis: Analysis) -> Leg | None:
     """Returns the request to `target` that was sent most often, with its retries."""
-    aim = Target.parse(target)
-    legs = (leg for leg in analysis.legs if aim.matches(leg.first.request))
+    legs = analysis.legs_on(Target.parse(target))
     return max(legs, key=lambda leg: len(leg.attempts), default=None)

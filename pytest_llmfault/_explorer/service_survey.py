@@ -15,7 +15,7 @@ from pytest_llmfault._model.scenarios import (
     ServiceEndpoint,
     scenario_for,
 )
-from pytest_llmfault._model.services import SERVICE, ServiceRequest, is_write
+from pytest_llmfault._model.services import ServiceRequest, is_write
 from pytest_llmfault._specs.spec import DOWN, SETTLE
 from pytest_llmfault._wire.services import why_inapplicable
 
@@ -40,9 +40,9 @@ async def find_services(
         record = trial.observation.body.record if trial else Record()
         began = min((call.start_order for call in record.calls), default=0)
         found: dict[str, list[ServiceRequest]] = {}
-        for attempt in record.service_attempts:
+        for attempt in record.all_attempts:
             if isinstance(attempt.request, ServiceRequest) and attempt.start_order > began:
-                found.setdefault(f"{SERVICE}/{attempt.model}", []).append(attempt.request)
+                found.setdefault(attempt.target, []).append(attempt.request)
         return found
 
     services: dict[str, ServiceEndpoint] = {}

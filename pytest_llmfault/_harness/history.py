@@ -1,6 +1,7 @@
 """The public view of what has happened so far."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, final
 
 from pytest_llmfault import _reports
@@ -26,7 +27,7 @@ class History:
     def calls(self) -> list[Call[Any]]:
         """Every finished `run` and `arun`."""
         record = self._record()
-        return list(record.showing(record.all_attempts).calls)
+        return [replace(call, attempts=record.attempts_of(call)) for call in record.calls]
 
     @property
     def tool_calls(self) -> list[ToolRun]:

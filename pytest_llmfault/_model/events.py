@@ -7,7 +7,8 @@ end in the order in which they came.
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Generic, Literal, NamedTuple, TypeVar, cast
 
 from pytest_llmfault._model.code import Definition, Frame, HandlerRun, Raised, Site, Surroundings
@@ -15,14 +16,13 @@ from pytest_llmfault._model.faults import Fault
 from pytest_llmfault._model.messages import Defect, Reply, Request
 from pytest_llmfault._model.services import SERVICE, Undeclared
 from pytest_llmfault._model.snapshots import Reader, Snapshot
-from pytest_llmfault._model.targets import TOOL
+from pytest_llmfault._model.targets import TOOL, Dependency
 
 T = TypeVar("T")
 
 # ok: a healthy reply arrived. failed: the fault reached the client, or its own timeout fired.
 # cancelled: the application let go first. pending: none of these yet.
 Outcome = Literal["ok", "failed", "cancelled", "pending"]
-Dependency = Literal["model", "service", "tool"]
 Source = Literal["reply", "cassette", "mock", "synthetic", "off-cassette", "live"]
 
 
@@ -252,6 +252,7 @@ class ToolRun(BaseEvent):
         return self.raised.original.get() if self.raised else None
 
 
+# An event of any kind. As a union it lets the type checker tell which kind a branch is left with.
 Event = Attempt | ToolRun
 
 
@@ -310,20 +311,18 @@ class Halt:
     stacks: tuple[tuple[Site, ...], ...] = ()
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Record:
     """Everything up to `now`: all that checks and reports are given."""
 
-    # Those on models, in order. Their numbers have gaps where a service was asked in between.
-    attempts: tuple[Attempt, ...] = ()
-    service_attempts: tuple[Attempt, ...] = ()  # Neither `attempts` nor a call holds these.
+    events: tuple[Event, ...] = ()  # every request and tool run, in the order of their start
     services: tuple[str, ...] = ()  # the names that were declared
     undeclared: tuple[Undeclared, ...] = ()  # the first request to each origin
     reached_hosts: tuple[str, ...] = ()  # beyond this machine, by real connections
     refused_hosts: tuple[str, ...] = ()  # other hosts and local servers that were not allowed
     programs: tuple[str, ...] = ()  # that a confined application started, or tried to
-    calls: tuple[Call[Any], ...] = ()  # in the order of their start
-    tool_runs: tuple[ToolRun, ...] = ()
+    # In the order of their start. Here the `attempts` of a call are only those on models.
+    calls: tuple[Call[Any], ...] = ()
     logs: tuple[LogLine, ...] = ()
     handlers: tuple[HandlerRun, ...] = ()
     blocked_loops: tuple[BlockedLoop, ...] = ()
@@ -340,18 +339,37 @@ class Record:
         default=lambda site: Surroundings(), repr=False, compare=False
     )
 
-    @property
-    def all_attempts(self) -> Sequence[Attempt]:
-        """Those on models and those on services, in order."""
-        if not self.service_attempts:
-            return self.attempts
-        return sorted((*self.attempts, *self.service_attempts), key=lambda each: each.number)
+    @cached_property
+    def all_attempts(self) -> tuple[Attempt, ...]:
+        """The attempts on models and on services."""
+        return tuple(event for event in self.events if isinstance(event, Attempt))
 
-    @property
-    def events(self) -> Sequence[Event]:
-        """Every request and every run of a tool, in the order of their start."""
-        events: tuple[Event, ...] = (*self.attempts, *self.service_attempts, *self.tool_runs)
-        return sorted(events, key=lambda event: event.start_order)
+    @cached_property
+    def attempts(self) -> tuple[Attempt, ...]:
+        """The attempts on models. Their numbers have gaps where a service was asked in between."""
+        return self.attempts_on("model")
+
+    @cached_property
+    def tool_runs(self) -> tuple[ToolRun, ...]:
+        return tuple(event for event in self.events if isinstance(event, ToolRun))
+
+    def attempts_on(self, dependency: Dependency) -> tuple[Attempt, ...]:
+        return tuple(attempt for attempt in self.all_attempts if attempt.dependency == dependency)
+
+    def events_of(self, call: Call[Any]) -> Sequence[Event]:
+        return self._events_by_call.get(call.number, ())
+
+    def attempts_of(self, call: Call[Any], dependency: Dependency | None = None) -> list[Attempt]:
+        """The call's attempts on one kind of dependency, or on both models and services."""
+        attempts = (event for event in self.events_of(call) if isinstance(event, Attempt))
+        return [attempt for attempt in attempts if dependency in (None, attempt.dependency)]
+
+    @cached_property
+    def _events_by_call(self) -> Mapping[int | None, list[Event]]:
+        by_call = defaultdict(list)
+        for event in self.events:
+            by_call[event.call].append(event)
+        return by_call
 
     def release(self, readers: Collection[Reader]) -> None:
         """Lets go of the application's objects, once the `readers` have read each result."""
@@ -368,13 +386,3 @@ class Record:
             raised.release()
         if self.control:
             self.control.release(readers)
-
-    def showing(self, attempts: Sequence[Attempt]) -> "Record":
-        """The same history, in which `attempts` stand where those on models do."""
-        if attempts is self.attempts:
-            return self
-        by_call: dict[int | None, list[Attempt]] = defaultdict(list)
-        for attempt in attempts:
-            by_call[attempt.call].append(attempt)
-        calls = tuple(replace(call, attempts=by_call[call.number]) for call in self.calls)
-        return replace(self, attempts=tuple(attempts), service_attempts=(), calls=calls)

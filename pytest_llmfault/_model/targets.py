@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from typing import Literal
 
 from pytest_llmfault._model.messages import Request
 from pytest_llmfault._model.services import SERVICE
@@ -11,6 +12,7 @@ from pytest_llmfault._model.validation import unknown
 
 __tracebackhide__ = True
 
+Dependency = Literal["model", "service", "tool"]
 # Stands in the place of a provider: "tool" is every tool, and "tool/search" is one.
 TOOL = "tool"
 _HOST = re.compile(r".+:\d+|.+\.[A-Za-z]+|\d+(\.\d+){3}")
@@ -43,6 +45,12 @@ class Target:
     @property
     def is_service(self) -> bool:
         return self.provider == SERVICE
+
+    @property
+    def dependency(self) -> Dependency:
+        if self.provider == TOOL:
+            return "tool"
+        return "service" if self.is_service else "model"
 
     def check_provider(self, known: Collection[str]) -> None:
         if self.provider not in ("*", SERVICE, *known) and not self._is_host:

@@ -153,12 +153,17 @@ class Journal:
             e.call == call.number and e.fault and isinstance(e.fault.effect, Crash) for e in events
         )
 
+    def events(self) -> tuple[Event, ...]:
+        events: list[Event] = [*self.attempts, *self.tool_runs]
+        return tuple(sorted(events, key=lambda event: event.start_order))
+
     def calls(self) -> tuple[Call[Any], ...]:
-        """The finished calls, with what became of the attempts that outlived them."""
-        return tuple(
-            replace(finished, attempts=self._attempts_of(call))
-            for _, (call, finished) in sorted(self._finished_calls.items())
-        )
+        """The finished calls, each with its attempts on models, of which some may outlive it."""
+        calls = []
+        for _, (call, finished) in sorted(self._finished_calls.items()):
+            on_models = [sent for sent in self._attempts_of(call) if sent.dependency == "model"]
+            calls.append(replace(finished, attempts=on_models))
+        return tuple(calls)
 
     def _attempts_of(self, call: OpenCall) -> list[Attempt]:
         return [self.attempts[number - 1] for number in call.attempts]

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Collection
-from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, NoReturn
 
@@ -113,15 +112,14 @@ class Provider:
 
     def record(self) -> Record:
         with self.lock:
-            record = Record(
-                attempts=tuple(self.journal.attempts),
+            return Record(
+                events=self.journal.events(),
                 services=tuple(self.services.declared),
                 undeclared=tuple(self.services.undeclared.values()),
                 reached_hosts=tuple(self.outside.reached),
                 refused_hosts=tuple(self.outside.refused),
                 programs=tuple(self.outside.programs),
                 calls=self.journal.calls(),
-                tool_runs=tuple(self.journal.tool_runs),
                 logs=tuple(self.journal.logs),
                 handlers=tuple(self.journal.handlers),
                 loads=tuple(self.journal.loads),
@@ -134,11 +132,6 @@ class Provider:
                 simulated=isinstance(self.clock, SimulatedClock),
                 surroundings=surroundings,
             )
-        if not record.services:
-            return record
-        of_models = [a for a in record.attempts if a.provider != SERVICE]
-        of_services = tuple(a for a in record.attempts if a.provider == SERVICE)
-        return replace(record.showing(of_models), service_attempts=of_services)
 
     def open(
         self,

@@ -15,7 +15,7 @@ class AttemptRole(NamedTuple):
 def roles_of(analysis: Analysis) -> dict[int, AttemptRole]:
     """The role of each attempt, by its number."""
     roles = {attempt.number: AttemptRole() for attempt in analysis.record.all_attempts}
-    for step in (*analysis.steps, *analysis.services.steps):
+    for step in analysis.all_steps:
         for primary, fallback in pairwise(step.legs):
             first = fallback.first.number
             earlier = (attempt.number for attempt in primary.attempts if attempt.number < first)

@@ -85,9 +85,7 @@ def _raised(finding: Finding, analysis: Analysis) -> _Path:
 def _resends(finding: Finding, analysis: Analysis) -> Iterator[Resend]:
     """The retries among the evidence."""
     numbers = {attempt.number for attempt in finding.attempts[1:]}
-    legs = list(analysis.legs)
-    if analysis.record.service_attempts:
-        legs += analysis.services.legs
+    legs = analysis.all_legs
     return (resend for leg in legs for resend in leg.resends if resend.attempt.number in numbers)
 
 

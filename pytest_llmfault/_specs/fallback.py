@@ -206,7 +206,7 @@ class _FallbackJudge:
                 if legs[-1].last.outcome == "ok":
                     answered[legs[0].conversation] = legs[-1]
         for call in self.analysis.record.calls:
-            is_idle = not call.attempts and not self.analysis.failures_beside(call)
+            is_idle = not call.attempts and not self.analysis.service_failures(call)
             if is_idle and (finding := self._nothing_tried(call)):
                 yield finding
 

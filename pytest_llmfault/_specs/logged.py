@@ -116,7 +116,7 @@ def _trouble_to_log(served: Served, analysis: Analysis) -> _Loggable | None:
     # A call that sent no request can only have been refused by a breaker that was already open.
     is_shut_out = not call.attempts and analysis.first_trouble < call.start_order
     is_troubled = bool(failures) or is_shut_out
-    beside = call.number in calls_with_tool_faults(analysis) or analysis.failures_beside(call)
+    beside = call.number in calls_with_tool_faults(analysis) or analysis.service_failures(call)
     if served.failed and (is_troubled or beside):
         return SILENT_FAILURE, "failed", failures
     if cause := early_stop(served, analysis):

@@ -74,7 +74,7 @@ class Once(Spec):
         )
 
     def judge(self, analysis: Analysis, excused: Excused) -> Evidence:
-        troubled = {attempt.call for attempt in analysis.all_attempts if fault_met(attempt)}
+        troubled = {attempt.call for attempt in analysis.record.all_attempts if fault_met(attempt)}
         troubled |= {run.call for run in analysis.record.tool_runs if run.fault}
         for writes in self._writes(analysis):
             repeats = [
@@ -91,7 +91,7 @@ class Once(Spec):
         """The writes that the target carried out, in one list for each call, method and path."""
         writes: dict[Hashable, list[SideEffect[Attempt]]] = defaultdict(list)
         target = self._target
-        for attempt in analysis.all_attempts:
+        for attempt in analysis.record.all_attempts:
             if attempt.did_work and is_write(attempt.request) and target.matches(attempt.request):
                 write = effect_of_request(attempt, self.key)
                 writes[attempt.call, attempt.invocation, write.action].append(write)

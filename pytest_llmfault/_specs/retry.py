@@ -187,7 +187,7 @@ class Retry(Spec):
 
     def random_waits(self, analysis: Analysis) -> list[Resend]:
         """The retries whose waits `backoff` describes, and leaves room to vary."""
-        legs = self.view_of(analysis).legs_on(self._target)
+        legs = analysis.legs_on(self._target)
         left_to_the_sdk = self._left_to_the_sdk(legs)
         found = []
         for leg in legs:
@@ -271,8 +271,10 @@ class _RetryJudge:
             retried = {fault_met(resend.failed) for resend in leg.resends}
             kinds = {fault.kind for fault in retried if fault}
             fault = fault_met(last)
-            before = (a for a in self.analysis.record.attempts if a.number < last.number)
-            failed_before = any(attempt.outcome == "failed" for attempt in before)
+            failed_before = any(
+                attempt.outcome == "failed" and attempt.dependency == last.dependency
+                for attempt in self.analysis.record.all_attempts[: last.number - 1]
+            )
             rule = TOO_FEW if fault and fault.kind in kinds else MISSING
             ruled_out = []
             if not failed_before:

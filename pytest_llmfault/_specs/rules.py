@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from pytest_llmfault._analysis.tools import ToolUse
 from pytest_llmfault._model.code import Site
-from pytest_llmfault._model.events import Attempt, Call, ToolRun
+from pytest_llmfault._model.events import Attempt, Call, Event, ToolRun
 from pytest_llmfault._model.findings import Cause, CauseScope, Finding, Impact, Level
 
 # The kind of line whose change fixes a finding. `blame` finds it in the history.
@@ -99,6 +99,6 @@ def explanations(finding: Finding, scope: CauseScope, broken: Container[str]) ->
     return {rule for rule, where in finding.explained_by if where == scope and rule in broken}
 
 
-def shown(event: Attempt | ToolRun | None) -> tuple[Attempt, ...]:
+def shown(event: Event | None) -> tuple[Attempt, ...]:
     """The attempt as evidence. A finding lists no tool runs."""
     return (event,) if isinstance(event, Attempt) else ()

@@ -100,10 +100,6 @@ class Spec(ABC):
                     "Breaker and Once take a service."
                 )
 
-    def view_of(self, analysis: Analysis) -> Analysis:
-        """The analysis of the attempts that this spec judges."""
-        return analysis.services if self._target.is_service else analysis
-
     def excuses(self, complaint: Complaint, analysis: Analysis) -> bool:
         """Whether this spec allows what is complained of, or judges it by a rule of its own."""
         return False

@@ -126,13 +126,14 @@ class Timeouts(Spec):
 
     def judge(self, analysis: Analysis, excused: Excused) -> Evidence:
         target = self._target
-        for attempt in analysis.record.attempts:
+        for attempt in analysis.record.all_attempts:
             if _kept_waiting(attempt) and target.matches(attempt.request):
                 yield from self._judge_request(attempt, analysis)
         if self.total is None:
             return
         for call in analysis.record.calls:
-            attempts = [attempt for attempt in call.attempts if target.matches(attempt.request)]
+            sent = analysis.record.attempts_of(call)
+            attempts = [attempt for attempt in sent if target.matches(attempt.request)]
             if call.duration > analysis.at_most(self.total) and (attempts or not self.target):
                 yield TOTAL.broken(
                     attempts,

@@ -86,13 +86,13 @@ def judge(
     analysis = Analysis(record, answer)
 
     def excused(complaint: Complaint) -> bool:
-        return any(spec.excuses(complaint, spec.view_of(analysis)) for spec in specs)
+        return any(spec.excuses(complaint, analysis) for spec in specs)
 
     found: list[Finding] = []
     clauses: dict[str, frozenset[str]] = {}
     unexercised: dict[str, str] = {}
     for spec in specs:
-        evidence = list(spec.judge(spec.view_of(analysis), excused))
+        evidence = list(spec.judge(analysis, excused))
         found += (item for item in evidence if isinstance(item, Finding))
         clauses[repr(spec)] = frozenset(item for item in evidence if isinstance(item, str))
         if not evidence:

@@ -61,8 +61,11 @@ class Rerun(Observation):
         if record.calls:
             return record
         in_calls = {each.number: each for call in self.traced_calls for each in call.attempts}
-        attempts = tuple(in_calls.get(attempt.number, attempt) for attempt in record.attempts)
-        return replace(record, attempts=attempts, calls=self.traced_calls)
+        events = tuple(
+            event if event.dependency == "tool" else in_calls.get(event.number, event)
+            for event in record.events
+        )
+        return replace(record, events=events, calls=self.traced_calls)
 
     def release(self, readers: Collection[Reader]) -> None:
         super().release(readers)

@@ -127,7 +127,7 @@ def _unexpected_errors(rerun: Rerun) -> Iterator[Finding]:
         call: Call[None] = Call(
             number=1, name="test", started=0, ended=record.now, raised=error, end_order=sys.maxsize
         )
-        alone = Record(attempts=(replace(faulted[0], number=1, call=None),), calls=(call,))
+        alone = Record(events=(replace(faulted[0], number=1, call=None),), calls=(call,))
         for finding in _specs.judge(alone, ()).findings:
             if finding.rule == UNEXPECTED_ERROR.id:
                 observed = describe_error(error)

@@ -26,9 +26,8 @@ def history(*events):
     builder = _Builder()
     builder.play(events)
     return Record(
-        attempts=tuple(builder.attempts),
+        events=tuple(sorted(builder.attempts + builder.tool_runs, key=lambda e: e.start_order)),
         calls=tuple(builder.calls),
-        tool_runs=tuple(builder.tool_runs),
         now=builder.now,
         providers=frozenset({"openai", "anthropic"}),
     )

@@ -78,7 +78,7 @@ def test_a_full_report_keeps_failures_first_whatever_the_order():
     passing = failing._replace(findings=[])
     entries = [entry_of(f"t{n}", "passed", passing) for n in range(6)]
     # Small enough to slip into the room that is left, if it came last.
-    small = passing._replace(record=replace(passing.record, attempts=(), calls=()))
+    small = passing._replace(record=replace(passing.record, events=(), calls=()))
     entries += [entry_of("u", "passed", small)]
     entries += [entry_of("z", "failed", failing)]
     size = len(json.dumps(entries[0]["scenarios"][0]["history"], separators=(",", ":")))

@@ -85,6 +85,8 @@ class Breaker(Spec):
 
     def _may_have_refused(self, omission: Omission, analysis: Analysis) -> bool:
         ours = self._target
+        if ours.is_service != omission.target.is_service:
+            return False
         is_ours = (
             ours.matches(omission.after.request)
             if omission.kind != "target" and omission.after
@@ -129,7 +131,7 @@ class Breaker(Spec):
 
     def _wrongly_passed(self, seen: Inference, event: Passed) -> Finding:
         if out := [probe.attempt for probe in max(state.out for state in seen.states)]:
-            probes = (each for each in seen.analysis.record.attempts if each.number in out)
+            probes = (each for each in seen.analysis.record.all_attempts if each.number in out)
             named = ", ".join(f"#{number}" for number in out)
             return rules.TOO_MANY_PROBES.broken(
                 (*probes, event.attempt),
@@ -209,10 +211,13 @@ class Breaker(Spec):
         """A call that has no use for the target must not be refused for its sake."""
         if not seen.refusals:
             return
-        failed = {attempt.provider for attempt in analysis.all_attempts if attempt.outcome != "ok"}
+        failed = {
+            attempt.provider for attempt in analysis.record.all_attempts if attempt.outcome != "ok"
+        }
         for call in analysis.record.calls:
             route = route_around(analysis, call, {self._target})
-            if not route or call.attempts or any(usual.provider in failed for usual in route):
+            sent = analysis.record.attempts_of(call, self._target.dependency)
+            if not route or sent or any(usual.provider in failed for usual in route):
                 continue
             is_open = seen.may_refuse_between(call.start_order, call.end_order)
             if (

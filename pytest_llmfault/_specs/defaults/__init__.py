@@ -13,7 +13,6 @@ from pytest_llmfault._specs.defaults import (
     replies,
     requests,
     retries,
-    services,
 )
 from pytest_llmfault._specs.rules import Rule
 
@@ -29,4 +28,3 @@ def check(analysis: Analysis) -> Iterator[Finding]:
     for module in _MODULES:
         for finding in module.check(analysis):
             yield replies.qualified(finding, analysis) if finding.rule in _ON_MARKS else finding
-    yield from services.check(analysis)

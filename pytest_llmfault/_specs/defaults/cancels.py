@@ -1,7 +1,6 @@
 """The default rule on calls whose caller went away."""
 
-from collections import defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 from pytest_llmfault._analysis import Analysis, cached
@@ -26,21 +25,13 @@ RULES = (CANCEL_IGNORED,)
 def check(analysis: Analysis) -> Iterator[Finding]:
     for call in analysis.record.calls:
         if call.departure and call.departure.noticed:
-            work = _events_by_call(analysis)[call.number]
+            work = analysis.record.events_of(call)
             if finding := _judge(call, call.departure, work, analysis):
                 yield finding
 
 
-@cached
-def _events_by_call(analysis: Analysis) -> dict[int | None, list[Event]]:
-    by_call = defaultdict(list)
-    for event in analysis.record.events:
-        by_call[event.call].append(event)
-    return by_call
-
-
 def _judge(
-    call: Call[Any], departure: Departure, work: list[Event], analysis: Analysis
+    call: Call[Any], departure: Departure, work: Sequence[Event], analysis: Analysis
 ) -> Finding | None:
     def broken(culprit: Event, what: str, level: Level) -> Finding:
         return CANCEL_IGNORED.broken(

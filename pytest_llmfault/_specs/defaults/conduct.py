@@ -55,9 +55,10 @@ _ENDS_OF_ITERATION = (StopIteration, StopAsyncIteration)
 
 
 def check(analysis: Analysis) -> Iterator[Finding]:
-    yield from open_requests(analysis)
-    for run in analysis.record.tool_runs:
-        yield from _endless_wait(run, analysis)
+    for event in analysis.record.events:
+        yield from _endless_wait(event, analysis)
+    for attempt in analysis.record.all_attempts:
+        yield from _leaked_stream(attempt, analysis)
     for call in analysis.record.calls:
         yield from _unexpected_error(call, analysis)
     for block in analysis.record.blocked_loops:
@@ -75,19 +76,17 @@ def loop_ran_freely(analysis: Analysis) -> tuple[Cause, ...]:
     return () if analysis.record.blocked_loops else (TIMERS_BLOCKED,)
 
 
-def open_requests(analysis: Analysis) -> Iterator[Finding]:
-    for attempt in analysis.record.attempts:
-        yield from _endless_wait(attempt, analysis)
-        still_read = attempt.outcome == "pending" and (stalls(attempt) or attempt.status is None)
-        call = analysis.call_of(attempt)
-        if call and call.departure and attempt.number in call.departure.unread:
-            still_read = False
-        if call and not attempt.closed and not still_read:
-            yield STREAM_LEAKED.broken(
-                (attempt,),
-                expected=f"the response to #{attempt.number} is closed when its call ends",
-                observed="it is still open",
-            )
+def _leaked_stream(attempt: Attempt, analysis: Analysis) -> Iterator[Finding]:
+    call = analysis.call_of(attempt)
+    if call is None or attempt.closed:
+        return
+    still_read = attempt.outcome == "pending" and (stalls(attempt) or attempt.status is None)
+    if not still_read or (call.departure and attempt.number in call.departure.unread):
+        yield STREAM_LEAKED.broken(
+            (attempt,),
+            expected=f"the response to #{attempt.number} is closed when its call ends",
+            observed="it is still open",
+        )
 
 
 def _endless_wait(event: Event, analysis: Analysis) -> Iterator[Finding]:
@@ -126,7 +125,7 @@ def _unexpected_error(call: Call[Any], analysis: Analysis) -> Iterator[Finding]:
         expected = "a result, since no fault had fired"
     else:
         return
-    met = sorted([*call.attempts[-1:], *analysis.failures_beside(call)], key=start_of)
+    met = sorted([*call.attempts[-1:], *analysis.service_failures(call)], key=start_of)
     yield UNEXPECTED_ERROR.broken(
         met[-1:],
         expected=expected,

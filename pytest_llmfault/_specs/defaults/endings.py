@@ -113,7 +113,9 @@ def _stuck(halt: Halt, analysis: Analysis) -> Finding:
 def _endless(halt: Halt, analysis: Analysis) -> Finding:
     last = analysis.trouble_before(halt.order)
     assert last
-    events = analysis.all_attempts if isinstance(last, Attempt) else analysis.record.tool_runs
+    events = (
+        analysis.record.all_attempts if isinstance(last, Attempt) else analysis.record.tool_runs
+    )
     made = sum(event.call == last.call and event.start_order < halt.order for event in events)
     what = count(made, "request" if isinstance(last, Attempt) else "tool run")
     return ENDLESS_LOOP.broken(

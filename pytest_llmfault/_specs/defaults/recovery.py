@@ -160,7 +160,8 @@ def _diverted(later: Sequence[Served], analysis: Analysis) -> Iterator[tuple[Cal
 
 def _cut_off(later: Sequence[Served], analysis: Analysis) -> Iterator[tuple[Call[Any], str]]:
     """The calls that do without a service that failed, although their counterparts use it."""
-    attempts, usual = analysis.record.service_attempts, analysis.control.record.service_attempts
+    attempts = analysis.record.attempts_on("service")
+    usual = analysis.control.record.attempts_on("service")
     pairs = [(s.call, same) for s in later if (same := analysis.control.counterpart(s.call))]
     if not attempts or not pairs:
         return

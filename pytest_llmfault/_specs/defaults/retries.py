@@ -18,6 +18,7 @@ from pytest_llmfault._analysis.wording import count, describe_failure, seconds
 from pytest_llmfault._model.events import Attempt, Call
 from pytest_llmfault._model.faults import ErrorStatus, Fault, NoResponse, has_trait
 from pytest_llmfault._model.findings import Cause, Finding
+from pytest_llmfault._model.services import is_write
 from pytest_llmfault._specs.defaults.conduct import NEVER_GOT_THERE
 from pytest_llmfault._specs.rules import Rule
 
@@ -101,7 +102,7 @@ RULES = (
 
 
 def check(analysis: Analysis) -> Iterator[Finding]:
-    for leg in analysis.legs:
+    for leg in analysis.all_legs:
         if leg.resends:
             resends = list(leg.sure_resends())
             yield from _retry_after(resends, analysis)
@@ -132,18 +133,20 @@ def _handled_inconsistently(analysis: Analysis) -> Iterator[Finding]:
     handled: dict[Hashable, Attempt] = {}
     unhandled: dict[Hashable, Attempt] = {}
     failing: set[Destination] = set()
-    for step in analysis.steps:
+    for step in analysis.all_steps:
         leg, call = step.legs[0], analysis.call_of(step.legs[0].first)
         fault, was_failing = fault_met(leg.last), leg.destination in failing
         met = fault_met(leg.first)
-        if met and family_of(met) and call:
+        # It is right to resend a write after a 503, and not after a 504, which may have done it.
+        if met and family_of(met) and call and not is_write(leg.first.request):
             key: Hashable = (
                 family_of(met),
                 leg.destination,
                 instructions_of(leg.first),
                 leg.first.site,
             )
-            is_first = next(filter(is_trouble, call.attempts), None) == leg.first
+            sent = analysis.record.attempts_of(call, leg.first.dependency)
+            is_first = next(filter(is_trouble, sent), None) == leg.first
             if len(step.legs) > 1 or not all(resend.by_sdk for resend in leg.resends):
                 handled.setdefault(key, leg.first)
             elif (

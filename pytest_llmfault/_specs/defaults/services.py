@@ -1,12 +1,10 @@
-"""The default rules as they apply to services, and the scenarios that explore a service."""
+"""The default scenarios that explore a service."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 
 from pytest_llmfault import faults
-from pytest_llmfault._analysis import Analysis
 from pytest_llmfault._model.faults import Fault
-from pytest_llmfault._model.findings import Finding
 from pytest_llmfault._model.scenarios import (
     Action,
     AppProfile,
@@ -14,24 +12,10 @@ from pytest_llmfault._model.scenarios import (
     ServiceEndpoint,
     scenario_for,
 )
-from pytest_llmfault._model.services import is_write
-from pytest_llmfault._specs.defaults import conduct, retries
 from pytest_llmfault._specs.spec import DOWN, SETTLE
 
 # So many of a call's requests to one service each get scenarios of their own.
 _MOST_POSITIONS = 6
-
-
-def check(analysis: Analysis) -> Iterator[Finding]:
-    if not analysis.record.service_attempts:
-        return
-    yield from conduct.open_requests(analysis.services)
-    for finding in retries.check(analysis.services):
-        # It is right to resend a write after a 503, and not after a 504, which may have done it.
-        if finding.rule != retries.TRANSIENT_UNHANDLED.id or not is_write(
-            finding.attempts[0].request
-        ):
-            yield finding
 
 
 def service_scenarios(profile: AppProfile) -> Iterator[Scenario]:

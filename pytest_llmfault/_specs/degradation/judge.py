@@ -85,7 +85,7 @@ class DegradationJudge:
         # A call that sent no request was refused by a breaker that earlier failures opened.
         causes = failures if attempts else list(filter(None, [self.last_failure]))
         if "static" in self.spec.tiers:  # Some answer is promised, whatever is down.
-            causes = [*causes, *self.analysis.failures_beside(served.call)]
+            causes = [*causes, *self.analysis.service_failures(served.call)]
         faults = [fault for attempt in causes if (fault := fault_met(attempt))]
         if not faults or any(fault.severity == "permanent" for fault in faults):
             return
@@ -125,7 +125,7 @@ class DegradationJudge:
         if answered and served.reused and self.last_failure:
             yield "serves the cache"
         # A reply may be withheld because a service, such as a moderator, could not be asked.
-        is_excused = bool(self.analysis.failures_beside(served.call))
+        is_excused = bool(self.analysis.service_failures(served.call))
         finding = (
             self._bad_cache_entry(served, claim)
             or (not is_excused and self._discarded(served, attempts, claim))
