@@ -65,7 +65,9 @@ class Analysis:
         """Each request to a model or a service, with its retries."""
         attempts = self.record.all_attempts
         conversations = [self.topic_of(attempt) for attempt in attempts]
-        return find_legs(attempts, conversations, self.is_one_request, self.stands_in, self.instant)
+        return find_legs(
+            attempts, conversations, self.is_one_request, self.stands_in, self.noise, self.instant
+        )
 
     @cached_property
     def legs(self) -> list[Leg]:

@@ -17,12 +17,9 @@ from pytest_llmfault._model.faults import (
     Trickle,
     has_trait,
 )
-from pytest_llmfault._model.services import SERVICE, ServiceRequest
-from pytest_llmfault._model.stamps import STAMP, differ_only_by_the_clock
 from pytest_llmfault._model.values import leaves
 from pytest_llmfault._wire import asks_to_wait
 from pytest_llmfault._wire.apis import APIS
-from pytest_llmfault._wire.services import payload_of
 
 _WORDED_AS_RATE_LIMIT = ("anthropic", "bedrock", "cohere", "gemini", "ollama", "vertex")
 _HANG = faults.hang()
@@ -91,45 +88,6 @@ def system_prompt_of(attempt: Attempt) -> tuple[str, ...]:
 def last_prompt_of(attempt: Attempt) -> str:
     turns = reversed(attempt.request.messages)
     return next((turn.content for turn in turns if turn.role == "user"), "")
-
-
-def is_restamped(earlier: Attempt, later: Attempt) -> bool:
-    """Whether two bodies differ only in their stamps and their metadata."""
-    if later.provider == SERVICE:
-        return earlier.request.messages == later.request.messages  # Their digests leave that out.
-
-    def essence(attempt: Attempt) -> str:
-        body = {key: value for key, value in attempt.request.body.items() if key != "metadata"}
-        return unstamped(repr(body))
-
-    return essence(earlier) == essence(later)
-
-
-def unstamped(text: str) -> str:
-    return STAMP.sub("", text)
-
-
-def has_other_ids(earlier: Attempt, later: Attempt) -> bool:
-    """Whether the stamps of two like requests differ in more than the time at which each was sent.
-
-    They may then be about two records, or be two tries that each have an id of their own.
-    """
-    elapsed = later.started - earlier.started
-    return not differ_only_by_the_clock(stamps_of(earlier), stamps_of(later), elapsed)
-
-
-def stamps_of(attempt: Attempt) -> list[str]:
-    request = attempt.request
-    if isinstance(request, ServiceRequest):
-        return STAMP.findall(payload_of(request.url, request.headers, request.content))
-    return [stamp for turn in request.messages for stamp in STAMP.findall(turn.content)]
-
-
-def instructions_of(attempt: Attempt) -> Hashable:
-    """What a request asks for besides its conversation. Sampling options and metadata are not."""
-    request = attempt.request
-    system = tuple(map(unstamped, system_prompt_of(attempt)))
-    return system, tuple(request.tools), repr(request.schema)
 
 
 def is_embedding(attempt: Attempt) -> bool:

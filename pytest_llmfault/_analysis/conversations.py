@@ -17,7 +17,7 @@ from pytest_llmfault._analysis.attempts import (
 from pytest_llmfault._analysis.inputs import split_inputs
 from pytest_llmfault._analysis.noise import Noise
 from pytest_llmfault._analysis.provenance import words
-from pytest_llmfault._model.events import Attempt, Call, Record
+from pytest_llmfault._model.events import Attempt, Call
 from pytest_llmfault._model.markers import find_markers
 
 Part = Literal["system", "history", "tools"]
@@ -25,7 +25,6 @@ Part = Literal["system", "history", "tools"]
 _MOST_UNMARKED = 64
 # A shorter reply, such as a label or the stump of a cut-off one, turns up in other text by chance.
 _FEWEST_WORDS = 4
-_UNLEARNED = Noise(Record())
 
 
 class Conversations:
@@ -164,9 +163,7 @@ def _all_words(attempt: Attempt, noise: Noise) -> str:
     return words(" ".join(noise.removed_from(turn.content) for turn in attempt.request.messages))
 
 
-def dropped(
-    failed: Attempt, later: Attempt, noise: Noise = _UNLEARNED
-) -> Iterator[tuple[Part, str]]:
+def dropped(failed: Attempt, later: Attempt, noise: Noise) -> Iterator[tuple[Part, str]]:
     """What `failed` held and `later` lacks, in any role and any API's form, with its name."""
     held, before = _all_words(later, noise), failed.request.messages
 

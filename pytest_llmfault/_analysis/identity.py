@@ -12,7 +12,6 @@ from pytest_llmfault._analysis.attempts import (
 from pytest_llmfault._analysis.control import Control
 from pytest_llmfault._analysis.provenance import quotes
 from pytest_llmfault._model.events import Attempt, Record
-from pytest_llmfault._model.services import SERVICE
 
 
 class RequestIdentity:
@@ -46,8 +45,6 @@ class RequestIdentity:
         if not fault_met(failed):
             return False
         noise = self._noise
-        if failed.provider == SERVICE and failed.status in (401, 403):
-            return False  # The new value may be a credential.
         if noise.conversation_of(failed) == noise.conversation_of(later) and (
             not noise.has_other_ids(failed, later) or self.is_one_request(failed, later)
         ):

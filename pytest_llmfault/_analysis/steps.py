@@ -8,13 +8,11 @@ from pytest_llmfault._analysis.attempts import (
     destination_of,
     end_of,
     fault_met,
-    has_other_ids,
-    instructions_of,
-    is_restamped,
     resend_advice,
     stalls,
     system_prompt_of,
 )
+from pytest_llmfault._analysis.noise import Noise
 from pytest_llmfault._model.events import Attempt
 from pytest_llmfault._model.faults import ErrorStatus
 from pytest_llmfault._model.services import SERVICE
@@ -88,14 +86,15 @@ def _left_behind(earlier: Attempt, later: Attempt) -> bool:
     return stalls(earlier) and later.started > earlier.started
 
 
-def _has_new_credentials(failed: Attempt, later: Attempt) -> bool:
+def _has_new_credentials(failed: Attempt, later: Attempt, noise: Noise) -> bool:
     """Whether `later` may come with rights or limits that `failed` was refused for lacking."""
     effect = failed.fault.effect if failed.fault else None
     status = effect.status if isinstance(effect, ErrorStatus) else None
     if failed.key_digest != later.key_digest:
         return status in (401, 402, 403, 404, 429)
     # A service may take its token in the query or the body.
-    return status in (401, 403) and later.provider == SERVICE and has_other_ids(failed, later)
+    is_refused = status in (401, 403) and later.provider == SERVICE
+    return is_refused and noise.has_other_ids(failed, later)
 
 
 def _in_one_call(earlier: Attempt, later: Attempt) -> bool:
@@ -103,15 +102,15 @@ def _in_one_call(earlier: Attempt, later: Attempt) -> bool:
     return later.call is not None or 0 != earlier.invocation == later.invocation
 
 
-def _asks_the_same(failed: Attempt, later: Attempt) -> bool:
+def _asks_the_same(failed: Attempt, later: Attempt, noise: Noise) -> bool:
     """Whether two attempts on one conversation and target are one request."""
     if failed.request.body == later.request.body:
         return True
     if not _in_one_call(failed, later):
         return False
     if resend_advice(failed) == "wrong":  # any option may be the change that the fault calls for
-        return is_restamped(failed, later)
-    return instructions_of(failed) == instructions_of(later)
+        return noise.is_only_difference(failed, later)
+    return noise.instructions_of(failed) == noise.instructions_of(later)
 
 
 class _LegFinder:
@@ -123,9 +122,11 @@ class _LegFinder:
         conversations: Sequence[int],
         is_one_request: IsOneRequest,
         may_replace: MayReplace,
+        noise: Noise,
         instant: float,
     ) -> None:
         self.legs: list[Leg] = []
+        self._noise = noise
         self._instant = instant
         self._is_one_request = is_one_request
         self._may_replace = may_replace
@@ -152,7 +153,7 @@ class _LegFinder:
                 line = key, destination_of(attempt)
                 is_answered = key in answered and answered[key] < attempt.start_order
                 is_again = is_answered and line in asked and not attempt.sdk_retry
-                if is_again and not has_other_ids(latest_answered[key], attempt):
+                if is_again and not self._noise.has_other_ids(latest_answered[key], attempt):
                     self._repeated.add(key)
                 asked.add(line)
                 if attempt.outcome == "ok":
@@ -195,18 +196,18 @@ class _LegFinder:
     def _looks_like_batch(self, leg: Leg, attempt: Attempt) -> bool:
         actor = attempt.actor if attempt.actor == leg.last.actor else None
         once = self._is_one_request(leg.last, attempt)
-        if once is None and has_other_ids(leg.last, attempt):
+        if once is None and self._noise.has_other_ids(leg.last, attempt):
             return True
         repeats = (leg.conversation, actor) in self._repeated if once is None else not once
         return repeats and _in_one_call(leg.last, attempt)
 
     def _is_resend(self, leg: Leg, attempt: Attempt) -> bool:
         failed = leg.last
-        if not _asks_the_same(failed, attempt):
+        if not _asks_the_same(failed, attempt, self._noise):
             return False
         if attempt.sdk_retry:
             return attempt.sdk_retry == failed.sdk_retry + 1
-        if _has_new_credentials(failed, attempt):
+        if _has_new_credentials(failed, attempt, self._noise):
             return False
         if self._is_one_request(failed, attempt):
             return True
@@ -243,10 +244,11 @@ def find_legs(
     conversations: Sequence[int],
     is_one_request: IsOneRequest,
     may_replace: MayReplace,
+    noise: Noise,
     instant: float,
 ) -> list[Leg]:
     """`conversations` has a number for each attempt. A gap of up to `instant` is no wait."""
-    return _LegFinder(attempts, conversations, is_one_request, may_replace, instant).legs
+    return _LegFinder(attempts, conversations, is_one_request, may_replace, noise, instant).legs
 
 
 def find_steps(legs: Sequence[Leg], may_replace: MayReplace) -> list[Step]:

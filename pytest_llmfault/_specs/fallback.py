@@ -182,7 +182,8 @@ class _FallbackJudge:
                 continue
             must_shrink = needs_another_request(fault_met(failed))
             kept = [part for part in self.spec.keeps if part != "history" or not must_shrink]
-            if lost := [name for part, name in dropped(failed, later) if part in kept]:
+            missing = dropped(failed, later, self.analysis.noise)
+            if lost := [name for part, name in missing if part in kept]:
                 yield DROPPED_CONTEXT.broken(
                     (failed, later),
                     expected=f"the {' and '.join(kept)} of {describe_failure(failed)}",

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import pytest
 
-from pytest_llmfault import faults
+from pytest_llmfault import faults, specs
 from pytest_llmfault._analysis import Analysis
 from pytest_llmfault._harness.harness import simulation_of
 from tests.sdks import httpx
@@ -67,9 +67,14 @@ def play(llmfault, app, fault, target=None):
     llmfault.run(app)
 
 
-@pytest.mark.parametrize("name", ["a body", "a form", "a query", "a path", "a prompt"])
-def test_a_nonce_does_not_hide_that_retry_after_was_ignored(llmfault, name):
-    send, target = SENDERS[name]
+@each_sender
+def test_a_nonce_does_not_hide_that_a_refused_request_was_resent(llmfault, send, target):
+    play(llmfault, twice(send, nonce, nonce), faults.bad_request(), target)
+    assert found(llmfault) == ["permanent-retried"]
+
+
+@each_sender
+def test_a_nonce_does_not_hide_that_retry_after_was_ignored(llmfault, send, target):
     play(llmfault, twice(send, nonce, nonce), faults.rate_limit(retry_after=30), target)
     assert found(llmfault) == ["retry-after-ignored"]
 
@@ -101,6 +106,21 @@ def test_records_whose_ids_are_made_in_each_run_are_a_batch(llmfault, send, targ
 
     play(llmfault, create_two, fault, target)
     assert found(llmfault) == []
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "rules"),
+    [(nonce, nonce, ["once-repeated"]), (lambda: RECORDS[0], lambda: RECORDS[1], [])],
+    ids=["a nonce", "the next record"],
+)
+def test_a_write_after_one_whose_response_was_lost(llmfault, first, second, rules):
+    def send(id):
+        with suppress(httpx.TransportError):
+            return post(json={"ref": id})
+        return False
+
+    play(llmfault, twice(send, first, second), faults.response_lost(), "service/crm")
+    assert found(llmfault, specs.Once("service/crm")) == rules
 
 
 def test_a_word_that_is_picked_by_chance_changes_the_request(llmfault):

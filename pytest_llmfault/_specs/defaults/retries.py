@@ -7,7 +7,6 @@ from pytest_llmfault._analysis import Analysis
 from pytest_llmfault._analysis.attempts import (
     Destination,
     fault_met,
-    instructions_of,
     is_trouble,
     resend_advice,
     retry_after_of,
@@ -142,7 +141,7 @@ def _handled_inconsistently(analysis: Analysis) -> Iterator[Finding]:
             key: Hashable = (
                 family_of(met),
                 leg.destination,
-                instructions_of(leg.first),
+                analysis.noise.instructions_of(leg.first),
                 leg.first.site,
             )
             sent = analysis.record.attempts_of(call, leg.first.dependency)
