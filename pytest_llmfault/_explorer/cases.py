@@ -31,7 +31,7 @@ async def cases_of(explorer: Explorer) -> list[Case]:
         if case.fails:
             case = replace(case, notes=await _notes(explorer, case.finding))
         if case.fails or explorer.mode.reports_warnings_in_full:
-            case = replace(case, reproduction=_reproduction(explorer, bug))
+            case = replace(case, reproduction=await _reproduction(explorer, bug))
         cases.append(case)
     return cases
 
@@ -66,7 +66,7 @@ async def _notes(explorer: Explorer, finding: Finding) -> tuple[str, ...]:
     return tuple(notes)
 
 
-def _reproduction(explorer: Explorer, bug: Bug) -> PrintedTest:
+async def _reproduction(explorer: Explorer, bug: Bug) -> PrintedTest:
     trial, policy = explorer.trials.examples[bug], explorer.policy
     if not trial.fails_with(bug):  # The test of a warning must use a strict check in order to fail.
         others = sorted({finding.rule for finding in trial.verdict.findings} - {bug.rule})
@@ -82,7 +82,21 @@ def _reproduction(explorer: Explorer, bug: Bug) -> PrintedTest:
                 seen, control = other, ()
                 break
     seed = seen.scenario.seed
-    return checking_test(bug.rule, seen.played, seed, explorer.executor, policy, control)
+    controls = [control] if control else []
+    if control and await _needs_second_control(explorer, bug, seen):
+        controls.append(control)
+    return checking_test(bug.rule, seen.played, seed, explorer.executor, policy, controls)
+
+
+async def _needs_second_control(explorer: Explorer, bug: Bug, seen: Observation) -> bool:
+    """Whether the bug shows only once two healthy runs have told what is noise."""
+    control = await explorer.controls.of(seen.scenario.actions, seen.scenario.seed)
+    if control is None:
+        return False
+    alone = explorer.judged(seen.compared_with(replace(control, control=None)))
+    if bug in alone.bugs:
+        return False
+    return bug in explorer.judged(seen.compared_with(control)).bugs
 
 
 def _needs_control(explorer: Explorer, trial: Trial) -> bool:

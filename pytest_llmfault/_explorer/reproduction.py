@@ -28,9 +28,9 @@ def checking_test(
     seed: int,
     executor: Executor,
     policy: Policy,
-    control: Sequence[Action] = (),
+    controls: Sequence[Sequence[Action]] = (),
 ) -> PrintedTest:
-    """A test that plays the `control`, if there is one, and the actions, and then calls `check`."""
+    """A test that plays the `controls` and the actions, and then calls `check`."""
     writer = _Writer(executor)
     source = writer.source
     specs = policy.for_scenario(actions).specs
@@ -41,7 +41,7 @@ def checking_test(
         arguments.append("strict=True")
     if policy.ignore:
         arguments.append(f"ignore={list(policy.ignore)!r}")
-    body, check = writer.playing(actions, control), call("llmfault.check", arguments)
+    body, check = writer.playing(actions, controls), call("llmfault.check", arguments)
     if specs and actions:
         source.module("contextlib")
         unexercised = source.use("NotExercised")
@@ -98,13 +98,17 @@ class _Writer:
             written.append(f"ignore_fields={fields}")
         return written
 
-    def playing(self, actions: Sequence[Action], control: Sequence[Action] = ()) -> list[str]:
+    def playing(
+        self, actions: Sequence[Action], controls: Sequence[Sequence[Action]] = ()
+    ) -> list[str]:
         if not actions:
             return []
-        setup, lines = list(self._setup()), self._with_application(actions)
-        if control:
-            healthy = block(self._with_application(control))
-            lines = ["with llmfault.control():  # the same calls, with no fault", healthy, *lines]
+        setup, lines = list(self._setup()), []
+        remarks = "the same calls, with no fault", "again, to show which values are noise"
+        for control, remark in zip(controls, remarks, strict=False):
+            lines.append(f"with llmfault.control():  # {remark}")
+            lines.append(block(self._with_application(control)))
+        lines += self._with_application(actions)
         if not self._uses_loop:
             return setup + lines
         self.source.module("asyncio")

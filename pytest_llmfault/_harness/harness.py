@@ -8,6 +8,7 @@ import re
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, final, overload
@@ -22,6 +23,7 @@ from pytest_llmfault._model.events import Call
 from pytest_llmfault._model.faults import Crash, Fault
 from pytest_llmfault._model.findings import Finding
 from pytest_llmfault._model.plans import Plan
+from pytest_llmfault._model.stamps import SECOND_RUN_DELAY
 from pytest_llmfault._model.targets import TOOL, Target
 from pytest_llmfault._model.validation import (
     RECORD_MODES,
@@ -325,14 +327,22 @@ class LLMFault:
     def control(self) -> Iterator[None]:
         """Makes the block's calls the healthy run that `check` compares the test's calls with.
 
-        They run in a simulation of their own, with the same replies and tools and no fault.
+        They run in a simulation of their own, with the same replies and tools and no fault. A
+        second block has another seed and start time, and what differs between the two is noise.
         """
         own = self._active
-        with own.nested(own.options.seed, own.options.ignore) as self._simulation:
+        earlier = own.provider.control
+        seed = own.options.seed + 1 if earlier else own.options.seed
+        with own.nested(seed, own.options.ignore) as self._simulation:
+            if earlier and own.options.virtual_time:
+                self._simulation.provider.clock.advance(SECOND_RUN_DELAY)
             try:
                 yield
             finally:
-                own.provider.control = self._simulation.provider.record()
+                record = self._simulation.provider.record()
+                if earlier and [c.name for c in earlier.calls] == [c.name for c in record.calls]:
+                    record = replace(record, control=replace(earlier, control=None))
+                own.provider.control = record
                 self._simulation = own
 
     def check(

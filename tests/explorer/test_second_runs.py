@@ -5,15 +5,19 @@ import time
 
 import pytest
 
-from pytest_llmfault import faults
+from pytest_llmfault import SpecViolation, faults
+from pytest_llmfault._explorer.cases import cases_of
 from pytest_llmfault._explorer.controls import Controls
 from pytest_llmfault._explorer.explorer import Explorer, Mode
 from pytest_llmfault._explorer.leaks import LeakWatch
 from pytest_llmfault._model.scenarios import Ask, Inject, Scenario
 from pytest_llmfault._specs import Policy
 from pytest_llmfault._subjects.program import finish
+from tests.explorer.pasting import run_pasted
 from tests.explorer.playing import executor_for
 from tests.specs.apps import create, gpt, retrying
+
+MODE = Mode(name="verify", tries_recovery=False)
 
 
 def seeded_id():
@@ -21,9 +25,9 @@ def seeded_id():
 
 
 def explore(llmfault, ask, fault):
-    executor = executor_for(llmfault, lambda: ask)
-    explorer = Explorer(executor, Policy(), Mode(name="verify", tries_recovery=False), LeakWatch())
-    finish(explorer.attempt(Scenario((Inject((fault,)), Ask("Hi")))))
+    with executor_for(llmfault, lambda: ask) as executor:
+        explorer = Explorer(executor, Policy(), MODE, LeakWatch())
+        finish(explorer.attempt(Scenario((Inject((fault,)), Ask("Hi")))))
     return explorer
 
 
@@ -72,7 +76,38 @@ def test_a_word_beside_the_noise_in_one_field_is_a_mark(llmfault):
 
 def test_controls_that_send_from_the_same_lines_share_one_second_run(llmfault):
     starts = []
-    controls = Controls(executor_for(llmfault, lambda: starts.append(None) or gpt))
-    for prompt in ("One", "Two", "Three"):
-        assert finish(controls.of([Ask(prompt)])).control
+    with executor_for(llmfault, lambda: starts.append(None) or gpt) as executor:
+        controls = Controls(executor)
+        for prompt in ("One", "Two", "Three"):
+            assert finish(controls.of([Ask(prompt)])).control
     assert len(starts) == 4
+
+
+def with_a_reference():
+    return answering(RESULTS["a field"])
+
+
+def with_a_time():
+    return answering(RESULTS["a time"])
+
+
+def with_a_nonce():
+    return retrying(lambda prompt: gpt(f"Request {seeded_id()}. {prompt}"), [1], lambda _: True)
+
+
+@pytest.mark.parametrize("seed", [0, 5])
+@pytest.mark.parametrize(
+    ("make_app", "fault", "rule"),
+    [
+        (with_a_reference, faults.max_tokens(), "bad-reply-accepted"),
+        (with_a_time, faults.max_tokens(), "bad-reply-accepted"),
+        (with_a_nonce, faults.bad_request(), "permanent-retried"),
+    ],
+)
+def test_a_pasted_reproduction_learns_the_same_noise(llmfault, make_app, fault, rule, seed):
+    with executor_for(llmfault, make_app) as executor:
+        explorer = Explorer(executor, Policy(), MODE, LeakWatch())
+        finish(explorer.attempt(Scenario((Inject((fault,)), Ask("Hi")), seed)))
+        (case,) = finish(cases_of(explorer))
+    with pytest.raises(SpecViolation, match=rule):
+        run_pasted(str(case.reproduction))
