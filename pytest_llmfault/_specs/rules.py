@@ -38,6 +38,8 @@ class Rule:
     points_at: PointsAt = "request"
     # An SDK may break it with its default settings. That finding is the SDK's, and of low impact.
     may_be_sdk_default: bool = False
+    # It judges what one call returned, so it holds for the calls that the sweep finds by tracing.
+    reads_one_result: bool = False
 
     @property
     def is_about_retries(self) -> bool:

@@ -134,7 +134,6 @@ class RunningTest:
     def _traced(self, number: int, entry: Entry, attempts: list[Attempt]) -> Call[Any]:
         assert entry.snapshot
         texts = (each for each in entry.arguments if type(each) is str)
-        entry.snapshot.flags = entry.signs
         return Call(
             number=number,
             name=entry.code.co_qualname,

@@ -10,11 +10,7 @@ from dataclasses import replace
 
 from pytest_llmfault import _specs
 from pytest_llmfault._model.findings import Finding
-from pytest_llmfault._specs.defaults.context import ERROR_AS_ANSWER
-from pytest_llmfault._specs.defaults.replies import BAD_REPLY_ACCEPTED, DUPLICATED_OUTPUT
 from pytest_llmfault._sweep.reruns import Rerun
-
-_ON_RESULTS = {BAD_REPLY_ACCEPTED.id, DUPLICATED_OUTPUT.id, ERROR_AS_ANSWER.id}
 
 
 class Returns:
@@ -43,4 +39,4 @@ class Returns:
 
 
 def is_about_a_result(finding: Finding) -> bool:
-    return finding.rule in _ON_RESULTS
+    return _specs.all_rules()[finding.rule].reads_one_result

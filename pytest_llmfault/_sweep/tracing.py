@@ -18,10 +18,9 @@ from typing import Any
 
 from pytest_llmfault._model.events import Attempt
 from pytest_llmfault._model.snapshots import Snapshot
-from pytest_llmfault._model.values import Leaf
+from pytest_llmfault._model.values import flags_in
 from pytest_llmfault._provider import execution
 from pytest_llmfault._provider.journal import Journal
-from pytest_llmfault._sweep.signs import signs_in
 from pytest_llmfault._sweep.stacks import OwnCode
 
 _YIELDS = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
@@ -45,9 +44,8 @@ class Entry:
     end_order: float = inf
     value: Any = None  # A generator's is the list of its items.
     error: BaseException | None = None
-    # These two are read when the call ends, if it may have had a reply.
+    # This is read when the call ends, if it may have had a reply.
     snapshot: Snapshot | None = None
-    signs: frozenset[Leaf] = frozenset()
 
 
 @dataclass
@@ -178,7 +176,11 @@ class Tracer(execution.ExecutionListener):
     def _read_result(self, entry: Entry) -> None:
         if any((each.end_order or 0) > entry.start_order for each in self._journal.attempts):
             entry.snapshot = Snapshot.of(entry.value)
-            entry.signs = signs_in([entry.value, *entry.arguments], self._own)
+            entry.snapshot.flags = flags_in([entry.value, *entry.arguments], self._is_own_class)
+
+    def _is_own_class(self, kind: type) -> bool:
+        file = getattr(sys.modules.get(kind.__module__), "__file__", None)
+        return bool(file and self._own.is_application(file))
 
 
 def _arguments(frame: FrameType) -> list[Any]:

@@ -65,6 +65,7 @@ ERROR_AS_ANSWER = Rule(
     "warning",
     impact="high",
     points_at="handler",
+    reads_one_result=True,
 )
 RULES = (TURN_DUPLICATED, CONTEXT_LEAKED, CONTEXT_LOST, ERROR_AS_ANSWER)
 

@@ -30,6 +30,7 @@ BAD_REPLY_ACCEPTED = Rule(
     " an error. Otherwise retry, raise, or mark the result as partial.",
     impact="high",
     points_at="reply reader",
+    reads_one_result=True,
     may_be_sdk_default=True,
 )
 DUPLICATED_OUTPUT = Rule(
@@ -39,6 +40,7 @@ DUPLICATED_OUTPUT = Rule(
     " start again without saying so.",
     impact="high",
     points_at="second reply",
+    reads_one_result=True,
 )
 WRONG_ANSWER = Rule(
     "wrong-answer",
