@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar, get_args
 from pytest_llmfault._model import edits
 from pytest_llmfault._model import faults as _effects
 from pytest_llmfault._model.catalogue import KINDS, register
-from pytest_llmfault._model.faults import Effect, ErrorShape, Fault, Resend, Severity, Trait
+from pytest_llmfault._model.faults import Effect, ErrorShape, Fault, ResendAdvice, Severity, Trait
 from pytest_llmfault._model.messages import Reply, Request
 from pytest_llmfault._model.validation import check_choice, check_count, check_seconds, unknown
 
@@ -18,7 +18,7 @@ __tracebackhide__ = True
 
 _Make = TypeVar("_Make", bound=Callable[..., Fault])
 _Edit = Callable[[Request, Reply], Reply]
-_Judgement = tuple[Severity, Resend]
+_Judgement = tuple[Severity, ResendAdvice]
 _RETRY: _Judgement = ("transient", "expected")
 _MAY_RETRY: _Judgement = ("transient", "allowed")
 _CHANGE_REQUEST: _Judgement = ("degraded", "wrong")
@@ -253,7 +253,7 @@ def http(
     body: Mapping[str, Any] | str | bytes | None = None,
     headers: Mapping[str, str] | None = None,
     severity: Severity | None = None,
-    resend: Resend | None = None,
+    resend: ResendAdvice | None = None,
     retry_after: float | None = None,
     times: int | None = 1,
 ) -> Fault:
@@ -272,7 +272,7 @@ def http(
         resend = "expected" if severity == "transient" else "wrong"
     resend = resend or usual_resend
     check_choice("severity", severity, get_args(Severity))
-    check_choice("resend value", resend, get_args(Resend))
+    check_choice("resend value", resend, get_args(ResendAdvice))
     phrase = next((known.phrase for known in HTTPStatus if known == status), "Error")
     effect = _effects.ErrorStatus(status, phrase, retry_after, body, dict(headers or {}))
     return Fault("http", severity, resend, effect, times, (repr(status), *written), ("custom",))

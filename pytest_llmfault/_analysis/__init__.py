@@ -18,8 +18,8 @@ from pytest_llmfault._analysis.attempts import (
 )
 from pytest_llmfault._analysis.control import Control
 from pytest_llmfault._analysis.identity import RequestIdentity
-from pytest_llmfault._analysis.provenance import Provenance, Served
-from pytest_llmfault._analysis.steps import Leg, Resend, Step, find_legs, find_steps
+from pytest_llmfault._analysis.provenance import Provenance, TracedResult
+from pytest_llmfault._analysis.steps import Resend, RetrySequence, Step, find_sequences, find_steps
 from pytest_llmfault._model.events import Attempt, Call, Event, Record
 from pytest_llmfault._model.targets import Dependency, Target
 
@@ -56,56 +56,60 @@ class Analysis:
         """The longest that a wait of `seconds` may be seen to take."""
         return seconds + 1e-3 if self.record.simulated else seconds * 1.1 + 0.5
 
-    def topic_of(self, attempt: Attempt) -> int:
+    def conversation_number(self, attempt: Attempt) -> int:
         """A number shared by the attempts of one call that carry one conversation."""
         return self.identity.conversations[attempt.number]
 
     @cached_property
-    def all_legs(self) -> list[Leg]:
+    def all_sequences(self) -> list[RetrySequence]:
         """Each request to a model or a service, with its retries."""
         attempts = self.record.all_attempts
-        conversations = [self.topic_of(attempt) for attempt in attempts]
-        return find_legs(
-            attempts, conversations, self.is_one_request, self.stands_in, self.noise, self.instant
+        conversations = [self.conversation_number(attempt) for attempt in attempts]
+        return find_sequences(
+            attempts, conversations, self.is_one_request, self.may_replace, self.noise, self.instant
         )
 
     @cached_property
-    def legs(self) -> list[Leg]:
+    def sequences(self) -> list[RetrySequence]:
         """Each request to a model, with its retries."""
-        return [leg for leg in self.all_legs if leg.first.dependency == "model"]
+        return [sequence for sequence in self.all_sequences if sequence.first.dependency == "model"]
 
     def is_one_request(self, earlier: Attempt, later: Attempt) -> bool | None:
         """Whether a healthy call has one request in the place of two like ones. None if unknown."""
         return self.identity.is_one_request(earlier, later)
 
-    def legs_on(self, target: Target) -> list[Leg]:
-        return [leg for leg in self.all_legs if target.matches(leg.first.request)]
+    def sequences_on(self, target: Target) -> list[RetrySequence]:
+        return [
+            sequence for sequence in self.all_sequences if target.matches(sequence.first.request)
+        ]
 
     @cached_property
     def all_steps(self) -> list[Step]:
-        return find_steps(self.all_legs, self.stands_in)
+        return find_steps(self.all_sequences, self.may_replace)
 
     @cached_property
     def steps(self) -> list[Step]:
         """The steps on models."""
-        return [step for step in self.all_steps if step.legs[0].first.dependency == "model"]
+        return [step for step in self.all_steps if step.sequences[0].first.dependency == "model"]
 
-    def stands_in(self, later: Attempt, failed: Attempt) -> bool:
-        return self.control.stands_in(later, failed, self.call_of(failed))
+    def may_replace(self, later: Attempt, failed: Attempt) -> bool:
+        return self.control.may_replace(later, failed, self.call_of(failed))
 
     @cached_property
     def healthy(self) -> "Analysis":
         """The analysis of the record that holds the control's calls."""
         return Analysis(self.control.record, self._answer) if self.control.is_exact else self
 
-    def samples(self, call: Call[Any]) -> list[Served]:
+    def samples(self, call: Call[Any]) -> list[TracedResult]:
         """The results of the control's calls of the same function, the most similar first."""
-        return [self.healthy.provenance.served[one.number] for one in self.control.samples(call)]
+        return [self.healthy.provenance.by_call[one.number] for one in self.control.samples(call)]
 
     @cached_property
     def timed_resends(self) -> list[Resend]:
         """The retries whose wait is known, in order, those on services included."""
-        resends = (r for leg in self.all_legs for r in leg.resends if r.wait is not None)
+        resends = (
+            r for sequence in self.all_sequences for r in sequence.resends if r.wait is not None
+        )
         return sorted(resends, key=lambda resend: resend.attempt.number)
 
     @cached_property
@@ -126,7 +130,7 @@ class Analysis:
 
     @cached_property
     def _next_in_conversation(self) -> dict[int, Attempt]:
-        return _successors(self.record.all_attempts, self.topic_of)
+        return _successors(self.record.all_attempts, self.conversation_number)
 
     def next_in_call(self, attempt: Attempt) -> Attempt | None:
         return self._next_in_call.get(attempt.number)
@@ -205,55 +209,59 @@ class Analysis:
         index = bisect_left(self.troubles, order, key=lambda event: event.start_order)
         return self.troubles[index - 1] if index else None
 
-    def was_interrupted(self, leg: Leg) -> bool:
-        """Whether something other than the application's policy may have ended `leg`."""
-        last, call = leg.last, self.call_of(leg.last)
+    def was_interrupted(self, sequence: RetrySequence) -> bool:
+        """Whether something other than the application's policy may have ended `sequence`."""
+        last, call = sequence.last, self.call_of(sequence.last)
         if self.let_go(last) < end_of(last) or last.outcome == "pending":
             return True
         if call is None:
             return last.call is not None  # its call is still running
-        if call.departure:
+        if call.caller_exit:
             return True
         if call.raised is None:
             return False
         # One task's exception ends its siblings, in the middle of their waits.
-        lost = self._lost_legs.get((call.number, last.dependency), [])
+        lost = self._lost_sequences.get((call.number, last.dependency), [])
         return not call.raised.is_a(Exception) or any(
-            other.conversation != leg.conversation and other.last.actor != last.actor
+            other.conversation != sequence.conversation and other.last.actor != last.actor
             for other in lost[:_MOST_SIBLINGS]
         )
 
     @cached_property
-    def _lost_legs(self) -> dict[Hashable, list[Leg]]:
+    def _lost_sequences(self) -> dict[Hashable, list[RetrySequence]]:
         """The last request of each step that failed, by call and kind of dependency."""
-        lost: dict[Hashable, list[Leg]] = defaultdict(list)
+        lost: dict[Hashable, list[RetrySequence]] = defaultdict(list)
         for step in self.all_steps:
-            last = step.legs[-1].last
+            last = step.sequences[-1].last
             if last.outcome == "failed":
-                lost[last.call, last.dependency].append(step.legs[-1])
+                lost[last.call, last.dependency].append(step.sequences[-1])
         return lost
 
-    def lost_race(self, leg: Leg) -> bool:
+    def lost_race(self, sequence: RetrySequence) -> bool:
         """Whether another target, asked at the same instant by another task, answered."""
-        winner = self._winners.get(leg.conversation)
+        winner = self._winners.get(sequence.conversation)
         return (
             winner is not None
-            and winner.first.actor != leg.first.actor
-            and abs(winner.first.started - leg.first.started) <= self.instant
+            and winner.first.actor != sequence.first.actor
+            and abs(winner.first.started - sequence.first.started) <= self.instant
         )
 
-    def was_overtaken(self, leg: Leg) -> bool:
+    def was_overtaken(self, sequence: RetrySequence) -> bool:
         """Whether the chain was retried as a whole, and an earlier target then answered."""
-        winner = self._winners.get(leg.conversation)
+        winner = self._winners.get(sequence.conversation)
         return winner is not None and (
-            winner.first.number < leg.last.number < winner.last.number
-            and winner.last.actor == leg.last.actor
-            and winner.destination != leg.destination
+            winner.first.number < sequence.last.number < winner.last.number
+            and winner.last.actor == sequence.last.actor
+            and winner.destination != sequence.destination
         )
 
     @cached_property
-    def _winners(self) -> dict[int, Leg]:
-        return {leg.conversation: leg for leg in self.all_legs if leg.last.outcome == "ok"}
+    def _winners(self) -> dict[int, RetrySequence]:
+        return {
+            sequence.conversation: sequence
+            for sequence in self.all_sequences
+            if sequence.last.outcome == "ok"
+        }
 
 
 def cached(derive: Callable[Concatenate[Analysis, P], T]) -> Callable[Concatenate[Analysis, P], T]:

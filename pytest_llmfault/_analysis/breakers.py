@@ -19,7 +19,7 @@ from pytest_llmfault._analysis.attempts import (
     triggers,
 )
 from pytest_llmfault._analysis.results import is_interruption, was_cut_short
-from pytest_llmfault._analysis.steps import Leg
+from pytest_llmfault._analysis.steps import RetrySequence
 from pytest_llmfault._model.events import Attempt, Call
 from pytest_llmfault._model.faults import has_trait
 from pytest_llmfault._model.targets import Target
@@ -69,11 +69,13 @@ BreakerEvent = Passed | Refused | Settled
 def find_events(
     analysis: Analysis, target: Target, counts: Counts, on: Iterable[str] | None
 ) -> list[BreakerEvent]:
-    legs = analysis.legs_on(target)
+    sequences = analysis.sequences_on(target)
     openers: dict[int | None, Attempt] = {}  # each call's first request to the target
-    for leg in sorted(legs, key=lambda leg: leg.first.number):
-        openers.setdefault(leg.first.call, leg.first)
-    events = [e for leg in legs for e in _traffic(analysis, leg, counts, on, openers)]
+    for sequence in sorted(sequences, key=lambda sequence: sequence.first.number):
+        openers.setdefault(sequence.first.call, sequence.first)
+    events = [
+        e for sequence in sequences for e in _traffic(analysis, sequence, counts, on, openers)
+    ]
     spans = sorted(_spans(events))
     starts = [since for since, _ in spans]
     out_until = list(accumulate((until for _, until in spans), max, initial=-1.0))
@@ -123,13 +125,13 @@ def was_cut_off(analysis: Analysis, call: Call[Any] | None, after: Attempt | Non
     return any(end_of(after).order < order < analysis.moved_on(after).order for order in orders)
 
 
-def _units(leg: Leg, counts: Counts) -> Iterator[list[Attempt]]:
+def _units(sequence: RetrySequence, counts: Counts) -> Iterator[list[Attempt]]:
     """The runs of attempts that the breaker takes for one request."""
-    unit = [leg.first]
-    for resend in leg.resends:
+    unit = [sequence.first]
+    for resend in sequence.resends:
         if counts == "steps":
             # A loop that asks again after a bad reply may lie outside the breaker.
-            same = resend.by_sdk or (resend.failed.status != 200 and not leg.maybe_several)
+            same = resend.by_sdk or (resend.failed.status != 200 and not sequence.maybe_several)
         else:
             same = resend.by_sdk and counts == "sdk_calls"
         if not same:
@@ -141,17 +143,19 @@ def _units(leg: Leg, counts: Counts) -> Iterator[list[Attempt]]:
 
 def _traffic(
     analysis: Analysis,
-    leg: Leg,
+    sequence: RetrySequence,
     counts: Counts,
     on: Iterable[str] | None,
     openers: dict[int | None, Attempt],
 ) -> Iterator[BreakerEvent]:
-    unsure = counts == "steps" and leg.maybe_longer
-    for unit in _units(leg, counts):
+    unsure = counts == "steps" and sequence.maybe_longer
+    for unit in _units(sequence, counts):
         first, last = unit[0], unit[-1]
         call = analysis.call_of(first)
         in_background = call is not None and call.end_order < first.start_order
-        was_passed = not (unsure or in_background or (counts == "steps" and first is not leg.first))
+        was_passed = not (
+            unsure or in_background or (counts == "steps" and first is not sequence.first)
+        )
         # A call may ask the breaker at its start, and then queue or do other work.
         is_opener = openers[first.call].number == first.number
         asked = call.start_order if call and is_opener else first.start_order
@@ -166,7 +170,7 @@ def _traffic(
             continue
         tally: Tally = "either"
         # A call that is cancelled while it waits to retry never tells the breaker of its failure.
-        is_untold = last is leg.last and was_cut_off(analysis, call, after=last)
+        is_untold = last is sequence.last and was_cut_off(analysis, call, after=last)
         if let_go == end and not in_background:
             if last.outcome == "ok":
                 tally = "success"
@@ -183,11 +187,11 @@ def neighbours(analysis: Analysis, target: Target) -> tuple[set[Destination], se
     before: set[Destination] = set()
     after: set[Destination] = set()
     for step in analysis.all_steps:
-        ours = [target.matches(leg.first.request) for leg in step.legs]
+        ours = [target.matches(sequence.first.request) for sequence in step.sequences]
         if any(ours):
-            for position, leg in enumerate(step.legs):
+            for position, sequence in enumerate(step.sequences):
                 if not ours[position]:
-                    (before if position < ours.index(True) else after).add(leg.destination)
+                    (before if position < ours.index(True) else after).add(sequence.destination)
     return before, after - before
 
 
@@ -231,8 +235,8 @@ def _refusals(
     known_to_lead = {
         _failure_kind(earlier.last)
         for step in analysis.all_steps
-        for earlier, leg in pairwise(step.legs)
-        if target.matches(leg.first.request)
+        for earlier, sequence in pairwise(step.sequences)
+        if target.matches(sequence.first.request)
     }
     record = analysis.record
     sent_by = {call.number: record.attempts_of(call, target.dependency) for call in record.calls}
@@ -267,9 +271,13 @@ def _refusals(
         if since < until:
             yield since, until.order, call, instead
     for step in analysis.all_steps:
-        leg = step.legs[0]
-        if leg.first.call is None and leg.destination in after and not leg.maybe_longer:
-            yield start_of(leg.first), leg.first.start_order, None, leg.first
+        sequence = step.sequences[0]
+        if (
+            sequence.first.call is None
+            and sequence.destination in after
+            and not sequence.maybe_longer
+        ):
+            yield start_of(sequence.first), sequence.first.start_order, None, sequence.first
 
 
 Mode = Literal["open", "half-open", "closed"]
@@ -284,7 +292,9 @@ class BreakerChange(NamedTuple):
 @cached
 def traffic_by_target(analysis: Analysis) -> dict[str, list[BreakerEvent]]:
     """The events that a breaker would have seen, for each model that ever failed."""
-    troubled = sorted({leg.destination for leg in analysis.legs if leg.last.outcome != "ok"})
+    troubled = sorted(
+        {sequence.destination for sequence in analysis.sequences if sequence.last.outcome != "ok"}
+    )
     targets = {str(where): Target(where.provider, glob.escape(where.model)) for where in troubled}
     return {name: find_events(analysis, target, "steps", None) for name, target in targets.items()}
 

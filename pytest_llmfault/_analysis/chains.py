@@ -6,7 +6,7 @@ from itertools import pairwise
 
 from pytest_llmfault._analysis import Analysis
 from pytest_llmfault._analysis.attempts import Destination, fault_met, is_embedding, scope_of
-from pytest_llmfault._analysis.steps import Leg
+from pytest_llmfault._analysis.steps import RetrySequence
 from pytest_llmfault._model.events import Attempt
 from pytest_llmfault._model.faults import has_trait
 from pytest_llmfault._model.targets import Target
@@ -17,13 +17,13 @@ class FallbackChain:
         self.targets = list(targets)
         self._analysis = analysis
         # The requests to the chain's targets, apart from those for another stage of the call.
-        self.rank: dict[Leg, int] = {}
+        self.rank: dict[RetrySequence, int] = {}
         # By call and rank: the number of the first attempt.
         self.first_use: dict[Hashable, int] = {}
         # By call and rank: the number of the last attempt that began or resumed a step.
         self.last_opening: dict[Hashable, int] = defaultdict(int)
         # By conversation and rank: the first request.
-        self.by_conversation: dict[int, dict[int, Leg]] = defaultdict(dict)
+        self.by_conversation: dict[int, dict[int, RetrySequence]] = defaultdict(dict)
         # By rank: the order at which the target first had a permanent fault of its own.
         self.failed_permanently: dict[int, int] = {}
         self._rank_requests()
@@ -42,28 +42,28 @@ class FallbackChain:
 
     def _rank_requests(self) -> None:
         ranks: dict[tuple[Destination, str], int | None] = {}
-        for leg in self._analysis.legs:
-            key = leg.destination, leg.first.api
+        for sequence in self._analysis.sequences:
+            key = sequence.destination, sequence.first.api
             if key not in ranks:
-                ranks[key] = self.rank_of(leg.first)
-            if (rank := ranks[key]) is None or self._is_another_job(leg.first):
+                ranks[key] = self.rank_of(sequence.first)
+            if (rank := ranks[key]) is None or self._is_another_job(sequence.first):
                 continue
-            self.rank[leg] = rank
-            self.first_use.setdefault((scope_of(leg.first), rank), leg.first.number)
-            self.by_conversation[leg.conversation].setdefault(rank, leg)
-            fault = fault_met(leg.last)
+            self.rank[sequence] = rank
+            self.first_use.setdefault((scope_of(sequence.first), rank), sequence.first.number)
+            self.by_conversation[sequence.conversation].setdefault(rank, sequence)
+            fault = fault_met(sequence.last)
             if fault and fault.severity == "permanent" and not has_trait(fault, "blames_caller"):
-                self.failed_permanently.setdefault(rank, leg.last.start_order)
+                self.failed_permanently.setdefault(rank, sequence.last.start_order)
 
     def _find_openings(self) -> None:
         for step in self._analysis.steps:
-            resumed = [b for a, b in pairwise(step.legs) if self._was_reworded_between(a, b)]
-            for leg in (step.legs[0], *resumed):
-                if leg in self.rank:
-                    place = scope_of(leg.first), self.rank[leg]
-                    self.last_opening[place] = max(self.last_opening[place], leg.first.number)
+            resumed = [b for a, b in pairwise(step.sequences) if self._was_reworded_between(a, b)]
+            for sequence in (step.sequences[0], *resumed):
+                if sequence in self.rank:
+                    place = scope_of(sequence.first), self.rank[sequence]
+                    self.last_opening[place] = max(self.last_opening[place], sequence.first.number)
 
-    def _was_reworded_between(self, earlier: Leg, later: Leg) -> bool:
+    def _was_reworded_between(self, earlier: RetrySequence, later: RetrySequence) -> bool:
         """Whether a changed prompt was tried, after an overflow or a bad reply, before `later`."""
         fault, sent = fault_met(earlier.last), self._analysis.next_in_call(earlier.last)
         return bool(

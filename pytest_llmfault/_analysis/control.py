@@ -54,7 +54,7 @@ class Stage(NamedTuple):
 
     def likeness(self, other: "Stage") -> tuple[int, bool, bool]:
         """The wording counts most, because a fallback keeps that and changes the model."""
-        wording = (self.system == other.system) + (self.question == other.question)
+        wording = [self.system == other.system, self.question == other.question].count(True)
         return wording, self.destination == other.destination, self.site == other.site
 
 
@@ -151,7 +151,7 @@ class Control:
         likest = [stage for stage in stages if own.likeness(stage) == best]
         return likest[0] if len(likest) == 1 else None
 
-    def stands_in(self, later: Attempt, failed: Attempt, call: Call[Any] | None) -> bool:
+    def may_replace(self, later: Attempt, failed: Attempt, call: Call[Any] | None) -> bool:
         """Whether `later` may be doing the job of `failed`, and not the next one."""
         if is_embedding(later) != is_embedding(failed):
             return False
@@ -172,7 +172,8 @@ class Control:
         if not (stages := self.stages(call, attempt.dependency)):
             return None
         stage, noise = self.stage_of(attempt, call), self.noise
-        for attempts in [stages[stage]] if stage else stages.values():
+        candidates = [stages[stage]] if stage else stages.values()
+        for attempts in candidates:
             alike = defaultdict(list)
             for each in attempts:
                 alike[noise.conversation_of(each), noise.instructions_of(each)].append(each)

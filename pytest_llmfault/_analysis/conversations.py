@@ -139,9 +139,9 @@ def remembers(analysis: Analysis) -> bool | None:
 def replacements(analysis: Analysis) -> list[tuple[Attempt, Attempt]]:
     """Each failed request, with the different request that then asked the same question."""
     pairs = []
-    openings = {leg.first.number for leg in analysis.legs}
-    for leg in analysis.legs:
-        failed, later = leg.last, analysis.next_in_call(leg.last)
+    openings = {sequence.first.number for sequence in analysis.sequences}
+    for sequence in analysis.sequences:
+        failed, later = sequence.last, analysis.next_in_call(sequence.last)
         if not later or later.number not in openings or not fault_met(failed):
             continue
         if is_embedding(failed) or later.start_order < end_of(failed).order:
@@ -154,7 +154,7 @@ def replacements(analysis: Analysis) -> list[tuple[Attempt, Attempt]]:
             prompt = conversations(analysis).prompts[call.number]
             question = prompt if prompt in question else question
         is_asked_again = question and question in _all_words(later, analysis.noise)
-        if is_asked_again and analysis.stands_in(later, failed):
+        if is_asked_again and analysis.may_replace(later, failed):
             pairs.append((failed, later))
     return pairs
 

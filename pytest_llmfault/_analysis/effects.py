@@ -20,7 +20,7 @@ from pytest_llmfault._analysis.attempts import (
     text_of,
 )
 from pytest_llmfault._analysis.results import repeats_an_item
-from pytest_llmfault._analysis.tools import ToolUse, episodes, tool_calls_of
+from pytest_llmfault._analysis.tools import ToolUse, agent_runs, tool_calls_of
 from pytest_llmfault._model.events import Attempt, Event, ToolRun
 from pytest_llmfault._model.findings import Level
 from pytest_llmfault._model.services import ServiceRequest
@@ -233,8 +233,8 @@ def _effects_by_call(
     effects: list[SideEffect[Event]] = [
         effect_of_request(attempt, key_field) for attempt in analysis.record.all_attempts
     ]
-    for episode in episodes(analysis):
-        effects += (effect_of_run(run, use) for use in episode.uses for run in use.runs)
+    for agent_run in agent_runs(analysis):
+        effects += (effect_of_run(run, use) for use in agent_run.uses for run in use.runs)
     by_call = defaultdict(list)
     for effect in effects:
         by_call[effect.event.call].append(effect)

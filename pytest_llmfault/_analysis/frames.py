@@ -7,7 +7,7 @@ from pytest_llmfault._analysis import Analysis, cached
 from pytest_llmfault._analysis.attempts import text_of
 from pytest_llmfault._analysis.marks import text_paths
 from pytest_llmfault._analysis.noise import Noise
-from pytest_llmfault._analysis.provenance import Served, squeeze
+from pytest_llmfault._analysis.provenance import TracedResult, squeeze
 from pytest_llmfault._analysis.tiers import calls_that_lost_a_request
 from pytest_llmfault._model.events import Attempt
 from pytest_llmfault._model.markers import find_markers, without_markers
@@ -31,10 +31,10 @@ class ResultFrame(NamedTuple):
     def joints(self) -> set[str]:
         return set(self.gaps[1:-1])
 
-    def readings(self, served: Served) -> "tuple[ResultFrame, ResultFrame]":
+    def readings(self, traced: TracedResult) -> "tuple[ResultFrame, ResultFrame]":
         """As it is, and without the call's arguments, which a frame may quote or merely contain."""
         gaps = self.gaps
-        for argument in map(squeeze, served.arguments):
+        for argument in map(squeeze, traced.arguments):
             gaps = tuple(gap.replace(argument, "") for gap in gaps)
         return self, ResultFrame(self.replies, gaps)
 
@@ -45,11 +45,11 @@ def chunks_of(attempt: Attempt) -> list[str]:
     return [part for part in map(squeeze, attempt.reply.parts) if part]
 
 
-def frame_of(served: Served, noise: Noise) -> ResultFrame:
-    text = _text_with_replies(served, noise)
+def frame_of(traced: TracedResult, noise: Noise) -> ResultFrame:
+    text = _text_with_replies(traced, noise)
     # Text without markers is traced only if it stands alone, so it is looked for here.
-    unmarked = (each for each in served.call.attempts if not find_markers(text_of(each)))
-    sources = {each.number: each for each in (*served.fresh, *served.reused, *unmarked)}
+    unmarked = (each for each in traced.call.attempts if not find_markers(text_of(each)))
+    sources = {each.number: each for each in (*traced.fresh, *traced.reused, *unmarked)}
     is_taken = bytearray(len(text))
     spans = []
     # The longest comes first, because a fragment may be the start of a whole reply.
@@ -68,13 +68,13 @@ def frame_of(served: Served, noise: Noise) -> ResultFrame:
     return ResultFrame(tuple(replies), tuple(gaps))
 
 
-def _text_with_replies(served: Served, noise: Noise) -> str:
+def _text_with_replies(traced: TracedResult, noise: Noise) -> str:
     """Of a structure, only the fields that hold replies. The others may be marks."""
-    paths = set() if served.result.is_text else text_paths([served])
+    paths = set() if traced.result.is_text else text_paths([traced])
     if not paths:
-        texts = [Leaf("", piece) for piece in served.result.pieces]
+        texts = [Leaf("", piece) for piece in traced.result.pieces]
     else:
-        texts = [leaf for leaf in served.call.snapshot.leaves if leaf.path in paths]
+        texts = [leaf for leaf in traced.call.snapshot.leaves if leaf.path in paths]
     # Learned noise is known by the word before it, so it must go before the spaces do.
     kept = (noise.learned_removed_from(text, path) for path, text in texts if isinstance(text, str))
     return squeeze("".join(kept))
@@ -98,9 +98,9 @@ def usual_frames(analysis: Analysis) -> list[ResultFrame]:
     found: dict[tuple[str, ...], ResultFrame] = {}
     for each in dict.fromkeys((analysis, analysis.healthy)):
         lossy = calls_that_lost_a_request(each)  # These may have added a notice.
-        for served in each.provenance:
-            if served.call.attempts and not served.failed and served.call.number not in lossy:
-                frame = frame_of(served, analysis.noise)
+        for traced in each.provenance:
+            if traced.call.attempts and not traced.failed and traced.call.number not in lossy:
+                frame = frame_of(traced, analysis.noise)
                 if frame.replies and all(reply.outcome == "ok" for reply in frame.replies):
-                    found |= {reading.gaps: reading for reading in frame.readings(served)}
+                    found |= {reading.gaps: reading for reading in frame.readings(traced)}
     return list(found.values())

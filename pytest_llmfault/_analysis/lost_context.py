@@ -36,7 +36,7 @@ def lost_setup(call: Call[Any], analysis: Analysis) -> str:
         lost = dict(dropped(usual, last, analysis.noise)).get("system", "")
     else:
         return ""
-    return lost if analysis.control.stands_in(last, usual, call) else ""
+    return lost if analysis.control.may_replace(last, usual, call) else ""
 
 
 def lost_turns(call: Call[Any], analysis: Analysis) -> str:
@@ -75,10 +75,10 @@ def _answered(analysis: Analysis) -> tuple[_Calls, _Calls]:
     """The calls that were answered in full, in order: by prompt, and by session."""
     by_prompt: _Calls = defaultdict(list)
     by_session: _Calls = defaultdict(list)
-    for served in analysis.provenance:
-        call = served.call
+    for traced in analysis.provenance:
+        call = traced.call
         is_ok = call.attempts and call.attempts[-1].outcome == "ok"
-        if is_ok and inferred_tier(served, analysis) == "full":
+        if is_ok and inferred_tier(traced, analysis) == "full":
             by_prompt[conversations(analysis).prompts[call.number]].append(call)
             by_session[conversations(analysis).session_of(call)].append(call)
     return by_prompt, by_session

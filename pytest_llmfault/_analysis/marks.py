@@ -7,41 +7,41 @@ from typing import Literal
 from pytest_llmfault._analysis import Analysis
 from pytest_llmfault._analysis.attempts import text_of
 from pytest_llmfault._analysis.noise import Noise
-from pytest_llmfault._analysis.provenance import Served, squeeze
+from pytest_llmfault._analysis.provenance import TracedResult, squeeze
 from pytest_llmfault._model.markers import find_markers
 from pytest_llmfault._model.values import ClassName, Leaf, Member, Vector
 
 Mark = Literal["marked", "maybe", "unmarked"]
 
 
-def is_readable(served: Served, analysis: Analysis) -> bool:
+def is_readable(traced: TracedResult, analysis: Analysis) -> bool:
     """Whether it is known where the result holds its reply. Only a control or `answer=` can say."""
-    is_plain = served.result.is_text or served.call.snapshot.is_none
-    return is_plain or bool(analysis.samples(served.call))
+    is_plain = traced.result.is_text or traced.call.snapshot.is_none
+    return is_plain or bool(analysis.samples(traced.call))
 
 
-def mark_of(served: Served, analysis: Analysis) -> Mark:
-    if _has_new_flag(served, analysis):
+def mark_of(traced: TracedResult, analysis: Analysis) -> Mark:
+    if _has_new_flag(traced, analysis):
         return "marked"
-    samples = analysis.samples(served.call)
+    samples = analysis.samples(traced.call)
     if not samples:
-        return _without_control(served, analysis.noise)
-    texts = text_paths(samples) | text_paths([served])
-    own = _fields(served, texts, analysis.noise)
+        return _without_control(traced, analysis.noise)
+    texts = text_paths(samples) | text_paths([traced])
+    own = _fields(traced, texts, analysis.noise)
     usual = [_fields(sample, texts, analysis.noise) for sample in samples]
     marks = set()
     for path in own.keys() | usual[0].keys():
         values, healthy = own.get(path, set()), [fields.get(path, set()) for fields in usual]
         # An empty stream lacks the fields of its chunks, which is no sign.
-        if values in healthy or (values < healthy[0] and is_blank(served, analysis)):
+        if values in healthy or (values < healthy[0] and is_blank(traced, analysis)):
             continue
         marks.add(_difference(values, healthy))
     return "marked" if "marked" in marks else "maybe" if "maybe" in marks else "unmarked"
 
 
-def _has_new_flag(served: Served, analysis: Analysis) -> bool:
+def _has_new_flag(traced: TracedResult, analysis: Analysis) -> bool:
     """Whether the call left a flag on the application's objects that no call of the control did."""
-    call = served.call
+    call = traced.call
     if not call.snapshot.flags:
         return False
 
@@ -62,16 +62,16 @@ def _has_new_flag(served: Served, analysis: Analysis) -> bool:
     )
 
 
-def _without_control(served: Served, noise: Noise) -> Mark:
+def _without_control(traced: TracedResult, noise: Noise) -> Mark:
     """Goes by the types of the values, since nothing shows what they are in a healthy call."""
-    values = [leaf.value for leaf in served.call.snapshot.leaves]
+    values = [leaf.value for leaf in traced.call.snapshot.leaves]
     if any(isinstance(value, ClassName) and value.is_exception for value in values):
         return "marked"
-    if not served.result.is_text:
+    if not traced.result.is_text:
         return "unmarked"  # as far as can be told of a result that is not readable
     has_flag = any(isinstance(value, bool | Member) for value in values)
     # The events of a stream may differ in their type, and the last one may report an error.
-    fields = _fields(served, text_paths([served]), noise)
+    fields = _fields(traced, text_paths([traced]), noise)
     varies = any(len(values) > 1 for values in fields.values())
     return "maybe" if has_flag or varies else "unmarked"
 
@@ -85,12 +85,12 @@ def _difference(values: set[Hashable], healthy: list[set[Hashable]]) -> Mark:
     return "maybe" if kinds == {float} else "marked"  # a score, but as likely a cost or a duration
 
 
-def _fields(served: Served, texts: set[str], noise: Noise) -> dict[str, set[Hashable]]:
+def _fields(traced: TracedResult, texts: set[str], noise: Noise) -> dict[str, set[Hashable]]:
     """The values beside the text. Noise, and echoes of the call or its replies, are made alike."""
-    call = served.call
+    call = traced.call
     replies = [attempt.reply for attempt in call.attempts if attempt.reply]
-    echoes: set[object] = {*served.arguments, *(reply.id for reply in replies)}
-    sizes: set[object] = {len(served.result.text)}
+    echoes: set[object] = {*traced.arguments, *(reply.id for reply in replies)}
+    sizes: set[object] = {len(traced.result.text)}
     for group in (*([reply] for reply in replies), replies):
         used = [sum(each.usage.input_tokens for each in group)]
         used.append(sum(each.usage.output_tokens for each in group))
@@ -110,13 +110,13 @@ def _fields(served: Served, texts: set[str], noise: Noise) -> dict[str, set[Hash
     return fields
 
 
-def text_paths(results: Iterable[Served]) -> set[str]:
+def text_paths(results: Iterable[TracedResult]) -> set[str]:
     """Where the results hold a reply."""
     paths = set()
-    for served in results:
-        replies = [squeeze(text_of(source)) for source in (*served.fresh, *served.reused)]
-        whole = {*replies, *(squeeze(text_of(attempt)) for attempt in served.call.attempts)} - {""}
-        for path, value in served.call.snapshot.leaves:
+    for traced in results:
+        replies = [squeeze(text_of(source)) for source in (*traced.fresh, *traced.reused)]
+        whole = {*replies, *(squeeze(text_of(attempt)) for attempt in traced.call.attempts)} - {""}
+        for path, value in traced.call.snapshot.leaves:
             text = squeeze(value) if isinstance(value, str) and path not in paths else ""
             is_reply = text and (
                 find_markers(text)
@@ -133,30 +133,30 @@ def _is_part_of(reply: str, text: str) -> bool:
     return f'"{text}"' in reply if find_markers(reply) else text in reply
 
 
-def text_in(served: Served, analysis: Analysis) -> list[object] | None:
+def text_in(traced: TracedResult, analysis: Analysis) -> list[object] | None:
     """What the result has where the reply would be. In one that is not readable, that is anywhere.
 
     None if the control's results hold no reply either.
     """
-    if served.result.is_text or served.call.snapshot.is_none:
-        return list(served.result.pieces)
-    leaves = served.call.snapshot.leaves
-    if samples := analysis.samples(served.call):
+    if traced.result.is_text or traced.call.snapshot.is_none:
+        return list(traced.result.pieces)
+    leaves = traced.call.snapshot.leaves
+    if samples := analysis.samples(traced.call):
         paths = text_paths(samples)
         return [leaf.value for leaf in leaves if leaf.path in paths] if paths else None
     return [leaf.value for leaf in leaves]
 
 
-def is_blank(served: Served, analysis: Analysis) -> bool:
+def is_blank(traced: TracedResult, analysis: Analysis) -> bool:
     """Whether the result is known to have nothing where the reply would be."""
-    found = text_in(served, analysis)
-    return is_readable(served, analysis) and found is not None and all(map(_is_nothing, found))
+    found = text_in(traced, analysis)
+    return is_readable(traced, analysis) and found is not None and all(map(_is_nothing, found))
 
 
-def may_be_blank(served: Served, analysis: Analysis) -> bool:
-    if is_readable(served, analysis):
-        return is_blank(served, analysis)
-    return any(_is_nothing(leaf.value) for leaf in served.call.snapshot.leaves)
+def may_be_blank(traced: TracedResult, analysis: Analysis) -> bool:
+    if is_readable(traced, analysis):
+        return is_blank(traced, analysis)
+    return any(_is_nothing(leaf.value) for leaf in traced.call.snapshot.leaves)
 
 
 def _is_nothing(value: object) -> bool:

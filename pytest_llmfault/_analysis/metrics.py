@@ -16,7 +16,7 @@ from pytest_llmfault._analysis.breakers import (
     breaker_changes,
     traffic_by_target,
 )
-from pytest_llmfault._analysis.provenance import Served
+from pytest_llmfault._analysis.provenance import TracedResult
 from pytest_llmfault._analysis.results import label_of
 from pytest_llmfault._analysis.steps import Step
 from pytest_llmfault._analysis.tiers import TIERS, inferred_tier
@@ -102,14 +102,14 @@ def measure(
     analysis = analysis or Analysis(record)
     began, ended = during
     attempts = [a for a in record.attempts if began < a.start_order < ended]
-    steps = [step for step in analysis.steps if began < step.legs[0].first.start_order < ended]
-    served = [one for one in analysis.provenance if began < one.call.start_order < ended]
-    calls = [one.call for one in served]
+    steps = [step for step in analysis.steps if began < step.sequences[0].first.start_order < ended]
+    traced = [one for one in analysis.provenance if began < one.call.start_order < ended]
+    calls = [one.call for one in traced]
     durations = sorted(call.duration for call in calls)
     healthy = [call for call in calls if call.attempts and all(map(_is_clean, call.attempts))]
     healthy = [call for call in healthy if call.number not in calls_with_tool_faults(analysis)]
     healthy = [call for call in healthy if not analysis.service_failures(call)]
-    tiers = Counter(_tier(one, analysis, tier) for one in served)
+    tiers = Counter(_tier(one, analysis, tier) for one in traced)
     tokens = Counter[str]()
     for attempt in attempts:
         tokens[str(destination_of(attempt))] += _tokens(attempt)
@@ -118,7 +118,7 @@ def measure(
         calls=len(calls),
         attempts=len(attempts),
         attempts_per_call=sum(len(call.attempts) for call in calls) / len(calls) if calls else None,
-        retry_rate=_share([any(leg.resends for leg in step.legs) for step in steps]),
+        retry_rate=_share([any(sequence.resends for sequence in step.sequences) for step in steps]),
         fallback_rate=_share(_fell_back(steps, analysis)),
         breaker_changes=[change for change in breaker_changes(analysis) if change.at >= since],
         p50=_percentile(durations, 50),
@@ -138,10 +138,10 @@ def _is_clean(attempt: Attempt) -> bool:
     return attempt.fault is None and attempt.outcome == "ok"
 
 
-def _tier(served: Served, analysis: Analysis, tier: Callable[[Any], object] | None) -> str:
-    if tier is None or served.failed:
-        return inferred_tier(served, analysis)
-    return label_of(served.call.snapshot.read(tier), TIERS)
+def _tier(traced: TracedResult, analysis: Analysis, tier: Callable[[Any], object] | None) -> str:
+    if tier is None or traced.failed:
+        return inferred_tier(traced, analysis)
+    return label_of(traced.call.snapshot.read(tier), TIERS)
 
 
 def _share(flags: Sequence[bool]) -> float:
@@ -156,7 +156,7 @@ def _fell_back(steps: Sequence[Step], analysis: Analysis) -> list[bool]:
         for event in traffic_by_target(analysis)[target]
         if isinstance(event, Refused) and event.instead
     }
-    return [len(step.legs) > 1 or step.legs[0].first.number in diverted for step in steps]
+    return [len(step.sequences) > 1 or step.sequences[0].first.number in diverted for step in steps]
 
 
 def _percentile(ordered: Sequence[float], percent: int) -> float | None:
@@ -178,11 +178,11 @@ def _tokens(attempt: Attempt) -> int:
 def _was_wasted(attempt: Attempt, analysis: Analysis) -> bool:
     if attempt.outcome != "ok":
         return True
-    served = analysis.provenance.served.get(attempt.call or 0)
-    rivals = served.fresh if served else ()
-    topic = analysis.topic_of(attempt)
+    traced = analysis.provenance.by_call.get(attempt.call or 0)
+    rivals = traced.fresh if traced else ()
+    conversation = analysis.conversation_number(attempt)
     return all(a.number != attempt.number for a in rivals) and any(
-        analysis.topic_of(a) == topic for a in rivals
+        analysis.conversation_number(a) == conversation for a in rivals
     )
 
 

@@ -21,6 +21,7 @@ from pytest_llmfault._model.events import Attempt, Call, Event, Record, ToolRun
 from pytest_llmfault._model.markers import has_stamp
 from pytest_llmfault._model.services import ServiceRequest
 from pytest_llmfault._model.stamps import STAMP, has_ticked
+from pytest_llmfault._wire.apis import APIS
 from pytest_llmfault._wire.services import payload_of
 
 # Only a token with a digit or with a capital inside it can be noise. A word that is picked by
@@ -268,7 +269,9 @@ def _asked(event: Event) -> list[_Text]:
 def _all_texts(event: Event) -> list[_Text]:
     if isinstance(event, ToolRun) or isinstance(event.request, ServiceRequest):
         return _asked(event)
-    return _asked(event) + _json_texts(event.request.body)
+    labels = APIS[event.api].label_fields if event.api in APIS else ()
+    body = {name: value for name, value in event.request.body.items() if name not in labels}
+    return _asked(event) + _json_texts(body)
 
 
 def _json_texts(document: object) -> list[_Text]:

@@ -41,7 +41,7 @@ def quotes(attempt: Attempt, source: Attempt) -> bool:
 
 
 @dataclass(frozen=True)
-class Served:
+class TracedResult:
     """A call's result and its sources. A result may hold a reply that cannot be traced."""
 
     call: Call[Any]
@@ -80,12 +80,12 @@ class Provenance:
             if text and len({conversation_of(attempt) for attempt in attempts}) == 1
         }
         self._replied = frozenset(filter(None, by_text))
-        self.served = {
+        self.by_call = {
             call.number: self._trace(call, read_result(call, answer)) for call in record.calls
         }
 
-    def __iter__(self) -> Iterator[Served]:
-        return iter(self.served.values())
+    def __iter__(self) -> Iterator[TracedResult]:
+        return iter(self.by_call.values())
 
     def was_replied(self, text: str) -> bool:
         """Whether some reply without markers had this text."""
@@ -95,7 +95,7 @@ class Provenance:
         """Whether this is a vector that some reply held."""
         return isinstance(value, Vector) and vector_marker(value) in self._by_vector
 
-    def _trace(self, call: Call[Any], result: Result) -> Served:
+    def _trace(self, call: Call[Any], result: Result) -> TracedResult:
         stamps = dict.fromkeys(marker.stamp for marker in find_markers(result.text))
         sources = [self._by_stamp[stamp] for stamp in stamps if stamp in self._by_stamp]
         if not sources:
@@ -109,7 +109,7 @@ class Provenance:
             sources = [source for source in found if source]
         sources = sources or self._embedded(call)
         sources = [source for source in sources if source.start_order < call.end_order]
-        return Served(
+        return TracedResult(
             call,
             result,
             fresh=tuple(source for source in sources if source.call == call.number),
@@ -140,61 +140,61 @@ class Provenance:
     @cached_property
     def is_traceable(self) -> bool:
         """Whether the application is seen to hand replies on in a form that we can trace."""
-        return any(served.fresh for served in self)
+        return any(traced.fresh for traced in self)
 
     @cached_property
     def _first_asked(self) -> dict[tuple[str, ...], int]:
-        return {served.prompt: served.call.number for served in reversed(self.served.values())}
+        return {traced.prompt: traced.call.number for traced in reversed(self.by_call.values())}
 
     def is_new(self, call: Call[Any]) -> bool:
         """Whether no cache can have answered `call`."""
-        served = self.served[call.number]
-        if served.reused:
+        traced = self.by_call[call.number]
+        if traced.reused:
             return False
-        if served.prompt:
-            return self._first_asked[served.prompt] == call.number
-        return served.failed or self.is_traceable
+        if traced.prompt:
+            return self._first_asked[traced.prompt] == call.number
+        return traced.failed or self.is_traceable
 
-    def answer_to_another_prompt(self, served: Served) -> Attempt | None:
+    def answer_to_another_prompt(self, traced: TracedResult) -> Attempt | None:
         """The source of a result that only holds replies to what other calls asked."""
-        if served.failed or served.fresh or not served.reused:
+        if traced.failed or traced.fresh or not traced.reused:
             return None
-        if all(self._asked_otherwise(served, source) for source in served.reused):
-            return served.reused[0]
+        if all(self._asked_otherwise(traced, source) for source in traced.reused):
+            return traced.reused[0]
         return None
 
-    def answer_to_a_neighbour(self, served: Served) -> Attempt | None:
+    def answer_to_a_neighbour(self, traced: TracedResult) -> Attempt | None:
         """The source of a result whose request held an overlapping call's prompt, not its own."""
-        call, own = served.call, set(filter(None, served.prompt))
-        if served.failed or not served.fresh or not own:
+        call, own = traced.call, set(filter(None, traced.prompt))
+        if traced.failed or not traced.fresh or not own:
             return None
-        sent = [words(m.content) for source in served.fresh for m in source.request.messages]
+        sent = [words(m.content) for source in traced.fresh for m in source.request.messages]
         if any(part in text for part in own for text in sent):
             return None
-        question = f" {_question(served.fresh[-1])} "
+        question = f" {_question(traced.fresh[-1])} "
         theirs = (
             part
             for other in self
             if other.call.start_order < call.end_order and call.start_order < other.call.end_order
             for part in other.prompt
         )
-        return served.fresh[-1] if any(p and f" {p} " in question for p in theirs) else None
+        return traced.fresh[-1] if any(p and f" {p} " in question for p in theirs) else None
 
-    def _asked_otherwise(self, served: Served, source: Attempt) -> bool:
-        attempts = served.call.attempts
+    def _asked_otherwise(self, traced: TracedResult, source: Attempt) -> bool:
+        attempts = traced.call.attempts
         if any(quotes(attempt, source) for attempt in attempts):
             return False  # the result is a transcript of the conversation so far
-        origin = self.served.get(source.call) if source.call else None
+        origin = self.by_call.get(source.call) if source.call else None
         if origin is None:
             asked = [source]
-        elif served.prompt and served.prompt == origin.prompt:
+        elif traced.prompt and traced.prompt == origin.prompt:
             return False
         else:
             asked = [source, *origin.call.attempts[:1]]
         if attempts:
             return {_question(attempt) for attempt in asked}.isdisjoint(map(_question, attempts))
-        if origin is None or not served.prompt or origin.call.name != served.call.name:
+        if origin is None or not traced.prompt or origin.call.name != traced.call.name:
             return False
         # Of the arguments, only those that went to the model are the prompt.
         sent = f" {' '.join(map(_question, asked))} "
-        return any(f" {part} " in sent and part not in served.prompt for part in origin.prompt)
+        return any(f" {part} " in sent and part not in traced.prompt for part in origin.prompt)

@@ -30,7 +30,7 @@ def is_interruption(raised: Raised | None) -> bool:
 
 def was_aborted(call: Call[Any]) -> bool:
     """Whether the call crashed, was cancelled or lost its caller."""
-    return call.departure is not None or is_interruption(call.raised)
+    return call.caller_exit is not None or is_interruption(call.raised)
 
 
 def was_cut_short(call: Call[Any]) -> bool:

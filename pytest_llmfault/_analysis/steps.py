@@ -1,4 +1,4 @@
-"""Groups attempts into a `Leg` for each request with its retries, and those into steps."""
+"""Groups attempts into retry sequences, one for each request, and the sequences into steps."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -42,7 +42,7 @@ class Resend:
 
 
 @dataclass(eq=False, slots=True)
-class Leg:
+class RetrySequence:
     """The attempts of a step on one target."""
 
     conversation: int  # a number shared by the attempts of one call that ask the same
@@ -69,13 +69,13 @@ class Leg:
 
 @dataclass(eq=False, slots=True)
 class Step:
-    """One logical request. Each leg after the first is a fallback."""
+    """One logical request. Each sequence after the first is a fallback."""
 
-    legs: list[Leg]
+    sequences: list[RetrySequence]
 
     @property
     def attempts(self) -> list[Attempt]:
-        every = (attempt for leg in self.legs for attempt in leg.attempts)
+        every = (attempt for sequence in self.sequences for attempt in sequence.attempts)
         return sorted(every, key=lambda attempt: attempt.number)
 
 
@@ -125,13 +125,13 @@ class _LegFinder:
         noise: Noise,
         instant: float,
     ) -> None:
-        self.legs: list[Leg] = []
+        self.sequences: list[RetrySequence] = []
         self._noise = noise
         self._instant = instant
         self._is_one_request = is_one_request
         self._may_replace = may_replace
         # A key that ends in an actor is for that task or thread. With None, it is for any actor.
-        self._latest_leg: dict[Hashable, Leg] = {}
+        self._latest_sequence: dict[Hashable, RetrySequence] = {}
         self._latest: dict[Hashable, Attempt] = {}
         self._success: dict[Hashable, Attempt] = {}
         self._final: dict[Hashable, Attempt] = {}
@@ -163,46 +163,52 @@ class _LegFinder:
     def _place(self, attempt: Attempt, conversation: int) -> None:
         destination = destination_of(attempt)
         line = conversation, destination, system_prompt_of(attempt), attempt.key_digest
-        own = self._latest_leg.get((line, attempt.actor))
+        own = self._latest_sequence.get((line, attempt.actor))
         if own and own.last.actor == attempt.actor and self._is_open(own, attempt, attempt.actor):
-            earlier: Leg | None = own
+            earlier: RetrySequence | None = own
         else:
-            earlier = self._latest_leg.get((conversation, destination))
+            earlier = self._latest_sequence.get((conversation, destination))
             if earlier and not self._is_open(earlier, attempt, None):
                 earlier = None
 
         if earlier and self._is_resend(earlier, attempt):
-            leg = earlier
-            self._extend(leg, attempt)
+            sequence = earlier
+            self._extend(sequence, attempt)
         else:
-            leg = Leg(conversation, destination, [attempt], maybe_longer=attempt.sdk_retry > 0)
-            self.legs.append(leg)
+            sequence = RetrySequence(
+                conversation, destination, [attempt], maybe_longer=attempt.sdk_retry > 0
+            )
+            self.sequences.append(sequence)
             if earlier:
-                earlier.maybe_longer = leg.maybe_longer = True
+                earlier.maybe_longer = sequence.maybe_longer = True
 
-        self._latest_leg[line, attempt.actor] = self._latest_leg[conversation, destination] = leg
+        self._latest_sequence[line, attempt.actor] = self._latest_sequence[
+            conversation, destination
+        ] = sequence
         for key in (conversation, attempt.actor), (conversation, None):
             self._latest[key] = attempt
             if attempt.outcome == "ok":
                 self._success[key] = attempt
 
-    def _is_open(self, leg: Leg, attempt: Attempt, actor: int | None) -> bool:
-        success = self._success.get((leg.conversation, actor))
-        is_since = success and leg.last.start_order < end_of(success).order < attempt.start_order
-        if success and is_since and self._may_replace(success, leg.last):
+    def _is_open(self, sequence: RetrySequence, attempt: Attempt, actor: int | None) -> bool:
+        success = self._success.get((sequence.conversation, actor))
+        is_since = (
+            success and sequence.last.start_order < end_of(success).order < attempt.start_order
+        )
+        if success and is_since and self._may_replace(success, sequence.last):
             return False
-        return _left_behind(leg.last, attempt)
+        return _left_behind(sequence.last, attempt)
 
-    def _looks_like_batch(self, leg: Leg, attempt: Attempt) -> bool:
-        actor = attempt.actor if attempt.actor == leg.last.actor else None
-        once = self._is_one_request(leg.last, attempt)
-        if once is None and self._noise.has_other_ids(leg.last, attempt):
+    def _looks_like_batch(self, sequence: RetrySequence, attempt: Attempt) -> bool:
+        actor = attempt.actor if attempt.actor == sequence.last.actor else None
+        once = self._is_one_request(sequence.last, attempt)
+        if once is None and self._noise.has_other_ids(sequence.last, attempt):
             return True
-        repeats = (leg.conversation, actor) in self._repeated if once is None else not once
-        return repeats and _in_one_call(leg.last, attempt)
+        repeats = (sequence.conversation, actor) in self._repeated if once is None else not once
+        return repeats and _in_one_call(sequence.last, attempt)
 
-    def _is_resend(self, leg: Leg, attempt: Attempt) -> bool:
-        failed = leg.last
+    def _is_resend(self, sequence: RetrySequence, attempt: Attempt) -> bool:
+        failed = sequence.last
         if not _asks_the_same(failed, attempt, self._noise):
             return False
         if attempt.sdk_retry:
@@ -212,9 +218,11 @@ class _LegFinder:
         if self._is_one_request(failed, attempt):
             return True
         if attempt.actor == failed.actor:
-            before = self._latest[leg.conversation, attempt.actor]
-            in_doubt = not _in_one_call(failed, attempt) or self._looks_like_batch(leg, attempt)
-        elif self._final[leg.conversation, failed.actor].number > attempt.number:
+            before = self._latest[sequence.conversation, attempt.actor]
+            in_doubt = not _in_one_call(failed, attempt) or self._looks_like_batch(
+                sequence, attempt
+            )
+        elif self._final[sequence.conversation, failed.actor].number > attempt.number:
             return False  # the task that failed goes on by itself
         else:
             # A timeout often runs each try in a task or thread of its own, but so does a batch.
@@ -223,56 +231,63 @@ class _LegFinder:
         # The next call or item follows at once, and a retry after a pause.
         return not in_doubt or attempt.started - end_of(before).time > self._instant
 
-    def _extend(self, leg: Leg, attempt: Attempt) -> None:
-        failed, end = leg.last, end_of(leg.last)
+    def _extend(self, sequence: RetrySequence, attempt: Attempt) -> None:
+        failed, end = sequence.last, end_of(sequence.last)
         if not attempt.sdk_retry and (
-            self._looks_like_batch(leg, attempt)
-            or (not _in_one_call(failed, attempt) and leg.maybe_longer)
+            self._looks_like_batch(sequence, attempt)
+            or (not _in_one_call(failed, attempt) and sequence.maybe_longer)
             or attempt.invocation != failed.invocation
         ):
-            leg.maybe_several = leg.maybe_longer = True
+            sequence.maybe_several = sequence.maybe_longer = True
         wait = round(attempt.started - end.time, 9) if end.order < attempt.start_order else None
         actor = attempt.actor if attempt.actor == failed.actor else None
-        leg.resends.append(
-            Resend(failed, attempt, wait, self._latest[leg.conversation, actor] is failed)
+        sequence.resends.append(
+            Resend(failed, attempt, wait, self._latest[sequence.conversation, actor] is failed)
         )
-        leg.attempts.append(attempt)
+        sequence.attempts.append(attempt)
 
 
-def find_legs(
+def find_sequences(
     attempts: Sequence[Attempt],
     conversations: Sequence[int],
     is_one_request: IsOneRequest,
     may_replace: MayReplace,
     noise: Noise,
     instant: float,
-) -> list[Leg]:
+) -> list[RetrySequence]:
     """`conversations` has a number for each attempt. A gap of up to `instant` is no wait."""
-    return _LegFinder(attempts, conversations, is_one_request, may_replace, noise, instant).legs
+    return _LegFinder(
+        attempts, conversations, is_one_request, may_replace, noise, instant
+    ).sequences
 
 
-def find_steps(legs: Sequence[Leg], may_replace: MayReplace) -> list[Step]:
+def find_steps(sequences: Sequence[RetrySequence], may_replace: MayReplace) -> list[Step]:
     steps: list[Step] = []
     latest: dict[Hashable, Step] = {}
-    for leg in legs:
-        own, of_any_actor = (leg.conversation, leg.first.actor), (leg.conversation, None)
+    for sequence in sequences:
+        own, of_any_actor = (
+            (sequence.conversation, sequence.first.actor),
+            (sequence.conversation, None),
+        )
         candidates = (latest.get(own), latest.get(of_any_actor))
-        fitting = (step for step in candidates if step and _falls_back(step, leg))
-        step = next((step for step in fitting if may_replace(leg.first, step.legs[0].first)), None)
+        fitting = (step for step in candidates if step and _falls_back(step, sequence))
+        step = next(
+            (step for step in fitting if may_replace(sequence.first, step.sequences[0].first)), None
+        )
         if step is None:
             step = Step([])
             steps.append(step)
-        step.legs.append(leg)
+        step.sequences.append(sequence)
         latest[own] = latest[of_any_actor] = step
     return steps
 
 
-def _falls_back(step: Step, leg: Leg) -> bool:
-    if any(other.destination == leg.destination for other in step.legs):
+def _falls_back(step: Step, sequence: RetrySequence) -> bool:
+    if any(other.destination == sequence.destination for other in step.sequences):
         return False
     if any(
-        other.last.outcome == "ok" and end_of(other.last).order < leg.first.start_order
-        for other in step.legs
+        other.last.outcome == "ok" and end_of(other.last).order < sequence.first.start_order
+        for other in step.sequences
     ):
         return False
-    return _left_behind(step.legs[-1].first, leg.first)
+    return _left_behind(step.sequences[-1].first, sequence.first)

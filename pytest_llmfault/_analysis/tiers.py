@@ -9,7 +9,7 @@ from pytest_llmfault._analysis.attempts import (
     may_be_whole,
 )
 from pytest_llmfault._analysis.noise import Noise
-from pytest_llmfault._analysis.provenance import Served
+from pytest_llmfault._analysis.provenance import TracedResult
 from pytest_llmfault._analysis.tools import early_stop
 from pytest_llmfault._model.events import Attempt, Call
 from pytest_llmfault._model.values import Vector
@@ -18,22 +18,22 @@ Tier = Literal["full", "reduced", "cached", "partial", "static"]
 TIERS = get_args(Tier)
 
 
-def inferred_tier(served: Served, analysis: Analysis) -> str:
+def inferred_tier(traced: TracedResult, analysis: Analysis) -> str:
     """Infers any tier but "reduced": only the user knows which models are the lesser ones."""
-    tier = _by_replies(served, analysis)
-    return "partial" if tier in ("full", "static") and early_stop(served, analysis) else tier
+    tier = _by_replies(traced, analysis)
+    return "partial" if tier in ("full", "static") and early_stop(traced, analysis) else tier
 
 
-def _by_replies(served: Served, analysis: Analysis) -> str:
-    if served.failed:
+def _by_replies(traced: TracedResult, analysis: Analysis) -> str:
+    if traced.failed:
         return "failed"
-    if has_made_up_vector(served, analysis):
-        return "partial" if served.fresh or served.reused else "static"
-    if served.fresh:
-        return "full" if any(map(may_be_whole, served.fresh)) else "partial"
-    if served.reused:
+    if has_made_up_vector(traced, analysis):
+        return "partial" if traced.fresh or traced.reused else "static"
+    if traced.fresh:
+        return "full" if any(map(may_be_whole, traced.fresh)) else "partial"
+    if traced.reused:
         return "cached"
-    call = served.call
+    call = traced.call
     if hands_replies_on(call, analysis):
         return "static"
     received = [a for a in call.attempts if a.end_order and a.end_order < call.end_order]
@@ -55,10 +55,10 @@ def hands_replies_on(call: Call[Any], analysis: Analysis) -> bool:
     )
 
 
-def has_made_up_vector(served: Served, analysis: Analysis) -> bool:
+def has_made_up_vector(traced: TracedResult, analysis: Analysis) -> bool:
     """Whether a call that lost an embedding returned numbers of its own, such as zeros, for it."""
-    call = served.call
-    if served.failed or not all(map(is_embedding, call.attempts)):
+    call = traced.call
+    if traced.failed or not all(map(is_embedding, call.attempts)):
         return False
     if call.number not in calls_that_lost_a_request(analysis):
         return False
@@ -90,7 +90,7 @@ def _is_numeric(value: object) -> bool:
 @cached
 def calls_that_lost_a_request(analysis: Analysis) -> set[int | None]:
     """The calls in which neither a retry nor a fallback got some request its whole reply."""
-    lasts = (step.legs[-1].last for step in analysis.steps)
+    lasts = (step.sequences[-1].last for step in analysis.steps)
     return {last.call for last in lasts if last.outcome != "ok"}
 
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from pytest_llmfault._analysis import Analysis, cached
-from pytest_llmfault._analysis.provenance import Served
+from pytest_llmfault._analysis.provenance import TracedResult
 from pytest_llmfault._analysis.results import was_aborted
 from pytest_llmfault._analysis.wording import excerpt
 from pytest_llmfault._model.events import Attempt, Call, Event, ToolRun
@@ -61,7 +61,7 @@ class Series(NamedTuple):
 
 
 @dataclass(eq=False, slots=True)
-class Episode:
+class AgentRun:
     """A call and the calls that resumed it after a crash, or the events outside any call."""
 
     calls: list[Call[Any]] = field(default_factory=list)
@@ -98,38 +98,38 @@ class Episode:
 
 
 @cached
-def episodes(analysis: Analysis) -> list[Episode]:
+def agent_runs(analysis: Analysis) -> list[AgentRun]:
     record = analysis.record
-    by_call: dict[int | None, Episode] = defaultdict(Episode)
+    by_call: dict[int | None, AgentRun] = defaultdict(AgentRun)
     for attempt in record.attempts:
         by_call[attempt.call].attempts.append(attempt)
     for run in record.tool_runs:
         by_call[run.call].runs.append(run)
     found = [by_call[None]] if None in by_call else []
-    crashed: Episode | None = None
+    crashed: AgentRun | None = None
     for call in record.calls:
-        episode = by_call[call.number]
-        has_crashed = episode.crash_in(call) is not None
+        agent_run = by_call[call.number]
+        has_crashed = agent_run.crash_in(call) is not None
         if crashed and crashed.calls[-1].end_order < call.start_order:
-            crashed.attempts += episode.attempts
-            crashed.runs += episode.runs
-            episode, crashed = crashed, None
+            crashed.attempts += agent_run.attempts
+            crashed.runs += agent_run.runs
+            agent_run, crashed = crashed, None
         else:
-            found.append(episode)
-        episode.calls.append(call)
-        crashed = episode if has_crashed else crashed
-    for episode in found:
-        episode.uses = _find_uses(episode)
+            found.append(agent_run)
+        agent_run.calls.append(call)
+        crashed = agent_run if has_crashed else crashed
+    for agent_run in found:
+        agent_run.uses = _find_uses(agent_run)
     return found
 
 
-def _find_uses(episode: Episode) -> list[ToolUse]:
-    if not episode.runs:
+def _find_uses(agent_run: AgentRun) -> list[ToolUse]:
+    if not agent_run.runs:
         return []
     uses: dict[Hashable, ToolUse] = {}
     turns: dict[str, list[Attempt]] = defaultdict(list)
     latest = 0
-    for event in sorted(episode.events, key=lambda event: event.start_order):
+    for event in sorted(agent_run.events, key=lambda event: event.start_order):
         if isinstance(event, Attempt):
             latest = event.number
             for name in {tool_call.name for tool_call in tool_calls_of(event)}:
@@ -251,9 +251,9 @@ def calls_with_tool_faults(analysis: Analysis) -> set[int | None]:
     return {run.call for run in analysis.record.tool_runs if run.fault}
 
 
-def early_stop(served: Served, analysis: Analysis) -> str | None:
+def early_stop(traced: TracedResult, analysis: Analysis) -> str | None:
     """Why a call ended while the model was still asking for tools, if a fault made it."""
-    attempts = served.call.attempts
+    attempts = traced.call.attempts
     if not attempts or not tool_calls_of(last := attempts[-1]):
         return None
     # A call may end on a tool that gives its answer. A tool that it got past a turn ago cannot be
@@ -271,8 +271,8 @@ def _failed_uses(analysis: Analysis) -> dict[int, ToolUse]:
     """The tool uses that failed on every try, by the number of the attempt that asked."""
     return {
         use.turn.number: use
-        for episode in episodes(analysis)
-        for use in episode.uses
+        for agent_run in agent_runs(analysis)
+        for use in agent_run.uses
         if use.turn and use.runs[-1].fault and run_has_failed(use.runs[-1])
         if not any(run.outcome == "ok" for run in use.runs)
     }

@@ -1,7 +1,7 @@
 """Whether another try may cure a tool's exception. No name in the user's code plays a part."""
 
 from pytest_llmfault._analysis import Analysis, cached
-from pytest_llmfault._analysis.tools import episodes
+from pytest_llmfault._analysis.tools import agent_runs
 from pytest_llmfault._model.code import Raised
 from pytest_llmfault._model.events import ToolRun
 from pytest_llmfault._model.libraries import library_named
@@ -37,8 +37,8 @@ def _failure(run: ToolRun) -> _Failure:
 def _retried(analysis: Analysis) -> set[_Failure]:
     return {
         _failure(run)
-        for episode in episodes(analysis)
-        for use, runs in episode.series
+        for agent_run in agent_runs(analysis)
+        for use, runs in agent_run.series
         if len(use.tool_calls) <= 1  # Otherwise the next run may serve another tool call.
         for run in runs[:-1]
         if run.outcome == "failed"

@@ -14,7 +14,7 @@ from pytest_llmfault._audit.readers import Field
 from pytest_llmfault._explorer import prompts as prompting
 from pytest_llmfault._explorer.cases import cases_of, ranked
 from pytest_llmfault._explorer.executor import Executor
-from pytest_llmfault._explorer.explorer import Explorer, Mode
+from pytest_llmfault._explorer.explorer import Explorer, SearchMode
 from pytest_llmfault._explorer.forks import ForkExecutor
 from pytest_llmfault._explorer.leaks import Canaries
 from pytest_llmfault._model.scenarios import AppProfile, Ask, Outage, Scenario
@@ -23,7 +23,7 @@ from pytest_llmfault._model.targets import Target
 from pytest_llmfault._reports.baseline import Searched
 from pytest_llmfault._reports.findings import Case
 from pytest_llmfault._reports.printing import Import, PrintedTest, argument, block
-from pytest_llmfault._reports.source import Source
+from pytest_llmfault._reports.source import SourceWriter
 from pytest_llmfault._simulation.simulation import Simulation
 from pytest_llmfault._specs import Spec, all_rules
 from pytest_llmfault._specs.defaults.requests import INVALID_REQUEST
@@ -33,7 +33,7 @@ from pytest_llmfault._subjects.functions import NamedFunction
 from pytest_llmfault._subjects.program import Program, finish
 from pytest_llmfault._subjects.subject import Conditions
 
-_MODE = Mode(name="audit", most_bugs_per_rule=3, reports_warnings_in_full=True)
+_MODE = SearchMode(name="audit", most_bugs_per_rule=3, reports_warnings_in_full=True)
 # A printed policy reads best with its specs in this order.
 _SPEC_ORDER = ("Retry", "Timeouts", "Breaker", "Fallback", "Degradation")
 
@@ -57,7 +57,7 @@ class Audit:
     cases: Sequence[Case]  # The worst comes first.
     specs: Sequence[Spec]
     test: str
-    test_breaks: Sequence[str]  # The test fails with these rules until the findings are mended.
+    test_breaks: Sequence[str]  # The test fails with these rules until the findings are fixed.
     notes: Sequence[str]
     scenarios: int
     requests: int
@@ -229,7 +229,7 @@ def _policy_test(
     keywords: Mapping[str, object],
 ) -> PrintedTest:
     module, _, name = factory.partition(":")
-    source = Source()
+    source = SourceWriter()
     source.imports.add(Import(module, name.partition(".")[0]))
     arguments = [f"lambda: {name}," if isinstance(program, NamedFunction) else f"{name},"]
     for draft in drafts:

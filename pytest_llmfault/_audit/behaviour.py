@@ -8,10 +8,10 @@ from pytest_llmfault import faults
 from pytest_llmfault._analysis import Analysis
 from pytest_llmfault._analysis.attempts import is_cut_off, is_empty
 from pytest_llmfault._analysis.marks import is_blank
-from pytest_llmfault._analysis.provenance import Served
+from pytest_llmfault._analysis.provenance import TracedResult
 from pytest_llmfault._analysis.results import gave_items_before_failing, has_failed, label_of
 from pytest_llmfault._analysis.tiers import TIERS, inferred_tier
-from pytest_llmfault._audit.prober import Prober, attempts_on, longest_leg
+from pytest_llmfault._audit.prober import Prober, attempts_on, longest_sequence
 from pytest_llmfault._explorer.trials import Trial
 from pytest_llmfault._model.code import Raised
 from pytest_llmfault._model.events import Attempt, Record
@@ -90,17 +90,17 @@ def _read(
     trial: Trial, prober: Prober, fault: Fault, endpoint: Endpoint, profile: AppProfile
 ) -> Reaction | None:
     run, analysis = trial.observation.body, prober.analysis_of(trial.observation.body)
-    leg = longest_leg(endpoint.target, analysis)
-    sent = run.record.attempts_on(leg.first.dependency) if leg else ()
+    sequence = longest_sequence(endpoint.target, analysis)
+    sent = run.record.attempts_on(sequence.first.dependency) if sequence else ()
     own = attempts_on(endpoint.target, [one for one in sent if one.call == sent[-1].call])
-    if leg is None or not own:
+    if sequence is None or not own:
         return None  # The application picks its models at random, and missed this one.
     # After its first endless loop, the search makes outages finite. A loop is still endless if it
     # retried until such an outage was over.
     outlasted = own[-1].fault is None and Outage(fault, endpoint.target) not in run.played
     halt = run.record.halt
     is_endless = outlasted or (halt is not None and halt.reason == "runaway")
-    served = None if is_endless or halt else [*analysis.provenance][-1]
+    traced = None if is_endless or halt else [*analysis.provenance][-1]
     later = [attempt for attempt in sent if attempt.number > own[0].number]
     others = [
         other.target for other in (*profile.endpoints, *profile.services) if other is not endpoint
@@ -110,35 +110,35 @@ def _read(
     return Reaction(
         fault=fault,
         record=run.record,
-        attempts=len(own if is_endless else leg.attempts),
-        by_sdk=sum(resend.by_sdk for resend in leg.resends),
+        attempts=len(own if is_endless else sequence.attempts),
+        by_sdk=sum(resend.by_sdk for resend in sequence.resends),
         is_endless=is_endless,
-        waits=tuple(resend.wait for resend in leg.resends if resend.wait is not None),
+        waits=tuple(resend.wait for resend in sequence.resends if resend.wait is not None),
         seconds=run.record.now - own[0].started,
         then=tuple(dict.fromkeys(then)),
-        outcome=_outcome(served, analysis) if served and not is_left_waiting else "nothing",
-        error=served.call.raised if served else None,
+        outcome=_outcome(traced, analysis) if traced and not is_left_waiting else "nothing",
+        error=traced.call.raised if traced else None,
         breaks_a_rule=is_endless or any(f.impact != "low" for f in trial.verdict.findings),
         findings=trial.verdict.findings,
     )
 
 
-def _outcome(served: Served, analysis: Analysis) -> str:
-    call = served.call
+def _outcome(traced: TracedResult, analysis: Analysis) -> str:
+    call = traced.call
     if any(attempt.endless and attempt is call.attempts[-1] for attempt in call.attempts):
         return "nothing"
     if call.raised:
         return "text" if gave_items_before_failing(call) else ""
-    if served.failed:
+    if traced.failed:
         return f"status {call.snapshot.status}"
-    if served.fresh:
-        return _kind_of_reply(served.fresh)
-    tier = inferred_tier(served, analysis)
-    if tier != "full" and is_blank(served, analysis):
+    if traced.fresh:
+        return _kind_of_reply(traced.fresh)
+    tier = inferred_tier(traced, analysis)
+    if tier != "full" and is_blank(traced, analysis):
         return "None" if call.snapshot.is_none else "an empty answer"
     if tier != "full" and call.attempts:
         last = call.attempts[-1]
-        if last.reply and last.reply.text.strip() in served.result.pieces:
+        if last.reply and last.reply.text.strip() in traced.result.pieces:
             return _kind_of_reply([last])
     return _TIERS.get(tier, "a whole reply")
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import Literal
 
 from pytest_llmfault._analysis import Analysis
-from pytest_llmfault._analysis.steps import Leg
+from pytest_llmfault._analysis.steps import RetrySequence
 from pytest_llmfault._audit.progress import Progress
 from pytest_llmfault._clock import real_monotonic
 from pytest_llmfault._explorer.explorer import Explorer
@@ -116,7 +116,7 @@ def last_attempts(record: Record) -> list[Attempt]:
     return [attempt for attempt in record.attempts if attempt.call == record.attempts[-1].call]
 
 
-def longest_leg(target: str, analysis: Analysis) -> Leg | None:
+def longest_sequence(target: str, analysis: Analysis) -> RetrySequence | None:
     """Returns the request to `target` that was sent most often, with its retries."""
-    legs = analysis.legs_on(Target.parse(target))
-    return max(legs, key=lambda leg: len(leg.attempts), default=None)
+    sequences = analysis.sequences_on(Target.parse(target))
+    return max(sequences, key=lambda sequence: len(sequence.attempts), default=None)

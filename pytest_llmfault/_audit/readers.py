@@ -44,7 +44,7 @@ class Field:
 
     @property
     def _printed_as(self) -> str:
-        """`Source` writes this in the printed tests."""
+        """`SourceWriter` writes this in the printed tests."""
         return f"lambda result: {self.expression}"
 
 

@@ -13,7 +13,7 @@ from pytest_llmfault._audit import outside, startup
 from pytest_llmfault._audit.progress import Display
 from pytest_llmfault._explorer.cases import ranked
 from pytest_llmfault._explorer.executor import Executor
-from pytest_llmfault._explorer.explorer import Explorer, Mode
+from pytest_llmfault._explorer.explorer import Explorer, SearchMode
 from pytest_llmfault._explorer.leaks import LeakWatch
 from pytest_llmfault._model.catalogue import plain_faults
 from pytest_llmfault._model.events import Record
@@ -30,7 +30,7 @@ from pytest_llmfault._subjects.program import finish
 from pytest_llmfault._subjects.served import CALL_LIMIT, ServedProgram
 from pytest_llmfault._subjects.subject import Conditions, Play
 
-_MODE = Mode(name="audit", most_bugs_per_rule=1, tries_recovery=False)
+_MODE = SearchMode(name="audit", most_bugs_per_rule=1, tries_recovery=False)
 _RETRY_AFTER = 2
 # A socket cannot refuse a connection after it has read the request, so through the server these
 # two faults would only repeat others.

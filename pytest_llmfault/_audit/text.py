@@ -80,7 +80,7 @@ def _test_intro(audit: Audit) -> str:
     intro = "Paste this test to keep the policy that was seen. Check first that you mean it."
     if audit.test_breaks:
         return (
-            f"{intro} Until the findings are mended, it fails with {join_names(audit.test_breaks)}."
+            f"{intro} Until the findings are fixed, it fails with {join_names(audit.test_breaks)}."
         )
     return intro
 
@@ -158,7 +158,7 @@ def _findings(groups: Sequence[Group], cases: Sequence[Case], paint: Paint) -> I
     yield _title("Findings, worst first", paint)
     if serious:
         tests = [case.reproduction for _, case in serious if case.reproduction]
-        yield "Each has a test that fails until it is mended. The tests need these imports:"
+        yield "Each has a test that fails until it is fixed. The tests need these imports:"
         yield from ("", block(import_lines(each for test in tests for each in test.imports)))
     for group, case in serious:
         finding = group.worst

@@ -27,7 +27,7 @@ def run(arguments: argparse.Namespace) -> Exit:
             groups.setdefault(_heading(sample), []).append(_entry(kind, make))
     for heading, entries in sorted(groups.items(), key=lambda group: group[0] == _heading(None)):
         print(paint(heading, "bold"), *entries, "", sep="\n")
-    print("Every kind takes times=1: how many requests in a row it hits, or None for good.")
+    print("Every kind takes times=1: how many requests in a row it hits, or None for all.")
     return Exit.CLEAN
 
 

@@ -37,12 +37,16 @@ async def cases_of(explorer: Explorer) -> list[Case]:
 
 
 def ranked(cases: Iterable[Case]) -> list[Case]:
-    """By impact, then errors before warnings, and then in the order of the rules."""
-    rules = list(all_rules())
-    return sorted(
-        cases,
-        key=lambda c: (IMPACTS.index(c.finding.impact), not c.fails, rules.index(c.finding.rule)),
-    )
+    """By impact and level. Then a wrong answer comes first, and wasted requests last."""
+    rules = all_rules()
+    positions = {name: position for position, name in enumerate(rules)}
+
+    def rank(case: Case) -> tuple[int, ...]:
+        rule = rules[case.finding.rule]
+        harm = not rule.reads_one_result, rule.is_about_retries
+        return IMPACTS.index(case.finding.impact), not case.fails, *harm, positions[rule.id]
+
+    return sorted(cases, key=rank)
 
 
 async def _notes(explorer: Explorer, finding: Finding) -> tuple[str, ...]:

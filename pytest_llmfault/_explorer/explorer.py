@@ -31,7 +31,7 @@ _BOUND = 30  # failures in an outage, once a loop has been shown to be endless
 
 
 @dataclass(frozen=True, kw_only=True)
-class Mode:
+class SearchMode:
     """What sets `verify`, the audit and the sweep apart, beside their subjects and scenarios."""
 
     name: str  # A baseline keeps the findings of each mode apart.
@@ -48,7 +48,7 @@ class Explorer:
         self,
         executor: Executor,
         policy: Policy,
-        mode: Mode,
+        mode: SearchMode,
         leaks: LeakWatch,
         judge: Judge | None = None,
     ) -> None:

@@ -17,7 +17,7 @@ from pytest_llmfault._model.scenarios import (
     Wait,
 )
 from pytest_llmfault._reports.printing import Import, PrintedTest, block, call
-from pytest_llmfault._reports.source import Source
+from pytest_llmfault._reports.source import SourceWriter
 from pytest_llmfault._specs.verdict import Policy
 from pytest_llmfault._subjects.program import Program
 
@@ -84,7 +84,7 @@ class _Writer:
         self._program = executor.subject
         self._simulation = executor.conditions.simulation
         self._uses_loop = self._program.uses_loop(executor.conditions)
-        self.source = Source()
+        self.source = SourceWriter()
 
     def options(self, seed: str, actions: Sequence[Action]) -> list[str]:
         options = self._simulation.options

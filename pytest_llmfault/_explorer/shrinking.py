@@ -17,7 +17,7 @@ from pytest_llmfault._model.scenarios import (
     Wait,
     prompts_of,
 )
-from pytest_llmfault._specs.defaults.aftermath import after_leaving
+from pytest_llmfault._specs.defaults.recovery_scenarios import after_leaving
 
 __tracebackhide__ = True
 

@@ -60,7 +60,8 @@ async def find_profiles(
 ) -> list[AppProfile]:
     """One profile for each route that the prompts take. Empty if a healthy call already fails."""
     routes: dict[tuple[str, ...], list[str]] = {}
-    for prompt in given if each_prompt else given[:1]:
+    surveyed = given if each_prompt else given[:1]
+    for prompt in surveyed:
         record = (await explorer.observe(scenario_for("no fault", Ask(prompt)))).record
         _require_connections(record)
         if record.halt or record.failed_assertion or record.calls[-1].raised:
@@ -119,7 +120,7 @@ async def _profile(explorer: Explorer, given: Sequence[str]) -> AppProfile:
     unchecked = [f"Calls that overlap, since {obstacle}."] if obstacle else []
     if not executor.subject.takes_prompts:
         unchecked.append("Caches and breakers across prompts, since the program has one input.")
-    if not any(served.fresh for served in healthy.provenance):
+    if not any(traced.fresh for traced in healthy.provenance):
         unchecked.append(
             "Which reply a result came from, since no result holds one as it was sent."
         )

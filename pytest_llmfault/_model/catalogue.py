@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import TypeVar, get_args
 
-from pytest_llmfault._model.faults import Fault, Resend, Severity, Trait, has_trait
+from pytest_llmfault._model.faults import Fault, ResendAdvice, Severity, Trait, has_trait
 from pytest_llmfault._model.validation import check_choice, explains_misuse
 
 __tracebackhide__ = True
@@ -52,7 +52,7 @@ def selectors(names: str | Iterable[str]) -> tuple[str, ...]:
     """Checks the value of a `kinds=` or `on=`: kinds, severities and `resend` values."""
     chosen = (names,) if isinstance(names, str) else tuple(names)
     for name in chosen:
-        check_choice("fault kind", name, [*KINDS, *get_args(Severity), *get_args(Resend)])
+        check_choice("fault kind", name, [*KINDS, *get_args(Severity), *get_args(ResendAdvice)])
     return chosen
 
 

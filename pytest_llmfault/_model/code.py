@@ -28,7 +28,7 @@ class Definition(NamedTuple):
         return cls(code.co_filename, code.co_firstlineno, code.co_qualname)
 
 
-class Surroundings(NamedTuple):
+class SourceFacts(NamedTuple):
     """What the source says about a line, within its function."""
 
     loop: int | None = None  # the line of the innermost loop that repeats it
@@ -43,7 +43,7 @@ class Frame(NamedTuple):
     role: Role  # "application", which includes its tests, "library", "sdk" or "retrier"
     package: str = ""
     first_line: int = 1  # of its function
-    source: Surroundings = Surroundings()  # It is read only for the paths of an attempt.
+    source: SourceFacts = SourceFacts()  # It is read only for the paths of an attempt.
 
     def at_line(self, line: int) -> "Frame":
         """Another line of the same function."""

@@ -6,12 +6,12 @@ end in the order in which they came.
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Generic, Literal, NamedTuple, TypeVar, cast
 
-from pytest_llmfault._model.code import Definition, Frame, HandlerRun, Raised, Site, Surroundings
+from pytest_llmfault._model.code import Definition, Frame, HandlerRun, Raised, Site
 from pytest_llmfault._model.faults import Fault
 from pytest_llmfault._model.messages import Defect, Reply, Request
 from pytest_llmfault._model.services import SERVICE, Undeclared
@@ -33,7 +33,7 @@ class RequestTimeouts(NamedTuple):
     pool: float | None = None
 
 
-class Departure(NamedTuple):
+class CallerExit(NamedTuple):
     """How the caller of a call went away."""
 
     at: float
@@ -107,7 +107,7 @@ class Attempt(BaseEvent):
     caller_left: bool = False  # it was cancelled after its call's caller had gone away
     had_enough: bool = False  # The client stopped reading, and was not waiting for more.
     closed: bool = True  # False while its response is held open
-    served: bool = False  # it came through the server's socket
+    via_server: bool = False  # it came through the server's socket
     # The user's own transport, if the fault was injected above it. Its retries cannot be seen.
     bypassed_transport: str | None = None
 
@@ -165,7 +165,7 @@ class Call(Generic[T]):
     attempts: list[Attempt] = field(default_factory=list, repr=False)
     start_order: int = field(default=0, repr=False)
     end_order: int = field(default=0, repr=False)
-    departure: Departure | None = field(default=None, repr=False)
+    caller_exit: CallerExit | None = field(default=None, repr=False)
     # Of the function that was called, beneath any partial or decorator.
     definition: Definition | None = field(default=None, repr=False, compare=False)
     snapshot: Snapshot = field(default_factory=lambda: Snapshot(None))
@@ -192,7 +192,7 @@ class Call(Generic[T]):
     @property
     def cancelled_at(self) -> float | None:
         """When the caller went away, by `llmfault.cancel`. None if it stayed."""
-        return self.departure.at if self.departure else None
+        return self.caller_exit.at if self.caller_exit else None
 
     @property
     def duration(self) -> float:
@@ -335,9 +335,6 @@ class Record:
     now: float = 0
     providers: frozenset[str] = frozenset()  # the names that a target may use
     simulated: bool = True  # False: real time, in which every wait runs a little long
-    surroundings: Callable[[Site], Surroundings] = field(
-        default=lambda site: Surroundings(), repr=False, compare=False
-    )
 
     @cached_property
     def all_attempts(self) -> tuple[Attempt, ...]:

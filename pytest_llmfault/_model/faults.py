@@ -8,7 +8,7 @@ from pytest_llmfault._model.messages import Reply, Request
 from pytest_llmfault._model.validation import check_count
 
 Severity = Literal["transient", "degraded", "permanent"]
-Resend = Literal["expected", "allowed", "wrong"]
+ResendAdvice = Literal["expected", "allowed", "wrong"]
 NoResponseEnding = Literal["refused", "unreachable", "reset", "stall"]
 BodyForm = Literal["malformed", "html", "error"]
 Needs = Literal["tools", "structure"]  # "structure" is a schema or tools.
@@ -126,7 +126,7 @@ class Fault:
 
     kind: str
     severity: Severity | None
-    resend: Resend | None
+    resend: ResendAdvice | None
     effect: Effect = field(compare=False)
     times: int | None = 1
     arguments: tuple[str, ...] = ()  # as source text, which is all that `repr` and `==` need

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import pytest
 
-from pytest_llmfault._simulation.project import Evidence, Listener, Project
+from pytest_llmfault._simulation.project import Exercised, Listener, Project
 
 if TYPE_CHECKING:
     from pytest_llmfault._model.events import Record
@@ -38,7 +38,7 @@ class Events(Listener):
     def warned(self, finding: Finding) -> None:
         self.warnings.setdefault(finding.rule, finding)
 
-    def defers(self, evidence: Evidence) -> bool:
+    def defers(self, evidence: Exercised) -> bool:
         if self.pool is None:
             return False
         self.pool |= {k: v for k, v in evidence.items() if v is None or k not in self.pool}

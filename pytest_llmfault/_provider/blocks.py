@@ -15,7 +15,7 @@ _CLEANING_UP = ("CLEANUP_THROW", "COPY", "END_ASYNC_FOR", "POP_EXCEPT", "RERAISE
 _CLEANS_UP = {opcode for name, opcode in dis.opmap.items() if name in _CLEANING_UP}
 
 
-class Block(NamedTuple):
+class HandlerBlock(NamedTuple):
     kind: HandlerKind
     line: int  # Of a `finally`, which has no code of its own, the first line of its body.
     last_line: int = 0  # of an `except` clause
@@ -26,19 +26,19 @@ class Block(NamedTuple):
         return is_below and _instruction(frame) > self.body_after
 
 
-def block_starting(frame: FrameType) -> Block | None:
+def block_starting(frame: FrameType) -> HandlerBlock | None:
     """The `except` clause or the exit of a `with` that the frame's next line begins, if any."""
     code, index = frame.f_code, _instruction(frame)
     opcodes = code.co_code[::2]
     if opcodes[index] == _BEGINS_HANDLING:
         index += 1
     if opcodes[index] == _CALLS_EXIT:
-        return Block("with", frame.f_lineno)
+        return HandlerBlock("with", frame.f_lineno)
     if opcodes[index] != _DROPS_THE_EXCEPTION:
         tests = (opcodes.find(opcode, index) for opcode in _TESTS_OF_A_CLASS)
         index = min((test for test in tests if test >= 0), default=-1)
     first, last = _lines_of(code, index)
-    return Block("except", first, last, index) if first <= frame.f_lineno <= last else None
+    return HandlerBlock("except", first, last, index) if first <= frame.f_lineno <= last else None
 
 
 def is_between_blocks(frame: FrameType) -> bool:

@@ -115,7 +115,7 @@ class Exchange:
 
     def close(self) -> None:
         """The client has let go, whether or not it read everything."""
-        if not self._settled and self._attempt.call in self._journal.deserted:
+        if not self._settled and self._attempt.call in self._journal.abandoned_calls:
             self._changes["caller_left"] = True
         if not self._settled and self._attempt.number in self._journal.unread:
             self._changes["had_enough"] = True

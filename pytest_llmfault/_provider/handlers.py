@@ -27,7 +27,7 @@ from pytest_llmfault._model.code import (
 from pytest_llmfault._model.events import Attempt
 from pytest_llmfault._model.owners import Owner
 from pytest_llmfault._provider import execution
-from pytest_llmfault._provider.blocks import Block, block_starting, is_between_blocks
+from pytest_llmfault._provider.blocks import HandlerBlock, block_starting, is_between_blocks
 from pytest_llmfault._provider.exceptions import as_kind_of_error
 from pytest_llmfault._provider.journal import Journal
 
@@ -59,7 +59,7 @@ class _Passage:
     call: int | None
     attempt: int | None
     path: tuple[Frame, ...]  # to the frame
-    block: Block | None = None  # the latest that it has reached
+    block: HandlerBlock | None = None  # the latest that it has reached
     run: int | None = (
         None  # the block's index in the journal, once it is known to have been entered
     )
@@ -135,7 +135,7 @@ class HandlerRecorder(execution.ExecutionListener):
 
     def note_request(self, attempt: Attempt) -> int:
         """Counts the frames at the end of its path that began after the last faulted request."""
-        if attempt.served:
+        if attempt.via_server:
             return len(attempt.path)  # The code that sent it is not on this stack.
         if attempt.fault:
             self._note_failure(attempt)
@@ -153,7 +153,7 @@ class HandlerRecorder(execution.ExecutionListener):
         return self._new_frames.get(attempt.path, len(attempt.path))
 
     def note_end(self, attempt: Attempt) -> None:
-        if attempt.served:
+        if attempt.via_server:
             return
         if attempt.outcome != "ok" and not attempt.had_enough:
             self._note_failure(attempt)
@@ -259,9 +259,9 @@ class HandlerRecorder(execution.ExecutionListener):
                 self._end_block(passage, "raised")
                 activation.under_way.remove(passage)
         if block or not (latest.block and latest.block.kind == "finally"):
-            self._begin_block(latest, block or Block("finally", frame.f_lineno))
+            self._begin_block(latest, block or HandlerBlock("finally", frame.f_lineno))
 
-    def left(self, frame: FrameType, how: execution.Exit, value: Any) -> None:
+    def left(self, frame: FrameType, how: execution.FrameExit, value: Any) -> None:
         if how == "yielded" or not (activation := self._activations.pop(id(frame), None)):
             return
         for passage in activation.under_way:
@@ -272,14 +272,14 @@ class HandlerRecorder(execution.ExecutionListener):
                 has_raised = passage is not activation.under_way[-1]
                 self._end_block(passage, "raised", is_entered=has_raised)
 
-    def _stays_in_clause(self, passage: _Passage, block: Block, frame: FrameType) -> bool:
+    def _stays_in_clause(self, passage: _Passage, block: HandlerBlock, frame: FrameType) -> bool:
         if block.has_in_its_body(frame):
             if passage.run is None:
                 self._write(passage, "running")
             return True
         return block.kind == "except" and block.line <= frame.f_lineno <= block.last_line
 
-    def _begin_block(self, passage: _Passage, block: Block) -> None:
+    def _begin_block(self, passage: _Passage, block: HandlerBlock) -> None:
         if block != passage.block:
             self._end_block(passage, "raised", is_entered=False)
             passage.block, passage.run = block, None

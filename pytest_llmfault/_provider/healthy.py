@@ -128,7 +128,7 @@ class HealthyReplies:
             given = self.given.take(request, consume=consume)
         if given is None:
             return None
-        if rejection := self._validator.rejection(request, served=attempt.served):
+        if rejection := self._validator.rejection(request, via_server=attempt.via_server):
             return rejection, "reply"
         content = given(request) if callable(given) else given
         if isinstance(content, Fault):
@@ -168,7 +168,7 @@ class HealthyReplies:
             if not self._is_explained(attempt):
                 raise HarnessError(cassette.explain_miss(request) if cassette else miss)
             source = "off-cassette"
-        rejection = self._validator.rejection(request, served=attempt.served)
+        rejection = self._validator.rejection(request, via_server=attempt.via_server)
         return rejection or _wire.render(request, _wire.synthesize(request, stamp), stamp), source
 
     def _is_explained(self, attempt: Attempt) -> bool:

@@ -15,7 +15,7 @@ from pytest_llmfault._model.events import (
     Attempt,
     BlockedLoop,
     Call,
-    Departure,
+    CallerExit,
     Event,
     LogLine,
     ToolRun,
@@ -45,7 +45,7 @@ class OpenCall:
     # The test itself blocked this event loop, by running sync code on it.
     held_loop: asyncio.AbstractEventLoop | None
     attempts: list[int] = field(default_factory=list)
-    departure: Departure | None = None
+    caller_exit: CallerExit | None = None
     definition: Definition | None = None
 
     @property
@@ -78,7 +78,7 @@ class Journal:
         self.blocked_loops: list[BlockedLoop] = []
         self.unread: set[int] = set()  # the attempts whose reader has not asked for the next chunk
         self.readers: dict[int, int] = {}  # the actor that last waited for each attempt's body
-        self.deserted: set[int | None] = set()  # the calls whose callers have gone away
+        self.abandoned_calls: set[int | None] = set()  # the calls whose callers have gone away
         self._order = itertools.count(1)
         self._call_numbers = itertools.count(1)
         self._actor_numbers = itertools.count(1)
@@ -126,13 +126,13 @@ class Journal:
             attempts=self._attempts_of(call),
             start_order=call.start_order,
             end_order=self.next_order(),
-            departure=call.departure and self._with_leftovers(call, call.departure),
+            caller_exit=call.caller_exit and self._with_leftovers(call, call.caller_exit),
         )
         self._finished_calls[call.number] = call, finished
         del self._open_calls[call.number]
         return finished
 
-    def _with_leftovers(self, call: OpenCall, departure: Departure) -> Departure:
+    def _with_leftovers(self, call: OpenCall, caller_exit: CallerExit) -> CallerExit:
         tasks = frozenset(
             number
             for reference in self._actors.keyrefs()
@@ -142,7 +142,7 @@ class Journal:
         unread = frozenset(self.unread.intersection(call.attempts))
         readers = {a.number: self.readers.get(a.number, a.actor) for a in self._attempts_of(call)}
         awaited = frozenset(number for number, reader in readers.items() if reader in tasks)
-        return departure._replace(unread=unread, awaited=awaited - unread, survivors=tasks)
+        return caller_exit._replace(unread=unread, awaited=awaited - unread, survivors=tasks)
 
     def _has_crashed(self, call: OpenCall) -> bool:
         since = itertools.takewhile(

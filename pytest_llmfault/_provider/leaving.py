@@ -3,7 +3,7 @@
 from contextvars import ContextVar
 from typing import Literal
 
-from pytest_llmfault._model.events import Departure
+from pytest_llmfault._model.events import CallerExit
 from pytest_llmfault._provider.journal import OpenCall
 
 
@@ -25,22 +25,22 @@ class Leaving:
 
     @property
     def has_left(self) -> bool:
-        return self.call.departure is not None
+        return self.call.caller_exit is not None
 
     def leave(self, how: Literal["cancelled", "closed", "disconnected"]) -> None:
         call, journal = self.call, self.call.journal
         with journal.lock:
-            journal.deserted.add(call.number)
-            if call.departure is None:
-                call.departure = Departure(journal.clock.now, journal.next_order(), how)
+            journal.abandoned_calls.add(call.number)
+            if call.caller_exit is None:
+                call.caller_exit = CallerExit(journal.clock.now, journal.next_order(), how)
             # With a server in between, the application sees a disconnect however the caller left.
             if how == "disconnected":
-                call.departure = call.departure._replace(how=how, noticed=False)
+                call.caller_exit = call.caller_exit._replace(how=how, noticed=False)
 
     def notice(self) -> None:
         """The ASGI application has been told of the disconnect."""
-        if self.call.departure:
-            self.call.departure = self.call.departure._replace(noticed=True)
+        if self.call.caller_exit:
+            self.call.caller_exit = self.call.caller_exit._replace(noticed=True)
 
 
 current_leaving: ContextVar[Leaving | None] = ContextVar("llmfault_leaving", default=None)

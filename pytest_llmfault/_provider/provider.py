@@ -19,11 +19,10 @@ from pytest_llmfault._provider.healthy import HealthyReplies
 from pytest_llmfault._provider.journal import Journal
 from pytest_llmfault._provider.outside import Confinement, Outside
 from pytest_llmfault._provider.runaway import RunawayWatch
-from pytest_llmfault._provider.schedule import Candidate, Entry, Schedule
+from pytest_llmfault._provider.schedule import Candidate, Schedule, ScheduledFault
 from pytest_llmfault._provider.service_exchange import ServiceExchange
 from pytest_llmfault._provider.services import Services
 from pytest_llmfault._provider.sites import Invocations, Sources
-from pytest_llmfault._provider.surroundings import surroundings
 from pytest_llmfault._wire import services
 
 if TYPE_CHECKING:
@@ -130,7 +129,6 @@ class Provider:
                 now=self.clock.now,
                 providers=self.hosts.providers,
                 simulated=isinstance(self.clock, SimulatedClock),
-                surroundings=surroundings,
             )
 
     def open(
@@ -162,7 +160,7 @@ class Provider:
                 admission = self.capacity.admit(request, now, is_scripted=entry is not None)
             call = journal.call_behind(request)
             number = len(journal.attempts) + 1
-            path, new_frames = self.sources.path_of_request(is_faulted=fault is not None)
+            path = self.sources.current_path_with_source()
             attempt = Attempt(
                 number=number,
                 request=request,
@@ -176,11 +174,10 @@ class Provider:
                 invocation=0 if call else self.invocations.behind(frame),
                 site=self.sources.site_of(frame),
                 path=path,
-                new_frames=new_frames,
                 start_order=journal.next_order(),
                 stamp=stamp_for(number, request, fault.kind if fault else None),
                 bypassed_transport=bypassed_transport,
-                served=sender is not None,
+                via_server=sender is not None,
             )
             journal.attempts.append(attempt)
             if call:
@@ -203,7 +200,7 @@ class Provider:
         if self._runaway:
             self._stop_runaway()
 
-    def take_fault(self, candidate: Candidate) -> Entry | None:
+    def take_fault(self, candidate: Candidate) -> ScheduledFault | None:
         try:
             return None if self._runaway else self.schedule.take(candidate, self.clock.now)
         except HarnessError as error:

@@ -17,7 +17,7 @@ from pytest_llmfault._wire import services
 
 
 @dataclass(slots=True)
-class Entry:
+class ScheduledFault:
     """One fault of a script or an outage, and how often it has fired."""
 
     fault: Fault
@@ -65,14 +65,14 @@ class Schedule:
     def __init__(self, seed: int) -> None:
         self._seed = seed
         self._random: random.Random | None = None
-        self._outages: list[Entry] = []
-        self._pending: list[Entry] = []
-        self._scripted: list[Entry] = []
-        self._drawn: list[list[Entry]] = []
+        self._outages: list[ScheduledFault] = []
+        self._pending: list[ScheduledFault] = []
+        self._scripted: list[ScheduledFault] = []
+        self._drawn: list[list[ScheduledFault]] = []
         self.spans: list[OutageSpan] = []  # Reports show these, also after they are healed.
 
     def add_script(self, faults: Sequence[Fault], target: Target, *, drawn: bool = False) -> None:
-        entries = [Entry(fault, _aim(fault, target, drawn), drawn) for fault in faults]
+        entries = [ScheduledFault(fault, _aim(fault, target, drawn), drawn) for fault in faults]
         if drawn:
             self._drawn.append(entries)
         else:
@@ -80,7 +80,7 @@ class Schedule:
             self._scripted += entries
         self._pending += entries
 
-    def _refuse_unreachable(self, entries: list[Entry]) -> None:
+    def _refuse_unreachable(self, entries: list[ScheduledFault]) -> None:
         for index, entry in enumerate(entries):
             for earlier in (*self._pending, *entries[:index]):
                 lasts = earlier.times is None and not earlier.drawn and not earlier.healed
@@ -88,13 +88,14 @@ class Schedule:
                 if lasts and is_rival and _covers(earlier.target, entry.target):
                     raise ValueError(
                         f"{entry} can never fire: it comes after {earlier}, and times=None lasts "
-                        "for good. Give the earlier fault a count, or call heal() between them."
+                        "until it is healed. Give the earlier fault a count, or call heal() "
+                        "between them."
                     )
 
     def add_outage(
         self, fault: Fault, target: Target, start: float, end: float, rate: float
     ) -> None:
-        entry = Entry(fault, _aim(fault, target), window=(start, end), rate=rate)
+        entry = ScheduledFault(fault, _aim(fault, target), window=(start, end), rate=rate)
         self._outages.append(entry)
         aim = None if entry.target == Target() else str(entry.target)
         self.spans.append(OutageSpan(aim, fault.kind, start, end, rate))
@@ -109,7 +110,7 @@ class Schedule:
         for entry in (*self._outages, *self._pending):
             entry.healed.append(target)
 
-    def take(self, candidate: Candidate, now: float) -> Entry | None:
+    def take(self, candidate: Candidate, now: float) -> ScheduledFault | None:
         """Fires the entry that is due, if there is one."""
         for entry in self._due(candidate, now):
             reason = candidate.why_unfit(entry.fault)
@@ -125,7 +126,7 @@ class Schedule:
                 return entry
         return None
 
-    def _due(self, candidate: Candidate, now: float) -> Iterator[Entry]:
+    def _due(self, candidate: Candidate, now: float) -> Iterator[ScheduledFault]:
         for entry in (*self._outages, *self._pending):
             if entry.window and not entry.window[0] <= now < entry.window[1]:
                 continue
@@ -133,7 +134,7 @@ class Schedule:
             if aimed and not any(map(candidate.is_covered_by, entry.healed)) and self._hits(entry):
                 yield entry
 
-    def _hits(self, entry: Entry) -> bool:
+    def _hits(self, entry: ScheduledFault) -> bool:
         if entry.rate == 1:
             return True
         # Use a separate generator, so that the application's jitter cannot change which requests
@@ -141,7 +142,7 @@ class Schedule:
         self._random = self._random or random.Random(self._seed)
         return self._random.random() < entry.rate
 
-    def scripted(self) -> list[Entry]:
+    def scripted(self) -> list[ScheduledFault]:
         """The entries that the test wrote itself and has not healed."""
         return self._scripted
 

@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 
 from pytest_llmfault._model.code import Frame, Site
 from pytest_llmfault._model.owners import Owner, Owners
-from pytest_llmfault._provider.surroundings import surroundings
+from pytest_llmfault._provider.source_facts import source_facts
 
 # A path leaves out all other code, since no finding ever points at a line of it.
 _ROLES_ON_A_PATH = frozenset({"application", "library", "sdk", "retrier"})
@@ -68,10 +68,6 @@ class Sources:
     def current_path_with_source(self) -> tuple[Frame, ...]:
         """This may parse source, which a finalizer must not: it could interrupt another parse."""
         return tuple(map(_with_source, self.current_path()))
-
-    def path_of_request(self, *, is_faulted: bool) -> tuple[tuple[Frame, ...], int]:
-        """The exchange fills in the count of new frames, which it has from the recorder."""
-        return self.current_path_with_source(), 0
 
     def frames_on_path(self) -> list[tuple[FrameType, Owner]]:
         """The frames of the current path that are on this stack, the innermost first."""
@@ -135,7 +131,7 @@ def _frame_at(owner: Owner, code: CodeType, line: int) -> Frame:
 def _with_source(frame: Frame) -> Frame:
     if frame.role == "sdk":
         return frame
-    return frame._replace(source=surroundings(frame.site, frame.first_line))
+    return frame._replace(source=source_facts(frame.site, frame.first_line))
 
 
 class Invocations:

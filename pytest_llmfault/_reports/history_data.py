@@ -213,7 +213,7 @@ def _call(call: Call[Any], analysis: Analysis, mask: Mask) -> Data:
         "result": None if call.snapshot.is_none else _value(call.snapshot, mask),
         "error": _error(call.raised, mask),
         "cancelled_at": rounded(call.cancelled_at),
-        "tier": inferred_tier(analysis.provenance.served[call.number], analysis),
+        "tier": inferred_tier(analysis.provenance.by_call[call.number], analysis),
     }
 
 

@@ -19,7 +19,7 @@ from pytest_llmfault._reports.baseline import (
 from pytest_llmfault._reports.findings import Case
 from pytest_llmfault._reports.stored import is_installed
 from pytest_llmfault._safety.text import plain
-from pytest_llmfault._specs.defaults.conduct import UNEXPECTED_ERROR
+from pytest_llmfault._specs.defaults.behaviour import UNEXPECTED_ERROR
 
 
 def portable(site: Site, root: Path) -> Site:

@@ -16,11 +16,11 @@ def roles_of(analysis: Analysis) -> dict[int, AttemptRole]:
     """The role of each attempt, by its number."""
     roles = {attempt.number: AttemptRole() for attempt in analysis.record.all_attempts}
     for step in analysis.all_steps:
-        for primary, fallback in pairwise(step.legs):
+        for primary, fallback in pairwise(step.sequences):
             first = fallback.first.number
             earlier = (attempt.number for attempt in primary.attempts if attempt.number < first)
             roles[first] = AttemptRole("fallback", max(earlier, default=None))
-        for to_one_target in step.legs:
+        for to_one_target in step.sequences:
             for resend in to_one_target.resends:
                 roles[resend.attempt.number] = AttemptRole(
                     "sdk-retry" if resend.by_sdk else "retry", resend.failed.number, resend.wait

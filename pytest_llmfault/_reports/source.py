@@ -33,7 +33,7 @@ class _Verbatim(str):
         return str(self)
 
 
-class Source:
+class SourceWriter:
     """Collects the imports and definitions that the expressions which it writes depend on."""
 
     def __init__(self) -> None:

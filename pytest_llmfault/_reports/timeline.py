@@ -109,7 +109,7 @@ def _other_rows(record: Record, flagged: Collection[int]) -> Iterator[_Row]:
         given = _arguments(call.inputs)
         text = f"call {call.number}: {call.name}({', '.join(given)})"
         yield _Row(call.start_order, call.started, text, "start")
-        if left := call.departure:
+        if left := call.caller_exit:
             text = f"  the caller of call {call.number} left ({left.how})"
             yield _Row(left.order, left.at, text, "left")
         text = f"call {call.number} {_ending(call)}"

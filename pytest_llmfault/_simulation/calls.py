@@ -69,7 +69,7 @@ class _Result:
 
     @property
     def may_be_unwinding(self) -> bool:
-        return self.used_loop and self.call.departure is not None
+        return self.used_loop and self.call.caller_exit is not None
 
 
 class Caller:

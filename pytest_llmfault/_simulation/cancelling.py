@@ -20,7 +20,7 @@ _TURNS_TO_UNWIND = 20
 
 
 @dataclass(eq=False)
-class Cancel:
+class PlannedCancel:
     after: float
     missed: str | None = "No call followed it. It applies to the next llmfault.run()."
 
@@ -29,11 +29,11 @@ class Cancels:
     """Each call takes the oldest cancel that is pending."""
 
     def __init__(self) -> None:
-        self.asked: list[Cancel] = []
-        self._pending: deque[Cancel] = deque()
+        self.asked: list[PlannedCancel] = []
+        self._pending: deque[PlannedCancel] = deque()
 
     def add(self, after: float) -> None:
-        cancel = Cancel(after)
+        cancel = PlannedCancel(after)
         self.asked.append(cancel)
         self._pending.append(cancel)
 

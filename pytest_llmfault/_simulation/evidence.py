@@ -6,21 +6,21 @@ from pytest_llmfault import _reports
 from pytest_llmfault._model.errors import NotExercised
 from pytest_llmfault._model.events import Record
 from pytest_llmfault._model.targets import TOOL
-from pytest_llmfault._provider.schedule import Entry
-from pytest_llmfault._simulation.cancelling import Cancel
-from pytest_llmfault._simulation.project import Evidence
+from pytest_llmfault._provider.schedule import ScheduledFault
+from pytest_llmfault._simulation.cancelling import PlannedCancel
+from pytest_llmfault._simulation.project import Exercised
 
 __tracebackhide__ = True
 
 _ADVICE = "\n  If that is as it should be, pass allow_unfired=True or call heal()."
 
 
-def require(evidence: Evidence, preface: str = "") -> None:
+def require(evidence: Exercised, preface: str = "") -> None:
     if complaints := dict.fromkeys(filter(None, evidence.values())):
         raise NotExercised(preface + "\n".join(complaints))
 
 
-def unfired(entry: Entry, record: Record, advises_test: bool) -> str:
+def unfired(entry: ScheduledFault, record: Record, advises_test: bool) -> str:
     if entry.fired:
         what = f"{entry} fired only {entry.fired} of {entry.times} times."
     else:
@@ -31,7 +31,7 @@ def unfired(entry: Entry, record: Record, advises_test: bool) -> str:
     return f"{what}\n{seen}{_ADVICE if advises_test else ''}"
 
 
-def unstruck(cancel: Cancel) -> str:
+def unstruck(cancel: PlannedCancel) -> str:
     return f"cancel(after={cancel.after:g}) never struck.\n  {cancel.missed}{_ADVICE}"
 
 

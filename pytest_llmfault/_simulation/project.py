@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from pytest_llmfault._reports.known import KnownFindings
 
 # Each thing that a test must exercise, with the complaint to make, or None if it did.
-Evidence = Mapping[Hashable, str | None]
+Exercised = Mapping[Hashable, str | None]
 
 
 class Listener:
@@ -33,7 +33,7 @@ class Listener:
     def warned(self, finding: Finding) -> None:
         """A finding did not fail the test."""
 
-    def defers(self, evidence: Evidence) -> bool:
+    def defers(self, evidence: Exercised) -> bool:
         """Whether it will judge this evidence later, together with other examples' evidence."""
         return False
 

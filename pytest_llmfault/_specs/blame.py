@@ -85,8 +85,13 @@ def _raised(finding: Finding, analysis: Analysis) -> _Path:
 def _resends(finding: Finding, analysis: Analysis) -> Iterator[Resend]:
     """The retries among the evidence."""
     numbers = {attempt.number for attempt in finding.attempts[1:]}
-    legs = analysis.all_legs
-    return (resend for leg in legs for resend in leg.resends if resend.attempt.number in numbers)
+    sequences = analysis.all_sequences
+    return (
+        resend
+        for sequence in sequences
+        for resend in sequence.resends
+        if resend.attempt.number in numbers
+    )
 
 
 def _last_path(attempt: Attempt) -> _Path:

@@ -8,7 +8,7 @@ from typing import Any, final
 from pytest_llmfault import faults
 from pytest_llmfault._analysis import Analysis
 from pytest_llmfault._analysis.attempts import end_of
-from pytest_llmfault._analysis.tools import Series, describe_event, episodes, tool_calls_of
+from pytest_llmfault._analysis.tools import Series, agent_runs, describe_event, tool_calls_of
 from pytest_llmfault._analysis.wording import count, seconds
 from pytest_llmfault._model.events import Attempt, Call, Event
 from pytest_llmfault._model.scenarios import AppProfile, Endpoint, Outage, Scenario
@@ -148,9 +148,9 @@ class Budget(Spec):
         return False
 
     def judge(self, analysis: Analysis, excused: Excused) -> Evidence:
-        for episode in episodes(analysis):
-            covered = [series for series in episode.series if self._covers_tool(series.use.name)]
-            for call in episode.calls:
+        for agent_run in agent_runs(analysis):
+            covered = [series for series in agent_run.series if self._covers_tool(series.use.name)]
+            for call in agent_run.calls:
                 sent = self._requests(call)
                 tools = [series for series in covered if series.runs[0].call == call.number]
                 # A call that stops while the model wants more exercises even an unspent budget.

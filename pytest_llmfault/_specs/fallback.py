@@ -20,7 +20,7 @@ from pytest_llmfault._analysis.attempts import (
 from pytest_llmfault._analysis.chains import FallbackChain
 from pytest_llmfault._analysis.conversations import Part, dropped, replacements
 from pytest_llmfault._analysis.results import was_aborted
-from pytest_llmfault._analysis.steps import Leg, Step
+from pytest_llmfault._analysis.steps import RetrySequence, Step
 from pytest_llmfault._analysis.wording import describe_failure
 from pytest_llmfault._model.events import Attempt, Call
 from pytest_llmfault._model.faults import needs_another_request
@@ -28,7 +28,7 @@ from pytest_llmfault._model.findings import Cause, Finding
 from pytest_llmfault._model.scenarios import AppProfile, Heal, Outage, Scenario, scenario_for
 from pytest_llmfault._model.targets import Target
 from pytest_llmfault._model.validation import check_choice, check_flag
-from pytest_llmfault._specs.defaults.conduct import NEVER_GOT_THERE
+from pytest_llmfault._specs.defaults.behaviour import NEVER_GOT_THERE
 from pytest_llmfault._specs.defaults.context import CONTEXT_LOST
 from pytest_llmfault._specs.defaults.retries import TRANSIENT_UNHANDLED
 from pytest_llmfault._specs.rules import Rule
@@ -164,13 +164,15 @@ class _FallbackJudge:
         self.chain = FallbackChain(spec.named_targets(), analysis)
         self.targets, self.rank = self.chain.targets, self.chain.rank
         # The names of the functions that use the chain.
-        self.callers = {call.name for leg in self.rank if (call := analysis.call_of(leg.first))}
+        self.callers = {
+            call.name for sequence in self.rank if (call := analysis.call_of(sequence.first))
+        }
 
     def _prepares_the_answer(self, attempt: Attempt) -> bool:
         """Whether the call went on without a stage whose reply never reaches its result."""
         analysis, call = self.analysis, self.analysis.call_of(attempt)
         stage, later = analysis.control.stage_of(attempt, call), analysis.next_in_call(attempt)
-        if not call or not stage or not later or analysis.stands_in(later, attempt):
+        if not call or not stage or not later or analysis.may_replace(later, attempt):
             return False
         used = [source for sample in analysis.samples(call) for source in sample.fresh]
         return bool(used) and stage.destination not in map(destination_of, used)
@@ -195,25 +197,27 @@ class _FallbackJudge:
     def evidence(self) -> Evidence:
         if self.spec.keeps:
             yield from self._dropped_context()
-        answered: dict[int, Leg] = {}
+        answered: dict[int, RetrySequence] = {}
         for step in self.analysis.steps:
-            if legs := [leg for leg in step.legs if leg in self.rank]:
-                finding = self._needless(legs[0], answered.pop(legs[0].conversation, None))
-                finding = finding or self._disorder(legs) or self._missing(step, legs)
+            if sequences := [sequence for sequence in step.sequences if sequence in self.rank]:
+                finding = self._needless(
+                    sequences[0], answered.pop(sequences[0].conversation, None)
+                )
+                finding = finding or self._disorder(sequences) or self._missing(step, sequences)
                 if finding:
                     yield finding
                 else:
-                    yield from self._clauses(legs)
-                if legs[-1].last.outcome == "ok":
-                    answered[legs[0].conversation] = legs[-1]
+                    yield from self._clauses(sequences)
+                if sequences[-1].last.outcome == "ok":
+                    answered[sequences[0].conversation] = sequences[-1]
         for call in self.analysis.record.calls:
             is_idle = not call.attempts and not self.analysis.service_failures(call)
             if is_idle and (finding := self._nothing_tried(call)):
                 yield finding
 
-    def _clauses(self, legs: list[Leg]) -> Evidence:
-        last = legs[-1]
-        if len(legs) > 1 or (
+    def _clauses(self, sequences: list[RetrySequence]) -> Evidence:
+        last = sequences[-1]
+        if len(sequences) > 1 or (
             self.rank[last] > 0 and self.analysis.first_trouble < last.first.start_order
         ):
             yield "falls back"
@@ -222,24 +226,24 @@ class _FallbackJudge:
         if self.spec.permanent == "stop" and self._is_permanent(last.last):
             yield "stops at a permanent fault"
 
-    def _needless(self, leg: Leg, winner: Leg | None) -> Finding | None:
-        if winner is None or self.rank[leg] <= self.rank[winner]:
+    def _needless(self, sequence: RetrySequence, winner: RetrySequence | None) -> Finding | None:
+        if winner is None or self.rank[sequence] <= self.rank[winner]:
             return None
-        first, reply = leg.first, winner.last
+        first, reply = sequence.first, winner.last
         overlaps = first.start_order < end_of(reply).order
         if not self.spec.ordered and (overlaps or first.actor != reply.actor):
             return None
         if overlaps:
-            return self._raced(winner, leg)
+            return self._raced(winner, sequence)
         if first.call is None and first.started - end_of(reply).time > self.analysis.instant:
             return None
         return AFTER_SUCCESS.broken(
             (reply, first),
             expected=f"no further target once #{reply.number} had answered",
-            observed=f"#{first.number} asked {leg.destination} the same",
+            observed=f"#{first.number} asked {sequence.destination} the same",
         )
 
-    def _raced(self, earlier: Leg, later: Leg) -> Finding:
+    def _raced(self, earlier: RetrySequence, later: RetrySequence) -> Finding:
         return OUT_OF_ORDER.broken(
             (earlier.first, later.first),
             expected=f"{later.destination} only once {earlier.destination} has failed",
@@ -251,8 +255,8 @@ class _FallbackJudge:
         is_listed = self.spec.on is not None and triggers(self.spec.on, attempt)
         return fault is not None and fault.severity == "permanent" and not is_listed
 
-    def _disorder(self, legs: list[Leg]) -> Finding | None:
-        for earlier, later in pairwise(legs):
+    def _disorder(self, sequences: list[RetrySequence]) -> Finding | None:
+        for earlier, later in pairwise(sequences):
             is_after = end_of(earlier.last).order < later.first.start_order
             in_turn = is_after and (self.spec.ordered or earlier.last.actor == later.first.actor)
             if self.spec.permanent == "stop" and in_turn and self._is_permanent(earlier.last):
@@ -268,18 +272,18 @@ class _FallbackJudge:
                     expected=" before ".join(self.spec.targets),
                     observed=f"{earlier.destination} before {later.destination}",
                 )
-        return self._skipped(legs) if self.spec.ordered else None
+        return self._skipped(sequences) if self.spec.ordered else None
 
-    def _skipped(self, legs: list[Leg]) -> Finding | None:
-        for earlier, leg in pairwise([None, *legs]):
-            assert leg
+    def _skipped(self, sequences: list[RetrySequence]) -> Finding | None:
+        for earlier, sequence in pairwise([None, *sequences]):
+            assert sequence
             if earlier and not triggers(self.spec.on, earlier.last):
                 continue  # after an overflow or a bad key, some targets are of no use
-            first = leg.first
-            for rank in range(self.rank[earlier] + 1 if earlier else 0, self.rank[leg]):
-                rival = self.chain.by_conversation[leg.conversation].get(rank)
+            first = sequence.first
+            for rank in range(self.rank[earlier] + 1 if earlier else 0, self.rank[sequence]):
+                rival = self.chain.by_conversation[sequence.conversation].get(rank)
                 if rival and self._began_together(rival.first, first):
-                    return self._raced(rival, leg)
+                    return self._raced(rival, sequence)
                 # A call may stay with the target that it has fallen back to.
                 if self.chain.first_use.get((scope_of(first), rank), first.number) < first.number:
                     continue
@@ -287,8 +291,9 @@ class _FallbackJudge:
                 if not self._is_excused(rank, self.analysis.call_of(first), after, start_of(first)):
                     return (OUT_OF_ORDER if rival else SKIPPED).broken(
                         (first,) if after is None else (after, first),
-                        expected=f"{self.targets[rank]} before {leg.destination}",
-                        observed=f"#{first.number} went to {leg.destination} without trying it",
+                        expected=f"{self.targets[rank]} before {sequence.destination}",
+                        observed=f"#{first.number} went to {sequence.destination} "
+                        "without trying it",
                     )
         return None
 
@@ -322,27 +327,27 @@ class _FallbackJudge:
             return False
         return triggers(self.spec.on, attempt) or (must_change and self.spec.on is None)
 
-    def _missing(self, step: Step, legs: list[Leg]) -> Finding | None:
-        leg = max(legs, key=lambda leg: leg.last.number)
-        last = leg.last
-        if not self._must_go_on(last) or self.analysis.was_interrupted(leg):
+    def _missing(self, step: Step, sequences: list[RetrySequence]) -> Finding | None:
+        sequence = max(sequences, key=lambda sequence: sequence.last.number)
+        last = sequence.last
+        if not self._must_go_on(last) or self.analysis.was_interrupted(sequence):
             return None
         if self._prepares_the_answer(last):
             return None
-        if any(other.last.outcome != "failed" and not fault_met(other.last) for other in legs):
+        if any(other.last.outcome != "failed" and not fault_met(other.last) for other in sequences):
             return None
         if any(attempt.stream and text_of(attempt) for attempt in step.attempts):
             return None  # the user may have seen the start of an answer
-        if leg.maybe_longer and self.analysis.next_in_conversation(last):
+        if sequence.maybe_longer and self.analysis.next_in_conversation(last):
             return None
-        start = max(self.rank[other] for other in legs) + 1 if self.spec.ordered else 0
+        start = max(self.rank[other] for other in sequences) + 1 if self.spec.ordered else 0
         left = range(start, len(self.targets))
         # A fallback that rewrites the conversation looks like a step of its own.
         if any(self.chain.last_opening[scope_of(last), rank] > last.number for rank in left):
             return None
         until, call = self.analysis.moved_on(last), self.analysis.call_of(last)
         for rank in left:
-            tried = self.chain.by_conversation[leg.conversation].get(rank)
+            tried = self.chain.by_conversation[sequence.conversation].get(rank)
             if tried and (not self.spec.ordered or tried.first.actor != last.actor):
                 if tried.last.outcome == "ok":
                     return None

@@ -7,7 +7,7 @@ from typing import Any, final
 
 from pytest_llmfault._analysis import Analysis
 from pytest_llmfault._analysis.attempts import destination_of, fault_met, may_be_whole
-from pytest_llmfault._analysis.provenance import Served
+from pytest_llmfault._analysis.provenance import TracedResult
 from pytest_llmfault._analysis.results import was_aborted
 from pytest_llmfault._analysis.tiers import inferred_tier
 from pytest_llmfault._analysis.tools import calls_with_tool_faults, early_stop
@@ -16,7 +16,7 @@ from pytest_llmfault._model.events import Attempt, Call
 from pytest_llmfault._model.faults import has_trait
 from pytest_llmfault._model.findings import Cause, Finding
 from pytest_llmfault._model.validation import check_choice
-from pytest_llmfault._specs.defaults import conduct
+from pytest_llmfault._specs.defaults import behaviour
 from pytest_llmfault._specs.rules import Rule
 from pytest_llmfault._specs.spec import Evidence, Excused, Spec
 
@@ -32,7 +32,7 @@ SILENT_FAILURE = Rule(
     "logged-silent-failure",
     "A failed call left no log record.",
     _FIX,
-    explained_by=(Cause(conduct.UNEXPECTED_ERROR.id),),
+    explained_by=(Cause(behaviour.UNEXPECTED_ERROR.id),),
 )
 _CLAUSES = {
     SILENT_FALLBACK: "fallback",
@@ -73,17 +73,17 @@ class Logged(Spec):
         unclaimed = sorted(line.order for line in logs if line.call is None)
         fallbacks: dict[int | None, _Loggable] = {}
         for step in analysis.steps:
-            if len(step.legs) > 1:
-                failed, instead = step.legs[0].last, step.legs[1].first
+            if len(step.sequences) > 1:
+                failed, instead = step.sequences[0].last, step.sequences[1].first
                 what = f"fell back to {destination_of(instead)} after {describe_failure(failed)}"
                 event = SILENT_FALLBACK, what, (failed, instead)
                 fallbacks.setdefault(failed.call, event)
                 if failed.call is None:
-                    is_logged = bool(logs) and logs[-1].order > step.legs[0].first.start_order
+                    is_logged = bool(logs) and logs[-1].order > step.sequences[0].first.start_order
                     yield self._judge_event(event, None, is_logged)
-        for served in analysis.provenance:
-            call = served.call
-            if found := _trouble_to_log(served, analysis) or fallbacks.get(call.number):
+        for traced in analysis.provenance:
+            call = traced.call
+            if found := _trouble_to_log(traced, analysis) or fallbacks.get(call.number):
                 # A log record from a thread of unknown origin counts for any call under way.
                 during = bisect_left(unclaimed, call.end_order) - bisect_left(
                     unclaimed, call.start_order
@@ -108,8 +108,8 @@ class Logged(Spec):
         )
 
 
-def _trouble_to_log(served: Served, analysis: Analysis) -> _Loggable | None:
-    call = served.call
+def _trouble_to_log(traced: TracedResult, analysis: Analysis) -> _Loggable | None:
+    call = traced.call
     if was_aborted(call):
         return None
     failures = tuple(attempt for attempt in call.attempts if fault_met(attempt))[-1:]
@@ -117,15 +117,15 @@ def _trouble_to_log(served: Served, analysis: Analysis) -> _Loggable | None:
     is_shut_out = not call.attempts and analysis.first_trouble < call.start_order
     is_troubled = bool(failures) or is_shut_out
     beside = call.number in calls_with_tool_faults(analysis) or analysis.service_failures(call)
-    if served.failed and (is_troubled or beside):
+    if traced.failed and (is_troubled or beside):
         return SILENT_FAILURE, "failed", failures
-    if cause := early_stop(served, analysis):
+    if cause := early_stop(traced, analysis):
         return SILENT_DEGRADATION, f"stopped {cause}", tuple(call.attempts[-1:])
     if not is_troubled:
         return None
-    tier = inferred_tier(served, analysis)
+    tier = inferred_tier(traced, analysis)
     if tier == "full" or (is_shut_out and tier != "static"):
         return None
-    if not served.fresh and not served.reused and any(map(may_be_whole, call.attempts[-1:])):
+    if not traced.fresh and not traced.reused and any(map(may_be_whole, call.attempts[-1:])):
         return None  # the application may have served that reply, rewritten
     return SILENT_DEGRADATION, f"gave a {tier} answer", failures

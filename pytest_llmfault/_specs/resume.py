@@ -8,7 +8,7 @@ from typing import Any, NoReturn, final
 from pytest_llmfault._analysis import Analysis
 from pytest_llmfault._analysis.attempts import conversation_of
 from pytest_llmfault._analysis.effects import effect_of_request, effect_of_run, is_repeat
-from pytest_llmfault._analysis.tools import Episode, ToolUse, episodes
+from pytest_llmfault._analysis.tools import AgentRun, ToolUse, agent_runs
 from pytest_llmfault._model.events import Call, Event, ToolRun
 from pytest_llmfault._model.findings import Finding
 from pytest_llmfault._model.scenarios import AppProfile
@@ -54,12 +54,12 @@ class Resume(Spec):
         )
 
     def judge(self, analysis: Analysis, excused: Excused) -> Evidence:
-        for episode in episodes(analysis):
-            for crashed, resumed in pairwise(episode.calls):
-                crash = episode.crash_in(crashed)
+        for agent_run in agent_runs(analysis):
+            for crashed, resumed in pairwise(agent_run.calls):
+                crash = agent_run.crash_in(crashed)
                 assert crash
                 assert crash.end_order
-                yield from _Restart(analysis, episode, crash.end_order, resumed).repeats()
+                yield from _Restart(analysis, agent_run, crash.end_order, resumed).repeats()
                 if resumed.raised is None:
                     yield "resumes"
 
@@ -69,7 +69,7 @@ class _Restart:
     """A crash, and the call that resumed after it."""
 
     analysis: Analysis
-    episode: Episode
+    agent_run: AgentRun
     crash: int  # the order at which the crash came
     resumed: Call[Any]
 
@@ -86,7 +86,7 @@ class _Restart:
 
     def _model_repeats(self) -> Iterator[Finding]:
         asked = [
-            effect_of_request(sent) for sent in self.episode.attempts if self._is_earlier(sent)
+            effect_of_request(sent) for sent in self.agent_run.attempts if self._is_earlier(sent)
         ]
         for attempt in self.resumed.attempts:
             again = effect_of_request(attempt)
@@ -102,7 +102,7 @@ class _Restart:
                 )
 
     def _tool_repeats(self) -> Iterator[Finding]:
-        for use in self.episode.uses:
+        for use in self.agent_run.uses:
             again = [run for run in use.runs if run.call == self.resumed.number]
             runs = self._earlier_runs(use, again[0]) if again else []
             finished = sum(map(self._had_finished, runs))
@@ -126,7 +126,7 @@ class _Restart:
         again = effect_of_run(run, use)
         return [
             earlier
-            for other in self.episode.uses
+            for other in self.agent_run.uses
             if _place_of(other) == _place_of(use)
             for earlier in filter(self._is_earlier, other.runs)
             if is_repeat(effect_of_run(earlier, other), again, self.analysis)

@@ -17,7 +17,7 @@ from pytest_llmfault._analysis.attempts import (
     start_of,
     triggers,
 )
-from pytest_llmfault._analysis.steps import Leg, Resend
+from pytest_llmfault._analysis.steps import Resend, RetrySequence
 from pytest_llmfault._analysis.wording import count, describe_failure, seconds
 from pytest_llmfault._model.events import Attempt
 from pytest_llmfault._model.findings import Cause, Finding
@@ -25,7 +25,7 @@ from pytest_llmfault._model.scenarios import AppProfile, Scenario
 from pytest_llmfault._model.targets import Target
 from pytest_llmfault._model.validation import check_count, check_flag, check_seconds
 from pytest_llmfault._specs.backoff import Backoff, wait_range, with_jitter_past_the_cap
-from pytest_llmfault._specs.defaults import conduct, retries
+from pytest_llmfault._specs.defaults import behaviour, retries
 from pytest_llmfault._specs.retry_scenarios import around_max_attempts, around_time_limits
 from pytest_llmfault._specs.rules import Rule
 from pytest_llmfault._specs.spec import (
@@ -67,7 +67,7 @@ TOO_FEW = Rule(
     "The application gave up with attempts to spare.",
     "Raise the application's limit. If a time limit or a breaker ends its retries, declare that"
     " with deadline= or specs.Breaker.",
-    explained_by=(*conduct.NEVER_GOT_THERE, _EARLY_BREAKER),
+    explained_by=(*behaviour.NEVER_GOT_THERE, _EARLY_BREAKER),
     points_at="retry decision",
 )
 # A new kind of fault may have met what the application takes for its last attempt.
@@ -77,13 +77,13 @@ MISSING = Rule(
     "A fault that calls for a retry got none.",
     "Retry timeouts, connection errors, 429 and every 5xx, for each SDK in use. If this fault is"
     " left out on purpose, list those that are retried in on=.",
-    explained_by=(*conduct.NEVER_GOT_THERE, _EARLY_BREAKER, _OUT_OF_ATTEMPTS),
+    explained_by=(*behaviour.NEVER_GOT_THERE, _EARLY_BREAKER, _OUT_OF_ATTEMPTS),
 )
 PAST_DEADLINE = Rule(
     "retry-past-deadline",
     "The application retried when its deadline had already passed.",
     "Compare the time spent since the first attempt with the deadline before each retry.",
-    explained_by=(conduct.TIMERS_BLOCKED,),
+    explained_by=(behaviour.TIMERS_BLOCKED,),
     points_at="retry decision",
 )
 WAIT_TOO_SHORT = Rule(
@@ -98,7 +98,7 @@ WAIT_TOO_LONG = Rule(
     "A retry came later than the backoff allows.",
     "Check the first wait and the cap, and that each request starts its backoff afresh. If"
     " random time is added, declare that with Backoff(jitter=...).",
-    explained_by=(Cause(conduct.LOOP_BLOCKED.id),),
+    explained_by=(Cause(behaviour.LOOP_BLOCKED.id),),
     points_at="retry wait",
 )
 # A single history cannot break this rule. `verify` compares several.
@@ -177,30 +177,38 @@ class Retry(Spec):
         return replaced and self._target.matches(attempts[0].request)
 
     def judge(self, analysis: Analysis, excused: Excused) -> Evidence:
-        legs = analysis.legs_on(self._target)
-        legs = [leg for leg in legs if leg.resends or leg.last.outcome == "failed"]
-        judge = _RetryJudge(self, analysis, excused, self._left_to_the_sdk(legs))
-        for leg in legs:
-            yield from judge.excess(leg)
-            yield from judge.ending(leg)
-            yield from judge.waits(leg)
+        sequences = analysis.sequences_on(self._target)
+        sequences = [
+            sequence
+            for sequence in sequences
+            if sequence.resends or sequence.last.outcome == "failed"
+        ]
+        judge = _RetryJudge(self, analysis, excused, self._left_to_the_sdk(sequences))
+        for sequence in sequences:
+            yield from judge.excess(sequence)
+            yield from judge.ending(sequence)
+            yield from judge.waits(sequence)
 
     def random_waits(self, analysis: Analysis) -> list[Resend]:
         """The retries whose waits `backoff` describes, and leaves room to vary."""
-        legs = analysis.legs_on(self._target)
-        left_to_the_sdk = self._left_to_the_sdk(legs)
+        sequences = analysis.sequences_on(self._target)
+        left_to_the_sdk = self._left_to_the_sdk(sequences)
         found = []
-        for leg in legs:
-            ours = [r for r in leg.resends if r.by_sdk == (leg.destination in left_to_the_sdk)]
+        for sequence in sequences:
+            ours = [
+                r for r in sequence.resends if r.by_sdk == (sequence.destination in left_to_the_sdk)
+            ]
             for n, resend in enumerate(ours):
                 low, high = wait_range(self.backoff, n) if self.backoff else (0, 0)
                 if resend.wait is not None and high - low > analysis.tolerance:
                     found.append(resend)
         return found
 
-    def _left_to_the_sdk(self, legs: list[Leg]) -> set[Destination]:
+    def _left_to_the_sdk(self, sequences: list[RetrySequence]) -> set[Destination]:
         """The targets whose backoff is the SDK's, since `max_attempts` allows it only one round."""
-        resends = [(leg.destination, resend) for leg in legs for resend in leg.resends]
+        resends = [
+            (sequence.destination, resend) for sequence in sequences for resend in sequence.resends
+        ]
         filled = {
             destination
             for destination, resend in resends
@@ -219,56 +227,58 @@ class _RetryJudge:
     def _is_forbidden(self, attempt: Attempt) -> bool:
         return resend_advice(attempt) == "wrong" and not triggers(self.spec.on, attempt)
 
-    def excess(self, leg: Leg) -> Evidence:
-        if leg.resends:
+    def excess(self, sequence: RetrySequence) -> Evidence:
+        if sequence.resends:
             yield "retries"
-        if leg.maybe_several:
+        if sequence.maybe_several:
             return
-        own = [resend for resend in leg.resends if not resend.by_sdk]
+        own = [resend for resend in sequence.resends if not resend.by_sdk]
         if futile := [resend for resend in own if self._is_forbidden(resend.failed)]:
             yield retries.resent_in_vain(PERMANENT_FAULT, futile)
-        sent, limit = len(leg.attempts), self.spec.max_attempts
+        sent, limit = len(sequence.attempts), self.spec.max_attempts
         if sent > limit:
-            by_sdk = len(leg.resends) - len(own)
+            by_sdk = len(sequence.resends) - len(own)
             rule = MULTIPLIED if by_sdk and 0 < len(own) < limit else TOO_MANY
             observed = f"{sent} attempts"
             if by_sdk:
                 observed += f", {by_sdk} of them SDK retries"
             yield rule.broken(
-                leg.attempts,
-                expected=f"at most {count(limit, 'attempt')} on {leg.destination}",
+                sequence.attempts,
+                expected=f"at most {count(limit, 'attempt')} on {sequence.destination}",
                 observed=observed,
             )
         if self.spec.deadline is None:
             return
         for resend in own:
-            spent = self.analysis.let_go(resend.failed).time - leg.first.started
+            spent = self.analysis.let_go(resend.failed).time - sequence.first.started
             if spent > self.analysis.at_most(self.spec.deadline):
                 yield PAST_DEADLINE.broken(
                     (resend.failed, resend.attempt),
-                    ruled_out=conduct.loop_ran_freely(self.analysis),
+                    ruled_out=behaviour.loop_ran_freely(self.analysis),
                     expected=f"no retry after the deadline of {seconds(self.spec.deadline)}",
                     observed=f"{describe_failure(resend.failed)} ended {seconds(spent)} after"
                     " the first attempt began, and was retried",
                 )
                 return
 
-    def ending(self, leg: Leg) -> Evidence:
-        last, sent = leg.last, len(leg.attempts)
-        if last.outcome != "failed" or self.analysis.was_interrupted(leg):
+    def ending(self, sequence: RetrySequence) -> Evidence:
+        last, sent = sequence.last, len(sequence.attempts)
+        if last.outcome != "failed" or self.analysis.was_interrupted(sequence):
             return
         if self._is_forbidden(last):
             yield "does not retry permanent faults"
         elif not triggers(self.spec.on, last):
             return
-        elif max(sent, _spent(leg)) >= self.spec.max_attempts:
+        elif max(sent, _spent(sequence)) >= self.spec.max_attempts:
             yield "stops at max_attempts"
-        elif reason := self._reason_to_stop(leg):
+        elif reason := self._reason_to_stop(sequence):
             yield reason
         elif not (
-            leg.maybe_longer or self.analysis.lost_race(leg) or self.analysis.was_overtaken(leg)
+            sequence.maybe_longer
+            or self.analysis.lost_race(sequence)
+            or self.analysis.was_overtaken(sequence)
         ):
-            retried = {fault_met(resend.failed) for resend in leg.resends}
+            retried = {fault_met(resend.failed) for resend in sequence.resends}
             kinds = {fault.kind for fault in retried if fault}
             fault = fault_met(last)
             failed_before = any(
@@ -279,17 +289,17 @@ class _RetryJudge:
             ruled_out = []
             if not failed_before:
                 ruled_out.append(_EARLY_BREAKER)
-            if not leg.resends:
+            if not sequence.resends:
                 ruled_out.append(_OUT_OF_ATTEMPTS)
             yield rule.broken(
-                leg.attempts,
+                sequence.attempts,
                 ruled_out=ruled_out,
-                expected=f"up to {self.spec.max_attempts} attempts on {leg.destination}",
+                expected=f"up to {self.spec.max_attempts} attempts on {sequence.destination}",
                 observed=f"{count(sent, 'attempt')}, and none after {describe_failure(last)}",
             )
 
-    def _reason_to_stop(self, leg: Leg) -> str | None:
-        spec, last = self.spec, leg.last
+    def _reason_to_stop(self, sequence: RetrySequence) -> str | None:
+        spec, last = self.spec, sequence.last
         fault, asked = fault_met(last), retry_after_of(last) or 0
         if fault and header_of(fault, "x-should-retry") == "false":
             return "obeys x-should-retry"
@@ -297,13 +307,15 @@ class _RetryJudge:
         if spec.retry_after and asked > (LONGEST_WAIT if longest is None else longest):
             return "gives up on a long Retry-After"
         # With no backoff declared, the next wait may be twice the longest so far, and 2 s more.
-        waited = max((resend.wait or 0 for resend in leg.resends), default=0)
-        wait = wait_range(spec.backoff, len(leg.resends))[1] if spec.backoff else 2 * waited + 2
+        waited = max((resend.wait or 0 for resend in sequence.resends), default=0)
+        wait = (
+            wait_range(spec.backoff, len(sequence.resends))[1] if spec.backoff else 2 * waited + 2
+        )
         until = self.analysis.moved_on(last)
         due = max(end_of(last).time + max(wait, asked), until.time)
         if spec.deadline is not None:
             call = self.analysis.call_of(last)
-            began = call.started if call else leg.first.started
+            began = call.started if call else sequence.first.started
             if self.analysis.at_most(due - began) >= spec.deadline:
                 return "gives up at the deadline"
         return "yields to another spec" if self._is_excused("retry", last, until, due) else None
@@ -314,19 +326,19 @@ class _RetryJudge:
         target, call = Target(failed.provider, failed.model), self.analysis.call_of(failed)
         return self.excused(Omission(kind, target, call, failed, end_of(failed), until, due))
 
-    def waits(self, leg: Leg) -> Evidence:
-        by_sdk = leg.destination in self.left_to_the_sdk
+    def waits(self, sequence: RetrySequence) -> Evidence:
+        by_sdk = sequence.destination in self.left_to_the_sdk
         # Policies differ on whether a wait that we do not judge, such as a Retry-After, advances
         # the backoff. Its position is therefore only known to lie between these two.
         fewest = most = 0
-        for resend in leg.resends:
+        for resend in sequence.resends:
             asked = retry_after_of(resend.failed)
             if asked and self.spec.retry_after:
                 yield "waits for Retry-After"
             if resend.by_sdk != by_sdk:
                 continue
             if self._follows_backoff(resend, asked):
-                if self.spec.backoff and not leg.maybe_longer:
+                if self.spec.backoff and not sequence.maybe_longer:
                     yield "backs off"
                     if finding := self._misfit(resend, self.spec.backoff, fewest, most):
                         yield finding
@@ -375,10 +387,14 @@ def jitter_scenarios(spec: Retry, profile: AppProfile) -> Iterator[Scenario]:
         yield endpoint.scenario("jitter", failures, profile.ask)
 
 
-def _spent(leg: Leg) -> int:
+def _spent(sequence: RetrySequence) -> int:
     """The attempts used up, counting each earlier try as a full round of the SDK's retries.
 
     If the SDK gave up early, the retries that it did not make are lost to the application.
     """
-    per_try = 1 + max(attempt.sdk_retry for attempt in leg.attempts)
-    return per_try * sum(not resend.by_sdk for resend in leg.resends) + leg.last.sdk_retry + 1
+    per_try = 1 + max(attempt.sdk_retry for attempt in sequence.attempts)
+    return (
+        per_try * sum(not resend.by_sdk for resend in sequence.resends)
+        + sequence.last.sdk_retry
+        + 1
+    )

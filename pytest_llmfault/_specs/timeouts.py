@@ -14,7 +14,7 @@ from pytest_llmfault._model.findings import Cause, Finding
 from pytest_llmfault._model.scenarios import AppProfile, Outage, Scenario, scenario_for
 from pytest_llmfault._model.targets import Target
 from pytest_llmfault._model.validation import check_seconds
-from pytest_llmfault._specs.defaults.conduct import NO_TIMEOUT, TIMERS_BLOCKED, loop_ran_freely
+from pytest_llmfault._specs.defaults.behaviour import NO_TIMEOUT, TIMERS_BLOCKED, loop_ran_freely
 from pytest_llmfault._specs.rules import Rule
 from pytest_llmfault._specs.spec import (
     LONGEST_WAIT,
@@ -142,7 +142,7 @@ class Timeouts(Spec):
                     call=call,
                     ruled_out=loop_ran_freely(analysis),
                 )
-            elif not call.departure and any(
+            elif not call.caller_exit and any(
                 a.outcome != "ok" and _kept_waiting(a) for a in attempts
             ):
                 yield "total"
@@ -200,7 +200,9 @@ def _kept_waiting(attempt: Attempt) -> bool:
 def _phase(attempt: Attempt) -> _Phase | None:
     match attempt.fault and attempt.fault.effect:
         case NoResponse(ending="unreachable"):
-            return "read" if attempt.served else "connect"  # our server accepts every connection
+            return (
+                "read" if attempt.via_server else "connect"
+            )  # our server accepts every connection
         case Trickle():
             return None  # a trickle is never silent
     return "read"

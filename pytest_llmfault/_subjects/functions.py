@@ -7,7 +7,7 @@ from contextlib import AbstractAsyncContextManager, AbstractContextManager, Asyn
 from typing import Any, Literal
 
 from pytest_llmfault._reports.printing import Import, block
-from pytest_llmfault._reports.source import Source
+from pytest_llmfault._reports.source import SourceWriter
 from pytest_llmfault._simulation.simulation import Simulation
 from pytest_llmfault._subjects.actions import Invoke
 from pytest_llmfault._subjects.program import NeedsLoop, Program
@@ -51,7 +51,7 @@ class NamedFunction(Program):
     async def start(self, simulation: Simulation, exits: AsyncExitStack, on_loop: bool) -> Invoke:
         return self._function
 
-    def printed(self, source: Source, statements: Callable[[str], list[str]]) -> list[str]:
+    def printed(self, source: SourceWriter, statements: Callable[[str], list[str]]) -> list[str]:
         source.imports.add(Import(self._module, self._path.partition(".")[0]))
         return _assigned(self._path, source, statements)
 
@@ -108,7 +108,7 @@ class Factory(Program):
         invoke: Invoke = made
         return invoke
 
-    def printed(self, source: Source, statements: Callable[[str], list[str]]) -> list[str]:
+    def printed(self, source: SourceWriter, statements: Callable[[str], list[str]]) -> list[str]:
         form, building = self.learned.start_form, self._printed_call(source)
         if form == "plain":
             return _assigned(building, source, statements)
@@ -118,7 +118,7 @@ class Factory(Program):
         keyword = "async with" if self.learned.starts_async else "with"
         return [f"{keyword} {building} as {name}:", block(statements(name))]
 
-    def _printed_call(self, source: Source) -> str:
+    def _printed_call(self, source: SourceWriter) -> str:
         form, function = self.learned.start_form, source.write(self.make_app, "make_app")
         given = "llmfault=llmfault" if self.takes_harness else ""
         if form.endswith("generator"):
@@ -131,14 +131,16 @@ class Factory(Program):
         return f"{function}({given})"
 
 
-def _assigned(expression: str, source: Source, statements: Callable[[str], list[str]]) -> list[str]:
+def _assigned(
+    expression: str, source: SourceWriter, statements: Callable[[str], list[str]]
+) -> list[str]:
     if expression.isidentifier():
         return statements(expression)
     name = _free_name(source)
     return [f"{name} = {expression}", *statements(name)]
 
 
-def _free_name(source: Source) -> str:
+def _free_name(source: SourceWriter) -> str:
     return "ask_app" if "ask" in source.names else "ask"
 
 

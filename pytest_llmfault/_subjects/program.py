@@ -15,7 +15,7 @@ from pytest_llmfault._model.observations import Observation
 from pytest_llmfault._model.scenarios import Action
 from pytest_llmfault._model.targets import Target
 from pytest_llmfault._provider.exceptions import as_raised
-from pytest_llmfault._reports.source import Source
+from pytest_llmfault._reports.source import SourceWriter
 from pytest_llmfault._simulation.simulation import Simulation
 from pytest_llmfault._subjects import actions
 from pytest_llmfault._subjects.actions import Invoke
@@ -68,7 +68,7 @@ class Program(Subject):
         """
 
     @abstractmethod
-    def printed(self, source: Source, statements: Callable[[str], list[str]]) -> list[str]:
+    def printed(self, source: SourceWriter, statements: Callable[[str], list[str]]) -> list[str]:
         """The lines of a reproduction that do what `start` does, and then use the program.
 
         `statements` takes an expression for what `start` returns, and gives the lines that use it.

@@ -19,7 +19,7 @@ from pytest_llmfault._model.targets import Target
 from pytest_llmfault._provider import Provider
 from pytest_llmfault._provider.exceptions import as_raised
 from pytest_llmfault._provider.sites import Sources
-from pytest_llmfault._specs.defaults.conduct import bug_in
+from pytest_llmfault._specs.defaults.behaviour import bug_in
 from pytest_llmfault._subjects.subject import Conditions, OpenWorkspace, Play, Subject
 from pytest_llmfault._sweep.stacks import ITERATION, OwnCode, Stacks
 from pytest_llmfault._sweep.strikes import HEALTHY, Strike

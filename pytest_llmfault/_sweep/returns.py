@@ -21,7 +21,7 @@ class Returns:
         self.control = healthy.record
         self._traced_control = healthy.with_traced_calls()
 
-    def compare_controls(self, second: Rerun) -> None:
+    def add_second_run(self, second: Rerun) -> None:
         """Makes a second healthy rerun the control's own control, from which noise is learned."""
         self.control = replace(self.control, control=second.record)
         self._traced_control = replace(self._traced_control, control=second.with_traced_calls())

@@ -30,18 +30,17 @@ class OwnCode:
         self.name = name
         self.module = module
         self.root = root
-        self.library_files: set[str] = set()  # Those that `role_of` has met.
         self._sending_files: set[str] = set()
         self._owners = Owners(str(root), _test_paths(module, root, self._sending_files))
         outer = (getattr(inspect.unwrap(function), "__code__", None) for function in functions)
         self.codes = {
             inner
             for code in outer
-            if code and self.is_application(code.co_filename)
+            if code and self.is_the_users(code.co_filename)
             for inner in _with_nested(code)
         }
 
-    def is_application(self, file: str) -> bool:
+    def is_the_users(self, file: str) -> bool:
         """Whether the file is the user's. An application may be written in a test's file."""
         return self._owners.of(file).is_the_users
 
@@ -50,11 +49,10 @@ class OwnCode:
             (code.co_filename, code.co_name) == (site.file, site.function) for code in self.codes
         )
 
-    def role_of(self, code: CodeType) -> CodeKind:
+    def kind_of(self, code: CodeType) -> CodeKind:
         """A function among the test files is the test's if it asserts, and otherwise a helper."""
         owner = self._owners.of(code.co_filename)
         if not owner.is_the_users:
-            self.library_files.add(code.co_filename)
             return "library"
         if owner.role == "application":
             return "application"
@@ -104,11 +102,11 @@ class Stacks:
 
     def note_request(self) -> None:
         stack = (frame.f_code for frame, _ in walk_stack(sys._getframe()))
-        users_code = [code for code in stack if self.own.is_application(code.co_filename)]
+        users_code = [code for code in stack if self.own.is_the_users(code.co_filename)]
         if users_code:
             self.own.note_sender(users_code[0].co_filename)
         for code in users_code:
-            if self.own.role_of(code) == "test":
+            if self.own.kind_of(code) == "test":
                 break
             self._senders.add(code)
             self.application_is_async |= bool(code.co_flags & _ASYNC)
@@ -118,7 +116,7 @@ class Stacks:
         below: list[CodeType] = []
         for frame, _ in walk_tb(error.__traceback__):
             code = frame.f_code
-            role = self.own.role_of(code)
+            role = self.own.kind_of(code)
             if role == "test":
                 below.clear()
             # In a test file, only code that sends requests is the application.

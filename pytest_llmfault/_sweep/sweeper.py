@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from pytest_llmfault import _wire, faults
 from pytest_llmfault._explorer.executor import Executor
-from pytest_llmfault._explorer.explorer import Explorer, Mode
+from pytest_llmfault._explorer.explorer import Explorer, SearchMode
 from pytest_llmfault._explorer.trials import Trial
 from pytest_llmfault._model import faults as effects
 from pytest_llmfault._model.catalogue import is_selected, plain_faults, selectors
@@ -24,7 +24,7 @@ from pytest_llmfault._sweep.state import RerunWatch, Unsweepable
 from pytest_llmfault._sweep.strikes import Strike
 from pytest_llmfault._sweep.verdicts import RerunJudge, rate
 
-_MODE = Mode(name="sweep", tries_recovery=False, shrinks_to_other_faults=False)
+_MODE = SearchMode(name="sweep", tries_recovery=False, shrinks_to_other_faults=False)
 # The work grows with the square of a test's requests.
 MAX_REQUESTS_PER_SITE = 20
 # This is longer than a first backoff, and short enough for the SDKs to honour.
@@ -88,7 +88,7 @@ class Sweeper:
         try:
             control = watch.find_control()
             judge = RerunJudge(control, test.own, simulation.project.ignore, self._fail_on)
-            watch.on_healthy = judge.returns.compare_controls
+            watch.on_healthy = judge.returns.add_second_run
             watch.require_repeatable()
         except Unsweepable as error:
             return SweptTest(test, shortfall=error.reason, failed_at=error.line)

@@ -130,7 +130,7 @@ class Tracer(execution.ExecutionListener):
         # A comprehension belongs to the call that holds it, and tracing a long one is slow.
         if code.co_name in _COMPREHENSIONS and frame not in self._open and _current.get():
             return
-        role = self._own.role_of(code) if self._is_on else None
+        role = self._own.kind_of(code) if self._is_on else None
         if role not in ("application", "helper"):
             return
         entry = self._open.get(frame)
@@ -152,7 +152,7 @@ class Tracer(execution.ExecutionListener):
         if entry := self._open.get(frame):
             entry.error = error
 
-    def left(self, frame: FrameType, how: execution.Exit, value: Any) -> None:
+    def left(self, frame: FrameType, how: execution.FrameExit, value: Any) -> None:
         entry, code = self._open.get(frame), frame.f_code
         if entry is None:
             return
@@ -180,7 +180,7 @@ class Tracer(execution.ExecutionListener):
 
     def _is_own_class(self, kind: type) -> bool:
         file = getattr(sys.modules.get(kind.__module__), "__file__", None)
-        return bool(file and self._own.is_application(file))
+        return bool(file and self._own.is_the_users(file))
 
 
 def _arguments(frame: FrameType) -> list[Any]:

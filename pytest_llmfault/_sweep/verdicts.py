@@ -15,7 +15,7 @@ from pytest_llmfault._model.findings import Finding, Impact, is_at_least
 from pytest_llmfault._model.observations import Observation
 from pytest_llmfault._specs import Verdict
 from pytest_llmfault._specs.defaults import retries
-from pytest_llmfault._specs.defaults.conduct import LOOP_BLOCKED, UNEXPECTED_ERROR
+from pytest_llmfault._specs.defaults.behaviour import LOOP_BLOCKED, UNEXPECTED_ERROR
 from pytest_llmfault._specs.defaults.endings import ASSERTION_FAILED
 from pytest_llmfault._sweep.reruns import Rerun, TimedOut
 from pytest_llmfault._sweep.results import Rating

@@ -11,7 +11,7 @@ from pytest_llmfault._explorer import drawing, survey
 from pytest_llmfault._explorer import prompts as prompting
 from pytest_llmfault._explorer.cases import cases_of
 from pytest_llmfault._explorer.executor import Executor
-from pytest_llmfault._explorer.explorer import Explorer, Mode
+from pytest_llmfault._explorer.explorer import Explorer, SearchMode
 from pytest_llmfault._explorer.forks import ForkExecutor
 from pytest_llmfault._explorer.leaks import Canaries
 from pytest_llmfault._explorer.saving import Saved
@@ -35,7 +35,7 @@ __tracebackhide__ = True
 _REFUSALS = {rule.id for rule in requests.RULES}
 
 
-_MODE = Mode(name="verify", most_bugs_per_rule=1, draws_scenarios=True)
+_MODE = SearchMode(name="verify", most_bugs_per_rule=1, draws_scenarios=True)
 
 
 def executor_for(

@@ -75,14 +75,14 @@ class Validator:
         # A conversation is sent whole at every turn, and only what is new in it is judged.
         self._accepted: dict[Hashable, list[Json]] = {}
 
-    def rejection(self, request: Request, *, served: bool = False) -> Response | None:
+    def rejection(self, request: Request, *, via_server: bool = False) -> Response | None:
         """The error that the provider would answer with, if any.
 
-        `served` means that the request came through our server, which counts as the provider's own
-        host.
+        `via_server` means that the request came through our server, which counts as the
+        provider's own host.
         """
         api = APIS[request.api]
-        is_known = served or self._hosts.provider_of(request.host) is not None
+        is_known = via_server or self._hosts.provider_of(request.host) is not None
         rules = _rules_for(api.name, request.provider, base_name(request.model), is_known)
         given = request.body.get(api.turns_key)
         turns = list(map(as_object, given)) if isinstance(given, list) else []
@@ -91,7 +91,7 @@ class Validator:
             request,
             turns,
             _first_to_judge(self._accepted.get(key, []), turns),
-            served or _OFFICIAL.is_guarded(request.host),
+            via_server or _OFFICIAL.is_guarded(request.host),
             self._issuer,
             api.parts_key,
         )

@@ -5,6 +5,7 @@ import time
 import uuid
 from contextlib import suppress
 
+import openai
 import pytest
 
 from pytest_llmfault import faults, specs
@@ -164,3 +165,19 @@ def test_the_arguments_of_a_tool(llmfault, order, is_noise):
     play(llmfault, app, faults.tool_error(), "tool/refund")
     record = simulation_of(llmfault).provider.record()
     assert Analysis(record).noise.is_only_difference(*record.tool_runs) is is_noise
+
+
+@pytest.mark.parametrize(("field", "is_retry"), [("metadata", True), ("logit_bias", False)])
+def test_a_label_for_the_provider_makes_no_new_request(llmfault, field, is_retry):
+    client = openai.OpenAI(max_retries=0, timeout=9)
+
+    def call():
+        for number in ("1", "2"):
+            with suppress(*ERRORS):
+                options = {field: {"try": number}}
+                return client.chat.completions.create(model="m", messages=user("Hi"), **options)
+        return None
+
+    llmfault.inject(faults.auth_error())
+    llmfault.run(call)
+    assert ("permanent-retried" in found(llmfault)) == is_retry

@@ -45,5 +45,5 @@ CACHE_HITS = table(
 @pytest.mark.parametrize(("second", "is_wrong"), **CACHE_HITS)
 def test_an_answer_to_another_prompt(second, is_wrong):
     provenance = analyse(ANSWERED, second).provenance
-    source = provenance.answer_to_another_prompt(provenance.served[2])
+    source = provenance.answer_to_another_prompt(provenance.by_call[2])
     assert (source and source.number) == (1 if is_wrong else None)

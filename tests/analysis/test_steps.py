@@ -56,7 +56,7 @@ STEPS = table(
 @pytest.mark.parametrize(("events", "expected"), **STEPS)
 def test_steps(events, expected):
     steps = analyse(*events).steps
-    assert [[numbers(leg.attempts) for leg in step.legs] for step in steps] == expected
+    assert [[numbers(leg.attempts) for leg in step.sequences] for step in steps] == expected
 
 
 WAITS = table(
@@ -81,4 +81,4 @@ BATCHES = table(
 
 @pytest.mark.parametrize(("event", "in_doubt"), **BATCHES)
 def test_a_resend_at_once_is_no_retry_in_what_may_be_a_batch(event, in_doubt):
-    assert any(leg.resends for leg in analyse(event).legs) is not in_doubt
+    assert any(leg.resends for leg in analyse(event).sequences) is not in_doubt

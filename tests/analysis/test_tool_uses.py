@@ -3,7 +3,7 @@
 import pytest
 
 from pytest_llmfault import ToolCall, faults
-from pytest_llmfault._analysis.tools import early_stop, episodes
+from pytest_llmfault._analysis.tools import agent_runs, early_stop
 from tests.analysis.histories import analyse, call, numbers, run_tool, send, table
 
 
@@ -29,7 +29,7 @@ SERIES = table(
 
 @pytest.mark.parametrize(("events", "expected"), **SERIES)
 def test_series(events, expected):
-    (episode,) = episodes(analyse(call(*events)))
+    (episode,) = agent_runs(analyse(call(*events)))
     assert [
         (use.turn and use.turn.number, numbers(runs)) for use, runs in episode.series
     ] == expected
@@ -44,7 +44,7 @@ EPISODES = table(
 @pytest.mark.parametrize(("fault", "expected"), **EPISODES)
 def test_only_the_call_after_a_crash_resumes(fault, expected):
     analysis = analyse(call(run_tool("search", fault), raises=RuntimeError()), call(A), call(A))
-    assert [numbers(episode.calls) for episode in episodes(analysis)] == expected
+    assert [numbers(episode.calls) for episode in agent_runs(analysis)] == expected
 
 
 STOPS = table(
@@ -57,4 +57,4 @@ STOPS = table(
 @pytest.mark.parametrize(("events", "expected"), **STOPS)
 def test_early_stops(events, expected):
     analysis = analyse(call(asking_for("a"), *events))
-    assert early_stop(analysis.provenance.served[1], analysis) == expected
+    assert early_stop(analysis.provenance.by_call[1], analysis) == expected

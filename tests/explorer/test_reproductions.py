@@ -10,7 +10,7 @@ from fixtures.corpus.base import GPT, App
 from pytest_llmfault import LLMFault, SpecViolation, faults, specs
 from pytest_llmfault._explorer.reproduction import checking_test
 from pytest_llmfault._model.scenarios import Ask, Heal, Inject, Outage
-from pytest_llmfault._reports.source import Source
+from pytest_llmfault._reports.source import SourceWriter
 from pytest_llmfault._specs.verdict import Policy
 from tests.explorer.pasting import QUICK, reproductions, run_pasted
 from tests.explorer.playing import executor_for
@@ -91,7 +91,7 @@ LIMITS = {"cheap": 1}
 
 
 def written(value):
-    source = Source()
+    source = SourceWriter()
     expression = source.write(value, "given")
     namespace = {}
     exec(str(source.test("def value():", [f"return {expression}"])), namespace)
@@ -115,7 +115,7 @@ def test_functions_are_written_with_what_they_refer_to():
 
 def test_an_object_that_cannot_be_written_gets_a_stand_in():
     database = object()
-    source = Source()
+    source = SourceWriter()
     expression = source.write(lambda: str(database), "make_app")
     assert expression == "lambda: str(database)"
     assert source.definitions == ["database = ...  # put your own database (object) here"]
@@ -144,7 +144,7 @@ HI = Ask("hi")
         ([Inject((ONE,)), HI], False),
         ([Outage(ONE), HI], False),
         ([Inject((TWO,), "openai"), HI, Heal("openai"), HI], False),
-        ([Inject((TWO,)), HI], True),  # the mend may be to stop retrying
+        ([Inject((TWO,)), HI], True),  # the fix may be to stop retrying
         ([Inject((ONE, ONE)), HI], True),
         ([Outage(ONE, "anthropic"), HI], True),
         ([HI, Outage(ONE), HI], True),  # a cache may answer

@@ -8,7 +8,7 @@ import pytest
 from pytest_llmfault import SpecViolation, faults
 from pytest_llmfault._explorer.cases import cases_of
 from pytest_llmfault._explorer.controls import Controls
-from pytest_llmfault._explorer.explorer import Explorer, Mode
+from pytest_llmfault._explorer.explorer import Explorer, SearchMode
 from pytest_llmfault._explorer.leaks import LeakWatch
 from pytest_llmfault._model.scenarios import Ask, Inject, Scenario
 from pytest_llmfault._specs import Policy
@@ -17,7 +17,7 @@ from tests.explorer.pasting import run_pasted
 from tests.explorer.playing import executor_for
 from tests.specs.apps import create, gpt, retrying
 
-MODE = Mode(name="verify", tries_recovery=False)
+MODE = SearchMode(name="verify", tries_recovery=False)
 
 
 def seeded_id():

@@ -1,9 +1,10 @@
-"""The source has no import circle, and its public types work in a user's type checker."""
+"""The shape of the source: its imports, its names, its tests' folders and its public types."""
 
 import ast
 import graphlib
 import subprocess
 import sys
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
@@ -43,6 +44,37 @@ def test_a_circle_through_a_function_would_be_found(tmp_path):
     (package / "b.py").write_text("def f():\n    from package.a import name")
     with pytest.raises(graphlib.CycleError):
         graphlib.TopologicalSorter(imports_by_module(package)).prepare()
+
+
+def types_defined_twice(package):
+    """A type is a class or an alias: a top-level name in CapWords."""
+    files = defaultdict(list)
+    for file in package.rglob("*.py"):
+        for node in ast.parse(file.read_text(encoding="utf-8")).body:
+            name = node.name if isinstance(node, ast.ClassDef) else ""
+            if isinstance(node, ast.Assign) and isinstance(node.targets[0], ast.Name):
+                name = node.targets[0].id
+            bare = name.lstrip("_")
+            if bare[:1].isupper() and not bare.isupper():
+                files[name].append(file.name)
+    return {name: sorted(found) for name, found in files.items() if len(found) > 1}
+
+
+def test_a_type_name_has_one_meaning():
+    assert types_defined_twice(ROOT / "pytest_llmfault") == {}
+
+
+def test_a_second_meaning_would_be_found(tmp_path):
+    (tmp_path / "a.py").write_text("class Step: ...\nLIMIT = 1")
+    (tmp_path / "b.py").write_text("Step = int\nLIMIT = 2")
+    assert types_defined_twice(tmp_path) == {"Step": ["a.py", "b.py"]}
+
+
+def test_the_test_folders_are_named_after_packages():
+    packages = {path.parent.name.lstrip("_") for path in ROOT.glob("pytest_llmfault/*/__init__.py")}
+    folders = {path.parent.name for path in ROOT.glob("tests/*/test_*.py")}
+    # These three are about the whole product.
+    assert folders - packages == {"frameworks", "package", "snapshots"}
 
 
 @pytest.mark.slow

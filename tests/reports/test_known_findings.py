@@ -100,10 +100,10 @@ def test_another_fault_is_new(run):
 
 def test_an_update_drops_only_what_it_has_seen_mended(run, entries):
     run(SUMMARIZE + CLASSIFY, *UPDATE)
-    mended = APP.replace("AuthenticationError", "APITimeoutError")
-    result = run(SUMMARIZE + CLASSIFY, USE, "-k", "classify", app=mended)
+    fixed = APP.replace("AuthenticationError", "APITimeoutError")
+    result = run(SUMMARIZE + CLASSIFY, USE, "-k", "classify", app=fixed)
     result.stdout.fnmatch_lines(["known.json lists 1 finding that this run no longer shows.*"])
-    run(SUMMARIZE + CLASSIFY, *UPDATE, "-k", "classify", app=mended)
+    run(SUMMARIZE + CLASSIFY, *UPDATE, "-k", "classify", app=fixed)
     assert [each["callers"] for each in entries()] == [["app.py::summarize"]]
 
 

@@ -1,4 +1,4 @@
-"""Each finding says how much harm it does, whose code is at fault, and which line to mend."""
+"""Each finding says how much harm it does, whose code is at fault, and which line to fix."""
 
 import asyncio
 import importlib.util

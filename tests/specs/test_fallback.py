@@ -17,7 +17,7 @@ async def race(prompt):
     return next(reply for reply in replies if isinstance(reply, str))
 
 
-def mending(prompt):
+def fixing(prompt):
     return gpt(prompt) or gpt(f"You said nothing. {prompt}")
 
 
@@ -44,7 +44,7 @@ CASES = {
     "shortened twice": ({}, chain(SHORTENING, claude), [LONG, LONG, DOWN], []),
     "shortened, then dropped": ({}, SHORTENING, [LONG, DOWN], MISSING),
     "shortened, stops short": ({}, chain(SHORTENING, claude), [LONG, DOWN, DOWN], MISSING),
-    "asked to mend its reply": ({}, chain(mending, claude), ["empty_reply", DOWN], []),
+    "asked to fix its reply": ({}, chain(fixing, claude), ["empty_reply", DOWN], []),
     "another item falls back": ({}, falls_back_for_one_of_two, [DOWN, DOWN], MISSING),
     "rewrites": ({}, chain(gpt, lambda p: claude(f"Q: {p}")), ["unavailable"], []),
     "must stop": ({"permanent": "stop"}, CHAIN, ["auth_error"], ["fallback-after-permanent"]),

@@ -24,7 +24,7 @@ from pytest_llmfault._audit.inference.limits import (
     find_limit,
     round_off,
 )
-from pytest_llmfault._audit.prober import Prober, RandomEnd, longest_leg
+from pytest_llmfault._audit.prober import Prober, RandomEnd, longest_sequence
 from pytest_llmfault._model.faults import Fault
 from pytest_llmfault._model.findings import Finding
 from pytest_llmfault._model.scenarios import Action, Inject
@@ -116,13 +116,13 @@ class _RetryExperiment:
         return self._prober.play_pinned(end, *self._actions(*script))
 
     def _attempts(self, analysis: Analysis) -> int:
-        leg = longest_leg(self._behaviour.target, analysis)
-        return len(leg.attempts) if leg else 0
+        sequence = longest_sequence(self._behaviour.target, analysis)
+        return len(sequence.attempts) if sequence else 0
 
     def _waits(self, analysis: Analysis) -> list[float]:
         """Returns the application's own waits, or the SDK's if only the SDK retries."""
-        leg = longest_leg(self._behaviour.target, analysis)
-        resends = leg.resends if leg else []
+        sequence = longest_sequence(self._behaviour.target, analysis)
+        resends = sequence.resends if sequence else []
         resends = [resend for resend in resends if not resend.by_sdk] or resends
         return [resend.wait for resend in resends if resend.wait is not None and resend.direct]
 
@@ -167,8 +167,8 @@ class _RetryExperiment:
         def waits_after(retry_after: float) -> list[float]:
             """One wait of each layer, since a loop around the SDK may not read the header."""
             told = faults.rate_limit(retry_after=retry_after, times=self._inner)
-            leg = longest_leg(self._behaviour.target, self._pinned("lowest", told))
-            return [resend.wait or 0 for resend in leg.resends] if leg else []
+            sequence = longest_sequence(self._behaviour.target, self._pinned("lowest", told))
+            return [resend.wait or 0 for resend in sequence.resends] if sequence else []
 
         def wait_after(retry_after: float) -> float | None:
             return min(waits_after(retry_after), default=None)

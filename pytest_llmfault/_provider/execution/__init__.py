@@ -10,12 +10,12 @@ import threading
 from contextlib import suppress
 from types import FrameType
 
-from pytest_llmfault._provider.execution.listeners import Backend, ExecutionListener, Exit
+from pytest_llmfault._provider.execution.listeners import Backend, ExecutionListener, FrameExit
 from pytest_llmfault._provider.execution.trace_function import TraceFunctionBackend
 
 __all__ = [
     "ExecutionListener",
-    "Exit",
+    "FrameExit",
     "follow",
     "follow_lines",
     "is_costly",

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from types import CodeType, FrameType
 from typing import Any, Literal
 
-Exit = Literal["returned", "yielded", "raised"]  # An `await` that has to wait yields.
+FrameExit = Literal["returned", "yielded", "raised"]  # An `await` that has to wait yields.
 
 
 class ExecutionListener:
@@ -38,7 +38,7 @@ class ExecutionListener:
     def reached_line(self, frame: FrameType) -> None:
         """The frame is about to run another line."""
 
-    def left(self, frame: FrameType, how: Exit, value: Any) -> None:
+    def left(self, frame: FrameType, how: FrameExit, value: Any) -> None:
         """`value` is what the frame returned or yielded."""
 
 
@@ -75,7 +75,7 @@ class Backend(ABC):
         for listener in self.listeners_of(frame):
             listener.reached_line(frame)
 
-    def report_exit(self, frame: FrameType, how: Exit, value: Any) -> None:
+    def report_exit(self, frame: FrameType, how: FrameExit, value: Any) -> None:
         for listener in self.listeners_of(frame):
             listener.left(frame, how, value)
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import Any
 
-from pytest_llmfault._provider.execution.listeners import Backend, ExecutionListener, Exit
+from pytest_llmfault._provider.execution.listeners import Backend, ExecutionListener, FrameExit
 
 _monitoring: Any = vars(sys)["monitoring"]
 _events = _monitoring.events
@@ -88,7 +88,7 @@ class MonitoringBackend(Backend):
     def _on_line(self, code: CodeType, line: int) -> None:
         self.report_line(sys._getframe(1))
 
-    def _on_exit(self, how: Exit) -> Callable[..., None]:
+    def _on_exit(self, how: FrameExit) -> Callable[..., None]:
         def on_exit(code: CodeType, offset: int, value: Any) -> None:
             if self.interested.get(code.co_filename, True):
                 self.report_exit(sys._getframe(1), how, None if how == "raised" else value)

@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection, Mapping
 from types import CodeType, FrameType
 from typing import Any
 
-from pytest_llmfault._provider.execution.listeners import Backend, ExecutionListener, Exit
+from pytest_llmfault._provider.execution.listeners import Backend, ExecutionListener, FrameExit
 
 _TraceFunction = Callable[..., Any]
 
@@ -187,7 +187,7 @@ class _FrameTracer:
             self.displaced = successor if successor not in (None, self) else self.displaced
         return self
 
-    def _exit(self, frame: FrameType, value: Any) -> Exit:
+    def _exit(self, frame: FrameType, value: Any) -> FrameExit:
         """Python reports a return, a yield, an await and an exception with one event."""
         instruction = frame.f_code.co_code[frame.f_lasti]
         if instruction in _RETURNS:

@@ -24,7 +24,7 @@ class RaisedInFork(Exception):
         self.raised = raised
 
 
-class _Failure(NamedTuple):
+class _ForkFailure(NamedTuple):
     pickled: bytes  # It is empty if the exception cannot be pickled.
     traceback: str
     raised: Raised
@@ -39,7 +39,7 @@ def message_from(work: Callable[[], object]) -> bytes:
         with suppress(Exception):
             pickled = pickle.dumps(error)
         raised = raised_by(error)
-        return pickle.dumps(_Failure(pickled, _traceback_text(error, raised), raised))
+        return pickle.dumps(_ForkFailure(pickled, _traceback_text(error, raised), raised))
 
 
 def _traceback_text(error: BaseException, raised: Raised) -> str:
@@ -55,7 +55,7 @@ def _traceback_text(error: BaseException, raised: Raised) -> str:
 def result_of(message: bytes) -> Any:
     """Returns what the work returned, or raises what it raised."""
     result = pickle.loads(message)
-    if not isinstance(result, _Failure):
+    if not isinstance(result, _ForkFailure):
         return result
     in_fork = RaisedInFork(result.traceback, result.raised)
     if (error := _copy_of(result)) is not None:
@@ -63,7 +63,7 @@ def result_of(message: bytes) -> Any:
     raise in_fork
 
 
-def _copy_of(failure: _Failure) -> BaseException | None:
+def _copy_of(failure: _ForkFailure) -> BaseException | None:
     """None if the exception's class needs keywords, or exists only in the fork."""
     with suppress(Exception):
         unpickled: BaseException = pickle.loads(failure.pickled)

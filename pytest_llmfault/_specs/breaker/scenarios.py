@@ -75,8 +75,10 @@ class _Driver:
         return list(itertools.islice(self._new_calls, times))
 
     def together(self, calls: int, *script: Fault) -> _Actions:
-        crowd = AskTogether(tuple(ask.prompt for ask in itertools.islice(self._new_calls, calls)))
-        return [Inject(script, self.spec.target), crowd, Heal(self.spec.target)]
+        calls_at_once = AskTogether(
+            tuple(ask.prompt for ask in itertools.islice(self._new_calls, calls))
+        )
+        return [Inject(script, self.spec.target), calls_at_once, Heal(self.spec.target)]
 
     def fail(self, times: int = 1) -> _Actions:
         return self.fail_with([self.failure] * times)
@@ -149,7 +151,7 @@ def _probes(driver: _Driver) -> Iterator[tuple[str, _Actions]]:
 
 def _overlaps(driver: _Driver) -> Iterator[tuple[str, _Actions]]:
     spec, down = driver.spec, replace(driver.failure, times=None)
-    crowd = (spec.probes or 1) + 2
+    callers = (spec.probes or 1) + 2
 
     def half_open() -> _Actions:
         return [*driver.open(), *driver.ask(), driver.reset]
@@ -157,13 +159,13 @@ def _overlaps(driver: _Driver) -> Iterator[tuple[str, _Actions]]:
     def recovery() -> _Actions:
         return [*driver.ask(), driver.reset, *driver.ask(spec.success_threshold + 1)]
 
-    slow = faults.latency(min(0.5, spec.reset_timeout / 2), times=crowd)
+    slow = faults.latency(min(0.5, spec.reset_timeout / 2), times=callers)
     actions = half_open()
     # Each round is a new chance to let too many through, until enough probes have succeeded.
     for _ in range(min(spec.success_threshold, 2)):
-        actions += driver.together(crowd, slow)
+        actions += driver.together(callers, slow)
     yield "calls that overlap the probe", [*actions, *driver.ask(2)]
-    actions = [*half_open(), *driver.together(crowd, down), *recovery()]
+    actions = [*half_open(), *driver.together(callers, down), *recovery()]
     yield "calls that overlap a probe that fails", actions
     if driver.can_cancel:
         slow_probe = Inject((faults.latency(5),), spec.target), Cancel(1), *driver.ask()

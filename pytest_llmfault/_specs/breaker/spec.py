@@ -246,4 +246,6 @@ def _infer(analysis: Analysis, spec: Breaker, target: Target) -> Inference:
 def _overlap(analysis: Analysis, one: Target, other: Target) -> bool:
     """Whether two targets name the same traffic, as far as the history shows."""
     covers = one.model == "*" and one.provider == other.provider
-    return covers or any(other.matches(leg.first.request) for leg in analysis.legs_on(one))
+    return covers or any(
+        other.matches(sequence.first.request) for sequence in analysis.sequences_on(one)
+    )

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from pytest_llmfault._analysis import Analysis
 from pytest_llmfault._model.findings import Finding
 from pytest_llmfault._specs.defaults import (
+    behaviour,
     cancels,
-    conduct,
     context,
     endings,
     recovery,
@@ -16,10 +16,8 @@ from pytest_llmfault._specs.defaults import (
 )
 from pytest_llmfault._specs.rules import Rule
 
-_MODULES = (conduct, requests, retries, replies, context, endings, recovery, cancels)
-# Among findings of one impact, a wrong answer is shown first, then a broken call, and then waste.
-_WORST_FIRST = (replies, context, endings, conduct, requests, recovery, retries, cancels)
-RULES: tuple[Rule, ...] = tuple(rule for module in _WORST_FIRST for rule in module.RULES)
+_MODULES = (behaviour, requests, retries, replies, context, endings, recovery, cancels)
+RULES: tuple[Rule, ...] = tuple(rule for module in _MODULES for rule in module.RULES)
 # The rules that a mark in the result would have satisfied.
 _ON_MARKS = (replies.BAD_REPLY_ACCEPTED.id, context.ERROR_AS_ANSWER.id)
 

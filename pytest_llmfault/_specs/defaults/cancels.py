@@ -8,7 +8,7 @@ from pytest_llmfault._analysis.attempts import destination_of, end_of
 from pytest_llmfault._analysis.results import is_interruption
 from pytest_llmfault._analysis.tools import describe_event
 from pytest_llmfault._analysis.wording import seconds
-from pytest_llmfault._model.events import Attempt, Call, Departure, Event
+from pytest_llmfault._model.events import Attempt, Call, CallerExit, Event
 from pytest_llmfault._model.findings import Finding, Level
 from pytest_llmfault._specs.rules import Rule, shown
 
@@ -24,19 +24,20 @@ RULES = (CANCEL_IGNORED,)
 
 def check(analysis: Analysis) -> Iterator[Finding]:
     for call in analysis.record.calls:
-        if call.departure and call.departure.noticed:
+        if call.caller_exit and call.caller_exit.noticed:
             work = analysis.record.events_of(call)
-            if finding := _judge(call, call.departure, work, analysis):
+            if finding := _judge(call, call.caller_exit, work, analysis):
                 yield finding
 
 
 def _judge(
-    call: Call[Any], departure: Departure, work: Sequence[Event], analysis: Analysis
+    call: Call[Any], caller_exit: CallerExit, work: Sequence[Event], analysis: Analysis
 ) -> Finding | None:
     def broken(culprit: Event, what: str, level: Level) -> Finding:
         return CANCEL_IGNORED.broken(
             shown(culprit),
-            expected=f"call {call.number} stops when its caller leaves, at {seconds(departure.at)}",
+            expected=f"call {call.number} stops when its caller leaves, at "
+            f"{seconds(caller_exit.at)}",
             observed=what.format(describe_event(culprit), seconds(culprit.started)),
             call=call,
             level=level,
@@ -46,7 +47,9 @@ def _judge(
     interrupted: dict[int, Event] = {}
     for event in work:
         end = end_of(event)
-        is_prompt = end.order > departure.order and end.time <= departure.at + analysis.tolerance
+        is_prompt = (
+            end.order > caller_exit.order and end.time <= caller_exit.at + analysis.tolerance
+        )
         if event.outcome == "cancelled" and is_prompt:
             interrupted.setdefault(event.actor, event)
     # A cancellation takes some turns of the loop to reach every task, so what began just then and
@@ -54,16 +57,16 @@ def _judge(
     new = [
         event
         for event in work
-        if event.start_order > departure.order and interrupted.get(event.actor) is not event
+        if event.start_order > caller_exit.order and interrupted.get(event.actor) is not event
     ]
     own = [event for event in new if event.start_order < call.end_order]
-    if departure.how == "disconnected":
+    if caller_exit.how == "disconnected":
         # A server cancels nothing, so only a task that the framework cancelled had to stop.
         own = [event for event in own if event.actor in interrupted]
     # The call did not wait for a task that outlives it, such as a worker that serves every call.
-    later = [event for event in own if event.actor in departure.survivors]
+    later = [event for event in own if event.actor in caller_exit.survivors]
     later += (event for event in new if event.start_order > call.end_order)
-    own = [event for event in own if event.actor not in departure.survivors]
+    own = [event for event in own if event.actor not in caller_exit.survivors]
     gave_way = is_interruption(call.raised)
     # A tool or a service that is used while the cancellation passes through may undo something.
     asks = [event for event in own if event.dependency == "model"]
@@ -77,7 +80,7 @@ def _judge(
     for attempt in call.attempts:
         if _job_of(attempt) in _background_jobs(analysis):
             continue
-        is_read = attempt.number in departure.awaited
+        is_read = attempt.number in caller_exit.awaited
         if is_read and end_of(attempt).time > call.ended + analysis.tolerance:
             return broken(attempt, "it ended, but {} went on in a task of its own", "warning")
     return None

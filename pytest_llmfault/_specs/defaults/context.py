@@ -21,7 +21,7 @@ from pytest_llmfault._analysis.conversations import (
 from pytest_llmfault._analysis.lost_context import count_begun, lost_setup, lost_turns
 from pytest_llmfault._analysis.marks import mark_of, text_in
 from pytest_llmfault._analysis.prompt_copies import copies_by_request, usual_copies
-from pytest_llmfault._analysis.provenance import Served, words
+from pytest_llmfault._analysis.provenance import TracedResult, words
 from pytest_llmfault._analysis.wording import count, describe_failure, describe_trouble, excerpt
 from pytest_llmfault._model.events import Attempt, Call
 from pytest_llmfault._model.faults import ReplyEdit
@@ -178,9 +178,9 @@ def _errors_as_answers(analysis: Analysis) -> Iterator[Finding]:
             errors.setdefault(" ".join(opening), attempt)
     if not errors:
         return
-    for served in analysis.provenance:
-        finding = _error_returned(served, errors, analysis)
-        if finding := finding or _error_kept(served.call, errors, analysis):
+    for traced in analysis.provenance:
+        finding = _error_returned(traced, errors, analysis)
+        if finding := finding or _error_kept(traced.call, errors, analysis):
             yield finding
 
 
@@ -190,14 +190,14 @@ def _quoted(errors: dict[str, Attempt], text: str, before: int) -> Attempt | Non
 
 
 def _error_returned(
-    served: Served, errors: dict[str, Attempt], analysis: Analysis
+    traced: TracedResult, errors: dict[str, Attempt], analysis: Analysis
 ) -> Finding | None:
-    if served.failed or served.fresh:
+    if traced.failed or traced.fresh:
         return None
-    call = served.call
-    text = " ".join(each for each in text_in(served, analysis) or () if isinstance(each, str))
+    call = traced.call
+    text = " ".join(each for each in text_in(traced, analysis) or () if isinstance(each, str))
     source = _quoted(errors, text, call.end_order)
-    if source is None or mark_of(served, analysis) != "unmarked":
+    if source is None or mark_of(traced, analysis) != "unmarked":
         return None
     return ERROR_AS_ANSWER.broken(
         (source,),

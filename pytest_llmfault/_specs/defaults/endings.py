@@ -30,14 +30,14 @@ CALL_STUCK = Rule(
 ENDLESS_LOOP = Rule(
     "endless-loop",
     "A call kept making new requests, past any sensible limit.",
-    "Limit the turns of a tool loop, and the rounds of mending a request and sending it again.",
+    "Limit the turns of a tool loop, and the rounds of fixing a request and sending it again.",
     explained_by=tuple(map(Cause, _TOO_MANY_RETRIES)),
     points_at="turn loop",
 )
 ASSERTION_FAILED = Rule(
     "assertion-failed",
     "An assertion in the test's own code failed.",
-    "Mend the application, or the assertion if it does not hold under faults.",
+    "Correct the application, or the assertion if it does not hold under faults.",
     impact="high",
 )
 RULES = (CALL_STUCK, ENDLESS_LOOP, ASSERTION_FAILED)

@@ -14,14 +14,14 @@ from pytest_llmfault._analysis.attempts import (
     may_be_whole,
 )
 from pytest_llmfault._analysis.conversations import overlapping
-from pytest_llmfault._analysis.provenance import Served
+from pytest_llmfault._analysis.provenance import TracedResult
 from pytest_llmfault._analysis.results import has_failed, text_arguments, was_aborted
 from pytest_llmfault._analysis.tiers import hands_replies_on
 from pytest_llmfault._analysis.wording import count, describe_trouble, excerpt, seconds
 from pytest_llmfault._model.events import Attempt, Call
 from pytest_llmfault._model.findings import Cause, Finding
 from pytest_llmfault._model.services import SERVICE, is_write
-from pytest_llmfault._specs.defaults import conduct
+from pytest_llmfault._specs.defaults import behaviour
 from pytest_llmfault._specs.rules import Rule, shown
 
 # No breaker or cool-down lasts longer than this many seconds, short of a permanent fault.
@@ -37,7 +37,7 @@ NO_RECOVERY = Rule(
     "Look for what the failure left behind: a cached error, a flag or a breaker that nothing"
     " resets, a permit that was not released, a worker that died.",
     explained_by=(
-        Cause(conduct.UNEXPECTED_ERROR.id),
+        Cause(behaviour.UNEXPECTED_ERROR.id),
         Cause("call-stuck"),
         Cause("breaker-probe-missing", "search"),
     ),
@@ -58,15 +58,15 @@ def check(analysis: Analysis, pause: float = RECOVERY_TIME) -> Iterator[Finding]
         return
     cause = troubles[-1]
     calm = max(end_of(each).time for each in troubles) + pause - analysis.tolerance
-    later = [served for served in analysis.provenance if served.call.started >= calm]
-    later = [served for served in later if analysis.control.samples(served.call)]
-    beside = overlapping(served.call for served in later)
-    alone = [served for served in later if served.call.number not in beside]
+    later = [traced for traced in analysis.provenance if traced.call.started >= calm]
+    later = [traced for traced in later if analysis.control.samples(traced.call)]
+    beside = overlapping(traced.call for traced in later)
+    alone = [traced for traced in later if traced.call.number not in beside]
     warm = alone[PROBES - 1].call.end_order if len(alone) >= PROBES else inf
     later = [s for s in later if s.call.number not in beside or s.call.start_order > warm]
     if pause >= RECOVERY_TIME:
-        widening = _while_capacity_may_grow([served.call for served in later])
-        later = [served for served in later if served.call.number not in widening]
+        widening = _while_capacity_may_grow([traced.call for traced in later])
+        later = [traced for traced in later if traced.call.number not in widening]
     may_stay_away = any(
         isinstance(each, Attempt) and each.fault and each.fault.severity == "permanent"
         for each in troubles
@@ -107,45 +107,45 @@ def _gets_faster(bursts: Sequence[Sequence[Call[Any]]]) -> bool:
     return times[-1] < times[0] and times == sorted(times, reverse=True)
 
 
-def _degraded(later: Sequence[Served], analysis: Analysis) -> Iterator[tuple[Call[Any], str]]:
+def _degraded(later: Sequence[TracedResult], analysis: Analysis) -> Iterator[tuple[Call[Any], str]]:
     # A prompt that was too long or was filtered may be refused permanently.
     hopeless = (each for each in analysis.troubles if each.fault and each.fault.resend == "wrong")
     refused = {text_arguments(call) for each in hopeless if (call := analysis.call_of(each))}
-    for served in later:
-        call, same = served.call, analysis.control.counterpart(served.call)
-        if served.arguments in refused or was_aborted(call) or (same and has_failed(same)):
+    for traced in later:
+        call, same = traced.call, analysis.control.counterpart(traced.call)
+        if traced.arguments in refused or was_aborted(call) or (same and has_failed(same)):
             continue
-        if served.failed:
-            yield call, conduct.describe_ending(call)
-        elif _holds_no_whole_reply(served, analysis):
-            yield call, f"call {call.number} returned {excerpt(served.result.text)}"
+        if traced.failed:
+            yield call, behaviour.describe_ending(call)
+        elif _holds_no_whole_reply(traced, analysis):
+            yield call, f"call {call.number} returned {excerpt(traced.result.text)}"
 
 
-def _holds_no_whole_reply(served: Served, analysis: Analysis) -> bool:
-    if sources := (*served.fresh, *served.reused):
+def _holds_no_whole_reply(traced: TracedResult, analysis: Analysis) -> bool:
+    if sources := (*traced.fresh, *traced.reused):
         return not any(map(may_be_whole, sources))
-    same = analysis.control.counterpart(served.call)
-    usual = analysis.healthy.provenance.served[same.number] if same else None
-    if usual and not (usual.fresh or usual.reused) and usual.result == served.result:
+    same = analysis.control.counterpart(traced.call)
+    usual = analysis.healthy.provenance.by_call[same.number] if same else None
+    if usual and not (usual.fresh or usual.reused) and usual.result == traced.result:
         return False
-    if hands_replies_on(served.call, analysis):
+    if hands_replies_on(traced.call, analysis):
         return True
     # Replies cannot be traced, so this looks for the result that a failed call gave.
-    if usual is None or usual.call.snapshot.leaves == served.call.snapshot.leaves:
+    if usual is None or usual.call.snapshot.leaves == traced.call.snapshot.leaves:
         return False
     failed = (analysis.call_of(each) for each in analysis.troubles)
-    return not served.call.attempts and any(
+    return not traced.call.attempts and any(
         call
         and call.attempts
         and call.attempts[-1].outcome != "ok"
-        and call.snapshot.leaves == served.call.snapshot.leaves
+        and call.snapshot.leaves == traced.call.snapshot.leaves
         for call in failed
     )
 
 
-def _diverted(later: Sequence[Served], analysis: Analysis) -> Iterator[tuple[Call[Any], str]]:
+def _diverted(later: Sequence[TracedResult], analysis: Analysis) -> Iterator[tuple[Call[Any], str]]:
     """The calls that stay with a fallback, although each of the control's asks the model."""
-    asking = [served.call for served in later if served.call.attempts]
+    asking = [traced.call for traced in later if traced.call.attempts]
     if not asking:
         return
     asked = {destination_of(attempt) for call in asking for attempt in call.attempts}
@@ -158,7 +158,7 @@ def _diverted(later: Sequence[Served], analysis: Analysis) -> Iterator[tuple[Cal
             yield asking[-1], f"call {asking[-1].number} still does not ask {model}"
 
 
-def _cut_off(later: Sequence[Served], analysis: Analysis) -> Iterator[tuple[Call[Any], str]]:
+def _cut_off(later: Sequence[TracedResult], analysis: Analysis) -> Iterator[tuple[Call[Any], str]]:
     """The calls that do without a service that failed, although their counterparts use it."""
     attempts = analysis.record.attempts_on("service")
     usual = analysis.control.record.attempts_on("service")
@@ -174,7 +174,9 @@ def _cut_off(later: Sequence[Served], analysis: Analysis) -> Iterator[tuple[Call
             yield call, f"call {call.number} still does not ask {SERVICE}/{name}"
 
 
-def _tools_down(later: Sequence[Served], analysis: Analysis) -> Iterator[tuple[Call[Any], str]]:
+def _tools_down(
+    later: Sequence[TracedResult], analysis: Analysis
+) -> Iterator[tuple[Call[Any], str]]:
     """The last call, if a tool that a fault hit still fails in it, and never in the control."""
     if not later or not analysis.control.is_exact:
         return
@@ -191,14 +193,14 @@ def _is_transient(attempt: Attempt) -> bool:
     return bool((fault := fault_met(attempt)) and fault.severity == "transient")
 
 
-def _narrowed(later: Sequence[Served], analysis: Analysis) -> Iterator[tuple[Call[Any], str]]:
+def _narrowed(later: Sequence[TracedResult], analysis: Analysis) -> Iterator[tuple[Call[Any], str]]:
     """The calls that begin together, and have fewer requests out at once than the control's."""
     usual = {
         _sent(group): _at_once(group)
         for group in _bursts(analysis.control.calls)
         if analysis.control.is_exact or group[0].start_order < analysis.troubles[0].start_order
     }
-    for group in _bursts([served.call for served in later]):
+    for group in _bursts([traced.call for traced in later]):
         if 0 < _at_once(group) < usual.get(_sent(group), 0):
             most = f"{count(_at_once(group), 'request')} out at once"
             yield group[-1], f"{len(group)} calls had {most}, not {usual[_sent(group)]}"

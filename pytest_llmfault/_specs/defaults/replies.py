@@ -15,7 +15,7 @@ from pytest_llmfault._analysis.attempts import (
 )
 from pytest_llmfault._analysis.frames import ResultFrame, chunks_of, frame_of, usual_frames
 from pytest_llmfault._analysis.marks import is_blank, is_readable, mark_of, may_be_blank
-from pytest_llmfault._analysis.provenance import Served, quotes, squeeze
+from pytest_llmfault._analysis.provenance import TracedResult, quotes, squeeze
 from pytest_llmfault._analysis.results import is_plain_text
 from pytest_llmfault._analysis.wording import describe_failure, excerpt
 from pytest_llmfault._model.events import Attempt
@@ -56,41 +56,41 @@ _QUOTED_END = 20
 
 
 def check(analysis: Analysis) -> Iterator[Finding]:
-    for served in analysis.provenance:
+    for traced in analysis.provenance:
         # A result that is not plain text may hold more than the user is shown.
-        level: Level = "error" if served.result.is_text else "warning"
-        if doubled := _doubled(served, analysis):
+        level: Level = "error" if traced.result.is_text else "warning"
+        if doubled := _doubled(traced, analysis):
             yield DUPLICATED_OUTPUT.broken(
                 doubled,
                 expected=f"the reply to #{doubled[1].number} alone",
                 observed=f"it follows what {describe_failure(doubled[0])} had sent:"
-                f" {excerpt(served.result.text)}",
+                f" {excerpt(traced.result.text)}",
                 level=level,
             )
-        elif bad := _passed_off(served, analysis):
-            mark = mark_of(served, analysis)
+        elif bad := _passed_off(traced, analysis):
+            mark = mark_of(traced, analysis)
             if mark == "marked":
                 continue
-            if analysis.samples(served.call) and is_cut_off(bad):
+            if analysis.samples(traced.call) and is_cut_off(bad):
                 level = "error"  # the control shows that nothing else in the result differs
             what = f"the fragment {excerpt(text_of(bad))}" if is_cut_off(bad) else "no text"
             yield BAD_REPLY_ACCEPTED.broken(
                 (bad,),
                 expected=f"a retry, an error or a sign of trouble after {describe_failure(bad)}",
-                observed=f"call {served.call.number} returned {what}, unmarked",
-                call=served.call,
+                observed=f"call {traced.call.number} returned {what}, unmarked",
+                call=traced.call,
                 level="warning" if mark == "maybe" else level,
                 impact=_impact_of_accepting(bad),
             )
-        elif source := analysis.provenance.answer_to_another_prompt(served):
-            yield misdelivered(WRONG_ANSWER, served, source, level)
-        elif source := analysis.provenance.answer_to_a_neighbour(served):
+        elif source := analysis.provenance.answer_to_another_prompt(traced):
+            yield misdelivered(WRONG_ANSWER, traced, source, level)
+        elif source := analysis.provenance.answer_to_a_neighbour(traced):
             yield WRONG_ANSWER.broken(
                 (source,),
-                expected=f"an answer to {excerpt(' '.join(served.arguments))}",
-                observed=f"call {served.call.number} sent another call's prompt in"
+                expected=f"an answer to {excerpt(' '.join(traced.arguments))}",
+                observed=f"call {traced.call.number} sent another call's prompt in"
                 f" #{source.number}, {excerpt(last_prompt_of(source))}, and returned the reply",
-                call=served.call,
+                call=traced.call,
                 level=level,
             )
 
@@ -99,18 +99,18 @@ def qualified(finding: Finding, analysis: Analysis) -> Finding:
     """Says what a finding on an unmarked result cannot know without a control."""
     if not finding.about_call or finding.call is None:
         return finding
-    served = analysis.provenance.served[finding.call]
-    if served.failed or analysis.samples(served.call):
+    traced = analysis.provenance.by_call[finding.call]
+    if traced.failed or analysis.samples(traced.call):
         return finding
     control = "make a healthy call inside `with llmfault.control():`"
-    if not is_readable(served, analysis):
+    if not is_readable(traced, analysis):
         advice = (
             "This result is not text, so one of its fields may already tell of the trouble. To"
             f" find out, {control}, or pass `answer=` to say what the user sees."
         )
         observed = finding.observed.replace(", unmarked", ", perhaps unmarked")
         return replace(finding, level="warning", observed=observed, fix=f"{advice} {finding.fix}")
-    if not is_plain_text(served.call) and not served.call.snapshot.is_none:
+    if not is_plain_text(traced.call) and not traced.call.snapshot.is_none:
         advice = f"If a field that `answer=` leaves out tells of the trouble, {control}."
         return replace(finding, fix=f"{finding.fix} {advice}")
     return finding
@@ -123,28 +123,28 @@ def _impact_of_accepting(bad: Attempt) -> Impact:
     return "medium" if bad.reply.finish == "length" else "high"
 
 
-def misdelivered(rule: Rule, served: Served, source: Attempt, level: Level) -> Finding:
-    own = served.call.attempts[-1:]
-    asked = last_prompt_of(own[0]) if own else " ".join(served.arguments)
+def misdelivered(rule: Rule, traced: TracedResult, source: Attempt, level: Level) -> Finding:
+    own = traced.call.attempts[-1:]
+    asked = last_prompt_of(own[0]) if own else " ".join(traced.arguments)
     return rule.broken(
         (source, *own),
         expected=f"an answer to {excerpt(asked)}",
-        observed=f"call {served.call.number} returned the reply that #{source.number} got for"
+        observed=f"call {traced.call.number} returned the reply that #{source.number} got for"
         f" {excerpt(last_prompt_of(source))}",
-        call=served.call,
+        call=traced.call,
         level=level,
     )
 
 
-def _doubled(served: Served, analysis: Analysis) -> tuple[Attempt, Attempt] | None:
-    spoke = [attempt for attempt in served.call.attempts if text_of(attempt).strip()]
+def _doubled(traced: TracedResult, analysis: Analysis) -> tuple[Attempt, Attempt] | None:
+    spoke = [attempt for attempt in traced.call.attempts if text_of(attempt).strip()]
     if len(spoke) < 2:
         return None
-    spoke.sort(key=analysis.topic_of)
-    fresh = {attempt.number for attempt in served.fresh}
-    text = squeeze(served.result.text)
+    spoke.sort(key=analysis.conversation_number)
+    fresh = {attempt.number for attempt in traced.fresh}
+    text = squeeze(traced.result.text)
     for broken, again in pairwise(spoke):
-        is_retry = analysis.topic_of(broken) == analysis.topic_of(again)
+        is_retry = analysis.conversation_number(broken) == analysis.conversation_number(again)
         # A synthetic fragment carries markers, so it is in the result only if it was traced there.
         may_show = broken.source != "synthetic" or broken.number in fresh
         if not (is_retry and may_show and broken.stream and broken.outcome != "ok"):
@@ -164,30 +164,30 @@ def _runs_on(text: str, broken: Attempt, again: Attempt) -> bool:
     return any(joint.join(before + after) in text for joint in joints)
 
 
-def _passed_off(served: Served, analysis: Analysis) -> Attempt | None:
+def _passed_off(traced: TracedResult, analysis: Analysis) -> Attempt | None:
     """The attempt whose cut-off or empty reply the call returned as if it were whole."""
-    attempts = served.call.attempts
-    if served.failed or not attempts:
+    attempts = traced.call.attempts
+    if traced.failed or not attempts:
         return None
-    if is_empty(attempts[-1]) and not served.fresh and not served.reused:
-        if served.call.snapshot.is_none and _made_the_sdk_raise(attempts[-1]):
+    if is_empty(attempts[-1]) and not traced.fresh and not traced.reused:
+        if traced.call.snapshot.is_none and _made_the_sdk_raise(attempts[-1]):
             return None  # None is then how the application says that it failed
-        if may_be_blank(served, analysis):
+        if may_be_blank(traced, analysis):
             # An application may hand on no reply even when it has a whole one.
-            healthy = analysis.samples(served.call)
+            healthy = analysis.samples(traced.call)
             return None if any(is_blank(s, analysis.healthy) for s in healthy) else attempts[-1]
         if not any(map(may_be_whole, attempts)):
             around_nothing = {("".join(usual.gaps),) for usual in usual_frames(analysis)} - {("",)}
-            readings = frame_of(served, analysis.noise).readings(served)
+            readings = frame_of(traced, analysis.noise).readings(traced)
             if any(reading.gaps in around_nothing for reading in readings):
                 return attempts[-1]
-    return _fragment_passed_off(served, analysis) if any(map(is_cut_off, attempts)) else None
+    return _fragment_passed_off(traced, analysis) if any(map(is_cut_off, attempts)) else None
 
 
-def _fragment_passed_off(served: Served, analysis: Analysis) -> Attempt | None:
-    result, attempts = served.result, served.call.attempts
-    frame, pieces = frame_of(served, analysis.noise), set(map(squeeze, result.pieces))
-    held = {source.number: source for source in (*served.fresh, *frame.replies)}
+def _fragment_passed_off(traced: TracedResult, analysis: Analysis) -> Attempt | None:
+    result, attempts = traced.result, traced.call.attempts
+    frame, pieces = frame_of(traced, analysis.noise), set(map(squeeze, result.pieces))
+    held = {source.number: source for source in (*traced.fresh, *frame.replies)}
     for source in filter(is_cut_off, attempts):
         if source.number not in held:
             continue
@@ -198,7 +198,7 @@ def _fragment_passed_off(served: Served, analysis: Analysis) -> Attempt | None:
         if squeeze(text_of(source)) in pieces and not (source.stream and result.is_text):
             return source
         usual = usual_frames(analysis)
-        if any(_gives_no_notice(each, source, usual) for each in frame.readings(served)):
+        if any(_gives_no_notice(each, source, usual) for each in frame.readings(traced)):
             return source
     return None
 

@@ -13,7 +13,7 @@ from pytest_llmfault._wire import orphaned_tool_calls
 INVALID_REQUEST = Rule(
     "invalid-request",
     "The provider refused a request for its form.",
-    "Mend the request where it is built. Keep only whole turns in a conversation, trim it between"
+    "Fix the request where it is built. Keep only whole turns in a conversation, trim it between"
     " exchanges, and translate it for a fallback's API.",
     impact="high",
     points_at="request content",
@@ -36,14 +36,14 @@ def check(analysis: Analysis) -> Iterator[Finding]:
 
 def _orphans(analysis: Analysis) -> Iterator[Finding]:
     reported: set[str] = set()
-    for leg in analysis.legs:
+    for sequence in analysis.sequences:
         # An orphan stays in the conversation, and so in every later request.
-        if orphans := sorted(set(orphaned_tool_calls(leg.first.request)) - reported):
+        if orphans := sorted(set(orphaned_tool_calls(sequence.first.request)) - reported):
             reported.update(orphans)
             yield ORPHAN_TOOL_CALL.broken(
-                (leg.first,),
+                (sequence.first,),
                 expected="a result for every tool call",
-                observed=f"#{leg.first.number} has none for {', '.join(map(repr, orphans))}",
+                observed=f"#{sequence.first.number} has none for {', '.join(map(repr, orphans))}",
             )
 
 

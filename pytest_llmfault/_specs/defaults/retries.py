@@ -12,13 +12,13 @@ from pytest_llmfault._analysis.attempts import (
     retry_after_of,
     stalls,
 )
-from pytest_llmfault._analysis.steps import Leg, Resend
+from pytest_llmfault._analysis.steps import Resend, RetrySequence
 from pytest_llmfault._analysis.wording import count, describe_failure, seconds
 from pytest_llmfault._model.events import Attempt, Call
 from pytest_llmfault._model.faults import ErrorStatus, Fault, NoResponse, has_trait
 from pytest_llmfault._model.findings import Cause, Finding
 from pytest_llmfault._model.services import is_write
-from pytest_llmfault._specs.defaults.conduct import NEVER_GOT_THERE
+from pytest_llmfault._specs.defaults.behaviour import NEVER_GOT_THERE
 from pytest_llmfault._specs.rules import Rule
 
 _STORM = 10
@@ -90,10 +90,10 @@ TRANSIENT_UNHANDLED = Rule(
     points_at="handler",
 )
 RULES = (
+    RETRY_STORM,
     TRANSIENT_UNHANDLED,
     RETRY_AFTER_IGNORED,
     PERMANENT_RETRIED,
-    RETRY_STORM,
     NO_BACKOFF,
     STACKED_RETRIES,
     SDK_RETRIED_PERMANENT,
@@ -101,12 +101,12 @@ RULES = (
 
 
 def check(analysis: Analysis) -> Iterator[Finding]:
-    for leg in analysis.all_legs:
-        if leg.resends:
-            resends = list(leg.sure_resends())
+    for sequence in analysis.all_sequences:
+        if sequence.resends:
+            resends = list(sequence.sure_resends())
             yield from _retry_after(resends, analysis)
             yield from _futile(resends)
-            yield from _too_eager(leg, resends, analysis)
+            yield from _too_eager(sequence, resends, analysis)
     yield from _handled_inconsistently(analysis)
 
 
@@ -133,26 +133,29 @@ def _handled_inconsistently(analysis: Analysis) -> Iterator[Finding]:
     unhandled: dict[Hashable, Attempt] = {}
     failing: set[Destination] = set()
     for step in analysis.all_steps:
-        leg, call = step.legs[0], analysis.call_of(step.legs[0].first)
-        fault, was_failing = fault_met(leg.last), leg.destination in failing
-        met = fault_met(leg.first)
+        sequence, call = step.sequences[0], analysis.call_of(step.sequences[0].first)
+        fault, was_failing = fault_met(sequence.last), sequence.destination in failing
+        met = fault_met(sequence.first)
         # It is right to resend a write after a 503, and not after a 504, which may have done it.
-        if met and family_of(met) and call and not is_write(leg.first.request):
+        if met and family_of(met) and call and not is_write(sequence.first.request):
             key: Hashable = (
                 family_of(met),
-                leg.destination,
-                analysis.noise.instructions_of(leg.first),
-                leg.first.site,
+                sequence.destination,
+                analysis.noise.instructions_of(sequence.first),
+                sequence.first.site,
             )
-            sent = analysis.record.attempts_of(call, leg.first.dependency)
-            is_first = next(filter(is_trouble, sent), None) == leg.first
-            if len(step.legs) > 1 or not all(resend.by_sdk for resend in leg.resends):
-                handled.setdefault(key, leg.first)
+            sent = analysis.record.attempts_of(call, sequence.first.dependency)
+            is_first = next(filter(is_trouble, sent), None) == sequence.first
+            if len(step.sequences) > 1 or not all(resend.by_sdk for resend in sequence.resends):
+                handled.setdefault(key, sequence.first)
             elif (
-                fault == met and is_first and not was_failing and _was_given_up(leg, call, analysis)
+                fault == met
+                and is_first
+                and not was_failing
+                and _was_given_up(sequence, call, analysis)
             ):
-                unhandled.setdefault(key, leg.last)
-        for tried in step.legs:
+                unhandled.setdefault(key, sequence.last)
+        for tried in step.sequences:
             if tried.last.outcome == "ok":
                 failing.discard(tried.destination)
             else:
@@ -168,8 +171,8 @@ def _handled_inconsistently(analysis: Analysis) -> Iterator[Finding]:
             )
 
 
-def _was_given_up(leg: Leg, call: Call[Any], analysis: Analysis) -> bool:
-    if analysis.was_interrupted(leg) or analysis.next_in_call(leg.last):
+def _was_given_up(sequence: RetrySequence, call: Call[Any], analysis: Analysis) -> bool:
+    if analysis.was_interrupted(sequence) or analysis.next_in_call(sequence.last):
         return False
     return analysis.provenance.is_new(call)
 
@@ -210,19 +213,21 @@ def _futile(resends: list[Resend]) -> Iterator[Finding]:
             yield resent_in_vain(rule, theirs)
 
 
-def _too_eager(leg: Leg, resends: list[Resend], analysis: Analysis) -> Iterator[Finding]:
-    sent = len(leg.attempts)
-    if sent > _STORM and not leg.maybe_several:
+def _too_eager(
+    sequence: RetrySequence, resends: list[Resend], analysis: Analysis
+) -> Iterator[Finding]:
+    sent = len(sequence.attempts)
+    if sent > _STORM and not sequence.maybe_several:
         yield RETRY_STORM.broken(
-            leg.attempts,
-            expected=f"at most {_STORM} attempts on {leg.destination}",
+            sequence.attempts,
+            expected=f"at most {_STORM} attempts on {sequence.destination}",
             observed=f"{sent} attempts",
         )
     own = [r for r in resends if not r.by_sdk and resend_advice(r.failed) == "expected"]
     if any(resend.failed.sdk_retry and resend.failed.outcome == "failed" for resend in own):
         by_sdk = sum(resend.by_sdk for resend in resends)
         yield STACKED_RETRIES.broken(
-            leg.attempts,
+            sequence.attempts,
             expected="one layer of retries",
             observed=f"{sent} attempts: {sent - by_sdk} by the application, {by_sdk} by the SDK",
         )

@@ -16,7 +16,7 @@ from pytest_llmfault._model.scenarios import (
     Scenario,
     scenario_for,
 )
-from pytest_llmfault._specs.defaults.aftermath import aftermath_scenarios
+from pytest_llmfault._specs.defaults.recovery_scenarios import recovery_scenarios
 from pytest_llmfault._specs.defaults.retries import family_of
 from pytest_llmfault._specs.defaults.services import service_scenarios
 from pytest_llmfault._specs.spec import DOWN
@@ -34,7 +34,7 @@ def default_scenarios(profile: AppProfile) -> Iterator[Scenario]:
     if profile.can_overlap:
         yield from _overlapping_calls(profile)
     yield from service_scenarios(profile)
-    yield from aftermath_scenarios(profile)
+    yield from recovery_scenarios(profile)
 
 
 def _every_fault(endpoint: Endpoint, ask: Ask) -> Iterator[Scenario]:

@@ -2,7 +2,7 @@
 
 from pytest_llmfault._analysis.tiers import TIERS
 from pytest_llmfault._model.findings import Cause
-from pytest_llmfault._specs.defaults import conduct, replies
+from pytest_llmfault._specs.defaults import behaviour, replies
 from pytest_llmfault._specs.rules import Rule
 
 RAISED = Rule(
@@ -10,7 +10,7 @@ RAISED = Rule(
     "A fault that the application should absorb reached the caller.",
     "Catch every provider's errors around the whole chain, those raised while reading a stream"
     " or parsing a reply too, and serve the next tier.",
-    explained_by=(Cause(conduct.UNEXPECTED_ERROR.id), Cause("assertion-failed")),
+    explained_by=(Cause(behaviour.UNEXPECTED_ERROR.id), Cause("assertion-failed")),
 )
 REPLY_DISCARDED = Rule(
     "degradation-reply-discarded",

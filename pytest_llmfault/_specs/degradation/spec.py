@@ -136,10 +136,10 @@ class Degradation(Spec):
         if not isinstance(complaint, Finding) or complaint.call is None:
             return False
         if complaint.rule == replies.BAD_REPLY_ACCEPTED.id:
-            claim = claimed_tier(self, analysis.provenance.served[complaint.call])
+            claim = claimed_tier(self, analysis.provenance.by_call[complaint.call])
             return claim in ("full", "reduced", "partial")
         is_wrong = complaint.rule == replies.WRONG_ANSWER.id
-        return is_wrong and not analysis.provenance.served[complaint.call].fresh
+        return is_wrong and not analysis.provenance.by_call[complaint.call].fresh
 
     def judge(self, analysis: Analysis, excused: Excused) -> Evidence:
         return DegradationJudge(self, analysis, excused).evidence()

@@ -6,14 +6,14 @@ from pytest_llmfault._analysis import Analysis
 from pytest_llmfault._analysis.attempts import NEVER, end_of, start_of
 from pytest_llmfault._analysis.marks import mark_of, may_be_blank
 from pytest_llmfault._analysis.results import has_failed
-from pytest_llmfault._analysis.tools import Episode, arguments_of, fits, tool_calls_of
+from pytest_llmfault._analysis.tools import AgentRun, arguments_of, fits, tool_calls_of
 from pytest_llmfault._analysis.wording import excerpt
 from pytest_llmfault._model.events import Attempt, Call, ToolRun
 from pytest_llmfault._model.faults import has_trait
 from pytest_llmfault._model.findings import Finding
 from pytest_llmfault._model.messages import ToolCall
 from pytest_llmfault._model.targets import TOOL, Target
-from pytest_llmfault._specs.defaults import conduct, replies
+from pytest_llmfault._specs.defaults import behaviour, replies
 from pytest_llmfault._specs.rules import Rule
 from pytest_llmfault._specs.spec import Evidence, Excused, Omission
 from pytest_llmfault._specs.tools import rules
@@ -37,21 +37,21 @@ def flaw_in(tool_call: ToolCall, turn: Attempt) -> Rule | None:
 
 
 def judge_bad_calls(
-    analysis: Analysis, excused: Excused, episode: Episode, feed_back: bool
+    analysis: Analysis, excused: Excused, agent_run: AgentRun, feed_back: bool
 ) -> Evidence:
-    is_owed = feed_back and not episode.has_looped
-    for turn in episode.attempts:
+    is_owed = feed_back and not agent_run.has_looped
+    for turn in agent_run.attempts:
         for tool_call in tool_calls_of(turn):
             if (rule := flaw_in(tool_call, turn)) is None:
                 continue
-            if finding := _ran(tool_call, turn, episode):
+            if finding := _ran(tool_call, turn, agent_run):
                 yield finding
-            elif is_owed and (call := _ended_by(tool_call, turn, episode, analysis, excused)):
+            elif is_owed and (call := _ended_by(tool_call, turn, agent_run, analysis, excused)):
                 silence = f"call {call.number} returned no text"
                 finding = rule.broken(
                     (turn,),
                     expected=f"an error as the result of {_shown(tool_call)}",
-                    observed=conduct.describe_ending(call) if has_failed(call) else silence,
+                    observed=behaviour.describe_ending(call) if has_failed(call) else silence,
                     call=call,
                     site=call.raised.site if call.raised else None,
                 )
@@ -63,11 +63,11 @@ def judge_bad_calls(
             is_owed = False  # to give up on a model that keeps getting it wrong is no bug
 
 
-def _ran(tool_call: ToolCall, turn: Attempt, episode: Episode) -> Finding | None:
+def _ran(tool_call: ToolCall, turn: Attempt, agent_run: AgentRun) -> Finding | None:
     name = tool_call.name
     sound = [one for one in tool_calls_of(turn) if one.name == name and not flaw_in(one, turn)]
-    moved_on = min(map(start_of, episode.requests_after(turn)), default=NEVER)
-    uses = [use for use in episode.uses if use.turn is turn and use.name == name]
+    moved_on = min(map(start_of, agent_run.requests_after(turn)), default=NEVER)
+    uses = [use for use in agent_run.uses if use.turn is turn and use.name == name]
     uses = [use for use in uses if start_of(use.runs[0]) < moved_on]
     unasked = [use for use in uses if not any(fits(use.runs[0], other) for other in sound)]
     # A tool that raised may have refused the arguments itself.
@@ -96,20 +96,20 @@ def _depends_on(run: ToolRun, tool_call: ToolCall, turn: Attempt) -> bool:
 
 
 def _ended_by(
-    tool_call: ToolCall, turn: Attempt, episode: Episode, analysis: Analysis, excused: Excused
+    tool_call: ToolCall, turn: Attempt, agent_run: AgentRun, analysis: Analysis, excused: Excused
 ) -> Call[Any] | None:
     """The call that the bad tool call ended in an exception or an empty result, if any."""
     call = analysis.call_of(turn)
-    if call is None or episode.aborted(call):
+    if call is None or agent_run.aborted(call):
         return None
     # A reply that was cut off may be given up, and so may structured output that is forced.
-    is_forced = turn.request.required_tools and not episode.runs
+    is_forced = turn.request.required_tools and not agent_run.runs
     is_whole = turn.reply and turn.reply.finish == "stop"
-    if is_forced or not is_whole or episode.requests_after(turn):
+    if is_forced or not is_whole or agent_run.requests_after(turn):
         return None
-    served = analysis.provenance.served[call.number]
-    if not served.failed and (
-        mark_of(served, analysis) != "unmarked" or not may_be_blank(served, analysis)
+    traced = analysis.provenance.by_call[call.number]
+    if not traced.failed and (
+        mark_of(traced, analysis) != "unmarked" or not may_be_blank(traced, analysis)
     ):
         return None
     end, target = end_of(call), Target(TOOL, tool_call.name)

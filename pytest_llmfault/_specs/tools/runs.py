@@ -9,7 +9,7 @@ from pytest_llmfault._analysis import Analysis
 from pytest_llmfault._analysis.attempts import NEVER, end_of, start_of
 from pytest_llmfault._analysis.effects import Repeat, effect_of_run, find_repeats
 from pytest_llmfault._analysis.tools import (
-    Episode,
+    AgentRun,
     ToolUse,
     describe_run,
     has_results,
@@ -21,7 +21,7 @@ from pytest_llmfault._analysis.transience import is_worth_retrying
 from pytest_llmfault._analysis.wording import count, describe_error, seconds
 from pytest_llmfault._model.events import Attempt, ToolRun
 from pytest_llmfault._model.targets import TOOL, Target
-from pytest_llmfault._specs.defaults import conduct
+from pytest_llmfault._specs.defaults import behaviour
 from pytest_llmfault._specs.spec import (
     Evidence,
     Excused,
@@ -36,7 +36,7 @@ class ToolRunJudge:
 
     analysis: Analysis
     excused: Excused
-    episode: Episode
+    agent_run: AgentRun
     once: Collection[str]
 
     def attempts(self, use: ToolUse, series: list[ToolRun], limit: int) -> Evidence:
@@ -74,16 +74,16 @@ class ToolRunJudge:
         call = self.analysis.call_of(last)
         if call is None:
             return False
-        if call.departure:
+        if call.caller_exit:
             return True
         since, until = end_of(last), self.analysis.moved_on(last)
         if call.raised and until.order >= call.end_order:
             # One tool's exception ends its siblings, in the middle of their waits.
-            others = (run for run in self.episode.runs if run not in series)
+            others = (run for run in self.agent_run.runs if run not in series)
             theirs = {run.raised.identity for run in others if run.raised}
             theirs.discard(last.raised.identity if last.raised else 0)
             by_sibling = call.raised.identity in theirs
-            if by_sibling or self.episode.aborted(call):
+            if by_sibling or self.agent_run.aborted(call):
                 return True
         gaps = [later.started - (earlier.ended or 0) for earlier, later in pairwise(series)]
         # The next wait is taken to be at most twice the longest so far.
@@ -101,7 +101,7 @@ class ToolRunJudge:
                 yield rules.TIMEOUT_EXCEEDED.broken_by(use, run, expected, observed)
                 return
             call = self.analysis.call_of(run)
-            gave_up = retry or (run.outcome != "ok" and not (call and call.departure))
+            gave_up = retry or (run.outcome != "ok" and not (call and call.caller_exit))
             if waited is not None and was_slow(run) and gave_up:
                 yield "times a tool out"
 
@@ -112,7 +112,7 @@ class ToolRunJudge:
             return end.time - run.started
         if retry and (retry.start_order < end.order or run.outcome == "ok"):
             return None  # the run was left on a thread at an unknown time before the backoff
-        later = [a for a in self.episode.requests_after(run) if a.started > run.started]
+        later = [a for a in self.agent_run.requests_after(run) if a.started > run.started]
         if run.outcome == "ok" and later and _holds_result(later[0], run):
             return end.time - run.started
         moved_on = min([call_end, *map(start_of, later)])
@@ -121,7 +121,7 @@ class ToolRunJudge:
         if run.outcome != "ok" and end < moved_on:
             return end.time - run.started
         # The run may have been left behind while other tools, or their backoffs, took their time.
-        others = [o for o in self.episode.runs if o is not run and o.start_order < moved_on.order]
+        others = [o for o in self.agent_run.runs if o is not run and o.start_order < moved_on.order]
         ends = (end_of(other) for other in others)
         activity = [*(other.started for other in others), *(e.time for e in ends if e < moved_on)]
         since = max([run.started, *activity])
@@ -131,25 +131,25 @@ class ToolRunJudge:
 
     def feedback(self) -> Evidence:
         has_fed_back = False
-        for use in self.episode.uses:
+        for use in self.agent_run.uses:
             *_, (_, series) = use.series()
             last = series[-1]
             if use.turn is None or not run_has_failed(last):
                 continue
-            later = self.episode.requests_after(last)
+            later = self.agent_run.requests_after(last)
             if any(has_results(attempt.request, use.turn) for attempt in later):
                 has_fed_back = True
                 yield "feeds a failure back"
-            elif not (has_fed_back or self.episode.has_looped or self._may_stop(use, series)):
+            elif not (has_fed_back or self.agent_run.has_looped or self._may_stop(use, series)):
                 if (call := self.analysis.call_of(last)) is None:
                     continue  # the test may be driving the loop itself
                 expected = f"a request with a result for {use}"
                 silence = f"call {call.number} returned without one"
-                observed = conduct.describe_ending(call) if call.raised else silence
+                observed = behaviour.describe_ending(call) if call.raised else silence
                 yield rules.NOT_FED_BACK.broken_by(use, last, expected, observed, call)
 
     def repeats(self) -> Evidence:
-        had_trouble = any(event.fault for event in self.episode.events)
+        had_trouble = any(event.fault for event in self.agent_run.events)
         for uses in self._uses_that_must_not_repeat():
             done = {run.number: (run, use) for use in uses for run in use.runs if run.did_work}
             effects = [effect_of_run(run, use) for run, use in done.values()]
@@ -177,10 +177,10 @@ class ToolRunJudge:
     def _uses_that_must_not_repeat(self) -> Iterable[list[ToolUse]]:
         """The uses of the tools in `once`. No run may repeat another run of the same list."""
         groups: dict[Hashable, list[ToolUse]] = defaultdict(list)
-        for use in self.episode.uses:
+        for use in self.agent_run.uses:
             if use.name in self.once:
                 # Without `run`, two replies may belong to two requests of a user.
-                groups[use.name if self.episode.calls else use].append(use)
+                groups[use.name if self.agent_run.calls else use].append(use)
         return groups.values()
 
 

@@ -8,8 +8,8 @@ from typing import final
 
 from pytest_llmfault._analysis import Analysis, cached
 from pytest_llmfault._analysis.tools import (
-    Episode,
-    episodes,
+    AgentRun,
+    agent_runs,
     has_results,
     tool_calls_of,
 )
@@ -20,7 +20,7 @@ from pytest_llmfault._model.scenarios import (
     Scenario,
 )
 from pytest_llmfault._model.validation import check_count, check_flag, check_seconds, unknown
-from pytest_llmfault._specs.defaults import conduct
+from pytest_llmfault._specs.defaults import behaviour
 from pytest_llmfault._specs.spec import (
     Complaint,
     Evidence,
@@ -90,10 +90,10 @@ class Tools(Spec):
         """This spec reports a hung tool or an unhandled tool call in place of a default rule."""
         if not isinstance(complaint, Finding):
             return False
-        if complaint.rule == conduct.NO_TIMEOUT.id:
+        if complaint.rule == behaviour.NO_TIMEOUT.id:
             return self.timeout is not None and not complaint.attempts
         unhandled = _unhandled_calls(analysis, self)
-        return complaint.rule == conduct.UNEXPECTED_ERROR.id and complaint.call in unhandled
+        return complaint.rule == behaviour.UNEXPECTED_ERROR.id and complaint.call in unhandled
 
     def judge(self, analysis: Analysis, excused: Excused) -> Evidence:
         is_vacuous = self._once_is_unseen(analysis)
@@ -102,21 +102,21 @@ class Tools(Spec):
             is_about_runs = self.max_attempts or self.timeout is not None or self.once
             # If valid tool calls ran on unwatched tools, broken ones may have run there too.
             is_vacuous |= bool(is_about_runs or _answered(analysis))
-        for episode in episodes(analysis):
-            for item in self._evidence(episode, analysis, excused):
+        for agent_run in agent_runs(analysis):
+            for item in self._evidence(agent_run, analysis, excused):
                 if isinstance(item, Finding) and item.rule in _UNHANDLED:
                     _unhandled_calls(analysis, self).add(item.call)
                 if isinstance(item, Finding) or not is_vacuous:
                     yield item
 
-    def _evidence(self, episode: Episode, analysis: Analysis, excused: Excused) -> Evidence:
-        runs = ToolRunJudge(analysis, excused, episode, tuple(self.once))
-        for use, series in episode.series:
+    def _evidence(self, agent_run: AgentRun, analysis: Analysis, excused: Excused) -> Evidence:
+        runs = ToolRunJudge(analysis, excused, agent_run, tuple(self.once))
+        for use, series in agent_run.series:
             if self.max_attempts is not None:
                 yield from runs.attempts(use, series, self.max_attempts)
             if self.timeout is not None:
                 yield from runs.timeouts(use, series, self.timeout)
-        yield from judge_bad_calls(analysis, excused, episode, self.feed_back)
+        yield from judge_bad_calls(analysis, excused, agent_run, self.feed_back)
         if self.feed_back:
             yield from runs.feedback()
         yield from runs.repeats()
@@ -144,8 +144,8 @@ def _answered(analysis: Analysis) -> set[str]:
     """The tools for whose sound calls the model was given a result."""
     return {
         tool_call.name
-        for episode in episodes(analysis)
-        for turn, later in pairwise(episode.attempts)
+        for agent_run in agent_runs(analysis)
+        for turn, later in pairwise(agent_run.attempts)
         for tool_call in tool_calls_of(turn)
         if turn.outcome == "ok" and not flaw_in(tool_call, turn)
         if has_results(later.request, turn)

@@ -40,6 +40,8 @@ class Api(ABC):
     call_prefix = "call_"
     # The fields of a plain reply that an edit rewrites. A recording's other fields are kept.
     content_fields: tuple[str, ...]
+    # The fields of a request that only label it, and have no bearing on the reply.
+    label_fields: tuple[str, ...] = ("metadata",)
     turns_key = "messages"  # The field of a request that lists the turns.
     parts_key = "content"  # The field of a turn that lists its parts.
     names_model = True  # Whether a reply says which model made it.

@@ -222,7 +222,7 @@ def test_which_default_rules_it_replaces(llmfault, app, script, spec, rules):
             [faults.http(503, headers={"Retry-After": "1.2.3"})],
             [],
         ),
-        "on a fault that no wait mends": (
+        "on a fault that no wait fixes": (
             retrying(gpt, [1], when=bool, obey=False),
             [faults.quota_exhausted(retry_after=7)],
             ["permanent-retried"],

@@ -22,7 +22,7 @@ NO_TIMEOUT = Rule(
 UNEXPECTED_ERROR = Rule(
     "unexpected-error",
     "A call ended in an error that points to a bug, not to the provider.",
-    "Mend the line that raised it. Under faults a reply's content may be None, its choices may be"
+    "Correct the line that raised it. Under faults a reply's content may be None, its choices may be"
     " missing, and an SDK's exception may have no status_code.",
     explained_by=(Cause("assertion-failed"),),
     impact="low",
@@ -81,7 +81,7 @@ def _leaked_stream(attempt: Attempt, analysis: Analysis) -> Iterator[Finding]:
     if call is None or attempt.closed:
         return
     still_read = attempt.outcome == "pending" and (stalls(attempt) or attempt.status is None)
-    if not still_read or (call.departure and attempt.number in call.departure.unread):
+    if not still_read or (call.caller_exit and attempt.number in call.caller_exit.unread):
         yield STREAM_LEAKED.broken(
             (attempt,),
             expected=f"the response to #{attempt.number} is closed when its call ends",
@@ -111,7 +111,9 @@ def describe_ending(call: Call[Any]) -> str:
 
 def _unexpected_error(call: Call[Any], analysis: Analysis) -> Iterator[Finding]:
     # Cleaning up after a caller that left may run into a bug as well.
-    if not has_failed(call) or (was_aborted(call) and not (call.departure and bug_in(call.raised))):
+    if not has_failed(call) or (
+        was_aborted(call) and not (call.caller_exit and bug_in(call.raised))
+    ):
         return
     error = call.raised
     if bug := bug_in(error):

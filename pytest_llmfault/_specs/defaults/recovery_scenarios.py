@@ -51,7 +51,7 @@ _MOST_REQUESTS = 4  # of one call, each of which is given its own scenarios
 _LEAVE = Cancel(1)
 
 
-def aftermath_scenarios(profile: AppProfile) -> Iterator[Scenario]:
+def recovery_scenarios(profile: AppProfile) -> Iterator[Scenario]:
     for turn in profile.turns:
         yield from _in_a_conversation(turn, profile)
     for trouble in _tool_troubles(profile):

@@ -7,24 +7,24 @@ import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 
-from pytest_llmfault._model.code import Site, Surroundings
+from pytest_llmfault._model.code import Site, SourceFacts
 
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 _LOOPS = (ast.For, ast.AsyncFor, ast.While)
 
 
-def surroundings(site: Site, first_line: int = 1) -> Surroundings:
+def source_facts(site: Site, first_line: int = 1) -> SourceFacts:
     """`first_line` is where the line's function begins. With no source, nothing is known."""
     if not site.line:
-        return Surroundings()
+        return SourceFacts()
     nodes = list(_holding(_function_at(site.file, first_line), site.line))
     if not nodes:
         nodes = list(_holding(_module(site.file), site.line))
     if site.function == "<lambda>":
         bodies = (node.body for node in nodes if isinstance(node, ast.Lambda))
-        return Surroundings(returns_whole=any(map(_is_a_call, bodies)))
+        return SourceFacts(returns_whole=any(map(_is_a_call, bodies)))
     start = max((i for i, node in enumerate(nodes) if isinstance(node, _FUNCTIONS)), default=0)
-    found = Surroundings()
+    found = SourceFacts()
     for node in nodes[start:]:  # An inner node overrules an outer one.
         if isinstance(node, _FUNCTIONS) and node.decorator_list:
             found = found._replace(decorator=node.decorator_list[0].lineno)
