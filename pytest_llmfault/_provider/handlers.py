@@ -11,6 +11,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import lru_cache
 from itertools import takewhile
 from traceback import walk_tb
 from types import CodeType, FrameType
@@ -25,7 +26,7 @@ from pytest_llmfault._model.code import (
     Site,
 )
 from pytest_llmfault._model.events import Attempt
-from pytest_llmfault._model.owners import Owner
+from pytest_llmfault._model.owners import Owner, Owners
 from pytest_llmfault._provider import execution
 from pytest_llmfault._provider.blocks import HandlerBlock, block_starting, is_between_blocks
 from pytest_llmfault._provider.exceptions import as_kind_of_error
@@ -93,6 +94,7 @@ class HandlerRecorder(execution.ExecutionListener):
 
     def __enter__(self) -> Self:
         self.starts = _sleep_functions()
+        self.unwanted_modules = _unwanted_modules(self._owners, self.starts)
         self._files_of_sleeps = {code.co_filename for code in self.starts}
         for outer in _recorders.values():
             outer.pause()
@@ -199,6 +201,9 @@ class HandlerRecorder(execution.ExecutionListener):
 
     def wants(self, file: str) -> bool:
         return file in self._files_of_sleeps or self._owners.of(file).role in _RECORDED_ROLES
+
+    def wants_exceptions(self, file: str) -> bool:
+        return self._owners.of(file).role in _RECORDED_ROLES
 
     def entered(self, frame: FrameType) -> None:
         """A sleep begins. Only the first at each line after each failure is kept."""
@@ -366,6 +371,12 @@ class HandlerRecorder(execution.ExecutionListener):
             if any(frame.site[:2] in lines for frame in (*attempt.path, *attempt.reader_path)):
                 return attempt.number
         return None
+
+
+@lru_cache(maxsize=8)
+def _unwanted_modules(owners: Owners, sleeps: tuple[CodeType, ...]) -> set[str]:
+    """The set that all recorders with these settings share."""
+    return set()
 
 
 def _note_sender(frames: list[tuple[FrameType, Owner]]) -> None:

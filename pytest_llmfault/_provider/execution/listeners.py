@@ -22,9 +22,17 @@ class ExecutionListener:
     # when it calls one of these functions, until `listen` is called on it again. They are by file.
     may_go_deaf_in: Mapping[str, Collection[CodeType]] = {}
 
+    # The files of modules that it has no use for. Listeners that want the same may share this set,
+    # so that it need not be filled again.
+    unwanted_modules: set[str] | None = None
+
     def wants(self, file: str) -> bool:
         """The answer for a file must not change."""
         return False
+
+    def wants_exceptions(self, file: str) -> bool:
+        """False for a file that it wants only for the sake of its `starts`."""
+        return self.wants(file)
 
     def entered(self, frame: FrameType) -> None:
         """The frame has started, or resumed."""
@@ -52,7 +60,9 @@ class Backend(ABC):
         self.interested.clear()
 
     def listeners_of(self, frame: FrameType) -> tuple[ExecutionListener, ...]:
-        file = frame.f_code.co_filename
+        return self.listeners_for(frame.f_code.co_filename)
+
+    def listeners_for(self, file: str) -> tuple[ExecutionListener, ...]:
         found = self.interested.get(file)
         if found is None:
             found = self.interested[file] = tuple(
@@ -61,8 +71,9 @@ class Backend(ABC):
         return found
 
     def report_entry(self, frame: FrameType) -> None:
-        for listener in self.listeners_of(frame):
-            if listener.starts is None or any(code is frame.f_code for code in listener.starts):
+        code = frame.f_code
+        for listener in self.listeners_for(code.co_filename):
+            if listener.starts is None or code in listener.starts:
                 listener.entered(frame)
 
     def report_exception(self, frame: FrameType, error: BaseException) -> None:

@@ -26,6 +26,7 @@ class TraceFunctionBackend(Backend):
         super().__init__()
         self.is_closed = False
         self.may_go_deaf_in: Mapping[str, Collection[CodeType]] = {}
+        self.unwanted_modules: set[str] = set()  # their files
         self._threads = threading.local()
         self._displaced_for_new_threads = threading.gettrace()
         threading.settrace(self._on_new_thread)
@@ -50,12 +51,17 @@ class TraceFunctionBackend(Backend):
     def _follow_stack(self) -> None:
         """It is called before the trace function is installed, which would slow it down."""
         for frame in _stack():
+            if frame.f_globals.get("__file__") in self.unwanted_modules:
+                continue
             if frame.f_code.co_exceptiontable and self.listeners_of(frame):
                 self.follow(frame, lines=False)
 
     def set_listeners(self, listeners: tuple[ExecutionListener, ...]) -> None:
         super().set_listeners(listeners)
         self.may_go_deaf_in = listeners[0].may_go_deaf_in if len(listeners) == 1 else {}
+        shared = listeners[0].unwanted_modules if len(listeners) == 1 else None
+        self.unwanted_modules = set() if shared is None else shared
+        self.unwanted_modules.difference_update(self.may_go_deaf_in)
 
     def follow(self, frame: FrameType, *, lines: bool) -> None:
         thread = getattr(self._threads, "tracer", None)
@@ -88,16 +94,13 @@ class _ThreadTracer:
         self.backend = backend
         self.displaced = displaced
         self.is_deaf = False
-        interested = backend.interested
 
-        # This runs for each call on the thread, so it is a closure that does little.
+        # This runs for each call on the thread, so it is a closure that does little. It goes by the
+        # module's file, because reading `f_code` raises an audit event, which costs far more.
         def on_call(frame: FrameType, event: str, arg: Any) -> Any:
-            file = frame.f_code.co_filename
-            if self.displaced is not None or interested.get(file, True):
-                return self._enter(frame)
-            if file in backend.may_go_deaf_in:
-                self._go_deaf_at(frame)
-            return None
+            if frame.f_globals.get("__file__") in backend.unwanted_modules and not self.displaced:
+                return None
+            return self._enter(frame)
 
         self.on_call = on_call
 
@@ -131,7 +134,8 @@ class _ThreadTracer:
                 caller.f_trace_lines = True
 
     def _enter(self, frame: FrameType) -> Any:
-        backend = self.backend
+        backend, code = self.backend, frame.f_code
+        file = code.co_filename
         resumed = frame.f_trace if isinstance(frame.f_trace, _FrameTracer) else None
         if resumed:
             resumed.release(frame)
@@ -139,16 +143,22 @@ class _ThreadTracer:
             frame.f_trace = self.pass_on(self.displaced, frame, "call", None) or frame.f_trace
         if backend.is_closed:
             self.uninstall()
-        elif frame.f_code.co_filename == _DEBUGGER_FILE:
+        elif file == _DEBUGGER_FILE:
             # `breakpoint()` is about to take these frames over, and will expect to hear of lines.
-            if frame.f_code.co_name == "set_trace":
+            if code.co_name == "set_trace":
                 _release_stack()
-        elif backend.listeners_of(frame):
-            if resumed or frame.f_code.co_exceptiontable:
+        elif listeners := backend.listeners_for(file):
+            has_handlers = code.co_exceptiontable and any(
+                listener.wants_exceptions(file) for listener in listeners
+            )
+            if resumed or has_handlers:
                 backend.follow(frame, lines=resumed is not None and resumed.reports_lines)
             backend.report_entry(frame)
-        elif not self.displaced and frame.f_code.co_filename in backend.may_go_deaf_in:
-            self._go_deaf_at(frame)
+        elif file in backend.may_go_deaf_in:
+            if not self.displaced:
+                self._go_deaf_at(frame)
+        elif (module := frame.f_globals.get("__file__")) and not backend.listeners_for(module):
+            backend.unwanted_modules.add(module)
         return frame.f_trace
 
 

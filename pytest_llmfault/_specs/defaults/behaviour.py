@@ -22,8 +22,8 @@ NO_TIMEOUT = Rule(
 UNEXPECTED_ERROR = Rule(
     "unexpected-error",
     "A call ended in an error that points to a bug, not to the provider.",
-    "Correct the line that raised it. Under faults a reply's content may be None, its choices may be"
-    " missing, and an SDK's exception may have no status_code.",
+    "Correct the line that raised it. Under faults a reply's content may be None, its choices may"
+    " be missing, and an SDK's exception may have no status_code.",
     explained_by=(Cause("assertion-failed"),),
     impact="low",
     points_at="raise",
