@@ -29,7 +29,6 @@ from pytest_llmfault._specs import Spec, all_rules
 from pytest_llmfault._specs.defaults.requests import INVALID_REQUEST
 from pytest_llmfault._specs.defaults.scenarios import LIKE_FAULTS, default_scenarios
 from pytest_llmfault._specs.verdict import Policy
-from pytest_llmfault._subjects.functions import NamedFunction
 from pytest_llmfault._subjects.program import Program, finish
 from pytest_llmfault._subjects.subject import Conditions
 
@@ -231,7 +230,7 @@ def _policy_test(
     module, _, name = factory.partition(":")
     source = SourceWriter()
     source.imports.add(Import(module, name.partition(".")[0]))
-    arguments = [f"lambda: {name}," if isinstance(program, NamedFunction) else f"{name},"]
+    arguments = [f"{program.as_argument(name)},"]
     for draft in drafts:
         arguments += (f"# {line}" for line in draft.remark.splitlines())
         arguments.append(argument(source.write(draft.spec, "spec")))

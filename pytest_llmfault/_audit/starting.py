@@ -19,7 +19,6 @@ from pytest_llmfault._model.errors import HarnessError
 from pytest_llmfault._simulation.forking.children import ChildLost
 from pytest_llmfault._simulation.forking.work import in_fork, obstacle_to_forking
 from pytest_llmfault._simulation.simulation import Simulation
-from pytest_llmfault._subjects.functions import Factory
 
 T = TypeVar("T")
 
@@ -54,8 +53,7 @@ def audit_named(
             error.add_note(note)
             raise
         return present(replace(found, notes=[*found.notes, note]))
-    # A function at module level has no factory that could reset its state.
-    if isinstance(program, Factory):
+    if program and program.starts_afresh:
         try:
             return in_fork(simulation, lambda: present(run(settle_keys(), isolate=False)))
         except Exception as error:

@@ -24,7 +24,7 @@ from pytest_llmfault._model.validation import unknown
 from pytest_llmfault._provider.outside import Confinement
 from pytest_llmfault._provider.sites import Sources
 from pytest_llmfault._simulation.forking.messages import raised_by
-from pytest_llmfault._subjects.functions import Factory, NamedFunction, NotCallable
+from pytest_llmfault._subjects.functions import Factory, NamedFunction, NotCallable, as_program
 from pytest_llmfault._subjects.program import Program, finish
 
 _NEEDS_A_PROMPT = "If it needs a prompt of its own, give one with --prompt."
@@ -111,7 +111,9 @@ def load(factory: str) -> Program:
     found = function_named(factory, "factory")
     if _takes_a_prompt(found):
         return NamedFunction(found, *factory.split(":"))
-    program = Factory(found)
+    program = as_program(found)
+    if not isinstance(program, Factory):
+        return program
     try:
         given = {"llmfault": None} if program.takes_harness else {}
         inspect.signature(found).bind(**given)

@@ -18,7 +18,7 @@ PointsAt = Literal[
     "second reply",  # where it tries again, although its caller has had a part of the first reply
     "handler",  # the `except` that took the error, or that should have
     "raise",  # the line that raised the call's exception
-    "reply reader",  # the code that took a reply for whole
+    "reply reader",  # the code that read a broken stream, or else that asked for the reply
     "turn loop",  # the loop that keeps making new requests
     "shared state",  # the application's own line, if calls overlap, and otherwise the request
     "blocking call",  # the sleep that stopped the event loop
@@ -40,6 +40,8 @@ class Rule:
     may_be_sdk_default: bool = False
     # It judges what one call returned, so it holds for the calls that the sweep finds by tracing.
     reads_one_result: bool = False
+    # A mark in the result would satisfy it, and only a control can show that there is none.
+    is_met_by_a_mark: bool = False
 
     @property
     def is_about_retries(self) -> bool:

@@ -29,7 +29,7 @@ class NotCallable(TypeError):
 
 
 def as_program(given: object) -> Program:
-    """What `verify` makes of its first argument."""
+    """The program that a user's object stands for, in `verify` and on the command line."""
     if isinstance(given, Program):
         return given
     if not callable(given):
@@ -39,6 +39,8 @@ def as_program(given: object) -> Program:
 
 class NamedFunction(Program):
     """A function that needs no building, and that `module` has under the dotted `path`."""
+
+    starts_afresh = False
 
     def __init__(self, function: Invoke, module: str, path: str) -> None:
         super().__init__()
@@ -50,6 +52,9 @@ class NamedFunction(Program):
 
     async def start(self, simulation: Simulation, exits: AsyncExitStack, on_loop: bool) -> Invoke:
         return self._function
+
+    def as_argument(self, name: str) -> str:
+        return f"lambda: {name}"
 
     def printed(self, source: SourceWriter, statements: Callable[[str], list[str]]) -> list[str]:
         source.imports.add(Import(self._module, self._path.partition(".")[0]))

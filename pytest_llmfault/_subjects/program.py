@@ -59,10 +59,14 @@ class Program(Subject):
     suspends only on a loop that is running already. Otherwise `finish` runs it, with no loop.
     """
 
+    # `start` builds new state each time, so scenarios may well be able to share a process.
+    starts_afresh = True
+
     @abstractmethod
     async def start(self, simulation: Simulation, exits: AsyncExitStack, on_loop: bool) -> Invoke:
         """Builds a fresh instance, leaves its teardown on `exits`, and returns what calls it.
 
+        Timelines show the `__name__` of what it returns. Whether that is async is found out.
         It may suspend only `on_loop`. If it has to otherwise, it sets `learned.starts_async` and
         raises `NeedsLoop`.
         """
@@ -73,6 +77,10 @@ class Program(Subject):
 
         `statements` takes an expression for what `start` returns, and gives the lines that use it.
         """
+
+    def as_argument(self, name: str) -> str:
+        """What a test gives to `verify`, if the command line knew this program by `name`."""
+        return name
 
     def uses_loop(self, conditions: Conditions) -> bool:
         learned = self.learned
@@ -178,7 +186,8 @@ class Program(Subject):
                 await self._take_actions(progress, invoke)
             except (NeedsLoop, KeyboardInterrupt, asyncio.CancelledError) as error:
                 if self._is_interrupted or not isinstance(error, asyncio.CancelledError):
-                    # Raised into a factory, it would skip the code after a bare `yield`.
+                    # The teardown comes first. If this exception were thrown into a generator that
+                    # built the program, the code after its `yield` would be skipped.
                     with suppress(Exception):
                         await exits.aclose()
                 raise

@@ -18,11 +18,12 @@ from pytest_llmfault._specs.rules import Rule
 
 _MODULES = (behaviour, requests, retries, replies, context, endings, recovery, cancels)
 RULES: tuple[Rule, ...] = tuple(rule for module in _MODULES for rule in module.RULES)
-# The rules that a mark in the result would have satisfied.
-_ON_MARKS = (replies.BAD_REPLY_ACCEPTED.id, context.ERROR_AS_ANSWER.id)
 
 
 def check(analysis: Analysis) -> Iterator[Finding]:
+    met_by_a_mark = {rule.id for rule in RULES if rule.is_met_by_a_mark}
     for module in _MODULES:
         for finding in module.check(analysis):
-            yield replies.qualified(finding, analysis) if finding.rule in _ON_MARKS else finding
+            if finding.rule in met_by_a_mark:
+                finding = replies.with_doubt_about_marks(finding, analysis)
+            yield finding

@@ -66,6 +66,7 @@ ERROR_AS_ANSWER = Rule(
     impact="high",
     points_at="handler",
     reads_one_result=True,
+    is_met_by_a_mark=True,
 )
 RULES = (TURN_DUPLICATED, CONTEXT_LEAKED, CONTEXT_LOST, ERROR_AS_ANSWER)
 

@@ -30,6 +30,7 @@ BAD_REPLY_ACCEPTED = Rule(
     " an error. Otherwise retry, raise, or mark the result as partial.",
     impact="high",
     points_at="reply reader",
+    is_met_by_a_mark=True,
     reads_one_result=True,
     may_be_sdk_default=True,
 )
@@ -95,8 +96,8 @@ def check(analysis: Analysis) -> Iterator[Finding]:
             )
 
 
-def qualified(finding: Finding, analysis: Analysis) -> Finding:
-    """Says what a finding on an unmarked result cannot know without a control."""
+def with_doubt_about_marks(finding: Finding, analysis: Analysis) -> Finding:
+    """With no control, a field that we cannot read may mark the result, so the finding says so."""
     if not finding.about_call or finding.call is None:
         return finding
     traced = analysis.provenance.by_call[finding.call]

@@ -55,7 +55,7 @@ def judge_bad_calls(
                     call=call,
                     site=call.raised.site if call.raised else None,
                 )
-                yield replies.qualified(finding, analysis)
+                yield replies.with_doubt_about_marks(finding, analysis)
             elif rule is rules.UNKNOWN_TOOL_UNHANDLED:
                 yield "survives an unknown tool"
             else:
