@@ -9,6 +9,7 @@ from functools import cached_property
 from inspect import getattr_static
 from types import MemberDescriptorType, ModuleType
 from typing import Any, NamedTuple
+from uuid import UUID
 
 from pytest_llmfault._safety.objects import (
     COLLECTIONS,
@@ -99,6 +100,8 @@ def leaves(value: object, *, classes: bool = False) -> Iterator[Leaf]:
             yield Leaf(path, bytes.decode(item, errors="replace"))
         elif issubclass(kind, str):
             yield Leaf(path, str.__str__(item))
+        elif kind is UUID:  # As text it is known for an id, and as a number it would not be.
+            yield Leaf(path, str(item))
         elif item is None or issubclass(kind, int | float):
             yield Leaf(path, _plain_number(item))
         elif depth < MAX_DEPTH and id(item) not in seen and objects < MAX_OBJECTS:

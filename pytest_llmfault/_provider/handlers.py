@@ -15,7 +15,7 @@ from functools import lru_cache
 from itertools import takewhile
 from traceback import walk_tb
 from types import CodeType, FrameType
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from pytest_llmfault._model.code import (
     Frame,
@@ -194,6 +194,12 @@ class HandlerRecorder(execution.ExecutionListener):
                     continue
                 file, _, function = passage.path[-1].site
                 lines = {passage.line, *range(passage.block.line, passage.block.last_line + 1)}
+                if passage.attempt:
+                    # A task's failure arrives at another line than the one that started the task.
+                    failed = (
+                        frame.site for frame in self._journal.attempts[passage.attempt - 1].path
+                    )
+                    lines.update(s.line for s in failed if (s.file, s.function) == (file, function))
                 if any(Site(file, line, function) in sites for line in lines):
                     self._set_outcome(passage, "asked again")
 
@@ -365,7 +371,7 @@ class HandlerRecorder(execution.ExecutionListener):
             return None
         lines = {
             (self._owners.of(frame.f_code.co_filename).file, line)
-            for frame, line in walk_tb(error.__traceback__)
+            for frame, line in _lines_passed(error)
         }
         for attempt in attempts:
             if any(frame.site[:2] in lines for frame in (*attempt.path, *attempt.reader_path)):
@@ -377,6 +383,14 @@ class HandlerRecorder(execution.ExecutionListener):
 def _unwanted_modules(owners: Owners, sleeps: tuple[CodeType, ...]) -> set[str]:
     """The set that all recorders with these settings share."""
     return set()
+
+
+def _lines_passed(error: BaseException) -> Iterator[tuple[FrameType, int]]:
+    """A group's members, as from a `TaskGroup`, have tracebacks of their own."""
+    yield from walk_tb(error.__traceback__)
+    if issubclass(type(error), BaseExceptionGroup):
+        for member in cast(BaseExceptionGroup[BaseException], error).exceptions:
+            yield from _lines_passed(member)
 
 
 def _note_sender(frames: list[tuple[FrameType, Owner]]) -> None:

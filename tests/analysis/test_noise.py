@@ -181,3 +181,15 @@ def test_a_label_for_the_provider_makes_no_new_request(llmfault, field, is_retry
     llmfault.inject(faults.auth_error())
     llmfault.run(call)
     assert ("permanent-retried" in found(llmfault)) == is_retry
+
+
+@pytest.mark.parametrize(("is_marked", "rules"), [(False, {"bad-reply-accepted"}), (True, set())])
+def test_a_uuid_object_beside_a_fragment_is_no_mark(llmfault, is_marked, rules):
+    def call(flag):
+        return {"text": ask("Hi"), "id": uuid.uuid4(), "flag": flag()}
+
+    with llmfault.control():
+        llmfault.run(call, lambda: False)
+    llmfault.inject(faults.max_tokens())
+    llmfault.run(call, lambda: is_marked)
+    assert set(found(llmfault)) == rules

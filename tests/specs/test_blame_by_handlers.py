@@ -1,5 +1,6 @@
 """The line to fix is where the code really went, which the source alone does not tell."""
 
+import asyncio
 import contextlib
 import threading
 import time
@@ -117,3 +118,22 @@ def by_status(prompt):
 def test_the_decision_to_retry_and_the_wait(llmfault, ask, rule, fault, mark):
     _, line, _ = found(llmfault, rule, ask, fault)
     assert mark in line
+
+
+async def in_a_task_group(prompt):
+    for _ in range(2):
+        try:
+            async with asyncio.TaskGroup() as group:
+                task = group.create_task(asyncio.to_thread(text, prompt))
+            return task.result()
+        except* openai.RateLimitError:
+            pass
+        except* openai.APIError:  # decision
+            pass
+        await asyncio.sleep(1)
+    return None
+
+
+def test_a_failure_is_followed_into_an_exception_group(llmfault):
+    _, line, _ = found(llmfault, "permanent-retried", in_a_task_group, faults.auth_error())
+    assert "# decision" in line
