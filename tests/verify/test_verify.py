@@ -383,9 +383,26 @@ def test_a_loop_that_rewords_its_prompt_is_stopped(llmfault):
     def ask(prompt):
         while True:
             with contextlib.suppress(*FAILURES):
-                return app.ask(f"At {time.monotonic()}: {prompt}")
+                return app.ask(prompt)
+            prompt += " Please."
             time.sleep(1)
 
     app = Plain()
     with pytest.raises(SpecViolation, match="stopped after 500 requests"):
         llmfault.verify(lambda: ask, settings=hypothesis.settings(QUICK, phases=[]))
+
+
+@pytest.mark.slow
+def test_a_loop_that_changes_only_the_time_in_its_prompt_is_a_retry_loop(llmfault):
+    def ask(prompt):
+        while True:
+            with contextlib.suppress(*FAILURES):
+                return app.ask(f"At {time.monotonic()}: {prompt}")
+            time.sleep(1)
+
+    app = Plain()
+    with pytest.raises(SpecViolation) as caught:
+        llmfault.verify(lambda: ask, settings=hypothesis.settings(QUICK, phases=[]))
+    rules = {finding.rule for finding in caught.value.findings}
+    assert "retry-storm" in rules
+    assert "endless-loop" not in rules
