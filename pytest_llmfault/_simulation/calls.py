@@ -170,13 +170,14 @@ class Caller:
         call = journal.open_call(getattr(fn, "__name__", type(fn).__name__), args, kwargs)
         call.definition = _definition_of(fn)
         result, error = _Result(), None
-        token = lineage.set(call)
+        token, has_begun = lineage.set(call), False
         try:
             with self._recorder.during_call(), self.cancels.during(call) as result.leaving:
+                has_begun = True  # An error before this is ours, and no outcome of the call.
                 yield result
         except BaseException as raised:
             error = raised
-            if result.had_wrong_arguments or not _is_captured(raised):
+            if not has_begun or result.had_wrong_arguments or not _is_captured(raised):
                 raise
         finally:
             lineage.reset(token)

@@ -314,3 +314,20 @@ def test_a_tools_failure_after_a_healthy_request(llmfault):
         llmfault.inject(faults.tool_error())
         llmfault.run(ask)
     assert shown(llmfault) == ["except a: ended"] * 2
+
+
+def test_listening_may_be_asked_for_while_it_begins(monkeypatch):
+    """A garbage collection can close a response at any moment, which calls the recorder."""
+    listener, made = execution.ExecutionListener(), []
+    new_backend = execution._new_backend
+
+    def interrupted():
+        made.append(new_backend())
+        if len(made) == 1:
+            execution.listen(listener)
+        return made[0]
+
+    monkeypatch.setattr(execution, "_new_backend", interrupted)
+    execution.listen(listener)
+    execution.stop_listening(listener)
+    assert len(made) == 1

@@ -7,6 +7,7 @@ coverage.py or a debugger.
 
 import sys
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from types import FrameType
 
@@ -26,28 +27,51 @@ __all__ = [
 
 _backend: Backend | None = None  # None while nobody listens
 _lock = threading.RLock()
+_is_changing = False
 
 
 def listen(listener: ExecutionListener) -> None:
     """Starts to report events. Call it again on each thread that is running already."""
-    global _backend
-    with _lock:
-        backend = _backend = _backend or _new_backend()
-        if listener not in backend.listeners:
-            backend.set_listeners((*backend.listeners, listener))
-        backend.join_thread()
+    _change(_add, listener)
 
 
 def stop_listening(listener: ExecutionListener) -> None:
-    global _backend
+    _change(_remove, listener)
+
+
+def _change(change: Callable[[ExecutionListener], None], listener: ExecutionListener) -> None:
+    """A garbage collection may close a response in the middle of a change, and so ask for another.
+
+    That request is dropped. The recorder asks again at its next request, and when it ends.
+    """
+    global _is_changing
     with _lock:
-        backend = _backend
-        if backend is None or listener not in backend.listeners:
+        if _is_changing:
             return
-        backend.set_listeners(tuple(each for each in backend.listeners if each is not listener))
-        if not backend.listeners:
-            _backend = None
-            backend.close()
+        _is_changing = True
+        try:
+            change(listener)
+        finally:
+            _is_changing = False
+
+
+def _add(listener: ExecutionListener) -> None:
+    global _backend
+    backend = _backend = _backend or _new_backend()
+    if listener not in backend.listeners:
+        backend.set_listeners((*backend.listeners, listener))
+    backend.join_thread()
+
+
+def _remove(listener: ExecutionListener) -> None:
+    global _backend
+    backend = _backend
+    if backend is None or listener not in backend.listeners:
+        return
+    backend.set_listeners(tuple(other for other in backend.listeners if other is not listener))
+    if not backend.listeners:
+        _backend = None
+        backend.close()
 
 
 def follow(frame: FrameType) -> None:
