@@ -92,7 +92,7 @@ class Explorer:
         return self._without_known(Trial(observation, self._judge(observation)))
 
     def reported_bugs(self) -> list[Bug]:
-        """The bugs to show. A rule's further ones are left out if they are of low impact."""
+        """The bugs to show. Under a limit, a rule's further bugs are left out if of low impact."""
         examples, failing = self.trials.examples, self.trials.failing_rules()
         most = self.mode.most_bugs_per_rule
         reported: list[Bug] = []

@@ -40,7 +40,6 @@ class RerunWatch(LeakWatch):
         # State that the latest faulted run left behind may be stamped with the time of its end.
         self.last_end = last_end
         self.carefully = False
-        self.on_healthy: Callable[[Rerun], None] = lambda rerun: None
         self.hosts: set[str] = set()  # the hosts that the reruns really connected to
         self._executor, self._test = executor, test
         self._unchecked: list[Strike | None] = []  # the faulted runs since the last healthy one
@@ -60,8 +59,8 @@ class RerunWatch(LeakWatch):
         self.hosts.update(self.control.record.reached_hosts)
         return self.control
 
-    def require_repeatable(self) -> None:
-        """Gives `on_healthy` a second rerun, with another seed if the test does not mind that.
+    def second_healthy_rerun(self) -> Rerun:
+        """A rerun that does as the control did, with another seed if the test does not mind that.
 
         It starts no later than the first, or a cache that outlives the test might expire unseen.
         """
@@ -74,7 +73,7 @@ class RerunWatch(LeakWatch):
                     "two reruns without a fault differ. Does state outlive its fixtures?"
                 )
             second = self._healthy_rerun()
-        self.on_healthy(second)
+        return second
 
     async def before_scenario(self) -> None:
         if self.carefully:

@@ -88,8 +88,7 @@ class Sweeper:
         try:
             control = watch.find_control()
             judge = RerunJudge(control, test.own, simulation.project.ignore, self._fail_on)
-            watch.on_healthy = judge.returns.add_second_run
-            watch.require_repeatable()
+            judge.returns.add_second_run(watch.second_healthy_rerun())
         except Unsweepable as error:
             return SweptTest(test, shortfall=error.reason, failed_at=error.line)
         requests, shortfall = _requests_to_break(control.record)

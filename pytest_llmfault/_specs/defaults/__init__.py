@@ -18,12 +18,12 @@ from pytest_llmfault._specs.rules import Rule
 
 _MODULES = (behaviour, requests, retries, replies, context, endings, recovery, cancels)
 RULES: tuple[Rule, ...] = tuple(rule for module in _MODULES for rule in module.RULES)
+_MET_BY_A_MARK = {rule.id for rule in RULES if rule.is_met_by_a_mark}
 
 
 def check(analysis: Analysis) -> Iterator[Finding]:
-    met_by_a_mark = {rule.id for rule in RULES if rule.is_met_by_a_mark}
     for module in _MODULES:
         for finding in module.check(analysis):
-            if finding.rule in met_by_a_mark:
+            if finding.rule in _MET_BY_A_MARK:
                 finding = replies.with_doubt_about_marks(finding, analysis)
             yield finding
