@@ -1,16 +1,14 @@
-"""The audit from start to end: survey, observe, infer, confirm, and gather the findings."""
+"""The audit from start to end: survey, observe, and gather the findings."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from pytest_llmfault._audit import outside, readers, startup
 from pytest_llmfault._audit.behaviour import Behaviour, observe, with_tiers
-from pytest_llmfault._audit.inference import breakers, fallbacks, retries, tiers, timeouts
-from pytest_llmfault._audit.inference.drafts import Draft, confirm
+from pytest_llmfault._audit.inference.policy import InferredPolicy, VerifyCall, infer_policy
 from pytest_llmfault._audit.keys import Keys
 from pytest_llmfault._audit.prober import Prober
 from pytest_llmfault._audit.progress import Progress
-from pytest_llmfault._audit.readers import Field
 from pytest_llmfault._explorer import prompts as prompting
 from pytest_llmfault._explorer.cases import cases_of, ranked
 from pytest_llmfault._explorer.executor import Executor
@@ -18,14 +16,11 @@ from pytest_llmfault._explorer.explorer import Explorer, SearchMode
 from pytest_llmfault._explorer.forks import ForkExecutor
 from pytest_llmfault._explorer.leaks import Canaries
 from pytest_llmfault._model.scenarios import AppProfile, Ask, Outage, Scenario
-from pytest_llmfault._model.snapshots import Reader
-from pytest_llmfault._model.targets import Target
 from pytest_llmfault._reports.baseline import Searched
 from pytest_llmfault._reports.findings import Case
-from pytest_llmfault._reports.printing import Import, PrintedTest, argument, block
-from pytest_llmfault._reports.source import SourceWriter
+from pytest_llmfault._reports.printing import PrintedTest
 from pytest_llmfault._simulation.simulation import Simulation
-from pytest_llmfault._specs import Spec, all_rules
+from pytest_llmfault._specs import all_rules
 from pytest_llmfault._specs.defaults.requests import INVALID_REQUEST
 from pytest_llmfault._specs.defaults.scenarios import LIKE_FAULTS, default_scenarios
 from pytest_llmfault._specs.verdict import Policy
@@ -33,8 +28,6 @@ from pytest_llmfault._subjects.program import Program, finish
 from pytest_llmfault._subjects.subject import Conditions
 
 _MODE = SearchMode(name="audit", most_bugs_per_rule=3, reports_warnings_in_full=True)
-# A printed policy reads best with its specs in this order.
-_SPEC_ORDER = ("Retry", "Timeouts", "Breaker", "Fallback", "Degradation")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,6 +39,7 @@ class AuditOptions:
     ignore: Sequence[str] = ()
     answer: str | None = None
     tier: str | None = None
+    infers_policy: bool = False
     keys: Keys = field(default_factory=Keys)
 
 
@@ -54,9 +48,7 @@ class Audit:
     factory: str
     behaviours: Sequence[Behaviour]
     cases: Sequence[Case]  # The worst comes first.
-    specs: Sequence[Spec]
-    test: str
-    test_breaks: Sequence[str]  # The test fails with these rules until the findings are fixed.
+    policy: InferredPolicy | None
     notes: Sequence[str]
     scenarios: int
     requests: int
@@ -99,36 +91,35 @@ def audit(
 
         progress.begin("Trying every fault")
         behaviours = _observe(prober, profiles)
-        progress.begin("Inferring its policy")
-        models = [each for each in behaviours if not Target.parse(each.target).is_service]
-        drafts = _infer(prober, profiles, models, tier, tier_fields)
-        progress.begin("Running the policy as a test")
-        drafts, test_breaks = confirm(prober, drafts, profiles)
+        records = [reaction.record for each in behaviours for reaction in each.reactions]
+        tier = tier or readers.field_that_names_a_tier(tier_fields, records)
+        inferred = None
+        if options.infers_policy:
+            keywords = {
+                "prompts": list(options.prompts),
+                "answer": answer,
+                "ignore": list(conditions.ignore),
+                "isolate": isolate,
+            }
+            call = VerifyCall(
+                factory=factory, program=program, replies=options.replies, keywords=keywords
+            )
+            inferred = infer_policy(prober, profiles, behaviours, tier, call)
         finish(leaks.check())
         found = ranked([*(refused or ()), *_cases(prober.explorer)])
 
-    drafts.sort(key=lambda draft: _SPEC_ORDER.index(type(draft.spec).__name__))
-    specs, observations = [draft.spec for draft in drafts], prober.observations()
+    observations = prober.observations()
     records = [simulation.provider.record(), *(observation.record for observation in observations)]
-    prober.notes += outside.refusals(records, simulation.project.confinement)
+    refusals = outside.refusals(records, simulation.project.confinement)
     opening = _Opening(
         options.keys, outside.confining_line(records, simulation.project.confinement)
     )
-    tier = tier or next(filter(None, (getattr(spec, "tier", None) for spec in specs)), None)
-    keywords = {
-        "prompts": list(options.prompts),
-        "answer": answer,
-        "ignore": list(conditions.ignore),
-    }
-    policy_test = _policy_test(factory, program, drafts, options, keywords | {"isolate": isolate})
     return Audit(
         factory=factory,
         behaviours=[with_tiers(each, tier) for each in behaviours] if tier else behaviours,
         cases=[opening.added_to_case(case) for case in found],
-        specs=specs,
-        test=str(opening.added_to(policy_test)),
-        test_breaks=test_breaks,
-        notes=list(dict.fromkeys([*_key_notes(options.keys), *prober.notes, *executor.notes()])),
+        policy=inferred and replace(inferred, test=opening.added_to(inferred.test)),
+        notes=list(dict.fromkeys([*_key_notes(options.keys), *refusals, *executor.notes()])),
         scenarios=len(observations),
         requests=sum(len(observation.record.all_attempts) for observation in observations),
         known=known.searched if (known := simulation.project.known) else Searched(),
@@ -176,20 +167,6 @@ def _is_redundant(scenario: Scenario, behaviours: dict[str, Behaviour]) -> bool:
     return len(seen) == 2 and seen[0] == seen[1]
 
 
-def _infer(
-    prober: Prober,
-    profiles: Sequence[AppProfile],
-    behaviours: Sequence[Behaviour],
-    tier: Reader | None,
-    tier_fields: Sequence[Field],
-) -> list[Draft]:
-    patterns = {behaviour.target: retries.pattern_of(prober, behaviour) for behaviour in behaviours}
-    retrying = retries.drafts(prober, patterns)
-    excusing = timeouts.drafts(prober, behaviours, patterns) + breakers.drafts(prober, behaviours)
-    falling_back = fallbacks.drafts(prober, profiles, behaviours)
-    return excusing + retrying + falling_back + tiers.drafts(prober, behaviours, tier, tier_fields)
-
-
 def _key_notes(keys: Keys) -> Iterator[str]:
     for name in keys.withheld:
         yield (
@@ -218,23 +195,3 @@ class _Opening:
 
     def added_to_case(self, case: Case) -> Case:
         return replace(case, reproduction=case.reproduction and self.added_to(case.reproduction))
-
-
-def _policy_test(
-    factory: str,
-    program: Program,
-    drafts: Sequence[Draft],
-    options: AuditOptions,
-    keywords: Mapping[str, object],
-) -> PrintedTest:
-    module, _, name = factory.partition(":")
-    source = SourceWriter()
-    source.imports.add(Import(module, name.partition(".")[0]))
-    arguments = [f"{program.as_argument(name)},"]
-    for draft in drafts:
-        arguments += (f"# {line}" for line in draft.remark.splitlines())
-        arguments.append(argument(source.write(draft.spec, "spec")))
-    arguments += (f"{key}={source.write(value, key)}," for key, value in keywords.items() if value)
-    body = [f"llmfault.reply({', '.join(map(repr, options.replies))})"] if options.replies else []
-    body += ["llmfault.verify(", block(arguments), ")"]
-    return source.test("def test_policy(llmfault):", body)

@@ -39,7 +39,7 @@ class Prober:
     def __init__(self, explorer: Explorer, progress: Progress) -> None:
         self.explorer = explorer
         self.notes: list[str] = []  # These say what could not be inferred, or does not add up.
-        self._progress = progress
+        self.progress = progress
         self._pinned: dict[tuple[RandomEnd, tuple[Action, ...]], Observation] = {}
         self._analyses: dict[int, Analysis] = {}
         self._began = real_monotonic()
@@ -50,13 +50,13 @@ class Prober:
         trial = finish(self.explorer.attempt(scenario, epilogue=epilogue))
         if trial:
             findings = trial.verdict.findings
-            self._progress.announce(f for f in findings if not self.explorer.is_known(trial, f))
+            self.progress.announce(f for f in findings if not self.explorer.is_known(trial, f))
         return trial
 
     def _step(self) -> None:
         show_sign_of_life()
-        self._progress.step(len(self.explorer.trials) + len(self._pinned))
-        self._progress.explain_if_slow(self._why_slow)
+        self.progress.step(len(self.explorer.trials) + len(self._pinned))
+        self.progress.explain_if_slow(self._why_slow)
 
     def _why_slow(self) -> str:
         executor, observations = self.explorer.executor, self.observations()

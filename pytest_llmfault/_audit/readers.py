@@ -7,6 +7,7 @@ from pytest_llmfault._analysis.results import has_failed, label_of
 from pytest_llmfault._analysis.tiers import TIERS
 from pytest_llmfault._audit import startup
 from pytest_llmfault._explorer.executor import Executor
+from pytest_llmfault._model.events import Record
 from pytest_llmfault._model.scenarios import Ask, Scenario
 from pytest_llmfault._model.snapshots import Reader, Snapshot, Unreadable
 from pytest_llmfault._model.values import leaves
@@ -79,6 +80,15 @@ def possible_tier_fields(executor: Executor, prompt: str) -> list[Field]:
         _learn_expression(field, executor, prompt)
     executor.readers += fields
     return fields
+
+
+def field_that_names_a_tier(possible: Sequence[Field], records: Sequence[Record]) -> Field | None:
+    """The first of the possible fields that names a tier in every result of these histories."""
+    results = [call.snapshot for record in records for call in record.calls if not has_failed(call)]
+    for field in possible:
+        if all(label_of(result.read(field), TIERS) in TIERS for result in results):
+            return field
+    return None
 
 
 def _fields_that_name_a_tier(result: object) -> list[str]:

@@ -7,7 +7,7 @@ from textwrap import indent, shorten, wrap
 from pytest_llmfault._audit import tables
 from pytest_llmfault._audit.audit import Audit
 from pytest_llmfault._audit.behaviour import Reaction
-from pytest_llmfault._audit.inference.drafts import join_names
+from pytest_llmfault._audit.inference.policy import InferredPolicy
 from pytest_llmfault._model.events import Record
 from pytest_llmfault._reports.blocks import Code, Section, Table
 from pytest_llmfault._reports.document import Report
@@ -42,7 +42,12 @@ def to_document(audit: Audit) -> Data:
         entry = EntryBuilder(case.finding.rule, outcome, _tally_of(case.record), mask)
         entry.show_case(case.finding.rule, case)
         report.add(entry.data())
-    sections = [Section("Inferred policy", [_test_intro(audit), Code(audit.test), *audit.notes])]
+    sections = []
+    if policy := audit.policy:
+        test = Code(str(policy.test))
+        sections.append(Section("Inferred policy", [policy.introduction, test, *policy.notes]))
+    if audit.notes:
+        sections.append(Section("Notes", audit.notes))
     for behaviour in audit.behaviours:
         rows = [tables.cells(reaction) for reaction in behaviour.reactions]
         marked = [row for row, each in enumerate(behaviour.reactions) if each.breaks_a_rule]
@@ -76,15 +81,6 @@ def _tally_of(record: Record) -> FaultTally:
     return tally
 
 
-def _test_intro(audit: Audit) -> str:
-    intro = "Paste this test to keep the policy that was seen. Check first that you mean it."
-    if audit.test_breaks:
-        return (
-            f"{intro} Until the findings are fixed, it fails with {join_names(audit.test_breaks)}."
-        )
-    return intro
-
-
 def audit_lines(audit: Audit, paint: Paint) -> Iterator[str]:
     # As in the report document, a finding's `test` is the index of its case.
     cases = enumerate(audit.cases)
@@ -92,7 +88,13 @@ def audit_lines(audit: Audit, paint: Paint) -> Iterator[str]:
     if groups:
         yield from (*_findings(groups, audit.cases, paint), "")
     yield from _behaviour(audit, paint)
-    yield from ("", *_policy(audit, paint), "", *_summary(audit, groups, paint))
+    if audit.policy:
+        yield from ("", *_policy(audit.policy, paint))
+    if notes := [*(audit.policy.notes if audit.policy else ()), *audit.notes]:
+        yield from ("", *_notes(notes))
+    yield from ("", *_summary(audit, groups, paint))
+    if not audit.policy:
+        yield "Add --policy to get a test that keeps its retries, timeouts, breakers and fallbacks."
 
 
 def _title(text: str, paint: Paint) -> str:
@@ -192,15 +194,16 @@ def _rule_at_place(finding: Data) -> str:
     return f"{finding['rule']} at {place}" if place else str(finding["rule"])
 
 
-def _policy(audit: Audit, paint: Paint) -> Iterator[str]:
+def _policy(policy: InferredPolicy, paint: Paint) -> Iterator[str]:
     yield _title("Inferred policy", paint)
-    yield from _wrapped(_test_intro(audit), _WIDTH)
+    yield from _wrapped(policy.introduction, _WIDTH)
     yield ""
-    yield indent(plain_lines(audit.test), _INDENT)
-    if audit.notes:
-        yield ""
-        yield "Notes:"
-    for note in audit.notes:
+    yield indent(plain_lines(str(policy.test)), _INDENT)
+
+
+def _notes(notes: Sequence[str]) -> Iterator[str]:
+    yield "Notes:"
+    for note in notes:
         yield from _wrapped(f"  - {note}", _WIDTH, _INDENT)
 
 

@@ -37,7 +37,7 @@ class _Version(argparse.Action):
 
 
 def _audit(parser: argparse.ArgumentParser) -> None:
-    """Show what an application does under every fault, and write its policy as a test."""
+    """Show what an application does under every fault."""
     parser.add_argument(
         "factory",
         metavar="MODULE:FACTORY",
@@ -59,6 +59,11 @@ def _audit(parser: argparse.ArgumentParser) -> None:
             metavar="FIELD",
             help=f"where a result holds {what}: a path such as a.0.b, or a MODULE:FUNCTION",
         )
+    parser.add_argument(
+        "--policy",
+        action="store_true",
+        help="also infer its retries, timeouts, breakers and fallbacks, and print them as a test",
+    )
     parser.add_argument(
         "--fail-on",
         choices=IMPACTS,

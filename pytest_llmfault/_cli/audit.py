@@ -148,6 +148,8 @@ def _check_served(arguments: argparse.Namespace) -> None:
         raise UsageError("--serve takes neither --markdown nor --baseline.")
     if arguments.answer or arguments.tier:
         raise UsageError("--serve takes neither --answer nor --tier.")
+    if arguments.policy:
+        raise UsageError("--serve does not take --policy, which needs simulated time.")
     if not hasattr(signal, "setitimer"):
         raise UsageError("--serve needs a system with interval timers, which Windows is not.")
 
@@ -202,6 +204,7 @@ def _audit(
             ignore=arguments.ignore,
             answer=arguments.answer,
             tier=arguments.tier,
+            infers_policy=arguments.policy,
         )
         return audit_named(simulation_of(llm), factory, options, Progress(progress), present)
 

@@ -7,7 +7,7 @@ import hypothesis
 import pytest
 
 from pytest_llmfault import LLMFault, specs
-from pytest_llmfault._audit.audit import audit
+from pytest_llmfault._audit.audit import AuditOptions, audit
 from pytest_llmfault._audit.startup import load
 from pytest_llmfault._model.targets import Target
 from pytest_llmfault._specs.backoff import wait_range
@@ -24,13 +24,13 @@ def without_logs():
 
 def audited(factory):
     with without_logs(), LLMFault() as llmfault:
-        return audit(llmfault._simulation, load(factory), factory)
+        return audit(llmfault._simulation, load(factory), factory, AuditOptions(infers_policy=True))
 
 
 def run_printed(source, examples):
     """Runs the printed test as pytest would, with so many drawn scenarios."""
     namespace = {}
-    exec(source, namespace)
+    exec(str(source), namespace)
     with without_logs(), LLMFault() as llmfault, pytest.MonkeyPatch.context() as patch:
         verify, settings = (
             llmfault.verify,
@@ -50,7 +50,7 @@ def assert_recovers(found, declared):
 
     for spec in declared:
         if not isinstance(spec, specs.Classifier):
-            inferred = [each for each in found.specs if type(each) is type(spec)]
+            inferred = [each for each in found.policy.specs if type(each) is type(spec)]
             _COMPARISONS[type(spec)](spec, inferred, models)
 
 

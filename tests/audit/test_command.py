@@ -43,7 +43,7 @@ def code_in(output, section):
 
 
 def test_a_careful_application_is_clean_and_its_test_passes(audit, project):
-    status, output, errors = audit(CAREFUL)
+    status, output, errors = audit(CAREFUL, "--policy")
     assert status == 0
     assert re.search(r"connect_timeout, hang, stream_stall +1 +9 s +a static answer", output)
     assert "specs.Degradation('full', 'static')" in output
@@ -55,8 +55,19 @@ def test_a_careful_application_is_clean_and_its_test_passes(audit, project):
     project.runpytest("test_pasted.py").assert_outcomes(passed=1)
 
 
+def test_a_policy_is_inferred_only_on_request(audit, project):
+    needs_a_key = 'import os\nclient.api_key = os.environ["ACME_API_KEY"]'
+    _, output, errors = audit(CAREFUL + needs_a_key, "--json", "audit.json")
+    assert "Inferred policy" not in output
+    assert "policy" not in errors
+    assert "Notes:\n  - ACME_API_KEY was given a dummy value" in output
+    assert output.splitlines()[-1].startswith("Add --policy to get a test ")
+    sections = json.loads((project.path / "audit.json").read_text())["sections"]
+    assert [section["title"] for section in sections][:-1] == ["Notes"]
+
+
 def test_findings_come_with_a_fix_and_a_test_that_fails(audit, project):
-    status, output, errors = audit(NAIVE)
+    status, output, errors = audit(NAIVE, "--policy")
     assert status == 1
     assert re.findall(r"^ERROR ([\w-]+)", output, re.M) == [
         "bad-reply-accepted",
@@ -79,13 +90,13 @@ def test_findings_come_with_a_fix_and_a_test_that_fails(audit, project):
 @pytest.mark.slow
 def test_ignored_rules_are_left_out_of_the_report_and_the_test(audit):
     rules = ["bad-reply-accepted", "unexpected-error"]
-    status, output, _ = audit(NAIVE, "--ignore", rules[0], "--ignore", rules[1])
+    status, output, _ = audit(NAIVE, "--policy", "--ignore", rules[0], "--ignore", rules[1])
     assert status == 0
     assert f"ignore={rules!r}" in output
 
 
 def test_writes_json_and_html(audit, project):
-    assert audit(NAIVE, "--json", "out/audit.json", "--html", "out/audit.html")[0] == 1
+    assert audit(NAIVE, "--policy", "--json", "out/audit.json", "--html", "out/audit.html")[0] == 1
     document = json.loads((project.path / "out/audit.json").read_text())
     assert (document["source"], document["summary"]["errors"]) == ("audit", 2)
     policy, table = document["sections"]
@@ -145,7 +156,7 @@ def make_app():
     assert "--prompt" in audit(source)[2]
     assert "--reply" in audit(source, "--prompt", "#1")[2]
     options = "--prompt", "#1", "--reply", '{"a": 1}', "--map-host", "llm.example.com=gateway"
-    _, output, _ = audit(source, *options)
+    _, output, _ = audit(source, "--policy", *options)
     for part in ("gateway/gpt-4o", "prompts=['#1']", "reply('{\"a\": 1}')", "llmfault_hosts"):
         assert part in output
 
@@ -161,7 +172,8 @@ def make_app():
     return ask
 """
     prompt = f"\x1b[2J '''\n {key}"
-    _, *shown = audit(CLIENT + hostile, "--prompt", prompt, "--json", "a.json", "--html", "a.html")
+    files = "--json", "a.json", "--html", "a.html"
+    _, *shown = audit(CLIENT + hostile, "--policy", "--prompt", prompt, *files)
     assert "unexpected-error" in shown[0]
     compile(code_in(shown[0], "Inferred policy"), "pasted", "exec")
     for text in (*shown, *(path.read_text() for path in project.path.glob("a.*"))):
@@ -212,7 +224,7 @@ CACHING = CAREFUL + "import functools\nask = functools.cache(ask)\n"
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "printed"), [("ask", "lambda: ask"), ("make_app", "make_app")])
 def test_state_at_module_level_needs_no_reset(audit, project, name, printed):
-    status, output, _ = audit(CACHING, factory=f"app:{name}")
+    status, output, _ = audit(CACHING, "--policy", factory=f"app:{name}")
     assert status == 1
     assert "ERROR no-recovery" in output
     assert re.search(rf"verify\(\s+{printed},(?s:.*)isolate=True,", output)
@@ -235,6 +247,7 @@ def test_a_thread_that_starts_at_import_keeps_the_audit_in_one_process(audit):
         (["--json", "app.py"], "would overwrite app.py"),
         (["--json", "a", "--html", "a"], "the same file"),
         (["--html", "."], "Cannot write"),
+        (["--serve", "--policy"], "does not take --policy"),
     ],
 )
 def test_bad_options_are_refused_before_the_import(audit, arguments, message):

@@ -60,7 +60,7 @@ def test_fail_on(audit, source, options, status):
 
 def test_one_careless_loop_is_one_finding(audit, project):
     source = AROUND_THE_SDK.format(caught="openai.APIError", too_late=False, wait="pass")
-    _, output, _ = audit(source)
+    _, output, _ = audit(source, "--policy")
     assert re.findall(r"^medium +(.*)", output, re.M) == ["retry-storm at app.py:13 in ask"]
     also = re.findall(r"This line breaks (\S+) too", output)
     assert {"permanent-retried", "retry-after-ignored", "no-backoff"} <= set(also)
@@ -75,7 +75,7 @@ def test_a_deadline_around_the_sdk_is_inferred(audit, project, compared):
         too_late=f"time.monotonic() - start {compared} 60",
         wait="time.sleep(4 * 2**n)",
     )
-    _, output, _ = audit(source)
+    _, output, _ = audit(source, "--policy")
     assert "Retry(max_attempts=12, backoff=specs.Backoff(initial=4), deadline=60)" in output
     if compared == ">=":
         assert_pasted_policy_breaks_only_what_it_says(output, project)
@@ -115,7 +115,9 @@ def text_of(result):
     [("parts.0", "lambda result: result['parts'][0]"), ("app:text_of", "text_of")],
 )
 def test_answer_and_tier_reach_the_table_and_the_policy(audit, project, answer, printed):
-    status, output, _ = audit(CAREFUL + LABELLED, "--answer", answer, "--tier", "meta.mode")
+    status, output, _ = audit(
+        CAREFUL + LABELLED, "--policy", "--answer", answer, "--tier", "meta.mode"
+    )
     assert status == 0
     assert "(tier static)" in " ".join(output.split())
     assert f"answer={printed}," in output
@@ -138,7 +140,7 @@ if os.getenv("OPENROUTER_API_KEY"):
 
 def test_an_optional_key_is_left_unset(audit, monkeypatch):
     monkeypatch.delenv("OPENROUTER_API_KEY", raising=False)
-    _, output, _ = audit(CAREFUL + OPTIONAL_KEY)
+    _, output, _ = audit(CAREFUL + OPTIONAL_KEY, "--policy")
     assert "When openai/gpt-4o fails" in output
     assert "monkeypatch.delenv('OPENROUTER_API_KEY')" in output
 
@@ -168,7 +170,9 @@ def make_app():
 
 
 def test_a_key_that_is_needed_is_filled_in_whatever_its_name(audit):
-    status, output, _ = audit(CAREFUL + 'import os\nclient.api_key = os.environ["ACME_API_KEY"]')
+    status, output, _ = audit(
+        CAREFUL + 'import os\nclient.api_key = os.environ["ACME_API_KEY"]', "--policy"
+    )
     assert status == 0
     assert "monkeypatch.setenv('ACME_API_KEY'" in output
     assert "ACME_API_KEY" not in os.environ

@@ -72,9 +72,9 @@ def cases(names):
 
 def assert_holds(found, declared, name):
     assert [case.finding.rule for case in found.cases if case.fails] == []
-    assert not found.test_breaks
+    assert not found.policy.test_breaks
     assert_recovers(found, declared)
-    run_printed(found.test, examples=5 if name in QUICK else 20)
+    run_printed(found.policy.test, examples=5 if name in QUICK else 20)
 
 
 @pytest.mark.parametrize("module", cases(MODULES))
@@ -86,7 +86,7 @@ def test_recovers_the_corpus(module):
 def test_recovers_applications_outside_the_corpus(name):
     found = audited(f"tests.audit.apps:{name}" + ".make_app" * name[0].isupper())
     declared, note = OTHERS[name]
-    assert note in "\n".join(found.notes)
+    assert note in "\n".join(found.policy.notes)
     assert_holds(found, declared, name)
 
 
@@ -95,7 +95,7 @@ def test_recovers_applications_outside_the_corpus(name):
 )
 @pytest.mark.slow
 def test_the_printed_test_notices_a_changed_policy(mistake, rule):
-    test = audited("tests.audit.apps:fixed").test.replace(
+    test = str(audited("tests.audit.apps:fixed").policy.test).replace(
         "import fixed", f"import {mistake} as fixed"
     )
     with pytest.raises(SpecViolation, match=rule):
@@ -116,17 +116,17 @@ def test_shows_the_tutorial_agents_bugs():
     for case in found.cases:
         with pytest.raises(SpecViolation, match=case.finding.rule):
             run_pasted(str(case.reproduction))
-    assert [spec.max_attempts for spec in found.specs if isinstance(spec, Retry)] == [9, 3]
-    assert "retry-after-ignored" in found.test_breaks
+    assert [spec.max_attempts for spec in found.policy.specs if isinstance(spec, Retry)] == [9, 3]
+    assert "retry-after-ignored" in found.policy.test_breaks
     with pytest.raises(SpecViolation, match="retry-after-ignored"):
-        run_printed(found.test, examples=1)
+        run_printed(found.policy.test, examples=1)
 
 
 @pytest.mark.slow
 def test_an_endless_loop_is_a_finding_and_no_policy():
     found = audited("tests.audit.apps:Endless.make_app")
     assert found.cases[0].finding.rule == "retry-storm"
-    assert not any(isinstance(spec, Retry) for spec in found.specs)
-    assert f"No limit was found to the attempts on {GPT}." in found.notes
+    assert not any(isinstance(spec, Retry) for spec in found.policy.specs)
+    assert f"No limit was found to the attempts on {GPT}." in found.policy.notes
     (behaviour,) = found.behaviours
     assert all(each.is_endless for each in behaviour.reactions if each.fault.resend == "expected")

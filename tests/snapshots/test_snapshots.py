@@ -130,7 +130,7 @@ def test_the_failure_of_check(app, llmfault):
 
 
 def test_the_audit(app, capsys):
-    assert main(["audit", "app:make_app"]) == 1
+    assert main(["audit", "app:make_app", "--policy"]) == 1
     assert_snapshot("audit", capsys.readouterr().out)
 
 

@@ -8,10 +8,9 @@ from pytest_llmfault._analysis.tiers import Tier
 from pytest_llmfault._audit.behaviour import Behaviour
 from pytest_llmfault._audit.inference.drafts import Draft, WeakerSpec
 from pytest_llmfault._audit.prober import Prober
-from pytest_llmfault._audit.readers import Field
 from pytest_llmfault._model.findings import Finding
 from pytest_llmfault._model.scenarios import Outage
-from pytest_llmfault._model.snapshots import Reader, Snapshot
+from pytest_llmfault._model.snapshots import Reader
 from pytest_llmfault._specs.degradation import rules
 from pytest_llmfault._specs.degradation.spec import Degradation
 from pytest_llmfault._specs.spec import DOWN
@@ -19,9 +18,7 @@ from pytest_llmfault._specs.spec import DOWN
 _TIERS: tuple[Tier, ...] = get_args(Tier)
 
 
-def drafts(
-    prober: Prober, behaviours: Sequence[Behaviour], given: Reader | None, possible: Sequence[Field]
-) -> list[Draft]:
+def drafts(prober: Prober, behaviours: Sequence[Behaviour], field: Reader | None) -> list[Draft]:
     if any(behaviour.is_endless for behaviour in behaviours):
         return []
     new_calls = behaviours[0].profile.new_calls()
@@ -38,7 +35,6 @@ def drafts(
     results = [
         c.snapshot for each in prober.evidence() for c in each.record.calls if not has_failed(c)
     ]
-    field = given or next((each for each in possible if _always_names_a_tier(each, results)), None)
     reduced = []
     if field:
         seen |= {label_of(result.read(field), _TIERS) for result in results}
@@ -64,10 +60,6 @@ def drafts(
         )
     tiers = (tier for tier in _TIERS if tier in seen)
     return [Draft(Degradation(*tiers, tier=field, reduced=reduced), _loosen)]
-
-
-def _always_names_a_tier(field: Field, results: Sequence[Snapshot]) -> bool:
-    return all(label_of(result.read(field), _TIERS) in _TIERS for result in results)
 
 
 def _loosen(spec: Degradation, findings: Sequence[Finding]) -> WeakerSpec:

@@ -1,0 +1,86 @@
+"""Infers the application's policy, and writes it as a test."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from pytest_llmfault._audit.behaviour import Behaviour
+from pytest_llmfault._audit.inference import breakers, fallbacks, retries, tiers, timeouts
+from pytest_llmfault._audit.inference.drafts import Draft, confirm, join_names
+from pytest_llmfault._audit.prober import Prober
+from pytest_llmfault._model.scenarios import AppProfile
+from pytest_llmfault._model.snapshots import Reader
+from pytest_llmfault._model.targets import Target
+from pytest_llmfault._reports.printing import Import, PrintedTest, argument, block
+from pytest_llmfault._reports.source import SourceWriter
+from pytest_llmfault._specs import Spec
+from pytest_llmfault._subjects.program import Program
+
+# A printed policy reads best with its specs in this order.
+_SPEC_ORDER = ("Retry", "Timeouts", "Breaker", "Fallback", "Degradation")
+
+
+@dataclass(frozen=True, kw_only=True)
+class VerifyCall:
+    """What the printed test gives to `verify` beside the specs, to run as the audit did."""
+
+    factory: str  # as `module:name`
+    program: Program
+    replies: Sequence[str]
+    keywords: Mapping[str, object]  # Those with an empty value are not printed.
+
+
+@dataclass(frozen=True, kw_only=True)
+class InferredPolicy:
+    specs: Sequence[Spec]
+    test: PrintedTest
+    test_breaks: Sequence[str]  # The test fails with these rules until the findings are fixed.
+    notes: Sequence[str]  # These say what could not be inferred, or does not add up.
+
+    @property
+    def introduction(self) -> str:
+        text = "Paste this test to keep the policy that was seen. Check first that you mean it."
+        if self.test_breaks:
+            text += f" Until the findings are fixed, it fails with {join_names(self.test_breaks)}."
+        return text
+
+
+def infer_policy(
+    prober: Prober,
+    profiles: Sequence[AppProfile],
+    behaviours: Sequence[Behaviour],
+    tier: Reader | None,
+    call: VerifyCall,
+) -> InferredPolicy:
+    prober.progress.begin("Inferring its policy")
+    models = [each for each in behaviours if not Target.parse(each.target).is_service]
+    patterns = {model.target: retries.pattern_of(prober, model) for model in models}
+    retrying = retries.drafts(prober, patterns)
+    excusing = timeouts.drafts(prober, models, patterns) + breakers.drafts(prober, models)
+    falling_back = fallbacks.drafts(prober, profiles, models)
+    drafts = excusing + retrying + falling_back + tiers.drafts(prober, models, tier)
+
+    prober.progress.begin("Running the policy as a test")
+    drafts, test_breaks = confirm(prober, drafts, profiles)
+    drafts.sort(key=lambda draft: _SPEC_ORDER.index(type(draft.spec).__name__))
+    return InferredPolicy(
+        specs=[draft.spec for draft in drafts],
+        test=_test(call, drafts),
+        test_breaks=test_breaks,
+        notes=list(dict.fromkeys(prober.notes)),
+    )
+
+
+def _test(call: VerifyCall, drafts: Sequence[Draft]) -> PrintedTest:
+    module, _, name = call.factory.partition(":")
+    source = SourceWriter()
+    source.imports.add(Import(module, name.partition(".")[0]))
+    arguments = [f"{call.program.as_argument(name)},"]
+    for draft in drafts:
+        arguments += (f"# {line}" for line in draft.remark.splitlines())
+        arguments.append(argument(source.write(draft.spec, "spec")))
+    arguments += (
+        f"{key}={source.write(value, key)}," for key, value in call.keywords.items() if value
+    )
+    body = [f"llmfault.reply({', '.join(map(repr, call.replies))})"] if call.replies else []
+    body += ["llmfault.verify(", block(arguments), ")"]
+    return source.test("def test_policy(llmfault):", body)
