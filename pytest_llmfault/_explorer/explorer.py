@@ -204,7 +204,7 @@ class Explorer:
         return _bounded(scenario) if self._has_run_away else scenario
 
     def _job(self, scenario: Scenario, epilogue: tuple[Action, ...]) -> Job:
-        return Job(Play(scenario, epilogue), self._judge_beside_control)
+        return Job(Play(scenario, epilogue, records_lines=True), self._judge_beside_control)
 
     async def _trial(self, scenario: Scenario, epilogue: tuple[Action, ...]) -> Trial:
         key = scenario.followed_by(epilogue)

@@ -325,6 +325,9 @@ class Record:
     calls: tuple[Call[Any], ...] = ()
     logs: tuple[LogLine, ...] = ()
     handlers: tuple[HandlerRun, ...] = ()
+    # The files and lines that ran, if they were recorded: the application's, and those of a
+    # library's functions that sent a request or met a failure.
+    lines: frozenset[tuple[str, int]] = frozenset()
     blocked_loops: tuple[BlockedLoop, ...] = ()
     loads: tuple[tuple[int, int], ...] = ()  # the order at which each `load` began and ended
     outages: tuple[OutageSpan, ...] = ()

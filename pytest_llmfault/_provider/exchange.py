@@ -14,9 +14,9 @@ from pytest_llmfault._model.events import Attempt, Outcome
 from pytest_llmfault._model.faults import Crash, Delay, Fault, has_trait
 from pytest_llmfault._model.responses import Ending, Response
 from pytest_llmfault._provider.capacity import Admission
-from pytest_llmfault._provider.handlers import recorder_of
 from pytest_llmfault._provider.healthy import Break, Fetch, HealthyReplies
 from pytest_llmfault._provider.journal import Journal
+from pytest_llmfault._provider.recorder import recorder_of
 
 __tracebackhide__ = True
 

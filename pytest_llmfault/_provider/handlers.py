@@ -1,21 +1,13 @@
-"""Records which handlers take each exception, and where the code then sleeps.
-
-Listening has a price, so it begins only once a fault is planned or has struck, and pauses between
-calls.
-"""
+"""Records which handlers take each exception, and where the code then sleeps."""
 
 import asyncio
 import sys
 import threading
-import time
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import lru_cache
-from itertools import takewhile
 from traceback import walk_tb
 from types import CodeType, FrameType
-from typing import Any, Self, cast
+from typing import Any, cast
 
 from pytest_llmfault._model.code import (
     Frame,
@@ -26,29 +18,16 @@ from pytest_llmfault._model.code import (
     Site,
 )
 from pytest_llmfault._model.events import Attempt
-from pytest_llmfault._model.owners import Owner, Owners
+from pytest_llmfault._model.owners import Owner
 from pytest_llmfault._provider import execution
 from pytest_llmfault._provider.blocks import HandlerBlock, block_starting, is_between_blocks
 from pytest_llmfault._provider.exceptions import as_kind_of_error
 from pytest_llmfault._provider.journal import Journal
 
-_RECORDED_ROLES = frozenset({"application", "library", "retrier"})
+RECORDED_ROLES = frozenset({"application", "library", "retrier"})
 _NO_FAILURES = (StopIteration, StopAsyncIteration, GeneratorExit)
-# Under a trace function, a load or an endless loop would be slow, and by then shows nothing new.
-_MOST_TRACED_REQUESTS = 100
 _MOST_ATTEMPTS_SEARCHED = 64
 _EVENT_WAIT = threading.Event.wait.__code__
-
-_recorders: dict[Journal, "HandlerRecorder"] = {}  # those of the simulations that are running
-
-
-# By file, the SDKs' functions that have been seen to send requests. Nothing is recorded between
-# the call of such a function and its request, which is where most of the time goes.
-_senders: dict[str, list[CodeType]] = {}
-
-
-def recorder_of(journal: Journal) -> "HandlerRecorder | None":
-    return _recorders.get(journal)
 
 
 @dataclass(eq=False)
@@ -61,9 +40,8 @@ class _Passage:
     attempt: int | None
     path: tuple[Frame, ...]  # to the frame
     block: HandlerBlock | None = None  # the latest that it has reached
-    run: int | None = (
-        None  # the block's index in the journal, once it is known to have been entered
-    )
+    # The block's index in the journal, once it is known to have been entered.
+    run: int | None = None
 
 
 @dataclass(eq=False)
@@ -76,111 +54,44 @@ class _Activation:
     last_ended: _Passage | None = None
 
 
-class HandlerRecorder(execution.ExecutionListener):
-    may_go_deaf_in = _senders
+class HandlerLog:
+    """Follows each exception through the blocks of the frames that it passes."""
 
     def __init__(self, journal: Journal) -> None:
         self._journal = journal
         self._owners = journal.sources.owners
-        self._expects_failures = False
-        self._open_calls = 0
-        self._traced_requests = 0
         self._activations: dict[int, _Activation] = {}  # by the id of the frame
         self._faulted: dict[int | None, list[int]] = {}  # the numbers of attempts, by call
         self._last_failure_by_actor: dict[int, int] = {}
-        self._new_frames: dict[tuple[Frame, ...], int] = {}  # as last counted for each path
         self._indexes: dict[tuple[Any, ...], int] = {}  # of the runs in the journal
-        self._files_of_sleeps: set[str] = set()
 
-    def __enter__(self) -> Self:
-        self.starts = _sleep_functions()
-        self.unwanted_modules = _unwanted_modules(self._owners, self.starts)
-        self._files_of_sleeps = {code.co_filename for code in self.starts}
-        for outer in _recorders.values():
-            outer.pause()
-        _recorders[self._journal] = self
-        return self
-
-    def __exit__(self, *exc_info: object) -> None:
-        del _recorders[self._journal]
-        self.pause()
-
-    def expect_failures(self) -> None:
-        self._expects_failures = True
-
-    def join_thread(self) -> None:
-        """The current thread is about to start work whose failure it may have to handle."""
-        if self._journal not in _recorders:
-            return  # A response may be closed long after its simulation has stopped.
-        if self._expects_failures and self._traced_requests <= _MOST_TRACED_REQUESTS:
-            execution.listen(self)
-
-    def pause(self) -> None:
-        execution.stop_listening(self)
+    def forget_frames(self) -> None:
         self._activations.clear()
 
-    def pause_if_idle(self) -> None:
-        if not self._open_calls:
-            self.pause()
+    def is_handling(self, code: CodeType) -> bool:
+        """Whether an exception is on its way through a frame of this function."""
+        activations = list(self._activations.values())
+        return any(each.code is code and each.under_way for each in activations)
 
-    @contextmanager
-    def during_call(self) -> Iterator[None]:
-        with self._journal.lock:
-            self._open_calls += 1
-            self.join_thread()
-        try:
-            yield
-        finally:
-            with self._journal.lock:
-                self._open_calls -= 1
-                self.pause_if_idle()
-
-    def note_request(self, attempt: Attempt) -> int:
-        """Counts the frames at the end of its path that began after the last faulted request."""
-        if attempt.via_server:
-            return len(attempt.path)  # The code that sent it is not on this stack.
-        if attempt.fault:
-            self._note_failure(attempt)
-        self.join_thread()
-        if execution.is_costly():
-            self._traced_requests += 1
-        if self._traced_requests > _MOST_TRACED_REQUESTS:
-            self.pause()
-        elif self._expects_failures:
-            # Only a stream's reader, or another task, runs before the attempt ends.
-            if not attempt.stream and not asyncio._get_running_loop():
-                execution.spare_thread()
-            self._note_repeats(attempt)
-            self._new_frames[attempt.path] = self._count_new_frames(attempt)
-        return self._new_frames.get(attempt.path, len(attempt.path))
-
-    def note_end(self, attempt: Attempt) -> None:
-        if attempt.via_server:
-            return
-        if attempt.outcome != "ok" and not attempt.had_enough:
-            self._note_failure(attempt)
-        self.join_thread()
-
-    def _note_failure(self, attempt: Attempt) -> None:
+    def note_failure(self, attempt: Attempt) -> None:
         """The attempt has met a fault, or has ended in anything but a healthy reply."""
         faulted = self._faulted.setdefault(attempt.call, [])
         if attempt.number in faulted[-_MOST_ATTEMPTS_SEARCHED:]:
             faulted.remove(attempt.number)
         faulted.append(attempt.number)
         self._last_failure_by_actor[_actor_id()] = attempt.number
-        self.expect_failures()
 
-    def _count_new_frames(self, attempt: Attempt) -> int:
+    def note_request(self, attempt: Attempt, frames: list[tuple[FrameType, Owner]]) -> int:
+        """Counts the frames at the end of its path that began after the last faulted request."""
+        self._note_repeats(attempt)
         count, has_met_an_old_frame = 0, False
-        frames = self._journal.sources.frames_on_path()
-        _note_sender(frames)
         for frame, owner in frames:
             activation = self._activations.get(id(frame))
             if activation and activation.has_sent_a_faulted_request:
                 has_met_an_old_frame = True
             elif not has_met_an_old_frame:
                 count += 1
-            if attempt.fault and owner.role in _RECORDED_ROLES:
+            if attempt.fault and owner.role in RECORDED_ROLES:
                 self._activation_of(frame).has_sent_a_faulted_request = True
                 execution.follow(frame)
         return count
@@ -203,21 +114,8 @@ class HandlerRecorder(execution.ExecutionListener):
                 if any(Site(file, line, function) in sites for line in lines):
                     self._set_outcome(passage, "asked again")
 
-    # The rest of the class is called by the interpreter.
-
-    def wants(self, file: str) -> bool:
-        return file in self._files_of_sleeps or self._owners.of(file).role in _RECORDED_ROLES
-
-    def wants_exceptions(self, file: str) -> bool:
-        return self._owners.of(file).role in _RECORDED_ROLES
-
-    def entered(self, frame: FrameType) -> None:
-        """A sleep begins. Only the first at each line after each failure is kept."""
-        caller = frame.f_back
-        if caller and self._owners.of(caller.f_code.co_filename).role == "sdk":
-            if not asyncio._get_running_loop():
-                execution.spare_thread()  # The SDK is about to retry, and no other task can run.
-            return
+    def note_sleep(self, frame: FrameType) -> None:
+        """Only the first sleep at each line after each failure is kept."""
         call = self._current_call()
         attempt = next(iter(self._failures_of(call)), None)
         if attempt is None or not self._is_asked_by_recorded_code(frame):
@@ -229,7 +127,7 @@ class HandlerRecorder(execution.ExecutionListener):
     def met_exception(self, frame: FrameType, error: BaseException) -> None:
         code = frame.f_code
         role = self._owners.of(code.co_filename).role
-        if role not in _RECORDED_ROLES or not code.co_exceptiontable:
+        if role not in RECORDED_ROLES or not code.co_exceptiontable:
             return
         if issubclass(type(error), _NO_FAILURES):
             return
@@ -272,7 +170,7 @@ class HandlerRecorder(execution.ExecutionListener):
         if block or not (latest.block and latest.block.kind == "finally"):
             self._begin_block(latest, block or HandlerBlock("finally", frame.f_lineno))
 
-    def left(self, frame: FrameType, how: execution.FrameExit, value: Any) -> None:
+    def left(self, frame: FrameType, how: execution.FrameExit) -> None:
         if how == "yielded" or not (activation := self._activations.pop(id(frame), None)):
             return
         for passage in activation.under_way:
@@ -349,7 +247,7 @@ class HandlerRecorder(execution.ExecutionListener):
         if sleep.f_code is not _EVENT_WAIT:
             return True
         caller = sleep.f_back
-        return bool(caller and self._owners.of(caller.f_code.co_filename).role in _RECORDED_ROLES)
+        return bool(caller and self._owners.of(caller.f_code.co_filename).role in RECORDED_ROLES)
 
     def _current_call(self) -> int | None:
         call = self._journal.call_behind()
@@ -379,12 +277,6 @@ class HandlerRecorder(execution.ExecutionListener):
         return None
 
 
-@lru_cache(maxsize=8)
-def _unwanted_modules(owners: Owners, sleeps: tuple[CodeType, ...]) -> set[str]:
-    """The set that all recorders with these settings share."""
-    return set()
-
-
 def _lines_passed(error: BaseException) -> Iterator[tuple[FrameType, int]]:
     """A group's members, as from a `TaskGroup`, have tracebacks of their own."""
     yield from walk_tb(error.__traceback__)
@@ -393,25 +285,10 @@ def _lines_passed(error: BaseException) -> Iterator[tuple[FrameType, int]]:
             yield from _lines_passed(member)
 
 
-def _note_sender(frames: list[tuple[FrameType, Owner]]) -> None:
-    within_the_sdk = [frame for frame, _ in takewhile(lambda pair: pair[1].role == "sdk", frames)]
-    if within_the_sdk:
-        code = within_the_sdk[-1].f_code
-        known = _senders.setdefault(code.co_filename, [])
-        if code not in known:
-            known.append(code)
-
-
 def _actor_id() -> int:
     """`Journal.actor` would give a number to a task that never sends a request."""
     loop = asyncio._get_running_loop()
     return id((loop and asyncio.current_task(loop)) or threading.current_thread())
-
-
-def _sleep_functions() -> tuple[CodeType, ...]:
-    """`time.sleep` has code only where the simulated clock has replaced it."""
-    functions = asyncio.tasks.sleep, threading.Event.wait, type(time.sleep).__call__
-    return tuple(function.__code__ for function in functions if hasattr(function, "__code__"))
 
 
 def _may_be_a_deadline(error: BaseException) -> bool:

@@ -74,6 +74,7 @@ class Journal:
         self.tool_runs: list[ToolRun] = []
         self.logs: list[LogLine] = []
         self.handlers: list[HandlerRun] = []
+        self.lines: set[tuple[str, int]] = set()
         self.loads: list[tuple[int, int]] = []
         self.blocked_loops: list[BlockedLoop] = []
         self.unread: set[int] = set()  # the attempts whose reader has not asked for the next chunk

@@ -121,6 +121,7 @@ class Provider:
                 calls=self.journal.calls(),
                 logs=tuple(self.journal.logs),
                 handlers=tuple(self.journal.handlers),
+                lines=frozenset(self.journal.lines),
                 loads=tuple(self.journal.loads),
                 blocked_loops=tuple(self.journal.blocked_loops),
                 outages=tuple(self.schedule.spans),

@@ -16,8 +16,8 @@ from pytest_llmfault._model.code import Definition
 from pytest_llmfault._model.errors import Crashed
 from pytest_llmfault._model.events import Call
 from pytest_llmfault._provider import Provider
-from pytest_llmfault._provider.handlers import HandlerRecorder
 from pytest_llmfault._provider.leaving import Leaving
+from pytest_llmfault._provider.recorder import Recorder
 from pytest_llmfault._simulation import cancelling
 
 __tracebackhide__ = True
@@ -73,7 +73,7 @@ class _Result:
 
 
 class Caller:
-    def __init__(self, provider: Provider, recorder: HandlerRecorder) -> None:
+    def __init__(self, provider: Provider, recorder: Recorder) -> None:
         self._provider = provider
         self._recorder = recorder
         self.cancels = cancelling.Cancels()

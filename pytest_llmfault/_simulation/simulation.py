@@ -19,8 +19,8 @@ from pytest_llmfault._model.findings import Finding
 from pytest_llmfault._model.plans import Plan
 from pytest_llmfault._model.targets import TOOL, Target
 from pytest_llmfault._provider import Provider
-from pytest_llmfault._provider.handlers import HandlerRecorder
 from pytest_llmfault._provider.outside import Confinement
+from pytest_llmfault._provider.recorder import Recorder
 from pytest_llmfault._reports import printing
 from pytest_llmfault._reports.findings import explain
 from pytest_llmfault._simulation import evidence
@@ -120,7 +120,7 @@ class Simulation:
             root=self.project.root,
             confinement=self.project.confinement,
         )
-        self._recorder = HandlerRecorder(provider.journal)
+        self._recorder = Recorder(provider.journal)
         self.caller = Caller(provider, self._recorder)
         self.coroutines: list[Any] = []  # those that the harness's async methods returned
         self._findings: list[Finding] = []
@@ -158,6 +158,9 @@ class Simulation:
         """This is one of an explorer's hundreds of runs, and must not do what cannot be undone."""
         programs.install()
         self.provider.outside.is_repeated = True
+
+    def record_lines(self) -> None:
+        self._recorder.record_lines()
 
     def confine(self, confinement: Confinement) -> None:
         programs.install()

@@ -145,6 +145,8 @@ class Program(Subject):
                 simulation.mark_repeated()
                 if conditions.usual_requests:
                     simulation.provider.runaways.expect(conditions.usual_requests)
+                if play.records_lines:
+                    simulation.record_lines()
                 if play.prepare:
                     play.prepare()
                 if play.delay and simulation.options.virtual_time:

@@ -21,6 +21,7 @@ class Play(NamedTuple):
     # This is called in the scenario's simulation, before the subject is started.
     prepare: Callable[[], object] | None = None
     delay: float = 0  # the simulated seconds that pass before the subject is started
+    records_lines: bool = False
 
 
 @dataclass
@@ -52,6 +53,7 @@ class Conditions:
     ignore: tuple[str, ...] = ()  # Ignoring `invalid-request` also changes the provider.
     tolerated_defects: tuple[str, ...] = ()
     usual_requests: int = 0  # the most that a healthy call was seen to make
+    exhaustive: bool = False  # Nothing is skipped as being like something else.
     on_running_loop: bool = False  # The search was awaited, and scenarios use the caller's loop.
 
 

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from pytest_llmfault._model.code import Frame
-from pytest_llmfault._provider.handlers import recorder_of
+from pytest_llmfault._provider.recorder import recorder_of
 from pytest_llmfault._provider.sites import origins
 from pytest_llmfault._transports import patches
 

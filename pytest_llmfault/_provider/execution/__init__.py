@@ -23,6 +23,7 @@ __all__ = [
     "listen",
     "spare_thread",
     "stop_listening",
+    "unfollow_lines",
 ]
 
 _backend: Backend | None = None  # None while nobody listens
@@ -84,6 +85,12 @@ def follow_lines(frame: FrameType) -> None:
     """Has `ExecutionListener.left` and `ExecutionListener.reached_line` called for this frame."""
     if backend := _backend:
         backend.follow(frame, lines=True)
+
+
+def unfollow_lines(frame: FrameType) -> None:
+    """Undoes `follow_lines`, perhaps for every frame of the same function."""
+    if backend := _backend:
+        backend.unfollow_lines(frame)
 
 
 def spare_thread() -> None:

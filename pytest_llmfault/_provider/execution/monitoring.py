@@ -62,6 +62,13 @@ class MonitoringBackend(Backend):
         events = _events.PY_RETURN | _events.PY_YIELD
         self._add_local_events(frame.f_code, events | _events.LINE if lines else events)
 
+    def unfollow_lines(self, frame: FrameType) -> None:
+        code = frame.f_code
+        if id(code) in self._local_events and self.listeners:
+            events = self._local_events[id(code)][1] & ~_events.LINE
+            self._local_events[id(code)] = code, events
+            _monitoring.set_local_events(self._tool, code, events)
+
     def close(self) -> None:
         for code, _ in list(self._local_events.values()):
             _monitoring.set_local_events(self._tool, code, 0)

@@ -75,6 +75,11 @@ class TraceFunctionBackend(Backend):
         others_may = thread.displaced is not None or thread.is_deaf
         frame.f_trace_lines = tracer.reports_lines or (others_may and tracer.passes_lines_on)
 
+    def unfollow_lines(self, frame: FrameType) -> None:
+        if isinstance(frame.f_trace, _FrameTracer):
+            frame.f_trace.reports_lines = False
+            self.follow(frame, lines=False)
+
     def close(self) -> None:
         """Each other thread puts its trace function back at its next call."""
         self.is_closed = True
