@@ -4,7 +4,7 @@ import inspect
 import math
 import threading
 from abc import ABC, abstractmethod
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from traceback import StackSummary
 from typing import Literal, NamedTuple, Self
@@ -73,6 +73,15 @@ class Clock(ABC):
         if not 0 <= seconds < math.inf:
             raise ValueError(f"seconds must be finite and not negative, got {seconds!r}")
         self._advance(seconds)
+
+    def skipping_idle_rounds(self, seconds: float) -> AbstractContextManager[None]:
+        """Surrounds a wait of `seconds`, in which timers that only poll may fire late."""
+        return nullcontext()
+
+    @property
+    def has_skipped_rounds(self) -> bool:
+        """Whether `skipping_idle_rounds` has made any timer late."""
+        return False
 
     @abstractmethod
     def wait(self, seconds: float) -> None:

@@ -17,6 +17,7 @@ from .channels import Channel, Timeout
 from .loop_io import RealIO
 from .real import real_monotonic
 from .scheduler import LOCK, Kind, Participant, Scheduler, Waiter
+from .skipping import Span
 from .unwinding import silence_loop
 
 # A loop that never runs out of callbacks lets other threads run this often.
@@ -172,10 +173,8 @@ class LoopTimers:
         loop, scheduler = self._loop, self.scheduler
         waiter = Waiter(me, Kind.WORK, deadline)
         waiter.loop = self
-        first = self._timers[0] if self._timers else None
-        waiter.is_sleep = (
-            first is not None and first.deadline == deadline and _is_sleep(first.handle)
-        )
+        if self._timers and (first := self._timers[0]).deadline == deadline:
+            waiter.is_sleep, waiter.started = _is_sleep(first.handle), first.started
         if self.io.refresh():
             if loop._selector.select(0):
                 return
@@ -226,6 +225,13 @@ class LoopTimers:
                     found.append(timer.as_timeout())
                 nodes += 2 * index + 1, 2 * index + 2  # its children
         return found
+
+    def spans(self) -> list[Span]:
+        return [
+            Span(timer.started, int(timer.deadline))
+            for timer in self._timers
+            if not timer.handle._cancelled and timer.deadline < math.inf
+        ]
 
     def channels(self) -> list[Channel]:
         return self.io.channels()

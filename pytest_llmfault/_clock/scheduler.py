@@ -26,6 +26,7 @@ from .base import ENDED, NS, Aborted, Stack, Stuck, divide_up, real_acquire
 from .channels import Channel, Channels, Timeout
 from .frames import top_frames
 from .real import real_monotonic
+from .skipping import Lull, Span
 from .unwinding import silence_thread
 
 
@@ -81,6 +82,9 @@ class EventLoop(Protocol):
 
     def timeouts(self, until: float) -> list[Timeout]:
         """The loop's timeouts that fall due by this instant."""
+
+    def spans(self) -> list[Span]:
+        """Each of its timers that will fall due."""
 
     def channels(self) -> list[Channel]:
         """Its connections, pipes and subprocesses."""
@@ -148,7 +152,7 @@ class Waiter:
     released: bool = False  # The clock closed, and the rest of the wait passes outside it.
     error: str | None = None  # the reason to raise Aborted
     is_sleep: bool = field(init=False)
-    started: int = field(init=False)
+    started: int = field(init=False)  # For a loop, this is when its next timer was set.
     since: float = field(default_factory=real_monotonic)
     gate: threading.Lock = field(default_factory=threading.Lock)
 
@@ -166,6 +170,11 @@ class Waiter:
         if self.is_sleep:
             return []
         return [Timeout(None, self.started, self.since + (self.deadline - self.started) / NS)]
+
+    def spans(self) -> list[Span]:
+        """The timers behind this wait. A loop has many."""
+        own = [] if self.deadline is None else [Span(self.started, self.deadline)]
+        return own + self.loop.spans() if self.loop else own
 
 
 def _have_recent_io(loops: list[EventLoop], due: list[Timeout]) -> bool:
@@ -220,6 +229,8 @@ class Scheduler:
         self.idle_yields = 0  # Zero-length sleeps that followed such a reading.
         self.reads_at_yield = 0
         self.alarm: Alarm | None = None
+        self.skips_until: int | None = None  # the end of a wait in which idle rounds are skipped
+        self.has_skipped = False
         self.aborted: str | None = None
         self._stuck: dict[str, tuple[Stack, ...]] = {}
         self.suspended = self.closing = self.closed = False
@@ -350,7 +361,7 @@ class Scheduler:
             self.resume(self.ready.popleft())
             return True
         waiter = self.next_timer()
-        if waiter is not None and waiter.deadline == self.now:
+        if waiter is not None and waiter.deadline is not None and waiter.deadline <= self.now:
             self.resume(waiter)
             return True
         return False
@@ -424,8 +435,31 @@ class Scheduler:
                 is_stuck=True,
             )
             return
-        self._move_to(waiter.deadline)
+        instant = self._after_idle_rounds(Span(waiter.started, waiter.deadline))
+        self.has_skipped |= instant > waiter.deadline
+        self._move_to(instant)
         self.resume(waiter)
+
+    def _after_idle_rounds(self, first: Span) -> int:
+        """When the first timer is to fire: at its deadline or, if it only polls, later."""
+        if self.skips_until is None:
+            return first.deadline
+        lull = Lull(self.now - self._idle_since, self.skips_until - self.now)
+        if not lull.may_delay(first) or self._has_work_under_way():
+            return first.deadline
+        timers = (span for waiter in self.waiters() for span in waiter.spans())
+        instant = self.now + lull.longest_leap(self.now, timers)
+        if self.alarm is not None:
+            instant = min(instant, self.alarm.deadline)
+        return max(instant, first.deadline)
+
+    def _has_work_under_way(self) -> bool:
+        """Whether a short timer may be the timeout of a request, or of something real."""
+        if self.provider_waits or self.real_work or self.running:
+            return True
+        if any(participant.holds_timeouts for participant in self.background):
+            return True
+        return self.expects_io() or any(channel.readers for channel in self._channels().outside)
 
     def _move_to(self, instant: int) -> None:
         step = instant - self.now

@@ -24,7 +24,7 @@ from . import (
     waits,
     watchdog,
 )
-from .base import NS, Aborted, Clock, Stuck
+from .base import NS, Aborted, Clock, Stuck, to_ns
 from .loop_timers import end_provider_wait
 from .nesting import current, pop, process, push
 from .real import RealClock, in_trio, real_time
@@ -126,6 +126,21 @@ class SimulatedClock(Clock):
             self._pop()
         self._wall.stop()
         return successor
+
+    @contextlib.contextmanager
+    def skipping_idle_rounds(self, seconds: float) -> Iterator[None]:
+        scheduler = self._scheduler
+        with LOCK:
+            scheduler.note_request()
+            scheduler.skips_until = scheduler.now + (to_ns(seconds) or 0)
+        try:
+            yield
+        finally:
+            scheduler.skips_until = None
+
+    @property
+    def has_skipped_rounds(self) -> bool:
+        return self._scheduler.has_skipped
 
     def wait(self, seconds: float) -> None:
         with self._provider_wait():

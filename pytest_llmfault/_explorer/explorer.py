@@ -63,6 +63,8 @@ class Explorer:
         self._judge = judge or self._judge_by_policy
         self._has_run_away = False
         self._shrunk: set[Bug] = set()
+        # For each bug, a trial that shows it although no poller missed a round.
+        self._confirmed: dict[Bug, Trial] = {}
         self._without_known: Callable[[Trial], Trial] = lambda trial: trial
 
     async def observe(self, scenario: Scenario) -> Observation:
@@ -160,6 +162,15 @@ class Explorer:
         ):
             self._shrunk.add(bug)
             await self._shrink(bug)
+        for bug in self.reported_bugs():
+            await self._confirm_example(bug)
+
+    async def _confirm_example(self, bug: Bug) -> None:
+        """A reproduction plays every round of a poller, so other faults must be confirmed anew."""
+        example, confirmed = self.trials.examples[bug], self._confirmed.get(bug)
+        if confirmed and example.observation.skipped_rounds and example.faults != confirmed.faults:
+            trial = await self._play(example.observation.scenario, every_round=True)
+            self.trials.examples[bug] = trial if bug in trial.bugs else confirmed
 
     async def recurs(self, bug: Bug) -> bool:
         """Whether the bug's example shows it again when replayed."""
@@ -203,8 +214,11 @@ class Explorer:
     def _as_played(self, scenario: Scenario) -> Scenario:
         return _bounded(scenario) if self._has_run_away else scenario
 
-    def _job(self, scenario: Scenario, epilogue: tuple[Action, ...]) -> Job:
-        return Job(Play(scenario, epilogue, records_lines=True), self._judge_beside_control)
+    def _job(
+        self, scenario: Scenario, epilogue: tuple[Action, ...], every_round: bool = False
+    ) -> Job:
+        play = Play(scenario, epilogue, records_lines=True, every_round=every_round)
+        return Job(play, self._judge_beside_control)
 
     async def _trial(self, scenario: Scenario, epilogue: tuple[Action, ...]) -> Trial:
         key = scenario.followed_by(epilogue)
@@ -231,11 +245,15 @@ class Explorer:
     def _is_better_example(self, trial: Trial, bug: Bug) -> bool:
         return bug not in self._shrunk and trial.weight(bug) < self.trials.examples[bug].weight(bug)
 
-    async def _play(self, scenario: Scenario, epilogue: tuple[Action, ...] = ()) -> Trial:
+    async def _play(
+        self, scenario: Scenario, epilogue: tuple[Action, ...] = (), every_round: bool = False
+    ) -> Trial:
         control = await self.controls.of(scenario.actions + epilogue)
         await self._leaks.before_scenario()
         try:
-            observation, verdict = await self.executor.run(self._job(scenario, epilogue))
+            observation, verdict = await self.executor.run(
+                self._job(scenario, epilogue, every_round)
+            )
         except HarnessError as error:
             if not epilogue or isinstance(error, Inapplicable):
                 raise
@@ -243,7 +261,12 @@ class Explorer:
             self.lacks_epilogue = True
             return trial
         self._leaks.after_scenario(observation)
-        return self._without_known(Trial(observation.compared_with(control), verdict))
+        trial = self._without_known(Trial(observation.compared_with(control), verdict))
+        if new_bugs := [bug for bug in trial.bugs if bug not in self._confirmed]:
+            if observation.skipped_rounds:  # A worker that counts its rounds may only be behind.
+                return await self._play(scenario, epilogue, every_round=True)
+            self._confirmed.update(dict.fromkeys(new_bugs, trial))
+        return trial
 
     async def _play_to_recovery(self, scenario: Scenario, epilogue: tuple[Action, ...]) -> Trial:
         """A short pause comes first, because hours of a worker's polling are slow to simulate."""

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from pytest_llmfault._explorer.shrinking import Size, size
+from pytest_llmfault._model.faults import Fault
 from pytest_llmfault._model.findings import Bug, Finding, worst_first
 from pytest_llmfault._model.observations import Observation
 from pytest_llmfault._model.scenarios import Scenario
@@ -23,6 +24,11 @@ class Trial:
     @property
     def bugs(self) -> list[Bug]:
         return list(dict.fromkeys(finding.bug for finding in self.verdict.findings))
+
+    @property
+    def faults(self) -> list[Fault]:
+        """Those that fired, in order."""
+        return [event.fault for event in self.observation.record.events if event.fault]
 
     def finding_of(self, bug: Bug) -> Finding:
         """The worst of its findings of that bug."""

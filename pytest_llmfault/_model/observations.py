@@ -19,6 +19,7 @@ class Observation:
     record: Record
     before_epilogue: "Observation | None" = None  # set if it had an epilogue, and reached it
     unjudgeable: str = ""  # why no rule can be applied, as when a call was stopped in real time
+    skipped_rounds: bool = False  # Workers that only poll missed some rounds in a long wait.
 
     @property
     def body(self) -> "Observation":

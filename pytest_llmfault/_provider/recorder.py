@@ -24,6 +24,8 @@ from pytest_llmfault._provider.lines import LineLog
 
 # Under a trace function, a load or an endless loop would be slow, and by then shows nothing new.
 _MOST_TRACED_REQUESTS = 100
+# Between calls, so many new tasks with no request can only be the rounds of idle workers.
+_MOST_IDLE_TASKS = 50
 
 _recorders: dict[Journal, "Recorder"] = {}  # those of the simulations that are running
 
@@ -47,6 +49,7 @@ class Recorder(execution.ExecutionListener):
         self._is_wanted = False
         self._open_calls = 0
         self._traced_requests = 0
+        self._idle_tasks = 0
         self._new_frames: dict[tuple[Frame, ...], int] = {}  # as last counted for each path
         self._sleeps: tuple[CodeType, ...] = ()
         self._files_of_sleeps: set[str] = set()
@@ -80,6 +83,14 @@ class Recorder(execution.ExecutionListener):
         if self._is_wanted and self._traced_requests <= _MOST_TRACED_REQUESTS:
             execution.listen(self)
 
+    def note_new_work(self) -> None:
+        """The current thread starts a task, a thread or a job, or takes up such a job."""
+        self._idle_tasks = 0 if self._open_calls else self._idle_tasks + 1
+        if self._idle_tasks < _MOST_IDLE_TASKS:
+            self.join_thread()
+        elif self._idle_tasks == _MOST_IDLE_TASKS:
+            self.pause()
+
     def pause(self) -> None:
         execution.stop_listening(self)
         self._handlers.forget_frames()
@@ -92,6 +103,7 @@ class Recorder(execution.ExecutionListener):
     def during_call(self) -> Iterator[None]:
         with self._journal.lock:
             self._open_calls += 1
+            self._idle_tasks = 0
             self.join_thread()
         try:
             yield
@@ -104,6 +116,7 @@ class Recorder(execution.ExecutionListener):
         """Counts the frames at the end of its path that began after the last faulted request."""
         if attempt.via_server:
             return len(attempt.path)  # The code that sent it is not on this stack.
+        self._idle_tasks = 0
         if attempt.fault:
             self._note_failure(attempt)
         self.join_thread()
@@ -126,6 +139,7 @@ class Recorder(execution.ExecutionListener):
             return
         if attempt.outcome != "ok" and not attempt.had_enough:
             self._note_failure(attempt)
+        self._idle_tasks = 0
         self.join_thread()
 
     def _note_failure(self, attempt: Attempt) -> None:

@@ -25,7 +25,10 @@ __tracebackhide__ = True
 Invoke = Callable[[str], Any]
 
 
-async def take(action: Action, simulation: Simulation, invoke: Invoke, on_loop: bool) -> None:
+async def take(
+    action: Action, simulation: Simulation, invoke: Invoke, on_loop: bool, skips_rounds: bool
+) -> None:
+    """With `skips_rounds`, workers that only poll miss most of their rounds in a long wait."""
     match action:
         case Inject(faults, target):
             simulation.inject(faults, simulation.target(target))
@@ -35,6 +38,9 @@ async def take(action: Action, simulation: Simulation, invoke: Invoke, on_loop: 
             simulation.heal(simulation.target(target))
         case Cancel(after):
             simulation.cancel(after)
+        case Wait(seconds) if skips_rounds:
+            with simulation.provider.clock.skipping_idle_rounds(seconds):
+                await wait(seconds, simulation, on_loop)
         case Wait(seconds):
             await wait(seconds, simulation, on_loop)
         case Ask(prompt) if on_loop:
@@ -53,6 +59,11 @@ async def wait(seconds: float, simulation: Simulation, on_loop: bool) -> None:
         await asyncio.sleep(seconds)
     else:
         simulation.provider.clock.advance(seconds)
+
+
+def is_precise(action: Action) -> bool:
+    """Whether this is a wait that measures the application's own timing, as of its breaker."""
+    return isinstance(action, Wait) and action.since is not None
 
 
 def resolved(action: Action, simulation: Simulation) -> Action:

@@ -48,6 +48,7 @@ class _PlayState:
     play: Play
     simulation: Simulation
     on_loop: bool
+    may_skip_rounds: bool
     played: list[Action] = field(default_factory=list)
     before_epilogue: Observation | None = None
 
@@ -138,7 +139,8 @@ class Program(Subject):
         simulation = conditions.simulation.nested(
             play.scenario.seed, conditions.ignore, conditions.tolerated_defects
         )
-        progress = _PlayState(play, simulation, on_loop)
+        may_skip_rounds = not (play.every_round or conditions.exhaustive)
+        progress = _PlayState(play, simulation, on_loop, may_skip_rounds)
         failed_assertion = record = None
         try:
             with open_workspace() as workspace, simulation:
@@ -172,6 +174,7 @@ class Program(Subject):
             played=tuple(progress.played),
             record=replace(record, failed_assertion=failed_assertion),
             before_epilogue=progress.before_epilogue,
+            skipped_rounds=simulation.provider.clock.has_skipped_rounds,
         )
 
     def _note_side_effects(self, simulation: Simulation, workspace: Workspace) -> None:
@@ -209,7 +212,8 @@ class Program(Subject):
             action = actions.resolved(planned, simulation)
             progress.played.append(action)
             watched = self._watching_first_call(invoke, progress.on_loop)
-            await actions.take(action, simulation, watched, progress.on_loop)
+            skips_rounds = progress.may_skip_rounds and not actions.is_precise(planned)
+            await actions.take(action, simulation, watched, progress.on_loop, skips_rounds)
 
     def _watching_first_call(self, invoke: Invoke, on_loop: bool) -> Invoke:
         """Only its result tells whether `lambda prompt: agent.ask(prompt)` is async."""

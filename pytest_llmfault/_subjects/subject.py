@@ -22,6 +22,7 @@ class Play(NamedTuple):
     prepare: Callable[[], object] | None = None
     delay: float = 0  # the simulated seconds that pass before the subject is started
     records_lines: bool = False
+    every_round: bool = False  # Workers that only poll miss none of their rounds in a long wait.
 
 
 @dataclass

@@ -34,7 +34,7 @@ def _join_recorder() -> None:
     """A failure in one thread may be handled in another, which sends no request itself."""
     provider = patches.active_provider()
     if provider and (recorder := recorder_of(provider.journal)):
-        recorder.join_thread()
+        recorder.note_new_work()
 
 
 def _note(actor: object) -> None:
