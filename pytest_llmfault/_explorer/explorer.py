@@ -8,6 +8,7 @@ from pytest_llmfault._explorer.controls import Controls
 from pytest_llmfault._explorer.epilogues import LONG_PAUSE, epilogue_for, with_long_pause
 from pytest_llmfault._explorer.executor import Executor, Job, Judge
 from pytest_llmfault._explorer.leaks import LeakWatch
+from pytest_llmfault._explorer.reach import ReachTally
 from pytest_llmfault._explorer.shrinking import shrink
 from pytest_llmfault._explorer.trials import Trial, Trials
 from pytest_llmfault._model.errors import HarnessError, Inapplicable
@@ -56,6 +57,7 @@ class Explorer:
         self.executor, self.policy, self.mode = executor, policy, mode
         self.trials = Trials()
         self.controls = Controls(executor)
+        self.reach = ReachTally(executor.project.root)
         self.prompts: Sequence[str] = ()  # those that an epilogue may use, once they are known
         self.ignored = (*policy.ignore, *executor.project.ignore)
         self.lacks_epilogue = False  # a cassette or a mock had no replies for one
@@ -261,6 +263,7 @@ class Explorer:
             self.lacks_epilogue = True
             return trial
         self._leaks.after_scenario(observation)
+        self.reach.add(observation.record)
         trial = self._without_known(Trial(observation.compared_with(control), verdict))
         if new_bugs := [bug for bug in trial.bugs if bug not in self._confirmed]:
             if observation.skipped_rounds:  # A worker that counts its rounds may only be behind.

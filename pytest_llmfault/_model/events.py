@@ -224,6 +224,7 @@ class ToolRun(BaseEvent):
     error_fingerprint: str = field(default="", repr=False)  # equal for errors with equal contents
     # The faults of requests that can befall it too, because it is reached over a connection.
     transport_faults: tuple[Fault, ...] = field(default=(), repr=False)
+    path: tuple[Frame, ...] = field(default=(), repr=False, compare=False)  # as an attempt's
 
     @property
     def dependency(self) -> Dependency:

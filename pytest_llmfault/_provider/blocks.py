@@ -21,6 +21,11 @@ class HandlerBlock(NamedTuple):
     last_line: int = 0  # of an `except` clause
     body_after: int = 0  # An `except` clause has matched once an instruction beyond this runs.
 
+    @property
+    def shows_its_body(self) -> bool:
+        """Whether entering it makes a line run. An `except` clause on one line does not."""
+        return self.last_line > self.line
+
     def has_in_its_body(self, frame: FrameType) -> bool:
         is_below = self.line < frame.f_lineno <= self.last_line
         return is_below and _instruction(frame) > self.body_after

@@ -200,7 +200,7 @@ class HandlerLog:
     ) -> None:
         if passage.run is not None:
             self._set_outcome(passage, outcome)
-        elif passage.block and is_entered:
+        elif passage.block and is_entered and not passage.block.shows_its_body:
             self._write(passage, outcome)
         elif passage.block and passage.block.kind == "except":
             self._write(passage, "not matched")

@@ -19,7 +19,7 @@ def source_facts(site: Site, first_line: int = 1) -> SourceFacts:
         return SourceFacts()
     nodes = list(_holding(_function_at(site.file, first_line), site.line))
     if not nodes:
-        nodes = list(_holding(_module(site.file), site.line))
+        nodes = list(_holding(parsed_module(site.file), site.line))
     if site.function == "<lambda>":
         bodies = (node.body for node in nodes if isinstance(node, ast.Lambda))
         return SourceFacts(returns_whole=any(map(_is_a_call, bodies)))
@@ -61,11 +61,12 @@ def _length_of_function(lines: Sequence[str]) -> int:
 
 
 @lru_cache(maxsize=32)
-def _module(file: str) -> ast.AST:
+def parsed_module(file: str) -> ast.Module:
+    """Empty if the file has no source."""
     return _parsed("".join(linecache.getlines(file)))
 
 
-def _parsed(text: str) -> ast.AST:
+def _parsed(text: str) -> ast.Module:
     # Python 3.11 raises SystemError if a finalizer parses something in the middle of our parse.
     was_collecting = gc.isenabled()
     gc.disable()

@@ -142,6 +142,7 @@ def _open(
             call=call.number if call else None,
             actor=journal.actor(),
             start_order=journal.next_order(),
+            path=provider.sources.current_path(),
         )
         journal.tool_runs.append(run)
         if entry and fault:

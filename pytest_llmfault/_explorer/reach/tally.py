@@ -1,0 +1,140 @@
+"""Gathers what each history of a search shows of its reach, without keeping the histories."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from pytest_llmfault._explorer.reach import clauses
+from pytest_llmfault._explorer.reach.clauses import Clause
+from pytest_llmfault._explorer.reach.functions import Functions, Scope, module_of, scope_at
+from pytest_llmfault._explorer.reach.replies import SendingLines, reading_lines
+from pytest_llmfault._explorer.reach.tools import ToolTally
+from pytest_llmfault._model.code import Frame, Site
+from pytest_llmfault._model.events import Record
+from pytest_llmfault._model.stages import StageKey, stage_of
+from pytest_llmfault._provider.sites import Sources
+from pytest_llmfault._reports.reach import HandlerReach, Reach, StageReach, merged
+from pytest_llmfault._reports.stored import short_file
+from pytest_llmfault._safety.text import plain
+
+IsTest = Callable[[Site], bool]
+
+
+class _Arrival(NamedTuple):
+    """An exception has come to an `except` or a `finally` of the application."""
+
+    site: Site
+    is_finally: bool
+    was_entered: bool
+    classes: tuple[str, ...]
+    is_from_request: bool
+
+
+class ReachTally:
+    """Adding a history is cheap. The source is read only when `reach` is asked for."""
+
+    def __init__(self, root: str | None = None) -> None:
+        """Files are named from `root`, or else from the working folder."""
+        self._root = Path(root) if root else None
+        self._sources = Sources(root)
+        self._stages: set[tuple[StageKey, str]] = set()  # each with a model that it asked
+        self._request_paths: set[tuple[Frame, ...]] = set()
+        self._tool_paths: set[tuple[Frame, ...]] = set()
+        self._arrivals: set[_Arrival] = set()
+        self._lines: set[tuple[str, int]] = set()
+        self._tools = ToolTally()
+
+    def add(self, record: Record) -> None:
+        self._stages.update((stage_of(attempt), attempt.model) for attempt in record.attempts)
+        for attempt in record.all_attempts:
+            self._request_paths.update((attempt.path, attempt.reader_path))
+        self._tool_paths.update(run.path for run in record.tool_runs)
+        for run in record.handlers:
+            if run.kind in ("except", "finally") and run.path[-1].role == "application":
+                classes = run.error.classes if run.error else ()
+                is_finally, is_from_request = run.kind == "finally", run.attempt is not None
+                self._arrivals.add(
+                    _Arrival(run.site, is_finally, run.was_entered, classes, is_from_request)
+                )
+        self._lines |= record.lines
+        self._tools.add(record)
+
+    def reach(self, is_test: IsTest | None = None) -> Reach:
+        """By default, the test is the code that is waiting for this search."""
+        is_test = is_test or self._is_on_this_stack()
+        sites = {
+            frame.site
+            for path in self._request_paths | self._tool_paths
+            for frame in path
+            if frame.role == "application" and not is_test(frame.site)
+        }
+        files = {site.file for site in sites}
+        functions = Functions(files.union(file for file, _ in self._lines), self._lines)
+        tools = self._tools.tools(functions if self._lines else None)
+        found = Reach(
+            stages=tuple(self._stages_reached(is_test)),
+            tools=tuple(tool._replace(name=plain(tool.name)) for tool in tools),
+            handlers=tuple(self._handlers(sites, functions, is_test)),
+            unreadable=tuple(self._shown(file) for file in files if not module_of(file).node.body),
+        )
+        return merged([found])  # This sorts it.
+
+    def _is_on_this_stack(self) -> IsTest:
+        waiting = {frame.site for frame in self._sources.current_path()}
+        return lambda site: site in waiting
+
+    def _stages_reached(self, is_test: IsTest) -> Iterator[StageReach]:
+        for stage, model in self._stages:
+            own = [site for site in stage if self._sources.source_of(site.file)]
+            through = [self._shown_site(site) for site in stage if site not in own]
+            # If a test calls the SDK itself, its line is the only place there is.
+            own = [site for site in own if not is_test(site)] or own[-1:]
+            *callers, place = [*map(self._shown_site, own)] or [Site("", 0, "")]
+            yield StageReach(place.file, place.line, plain(model), tuple(callers), tuple(through))
+
+    def _handlers(
+        self, on_paths: set[Site], functions: Functions, is_test: IsTest
+    ) -> Iterator[HandlerReach]:
+        places = {(scope, site.line) for site in on_paths if (scope := scope_at(site))}
+        places |= reading_lines(self._senders(on_paths), functions)
+        listed = {
+            clause
+            for function, line in places
+            if not is_test(Site(function.file, line, function.name))
+            for clause in clauses.guarding(function, line, functions)
+        }
+        entered: set[Clause] = set()
+        for arrival in self._arrivals:
+            clause = clauses.clause_at(arrival.site, is_finally=arrival.is_finally)
+            if clause is None or is_test(arrival.site):
+                continue
+            # A failure may come by a way that the source does not show, such as a queue.
+            if arrival.is_from_request:
+                # An `except` does not guard the `else` from which it may have come to a `finally`.
+                of_its_try = clauses.clauses_of(clause.file, clause.statement)
+                listed.update(of_its_try if clause.handler else [clause])
+            # The recorder cannot see that a clause on one line has matched and raised again.
+            if arrival.was_entered or (clause.handler and clause.names_any(arrival.classes)):
+                entered.add(clause)
+        for clause in listed:
+            reached = clauses.was_reached(clause, entered, self._lines)
+            yield HandlerReach(self._shown(clause.file), clause.line, reached, plain(clause.text))
+
+    def _senders(self, on_paths: set[Site]) -> dict[Scope, SendingLines]:
+        further_along: dict[Site, set[str]] = defaultdict(set)
+        for path in self._request_paths:
+            for index, frame in enumerate(path):
+                if frame.site in on_paths:
+                    further_along[frame.site].update(f.site.function for f in path[index + 1 :])
+        senders: dict[Scope, dict[int, set[str]]] = defaultdict(dict)
+        for site, names in further_along.items():
+            if function := scope_at(site):
+                senders[function][site.line] = names
+        return dict(senders)
+
+    def _shown_site(self, site: Site) -> Site:
+        return Site(self._shown(site.file), site.line, plain(site.function))
+
+    def _shown(self, file: str) -> str:
+        return plain(Path(short_file(file, self._root)).as_posix())
