@@ -26,7 +26,7 @@ test-slow: .venv/test.installed .venv/lint.installed .venv-frameworks/installed
 		--ignore tests/verify/test_field.py --ignore tests/verify/test_helpdesk.py
 	.venv-frameworks/bin/pytest -n auto tests/frameworks tests/test_docs.py
 
-bench: .venv/test.installed .venv-llmock/installed
+bench: .venv/test.installed .venv-llmock/installed .venv-aider/installed .venv-lightrag/installed
 	$(BIN)/python -m benchmarks
 
 define new_environment
@@ -51,3 +51,18 @@ endef
 	$(new_environment)
 	$(@D)/bin/python -m pip install --quiet llmock==0.2.2 openai pybreaker pytest
 	touch $@
+
+# An application to audit, with the plugin's dependencies, all as they were on one day.
+# aider does not run on Python 3.13 or later.
+define install_application
+	$(BIN)/uv venv --quiet --clear --no-project --python ">=3.11,<3.13" $(@D)
+	$(BIN)/uv pip install --quiet --python $(@D) --compile-bytecode --exclude-newer 2027-01-01 \
+		--requirement pyproject.toml $(1)
+	touch $@
+endef
+
+.venv-aider/installed: pyproject.toml | .venv/test.installed
+	$(call install_application,aider-chat==0.86.2)
+
+.venv-lightrag/installed: pyproject.toml | .venv/test.installed
+	$(call install_application,lightrag-hku==1.5.7 openai)

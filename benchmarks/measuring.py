@@ -49,3 +49,8 @@ def judge(work, ratio, detail, *, at_most=None, at_least=None):
     )
     if not holds:
         missed.append(work)
+
+
+def not_measured(work, reason):
+    print(f"MISS {work} was not measured: {reason}", flush=True)
+    missed.append(work)

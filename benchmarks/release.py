@@ -1,67 +1,105 @@
-"""How long `verify` and the audit take beside the first release, on that release's agents.
+"""How fast `verify` and the audit are beside 0.2.0.
 
-CPU seconds of a whole process and its forks, each the median of three runs after a first that fills
-the caches of bytecode. Hypothesis has its default of 100 examples.
+`verify` has Hypothesis's default of 100 examples, and is timed after the imports. An audit is a
+whole process. Wall times need two idle cores.
 """
 
-import os
-import resource
-import subprocess
-import sys
-import tempfile
-from functools import partial
-from pathlib import Path
+from benchmarks.comparing import (
+    RELEASE,
+    both_versions,
+    judge_bounds,
+    judge_speed,
+    median_runs,
+    show_findings,
+)
+from benchmarks.measuring import judge
 
-from benchmarks.measuring import judge, side_by_side
-
-ROOT = Path(__file__).parents[1]
-FIRST_RELEASE = "97ab575"
-OFFLINE = f"{(ROOT / 'tests' / 'offline.py').read_text()}\nblock_network()\n"
-VERIFY = """
-import hypothesis, logging
-from fixtures import {0} as agent
-from pytest_llmfault import LLMFault, SpecViolation
-logging.disable()
-with LLMFault() as llmfault:
-    try:
-        settings = hypothesis.settings(database=None)
-        print(llmfault.verify(agent.make_app, *agent.SPECS, settings=settings))
-    except SpecViolation as violation:
-        print(violation)
-"""
-AUDIT = "from pytest_llmfault._cli import main; main(['audit', 'fixtures.{0}:make_app'])"
-WORK = {
-    "verify passes the hardened agent": (VERIFY.format("hardened_agent"), "Verified in"),
-    "verify fails the tutorial agent": (VERIFY.format("tutorial_agent"), "rules broken"),
-    "the audit of the tutorial agent": (AUDIT.format("tutorial_agent"), "retry-after-ignored"),
-}
+ROUNDS = 3  # Work that takes minutes runs once.
+LIMIT = 300  # seconds, after which either version is stopped
+SHORT_LIMIT = 120  # for work that 0.2.0 does not finish, while its memory grows
 
 
-def extract_from_first_release(folder, path):
-    """Needs the repository's whole history, which a shallow clone lacks."""
-    Path(folder).mkdir()
-    archive = subprocess.check_output(["git", "archive", FIRST_RELEASE, path], cwd=ROOT)
-    subprocess.run(["tar", "-x"], input=archive, cwd=folder, check=True)
+def six_specs():
+    """In CPU time, which a busy machine stretches less than the wall's."""
+    verify_agent("hardened", "passed")
+    verify_agent("tutorial", "failed")
 
 
-def cpu_of(folder, package, code, expecting):
-    """A busy machine stretches CPU seconds less than the wall's, and nothing waits for I/O."""
-    # pip compiles what it installs, which an editable checkout or another installer may not.
-    env = os.environ | {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": f"{folder}/bytecode"}
-    env |= {"PYTHONPATH": str(package)}
-    command = [sys.executable, "-c", OFFLINE + code]
-    before = resource.getrusage(resource.RUSAGE_CHILDREN)
-    run = subprocess.run(command, cwd=f"{folder}/agents", env=env, capture_output=True, text=True)
-    after = resource.getrusage(resource.RUSAGE_CHILDREN)
-    assert expecting in run.stdout, run.stderr
-    return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
+def verify_agent(name, verdict):
+    with both_versions() as versions:
+        ours, released = median_runs(
+            versions,
+            lambda version: version.verify(f"fixtures.{name}_agent", limit=LIMIT),
+            by="call_cpu",
+            rounds=ROUNDS,
+        )
+    judge_speed(f"verify of the {name} agent in CPU", ours, released, by="call_cpu", at_least=3)
+    show_findings(ours, released)
+    assert ours.stopped or ours.verdict == verdict
+
+
+def audit(name):
+    with both_versions() as versions:
+        return median_runs(
+            versions, lambda version: version.audit(name, limit=LIMIT), by="wall", rounds=ROUNDS
+        )
+
+
+def tutorial_audit():
+    ours, released = audit("fixtures.tutorial_agent:make_app")
+    judge_speed("the audit of the tutorial agent", ours, released, by="wall", at_least=1)
+    show_findings(ours, released)
+
+
+def function_audit():
+    function, released_function = audit("one_request:ask")
+    factory, released_factory = audit("one_request:make_app")
+    detail = (
+        f"{function.wall:.1f} s against {factory.wall:.1f} s; "
+        f"{released_function.wall / released_factory.wall:.2f} in {RELEASE}"
+    )
+    ratio = function.wall / factory.wall
+    judge("the audit of a function, over that of a factory", ratio, detail, at_most=1.5)
+    print("     The function:")
+    show_findings(function, released_function)
+    print("     The factory:")
+    show_findings(factory, released_factory)
+    assert not factory.stopped
+
+
+def helpdesk():
+    module, options = "fixtures.helpdesk.test_service", {"strict": True, "isolate": True}
+    with both_versions() as versions:
+        ours, released = (
+            each.verify(module, limit=LIMIT, workers=2, **options) for each in versions
+        )
+    work = "verify of the helpdesk on two workers"
+    judge_speed(work, ours, released, by="call_wall", at_least=3.6)
+    judge_bounds(work, ours, seconds=30)
+    show_findings(ours, released)
+    assert ours.stopped or ours.verdict == "passed"
+
+
+def idle_workers():
+    with both_versions() as versions:
+        ours, released = (
+            each.audit("idle_workers:make_app", limit=SHORT_LIMIT) for each in versions
+        )
+    judge_bounds("the audit beside 16 idle workers", ours, seconds=10, mib=512)
+    show_findings(ours, released)
+
+
+def wide_fan_out():
+    with both_versions() as versions:
+        ours, released = (each.verify("wide_fan_out", limit=SHORT_LIMIT) for each in versions)
+    judge_bounds("verify of 1,000 requests at once", ours, seconds=30, mib=512)
+    show_findings(ours, released)
 
 
 def main():
-    with tempfile.TemporaryDirectory() as folder:
-        extract_from_first_release(f"{folder}/agents", "fixtures")
-        extract_from_first_release(f"{folder}/old", "pytest_llmfault")
-        for name, work in WORK.items():
-            sides = (partial(cpu_of, folder, package, *work) for package in (ROOT, f"{folder}/old"))
-            now, then = side_by_side(*sides, rounds=3)
-            judge(f"{name}, over 0.1.0", now / then, f"{now:.1f} s against {then:.1f} s", at_most=1)
+    six_specs()
+    tutorial_audit()
+    function_audit()
+    helpdesk()
+    idle_workers()
+    wide_fan_out()
