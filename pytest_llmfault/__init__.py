@@ -15,12 +15,14 @@ if TYPE_CHECKING:
         SpecViolation,
     )
     from pytest_llmfault._model.messages import Request, ToolCall
+    from pytest_llmfault._reports.reach import Reach
 
 __all__ = [
     "HarnessError",
     "Inapplicable",
     "LLMFault",
     "NotExercised",
+    "Reach",
     "Request",
     "ResilienceWarning",
     "Runaway",
@@ -37,6 +39,7 @@ _HOMES = {
     "Inapplicable": "_model.errors",
     "LLMFault": "_harness.harness",
     "NotExercised": "_model.errors",
+    "Reach": "_reports.reach",
     "Request": "_model.messages",
     "ResilienceWarning": "_model.errors",
     "Runaway": "_model.errors",

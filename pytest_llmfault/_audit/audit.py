@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from pytest_llmfault._audit import outside, readers, startup
+from pytest_llmfault._audit import dead_ends, outside, readers, startup
 from pytest_llmfault._audit.behaviour import Behaviour, observe, with_tiers
 from pytest_llmfault._audit.inference.policy import InferredPolicy, VerifyCall, infer_policy
 from pytest_llmfault._audit.keys import Keys
@@ -19,6 +19,7 @@ from pytest_llmfault._model.scenarios import AppProfile, Ask, Outage, Scenario
 from pytest_llmfault._reports.baseline import Searched
 from pytest_llmfault._reports.findings import Case
 from pytest_llmfault._reports.printing import PrintedTest
+from pytest_llmfault._reports.reach import Reach
 from pytest_llmfault._simulation.simulation import Simulation
 from pytest_llmfault._specs import all_rules
 from pytest_llmfault._specs.defaults.requests import INVALID_REQUEST
@@ -50,6 +51,7 @@ class Audit:
     cases: Sequence[Case]  # The worst comes first.
     policy: InferredPolicy | None
     notes: Sequence[str]
+    reach: Reach
     scenarios: int
     requests: int
     known: Searched  # What a baseline accepted. It may come back from a fork.
@@ -86,6 +88,9 @@ def audit(
         tier_fields = [] if tier else readers.possible_tier_fields(executor, given[0])
         policy = Policy(answer=answer, ignore=conditions.ignore)
         prober = Prober(Explorer(executor, policy, _MODE, leaks), progress)
+        warnings = dead_ends.warnings_for(prober.explorer, given if options.prompts else given[:1])
+        for warning in warnings:
+            progress.say(warning)
         profiles = startup.survey(prober.explorer, given, each_prompt=bool(options.prompts))
         finish(leaks.provoke(profiles[0]))
 
@@ -119,7 +124,10 @@ def audit(
         behaviours=[with_tiers(each, tier) for each in behaviours] if tier else behaviours,
         cases=[opening.added_to_case(case) for case in found],
         policy=inferred and replace(inferred, test=opening.added_to(inferred.test)),
-        notes=list(dict.fromkeys([*_key_notes(options.keys), *refusals, *executor.notes()])),
+        notes=list(
+            dict.fromkeys([*warnings, *_key_notes(options.keys), *refusals, *executor.notes()])
+        ),
+        reach=prober.explorer.reach.reach(),
         scenarios=len(observations),
         requests=sum(len(observation.record.all_attempts) for observation in observations),
         known=known.searched if (known := simulation.project.known) else Searched(),

@@ -31,6 +31,10 @@ class Progress:
         if self._display:
             self._display(self._phase, scenarios)
 
+    def say(self, line: str) -> None:
+        if self._display:
+            self._display.say(line)
+
     def announce(self, findings: Iterable[Finding]) -> None:
         for finding in findings:
             if self._display and finding.impact != "low" and finding.rule not in self._announced:

@@ -19,6 +19,7 @@ from pytest_llmfault._reports.grouping import Group, counts_of, grouped
 from pytest_llmfault._reports.history_data import Data
 from pytest_llmfault._reports.outline import audit_result
 from pytest_llmfault._reports.printing import block, import_lines
+from pytest_llmfault._reports.reach import reach_lines
 from pytest_llmfault._reports.stored import finding_data
 from pytest_llmfault._reports.terminal import fact_lines, heading
 from pytest_llmfault._safety.text import Mask, plain, plain_lines
@@ -37,6 +38,7 @@ _ROOM = (8, 7, 13, 8, 15, 20)
 
 def to_document(audit: Audit) -> Data:
     report, mask = Report(), Mask()
+    report.add_reach(audit.reach)
     for case in audit.cases:
         outcome = "failed" if case.finding.level == "error" else "warned"
         entry = EntryBuilder(case.finding.rule, outcome, _tally_of(case.record), mask)
@@ -85,6 +87,7 @@ def audit_lines(audit: Audit, paint: Paint) -> Iterator[str]:
     # As in the report document, a finding's `test` is the index of its case.
     cases = enumerate(audit.cases)
     groups = grouped(finding_data(case.finding) | {"test": index} for index, case in cases)
+    yield from (*reach_lines(audit.reach), "")
     if groups:
         yield from (*_findings(groups, audit.cases, paint), "")
     yield from _behaviour(audit, paint)

@@ -9,7 +9,7 @@ from pytest_llmfault import faults  # noqa: F401  (fills the catalogue)
 from pytest_llmfault._model.catalogue import KINDS, as_fault
 from pytest_llmfault._model.faults import Fault
 from pytest_llmfault._model.findings import IMPACTS
-from pytest_llmfault._model.validation import check_choice
+from pytest_llmfault._model.validation import as_percent, check_choice
 from pytest_llmfault._simulation.project import host_mapping
 
 
@@ -70,6 +70,12 @@ def _audit(parser: argparse.ArgumentParser) -> None:
         metavar="IMPACT",
         help="exit 1 only for findings of this impact or worse: high, medium or low "
         "(default: for every error)",
+    )
+    parser.add_argument(
+        "--min-reach",
+        type=_percent,
+        metavar="PERCENT",
+        help="exit 1 if a smaller share of the application's error handlers was reached",
     )
     parser.add_argument(
         "--map-host",
@@ -154,6 +160,13 @@ def _host(text: str) -> tuple[str, str]:
             f"{text!r} must read HOST=PROVIDER, as in llm.example.com=openai."
         )
     return mapping
+
+
+def _percent(text: str) -> float:
+    try:
+        return as_percent(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def _port(text: str) -> int:

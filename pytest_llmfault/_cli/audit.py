@@ -34,6 +34,7 @@ from pytest_llmfault._reports.files import FORMS, write_report
 from pytest_llmfault._reports.findings import Case
 from pytest_llmfault._reports.history_data import Data
 from pytest_llmfault._reports.known import KnownFindings
+from pytest_llmfault._reports.reach import why_too_low
 from pytest_llmfault._reports.terminal import WIDTH
 from pytest_llmfault._safety.files import check_writable
 from pytest_llmfault._simulation.project import Project, using
@@ -56,6 +57,7 @@ class _Outcome(NamedTuple):
     fails: bool
     document: Data | None = None
     known: Searched | None = None
+    shortfall: str | None = None  # why the audit fails for its reach
 
 
 def run(arguments: argparse.Namespace) -> Exit:
@@ -77,6 +79,8 @@ def run(arguments: argparse.Namespace) -> Exit:
 
         outcome = in_worker(work, arguments.allow_host)
     notes = baseline.settle(outcome.known) if baseline and outcome.known else []
+    if outcome.shortfall:
+        notes = [*notes, outcome.shortfall]
     try:
         for form, path in files.items():
             assert outcome.document
@@ -86,7 +90,7 @@ def run(arguments: argparse.Namespace) -> Exit:
         _print("\n".join([*outcome.lines, *notes]))
     for form in files:
         print(f"Wrote {getattr(arguments, form)}", file=sys.stderr)
-    return Exit.FINDINGS if outcome.fails else Exit.CLEAN
+    return Exit.FINDINGS if outcome.fails or outcome.shortfall else Exit.CLEAN
 
 
 @contextmanager
@@ -150,6 +154,10 @@ def _check_served(arguments: argparse.Namespace) -> None:
         raise UsageError("--serve takes neither --answer nor --tier.")
     if arguments.policy:
         raise UsageError("--serve does not take --policy, which needs simulated time.")
+    if arguments.min_reach is not None:
+        raise UsageError(
+            "--serve cannot see the application's handlers, so it takes no --min-reach."
+        )
     if not hasattr(signal, "setitimer"):
         raise UsageError("--serve needs a system with interval timers, which Windows is not.")
 
@@ -192,7 +200,9 @@ def _audit(
         with redirect_stdout(terminal):  # The terminal decides whether the lines have colours.
             lines = list(audit_lines(found, paint))
         document = to_document(found) if needs_document else None
-        return _Outcome(lines, _fails(found.cases, arguments.fail_on), document, found.known)
+        shortfall = why_too_low(found.reach, arguments.min_reach or 0, "--min-reach")
+        fails = _fails(found.cases, arguments.fail_on)
+        return _Outcome(lines, fails, document, found.known, shortfall)
 
     # The harness comes first: a module may build clients, or use them, as it is imported.
     with closing(ProgressLine()) as progress, _silenced(), using(project), LLMFault() as llm:

@@ -5,6 +5,7 @@ import functools
 import inspect
 import math
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Any, TypeVar, cast
 
 __tracebackhide__ = True
@@ -66,6 +67,14 @@ def check_count(name: str, value: object, *, minimum: int = 1) -> None:
         raise TypeError(f"{name}={value!r} must be a whole number.")
     if value < minimum:
         raise ValueError(f"{name}={value!r} must be {minimum} or more.")
+
+
+def as_percent(text: str) -> float:
+    """Reads the value of a command-line flag."""
+    with suppress(ValueError):
+        if 0 <= float(text) <= 100:
+            return float(text)
+    raise ValueError(f"{text!r} must be a number from 0 to 100.")
 
 
 def check_flag(name: str, value: object) -> None:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import pytest
 
-from pytest_llmfault._model.validation import RECORD_MODES
+from pytest_llmfault._model.validation import RECORD_MODES, as_percent
 from pytest_llmfault._plugin.state import EVENTS, PROJECT, Events
 from pytest_llmfault._simulation.project import Project, host_mapping, using
 
@@ -42,6 +42,12 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         default=0,
         metavar="PERCENT",
         help="fail a sweep that includes a smaller share of the passing tests that ask a model",
+    )
+    group.addoption(
+        "--llmfault-min-reach",
+        default="0",
+        metavar="PERCENT",
+        help="fail a sweep or a verify() that reaches a smaller share of the error handlers",
     )
     group.addoption(
         "--llmfault-baseline",
@@ -106,6 +112,7 @@ def pytest_configure(config: pytest.Config) -> None:
         record=config.getoption("llmfault_record"),
         root=str(config.rootpath),
         known=_known_findings(config),
+        min_reach=_min_reach(config),
         listener=config.stash.setdefault(EVENTS, Events()),
     )
     _enter(config, using(project))
@@ -137,6 +144,13 @@ def _ignored_rules(config: pytest.Config) -> tuple[str, ...]:
         except ValueError as error:
             raise pytest.UsageError(f"llmfault_ignore: {error}") from None
     return rules
+
+
+def _min_reach(config: pytest.Config) -> float:
+    try:
+        return as_percent(config.getoption("llmfault_min_reach"))
+    except ValueError as error:
+        raise pytest.UsageError(f"--llmfault-min-reach: {error}") from None
 
 
 def _known_findings(config: pytest.Config) -> "KnownFindings | None":

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from pytest_llmfault._model.findings import Finding
     from pytest_llmfault._model.plans import Plan
     from pytest_llmfault._reports.findings import Case
+    from pytest_llmfault._reports.reach import Reach
     from pytest_llmfault._simulation.simulation import Simulation
 
 
@@ -34,6 +35,9 @@ class Events(Listener):
 
     def case_found(self, case: Case) -> None:
         self.report.case_found(case)
+
+    def reach_measured(self, reach: Reach) -> None:
+        self.report.reach_measured(reach)
 
     def warned(self, finding: Finding) -> None:
         self.warnings.setdefault(finding.rule, finding)

@@ -3,7 +3,7 @@
 Every string here is plain text, which a writer must never let pass for markup.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -99,5 +99,14 @@ class FaultsTested:
     targets: Sequence[Data]
 
 
+@dataclass(frozen=True)
+class ReachTables:
+    """Every stage, tool and handler. The sentences on reach are paragraphs, near the top."""
+
+    tables: Mapping[str, Table]  # by title
+
+
 # A string is a paragraph.
-Block = Headline | str | FindingBlock | Listing | Section | Table | Code | FaultsTested
+Block = (
+    Headline | str | FindingBlock | Listing | Section | Table | Code | FaultsTested | ReachTables
+)

@@ -12,6 +12,7 @@ from pytest_llmfault._reports.blocks import Code, Section, Table
 from pytest_llmfault._reports.fault_table import fault_table
 from pytest_llmfault._reports.grouping import counts_of, groups_in
 from pytest_llmfault._reports.history_data import VERSION, Data
+from pytest_llmfault._reports.reach import Reach, merged, reach_data, reach_from_data
 from pytest_llmfault._safety.text import Mask
 
 _Rank = tuple[bool, bool, bool, bool, str]
@@ -29,8 +30,15 @@ class Report:
         # Each item holds an entry's rank, its index, and its histories as JSON, which saves memory.
         self._histories: list[tuple[_Rank, int, str]] = []
         self._cutoff: _Rank | None = None
+        self._reach: Reach | None = None  # None until a search has been added
+
+    def add_reach(self, reach: Reach) -> None:
+        self._reach = merged([self._reach or Reach(), reach])
 
     def add(self, entry: Data) -> None:
+        entry = dict(entry)
+        if reach := entry.pop("reach", None):
+            self.add_reach(reach_from_data(reach))
         histories = [scenario["history"] for scenario in entry["scenarios"]]
         scenarios = [scenario | {"history": None} for scenario in entry["scenarios"]]
         self._entries.append(entry | {"scenarios": scenarios})
@@ -88,6 +96,7 @@ class Report:
                 "errors": levels["error"],
                 "warnings": levels["warning"],
             },
+            "reach": self._reach and reach_data(self._reach),
             "findings": findings,
             "faults": fault_table(target for test in tests for target in test["targets"]),
             "sections": [_section(section, mask) for section in sections],

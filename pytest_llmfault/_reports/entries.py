@@ -9,6 +9,7 @@ from pytest_llmfault._reports.fault_table import FaultTally
 from pytest_llmfault._reports.findings import Case
 from pytest_llmfault._reports.grouping import by_bug
 from pytest_llmfault._reports.history_data import Data, history_data
+from pytest_llmfault._reports.reach import Reach, reach_data
 from pytest_llmfault._reports.stored import finding_data
 from pytest_llmfault._safety.text import Mask
 
@@ -72,7 +73,9 @@ class EntryBuilder:
     def show_case(self, title: str, case: Case) -> None:
         self.show(title, case.record, [case.finding], str(case.reproduction or ""), case.notes)
 
-    def data(self, *, failure: str | None = None, command: str | None = None) -> Data:
+    def data(
+        self, *, failure: str | None = None, command: str | None = None, reach: Reach | None = None
+    ) -> Data:
         """The `command` of a sweep lacks only the kind of fault at its end."""
         mask = self._mask
         histories = [scenario["history"] for scenario in self._scenarios if scenario["history"]]
@@ -86,6 +89,7 @@ class EntryBuilder:
             "runs": self._tally.runs,
             "flags": [flag for load in loads for flag in load["metrics"]["flags"]],
             "targets": self._tally.data(mask),
+            "reach": reach and reach_data(reach),
             "findings": self._findings,
             "scenarios": self._scenarios,
         }

@@ -13,6 +13,7 @@ from pytest_llmfault._reports.blocks import (
     Headline,
     ListedTest,
     Listing,
+    ReachTables,
     Section,
     Table,
 )
@@ -81,6 +82,12 @@ def _block(block: Block) -> str:
         case FaultsTested():
             rows = [_coverage(row, block.kinds) for row in block.targets]
             return _list("Faults tested", rows, _MOST_ITEMS)
+        case ReachTables():
+            tables = (
+                _details(title, _fence("\n".join(table_lines(table))))
+                for title, table in block.tables.items()
+            )
+            return "\n\n".join(["### Reach", *tables])
 
 
 def _overview(findings: Iterable[FindingBlock]) -> str:

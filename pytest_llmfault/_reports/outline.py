@@ -15,6 +15,7 @@ from pytest_llmfault._reports.blocks import (
     Headline,
     ListedTest,
     Listing,
+    ReachTables,
     Section,
     Table,
 )
@@ -22,6 +23,7 @@ from pytest_llmfault._reports.facts import also_broken, facts_of, place_of
 from pytest_llmfault._reports.fault_table import kinds_covered
 from pytest_llmfault._reports.grouping import Group, counts_of, groups_in
 from pytest_llmfault._reports.history_data import Data
+from pytest_llmfault._reports.reach import Reach, reach_from_data, reach_sentences
 
 NOTHING = "No test sent a request through llmfault."
 _MOST_NAMED = 5
@@ -33,7 +35,12 @@ def blocks_of(document: Data) -> list[Block]:
     groups = groups_in(document)
     positions = {id(finding): index for index, finding in enumerate(document["findings"])}
     findings = [_finding_block(group, document, positions) for group in groups]
-    blocks: list[Block] = [_headline(document, counts_of(groups)), *document.get("notes", ())]
+    # A report has no reach if nothing searched, or if it is from a release before 0.3.0.
+    reach = reach_from_data(document["reach"]) if document.get("reach") else None
+    blocks: list[Block] = [_headline(document, counts_of(groups))]
+    if reach:
+        blocks += reach_sentences(reach)
+    blocks += document.get("notes", ())
     blocks += (finding for finding in findings if finding.impact != "low")
     if failed := _other_failures(document):
         blocks.append(Listing("failed", "Other tests that failed", failed))
@@ -45,6 +52,8 @@ def blocks_of(document: Data) -> list[Block]:
         blocks.append(Section(section["title"], [*map(_stored_block, section["blocks"])]))
     if document["faults"]["targets"]:
         blocks.append(FaultsTested(document["faults"]["kinds"], document["faults"]["targets"]))
+    if reach:
+        blocks.append(_reach_tables(reach))
     return blocks
 
 
@@ -158,6 +167,29 @@ def _listed(position: int, test: Data) -> ListedTest:
 def _name_of(test: Data) -> str:
     """The id that selects the test. A sweep's own id selects none, so the swept test's is given."""
     return str(test.get("sweep_of") or test["id"])
+
+
+def _reach_tables(reach: Reach) -> ReachTables:
+    stages = [
+        [
+            f"{stage.file}:{stage.line}" if stage.file else "No line of the application",
+            stage.model,
+            " > ".join(f"{site.file}:{site.line}" for site in stage.callers),
+            " > ".join(site.function for site in stage.through),
+        ]
+        for stage in reach.stages
+    ]
+    tools = [[tool.name, "yes" if tool.called else "no"] for tool in reach.tools]
+    handlers = [
+        [f"{each.file}:{each.line}", each.clause, "yes" if each.reached else "no"]
+        for each in reach.handlers
+    ]
+    tables = {
+        "Stages": Table(["Place", "Model", "Callers", "Through"], stages),
+        "Tools": Table(["Tool", "Called"], tools),
+        "Error handlers": Table(["Place", "Clause", "Reached"], handlers),
+    }
+    return ReachTables({title: table for title, table in tables.items() if table.rows})
 
 
 def _stored_block(block: Data) -> str | Table | Code:

@@ -24,6 +24,7 @@ from pytest_llmfault._reports.blocks import (
     Headline,
     ListedTest,
     Listing,
+    ReachTables,
     Section,
     Table,
 )
@@ -99,6 +100,8 @@ def _body(document: Data) -> str:
             sections.append((f"section-{len(sections)}", block.title, _block(block)))
         elif isinstance(block, FaultsTested):
             sections.append(("faults", "Faults tested", _block(block)))
+        elif isinstance(block, ReachTables):
+            sections.append(("reach", "Reach", _block(block)))
     if document["tests"]:
         noun = noun_of(document)
         advice = f"Timelines and the list of {noun}s need scripts, which cannot run here. "
@@ -130,6 +133,8 @@ def _block(block: Block) -> _Content:
             return _code(block.text)
         case FaultsTested():
             return _fault_table(block)
+        case ReachTables():
+            return ([_el("h3", title), _table(table)] for title, table in block.tables.items())
 
 
 def _tile(figure: Figure) -> _Markup:

@@ -13,6 +13,7 @@ from pytest_llmfault._reports.blocks import (
     FindingBlock,
     Headline,
     Listing,
+    ReachTables,
     Section,
     Table,
 )
@@ -89,6 +90,8 @@ def _block(block: Block) -> Iterator[Line]:
             yield from map(Line, indent(plain_lines(block.text), "    ").split("\n"))
         case FaultsTested():
             yield from _faults(block)
+        case ReachTables():
+            pass  # The sentences at the top have named what was not reached.
 
 
 def _flagged(listing: Listing) -> Iterator[Line]:

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from pytest_llmfault._provider.outside import Confinement
     from pytest_llmfault._reports.findings import Case
     from pytest_llmfault._reports.known import KnownFindings
+    from pytest_llmfault._reports.reach import Reach
 
 # Each thing that a test must exercise, with the complaint to make, or None if it did.
 Exercised = Mapping[Hashable, str | None]
@@ -29,6 +30,9 @@ class Listener:
 
     def case_found(self, case: Case) -> None:
         """`verify` has shrunk a broken rule."""
+
+    def reach_measured(self, reach: Reach) -> None:
+        """`verify` has ended its search."""
 
     def warned(self, finding: Finding) -> None:
         """A finding did not fail the test."""
@@ -46,6 +50,7 @@ class Project:
     root: str | None = None  # holds the source of an installed application
     confinement: Confinement | None = None  # None lets the application reach anything
     known: KnownFindings | None = None  # set if there is a baseline
+    min_reach: float = 0  # the percentage of its handlers that a search must reach
     listener: Listener = field(default_factory=Listener)
 
 

@@ -15,6 +15,7 @@ from pytest_llmfault._model.findings import Finding
 from pytest_llmfault._model.scenarios import AppProfile
 from pytest_llmfault._model.targets import Target
 from pytest_llmfault._reports.findings import Case, cases_text, outside_warning
+from pytest_llmfault._reports.reach import Reach, reach_lines, why_too_low
 from pytest_llmfault._reports.terminal import heading
 
 __tracebackhide__ = True
@@ -31,6 +32,7 @@ class Coverage:
     kinds: frozenset[str]  # of the faults that fired
     clauses: Mapping[str, frozenset[str]]  # for each spec, by its repr
     warnings: tuple[Finding, ...]  # one for each rule
+    reach: Reach
     unchecked: tuple[str, ...] = ()  # what a pass says nothing about, and why
 
     def __str__(self) -> str:
@@ -47,7 +49,8 @@ class Coverage:
             *(heading("warning", each.rule, each.message) for each in self.warnings),
             *(f"Not checked: {each}" for each in self.unchecked),
         ]
-        return "\n".join(fill(_reports.plain(line), 96, subsequent_indent="    ") for line in lines)
+        first, *rest = (fill(_reports.plain(line), 96, subsequent_indent="    ") for line in lines)
+        return "\n".join([first, *reach_lines(self.reach), *rest])
 
 
 def conclude(explorer: Explorer, cases: Sequence[Case], profiles: Sequence[AppProfile]) -> Coverage:
@@ -55,12 +58,16 @@ def conclude(explorer: Explorer, cases: Sequence[Case], profiles: Sequence[AppPr
     listener = explorer.executor.project.listener
     for case in cases:
         listener.case_found(case)
+    reach = explorer.reach.reach()
+    listener.reach_measured(reach)
     records = [trial.observation.record for trial in explorer.trials.values()]
     if hosts := {host for record in records for host in record.reached_hosts}:
         warnings.warn(ResilienceWarning(outside_warning("verify()", hosts)), stacklevel=1)
     if failures := [case for case in cases if case.fails]:
         text = cases_text(failures, len(explorer.trials))
-        raise SpecViolation(text, (case.finding for case in failures))
+        violation = SpecViolation(text, (case.finding for case in failures))
+        violation.add_note(f"\n{reach}")
+        raise violation
     for case in cases:
         listener.warned(case.finding)
 
@@ -82,6 +89,8 @@ def conclude(explorer: Explorer, cases: Sequence[Case], profiles: Sequence[AppPr
                 f"{spec.advice(records[0])}\n"
                 f"  The application reached: {_reports.plain(', '.join(targets))}"
             )
+    if shortfall := why_too_low(reach, explorer.executor.project.min_reach, "--llmfault-min-reach"):
+        raise NotExercised(f"{shortfall}\n{reach}")
     attempts = [attempt for record in records for attempt in record.all_attempts]
     return Coverage(
         scenarios=len(trials),
@@ -90,6 +99,7 @@ def conclude(explorer: Explorer, cases: Sequence[Case], profiles: Sequence[AppPr
         kinds=frozenset(attempt.fault.kind for attempt in attempts if attempt.fault),
         clauses={repr(spec): names for spec, names in clauses.items()},
         warnings=tuple(case.finding for case in cases),
+        reach=reach,
         unchecked=tuple(dict.fromkeys(_unchecked(explorer, profiles, records))),
     )
 

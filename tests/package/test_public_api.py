@@ -31,6 +31,9 @@ READ_ONLY = {
     " ended outcome timeouts sdk_retry",
     "_model.events.Call": "result error value attempts duration started ended cancelled_at",
     "_model.events.ToolRun": "name arguments fault started ended outcome value error",
+    "_reports.reach.HandlerReach": "file line reached clause",
+    "_reports.reach.StageReach": "file line model callers through",
+    "_reports.reach.ToolReach": "name called reason",
     "_model.errors.Finding": "rule level message attempts expected observed fix",
     "_model.faults.Fault": "kind severity resend times retry_after",
     "_model.messages.Message": "role content tool_calls tool_call_id",
@@ -80,7 +83,7 @@ def public_api():
     yield from (f"pytest_llmfault.{name}" for name in pytest_llmfault.__all__)
     yield signature("LLMFault", LLMFault)
     yield signature("ToolCall", pytest_llmfault.ToolCall)
-    for cls in (LLMFault, History, Metrics, Coverage, Served):
+    for cls in (LLMFault, History, Metrics, Coverage, pytest_llmfault.Reach, Served):
         yield from members(cls)
     yield from (line for line in members(Clock) if line.startswith(("Clock.now", "Clock.advance")))
     yield from (signature(f"faults.{kind}", getattr(faults, kind)) for kind in KINDS)

@@ -12,6 +12,7 @@ from pytest_llmfault._model.findings import Finding
 from pytest_llmfault._plugin.state import EVENTS, IN_USE, SIMULATION, command_for, name_of
 from pytest_llmfault._reports.entries import EntryBuilder
 from pytest_llmfault._reports.findings import Case
+from pytest_llmfault._reports.reach import Reach, merged
 from pytest_llmfault._reports.selection import Selection
 from pytest_llmfault._safety.text import Mask
 from pytest_llmfault._simulation.project import Listener
@@ -30,6 +31,7 @@ class EntryCollector(Listener):
 
     def _begin(self) -> None:
         self._selection = Selection()
+        self._reaches: list[Reach] = []
         self._outcome = "passed"
         self._failure: str | None = None
         self._reproduction = ""
@@ -40,6 +42,9 @@ class EntryCollector(Listener):
 
     def case_found(self, case: Case) -> None:
         self._selection.add_case(case)
+
+    def reach_measured(self, reach: Reach) -> None:
+        self._reaches.append(reach)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_setup(self) -> Generator[None, None, None]:
@@ -78,7 +83,11 @@ class EntryCollector(Listener):
         self._selection.show_in(
             entry, failed=self._outcome in ("failed", "xfailed"), reproduction=self._reproduction
         )
-        data = entry.data(failure=self._failure, command=command_for(item.config, name))
+        data = entry.data(
+            failure=self._failure,
+            command=command_for(item.config, name),
+            reach=merged(self._reaches) if self._reaches else None,
+        )
         setattr(report, ENTRY, json.dumps(data))
 
 
