@@ -98,7 +98,9 @@ class Analysis:
     @cached_property
     def healthy(self) -> "Analysis":
         """The analysis of the record that holds the control's calls."""
-        return Analysis(self.control.record, self._answer) if self.control.is_exact else self
+        return (
+            self.control.record.derived(Analysis, self._answer) if self.control.is_exact else self
+        )
 
     def samples(self, call: Call[Any]) -> list[TracedResult]:
         """The results of the control's calls of the same function, the most similar first."""

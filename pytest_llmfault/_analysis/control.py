@@ -1,9 +1,9 @@
 """The control: the same calls with no fault, which show what the application means to do."""
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from functools import cached_property
-from itertools import pairwise
+from itertools import pairwise, product
 from math import inf
 from typing import Any, NamedTuple
 
@@ -58,6 +58,32 @@ class Stage(NamedTuple):
         return wording, self.destination == other.destination, self.site == other.site
 
 
+class _StageFinder:
+    """A call that works on a thousand parts at once has a thousand stages, so they are indexed."""
+
+    def __init__(self, stages: Iterable[Stage]) -> None:
+        # None in a key stands for any wording.
+        self._by_wording: dict[tuple[bool, str | None, str | None], list[Stage]] = defaultdict(list)
+        for stage in stages:
+            for system, question in product((stage.system, None), (stage.question, None)):
+                self._by_wording[stage.is_embedding, system, question].append(stage)
+
+    def likest(self, own: Stage) -> Stage | None:
+        """None if no single stage is more like `own` than all the others."""
+
+        def worded(system: str | None, question: str | None) -> list[Stage]:
+            return self._by_wording.get((own.is_embedding, system, question), [])
+
+        stages = (
+            worded(own.system, own.question)
+            or worded(own.system, None) + worded(None, own.question)
+            or worded(None, None)
+        )
+        likenesses = list(map(own.likeness, stages))
+        best = max(likenesses, default=None)
+        return stages[likenesses.index(best)] if best and likenesses.count(best) == 1 else None
+
+
 class Control:
     """The record's own control if it has one. Otherwise its healthy calls serve."""
 
@@ -68,6 +94,8 @@ class Control:
         self.noise = Noise(record)
         self._ranked: dict[Hashable, list[Call[Any]]] = {}
         self._stages: dict[Hashable, dict[Stage, list[Attempt]]] = {}
+        self._finders: dict[Hashable, _StageFinder] = {}
+        self._sent_once: dict[Hashable, bool] = {}
 
     @cached_property
     def calls(self) -> list[Call[Any]]:
@@ -145,11 +173,9 @@ class Control:
         if call is None:
             return None
         own = Stage.of(attempt, call, self.noise)
-        known = self.stages(call, attempt.dependency)
-        stages = [stage for stage in known if stage.is_embedding == own.is_embedding]
-        best = max(map(own.likeness, stages), default=None)
-        likest = [stage for stage in stages if own.likeness(stage) == best]
-        return likest[0] if len(likest) == 1 else None
+        if (key := (call.number, attempt.dependency)) not in self._finders:
+            self._finders[key] = _StageFinder(self.stages(call, attempt.dependency))
+        return self._finders[key].likest(own)
 
     def may_replace(self, later: Attempt, failed: Attempt, call: Call[Any] | None) -> bool:
         """Whether `later` may be doing the job of `failed`, and not the next one."""
@@ -171,16 +197,25 @@ class Control:
             return False
         if not (stages := self.stages(call, attempt.dependency)):
             return None
-        stage, noise = self.stage_of(attempt, call), self.noise
-        candidates = [stages[stage]] if stage else stages.values()
-        for attempts in candidates:
-            alike = defaultdict(list)
-            for each in attempts:
-                alike[noise.conversation_of(each), noise.instructions_of(each)].append(each)
-            several = (group for group in alike.values() if len(group) > 1)
-            if any(whatever_its_ids or self._holds_a_repeat(group) for group in several):
-                return False
-        return True
+        stage = self.stage_of(attempt, call)
+        if (
+            key := (call.number, attempt.dependency, stage, whatever_its_ids)
+        ) not in self._sent_once:
+            candidates = [stages[stage]] if stage else stages.values()
+            several = (group for attempts in candidates for group in self._like_groups(attempts))
+            self._sent_once[key] = not any(
+                whatever_its_ids or self._holds_a_repeat(group) for group in several
+            )
+        return self._sent_once[key]
+
+    def _like_groups(self, attempts: list[Attempt]) -> list[list[Attempt]]:
+        """Each group of two or more attempts that ask the same."""
+        if len(attempts) < 2:
+            return []
+        alike = defaultdict(list)
+        for each in attempts:
+            alike[self.noise.conversation_of(each), self.noise.instructions_of(each)].append(each)
+        return [group for group in alike.values() if len(group) > 1]
 
     def _is_only_one_of_its_kind(self, attempt: Attempt) -> bool:
         """Without `run` there are no calls to compare, so this looks at the whole control."""

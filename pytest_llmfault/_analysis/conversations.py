@@ -2,7 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator
-from functools import cached_property
+from functools import cache, cached_property, reduce
+from operator import or_
 from typing import Any, Literal
 
 from pytest_llmfault._analysis import Analysis, cached
@@ -36,7 +37,8 @@ class Conversations:
         healthy = analysis.control.record.calls if analysis.control.is_exact else ()
         self._inputs = split_inputs(analysis.record.calls, healthy)
         self.prompts = {number: inputs.prompt_words for number, inputs in self._inputs.items()}
-        self._known = set(filter(None, self.prompts.values()))
+        distinct = dict.fromkeys(filter(None, self.prompts.values()))
+        self._known = {prompt: position for position, prompt in enumerate(distinct)}
         self._lengths: dict[str, set[int]] = defaultdict(set)
         for prompt in self._known:
             self._lengths[prompt.partition(" ")[0]].add(prompt.count(" ") + 1)
@@ -55,31 +57,47 @@ class Conversations:
         if text not in self._held:
             found, said, at = [], words(text).split(), 0
             while at < len(said):
-                lengths = sorted(self._lengths.get(said[at], ()), reverse=True)
-                spans = (" ".join(said[at : at + length]) for length in lengths)
-                prompt = next((span for span in spans if span in self._known), "")
+                prompt = self._longest_prompt_at(said, at) if said[at] in self._lengths else ""
                 if prompt:
                     found.append(prompt)
                 at += prompt.count(" ") + 1
             self._held[text] = found
         return self._held[text]
 
+    def _longest_prompt_at(self, said: list[str], at: int) -> str:
+        lengths = sorted(self._lengths[said[at]], reverse=True)
+        spans = (" ".join(said[at : at + length]) for length in lengths)
+        return next((span for span in spans if span in self._known), "")
+
     def held_by(self, attempt: Attempt) -> set[str]:
         """The prompts that a request holds, or knows of through a reply such as a summary."""
-        return self._knowledge[attempt.number]
+        digits = reversed(f"{self._knowledge[attempt.number]:b}")
+        return {prompt for prompt, digit in zip(self._known, digits, strict=False) if digit == "1"}
 
     @cached_property
-    def _knowledge(self) -> dict[int, set[str]]:
-        knowledge: dict[int, set[str]] = {}
-        by_stamp: dict[str, set[str]] = {}
-        by_text: dict[str, set[str]] = {}
+    def _knowledge(self) -> dict[int, int]:
+        """By attempt, a set of prompts as bits.
+
+        Each reply in a long conversation knows of all the earlier prompts, and each request holds
+        all the earlier replies. Joining that many ordinary sets would take cubic time.
+        """
+        knowledge: dict[int, int] = {}
+        by_stamp: dict[str, int] = {}
+        by_text: dict[str, int] = {}
+
+        @cache
+        def known_from(turn: str) -> int:
+            held = (1 << self._known[prompt] for prompt in self.held_in(turn))
+            quoted = (by_stamp.get(marker.stamp, 0) for marker in find_markers(turn))
+            return reduce(or_, (*held, *quoted), 0)
+
         for attempt in self._record.attempts:
-            known = knowledge[attempt.number] = set()
-            for turn in attempt.request.messages:
-                known.update(self.held_in(turn.content))
-                known.update(*(by_stamp.get(m.stamp, ()) for m in find_markers(turn.content)))
-                known.update(*(held for text, held in by_text.items() if text in turn.content))
-            by_stamp[attempt.stamp] = known
+            turns = [turn.content for turn in attempt.request.messages]
+            known = reduce(or_, map(known_from, turns), 0)
+            if by_text:
+                sent = "\0".join(turns)
+                known = reduce(or_, (held for text, held in by_text.items() if text in sent), known)
+            knowledge[attempt.number] = by_stamp[attempt.stamp] = known
             text = "" if attempt.source == "synthetic" else text_of(attempt).strip()
             if len(words(text).split()) >= _FEWEST_WORDS:
                 # A reply that several conversations got says nothing about any one of them.

@@ -1,5 +1,6 @@
 """Which attempts carry the same conversation, and which of those are one request."""
 
+from collections import Counter
 from collections.abc import Hashable
 from functools import cached_property
 
@@ -29,9 +30,12 @@ class RequestIdentity:
         numbers: dict[Hashable, int] = {}
         by_attempt: dict[int, int] = {}
         latest: dict[Hashable, Attempt] = {}  # in each call, and in each of its tasks
-        for attempt in self._attempts:
-            scope = scope_of(attempt), attempt.dependency
-            key, task = (scope, conversation_of(attempt)), (scope, attempt.actor)
+        scopes = [(scope_of(attempt), attempt.dependency) for attempt in self._attempts]
+        sizes = Counter(scopes)
+        for attempt, scope in zip(self._attempts, scopes, strict=True):
+            # A call's only request is compared with nothing, so its turns need not be read.
+            key = scope, conversation_of(attempt) if sizes[scope] > 1 else None
+            task = scope, attempt.actor
             if key not in numbers:
                 earlier = filter(None, (latest.get(task), latest.get(scope)))
                 failed = next((each for each in earlier if self._asks_again(each, attempt)), None)

@@ -5,11 +5,9 @@ from collections.abc import Hashable, Iterable
 from typing import Literal
 
 from pytest_llmfault._analysis import Analysis
-from pytest_llmfault._analysis.attempts import text_of
 from pytest_llmfault._analysis.noise import Noise
-from pytest_llmfault._analysis.provenance import TracedResult, squeeze
-from pytest_llmfault._model.markers import find_markers
-from pytest_llmfault._model.values import ClassName, Leaf, Member, Vector
+from pytest_llmfault._analysis.provenance import TracedResult
+from pytest_llmfault._model.values import ClassName, Leaf, Member
 
 Mark = Literal["marked", "maybe", "unmarked"]
 
@@ -112,25 +110,7 @@ def _fields(traced: TracedResult, texts: set[str], noise: Noise) -> dict[str, se
 
 def text_paths(results: Iterable[TracedResult]) -> set[str]:
     """Where the results hold a reply."""
-    paths = set()
-    for traced in results:
-        replies = [squeeze(text_of(source)) for source in (*traced.fresh, *traced.reused)]
-        whole = {*replies, *(squeeze(text_of(attempt)) for attempt in traced.call.attempts)} - {""}
-        for path, value in traced.call.snapshot.leaves:
-            text = squeeze(value) if isinstance(value, str) and path not in paths else ""
-            is_reply = text and (
-                find_markers(text)
-                or any(reply in text for reply in whole)
-                or any(_is_part_of(reply, text) for reply in replies)
-            )
-            if is_reply or isinstance(value, Vector):
-                paths.add(path)
-    return paths
-
-
-def _is_part_of(reply: str, text: str) -> bool:
-    # Any field may happen to hold a word of a synthetic reply, so only a JSON value counts.
-    return f'"{text}"' in reply if find_markers(reply) else text in reply
+    return {path for traced in results for path in traced.text_paths}
 
 
 def text_in(traced: TracedResult, analysis: Analysis) -> list[object] | None:

@@ -10,8 +10,8 @@ Where nothing has been learned, a value that looks like a time or a UUID may be 
 import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
-from functools import cached_property, lru_cache
-from itertools import pairwise, takewhile
+from functools import cache, cached_property, lru_cache
+from itertools import takewhile
 from math import inf
 from typing import Any, NamedTuple
 
@@ -59,10 +59,15 @@ class Noise:
         self._runs = [record]
         while control := self._runs[-1].control:
             self._runs.append(control)
+        # A conversation sends the same turns again and again.
+        self._cleaned: dict[tuple[str, str], str] = {}
+        self._ids: dict[_Text, list[str]] = {}
 
     def removed_from(self, text: str, path: str = "") -> str:
         """The text without whatever may be noise. `path` names the field that holds the text."""
-        return STAMP.sub("", self.learned_removed_from(text, path))
+        if (path, text) not in self._cleaned:
+            self._cleaned[path, text] = STAMP.sub("", self.learned_removed_from(text, path))
+        return self._cleaned[path, text]
 
     def learned_removed_from(self, text: str, path: str = "") -> str:
         """The text without the noise that has been learned, and with any other time or UUID."""
@@ -94,12 +99,15 @@ class Noise:
 
     def ids_of(self, event: Event) -> list[str]:
         """The values that may be noise in a conversation, a service's request or a tool's run."""
-        ids = []
-        for text in _asked(event):
+        return [each for text in _asked(event) for each in self._ids_in(text)]
+
+    def _ids_in(self, text: _Text) -> list[str]:
+        if text not in self._ids:
+            ids = []
             for token in self._learned_in(text):
                 ids += STAMP.findall(token.value) or [token.value]
-            ids += STAMP.findall(self.learned_removed_from(text.text, text.path))
-        return ids
+            self._ids[text] = ids + STAMP.findall(self.learned_removed_from(text.text, text.path))
+        return self._ids[text]
 
     def conversation_of(self, attempt: Attempt) -> Hashable:
         """What was asked, less noise and what a fallback may reword, as the system prompt."""
@@ -126,6 +134,8 @@ class Noise:
         return [_Text(STAMP.sub("", path), self.removed_from(text, path)) for path, text in texts]
 
     def _other_ids(self, earlier: Event, later: Event) -> set[str]:
+        if _sent(earlier) == _sent(later) and earlier.target == later.target:
+            return set()
         before, after = self.ids_of(earlier), self.ids_of(later)
         if len(before) != len(after):
             return {*before, *after}
@@ -146,7 +156,9 @@ class Noise:
     @cached_property
     def _places(self) -> frozenset[str]:
         """The places that hold noise."""
-        return frozenset(place for runs in pairwise(self._runs) for place in _noisy_places(*runs))
+        judged, *controls = self._runs
+        own = _noisy_places(judged)
+        return frozenset(own.union(*(each.derived(_noisy_places) for each in controls)))
 
     @cached_property
     def _given(self) -> set[str]:
@@ -161,19 +173,22 @@ class Noise:
     def _lasting_ids(self) -> set[str]:
         """The ids that outlast a call: those given to one, and those that two calls both send."""
         senders = defaultdict(set)
+        stamps_in = cache(STAMP.findall)
         for index, run in enumerate(self._runs):
             for event in run.events:
                 for text in _asked(event):
-                    for stamp in STAMP.findall(text.text):
+                    for stamp in stamps_in(text.text):
                         senders[stamp].add((index, event.call))
         return self._given | {stamp for stamp, calls in senders.items() if len(calls) > 1}
 
 
-def _noisy_places(one: Record, other: Record) -> set[str]:
-    """The places at which two runs have no value in common, as far as they made the same calls."""
+def _noisy_places(one: Record) -> set[str]:
+    """The places at which a run and its control have no value in common, in the same calls."""
+    if (other := one.control) is None:
+        return set()
     pairs = zip(one.calls[:_MOST_CALLS], other.calls, strict=False)
     same = list(takewhile(lambda pair: _is_same_call(*pair), pairs))
-    first, second = _HealthyPart.of(one, len(same)), _HealthyPart.of(other, len(same))
+    first, second = _HealthyPart.of(one, len(same)), other.derived(_HealthyPart.of, len(same))
     if first.looks_like(second):
         return set()
     ours, theirs = first.values_by_place(), second.values_by_place()

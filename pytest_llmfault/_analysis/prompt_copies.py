@@ -1,10 +1,12 @@
 """How many copies of each call's prompt a request holds."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
+from functools import cache
+from itertools import chain
 from typing import Any
 
-from pytest_llmfault._analysis import Analysis
+from pytest_llmfault._analysis import Analysis, cached
 from pytest_llmfault._analysis.attempts import is_embedding
 from pytest_llmfault._analysis.conversations import Conversations, conversations
 from pytest_llmfault._analysis.provenance import words
@@ -14,29 +16,39 @@ from pytest_llmfault._model.events import Attempt, Call
 _Phrasing = tuple[str, str]
 
 
-def _wordings(attempt: Attempt, seen: Conversations) -> Counter[_Phrasing]:
+def _wordings(attempt: Attempt, analysis: Analysis) -> Counter[_Phrasing]:
     """How often a request holds a prompt in each wording."""
-    turns = (turn.content for turn in attempt.request.messages if turn.role == "user")
-    wordings: Counter[_Phrasing] = Counter()
-    for turn in turns:
-        held, lines = seen.held_in(turn), turn.splitlines()
+    turns = [turn.content for turn in attempt.request.messages if turn.role == "user"]
+    return Counter(chain.from_iterable(map(_reader_of_turns(analysis), turns)))
+
+
+@cached
+def _reader_of_turns(analysis: Analysis) -> Callable[[str], list[_Phrasing]]:
+    """Reads each turn once, however many requests hold it."""
+    seen = conversations(analysis)
+
+    @cache
+    def wordings_in(turn: str) -> list[_Phrasing]:
+        held = seen.held_in(turn)
         if words(turn) == " ".join(held):
-            wordings.update((each, "") for each in held)
-        else:
-            wordings.update(_quotes(lines, seen) or [(turn, "")])
-    return wordings
+            return [(each, "") for each in held]
+        return _quotes(turn.splitlines(), seen) or [(turn, "")]
+
+    return wordings_in
 
 
-def _copies(wordings: Counter[_Phrasing], seen: Conversations) -> Counter[str]:
-    """How often each prompt is held in the same words. A reminder has other words."""
+def _copies(wordings: Mapping[_Phrasing, int], seen: Conversations) -> Counter[str]:
+    """How often each prompt is held in the same words, if twice or more. A reminder has others."""
     copies: Counter[str] = Counter()
     for (text, _), times in wordings.items():
-        copies |= Counter(dict.fromkeys(seen.held_in(text), times))
+        if times > 1:
+            for prompt in seen.held_in(text):
+                copies[prompt] = max(copies[prompt], times)
     return copies
 
 
 def copies_by_request(analysis: Analysis) -> Iterator[tuple[Attempt, Counter[str]]]:
-    """Each request with its copies of each prompt, less the application's own restatements."""
+    """Each request with the prompts that it repeats, less the application's own restatements."""
     seen = conversations(analysis)
     reminders: set[_Phrasing] = set()  # the application's own words, added to a request
     asked_again: Counter[_Phrasing] = Counter()  # the user's words, added in answer to a reply
@@ -44,7 +56,7 @@ def copies_by_request(analysis: Analysis) -> Iterator[tuple[Attempt, Counter[str
     for attempt in analysis.record.attempts:
         if attempt.call not in seen.prompts or attempt.sdk_retry or is_embedding(attempt):
             continue
-        wordings = _wordings(attempt, seen)
+        wordings = _wordings(attempt, analysis)
         before, had = latest.get(attempt.call, (attempt, Counter()))
         latest[attempt.call] = attempt, wordings
         if had and had <= wordings:
@@ -55,8 +67,11 @@ def copies_by_request(analysis: Analysis) -> Iterator[tuple[Attempt, Counter[str
                     reminders.add(wording)
                 elif _responds_to(before, attempt, seen):
                     asked_again[wording] += times
-        left = wordings - asked_again
-        users = Counter({wording: left[wording] for wording in left if wording not in reminders})
+        users = {
+            wording: times - asked_again[wording]
+            for wording, times in wordings.items()
+            if times > 1 and wording not in reminders
+        }
         yield attempt, _copies(users, seen)
 
 
@@ -90,4 +105,4 @@ def usual_copies(call: Call[Any], analysis: Analysis) -> int:
     seen = conversations(healthy)
     attempts = first.attempts if samples else first.attempts[:1]
     prompt = seen.prompts[first.number]
-    return max([1, *(_copies(_wordings(each, seen), seen)[prompt] for each in attempts)])
+    return max([1, *(_copies(_wordings(each, healthy), seen)[prompt] for each in attempts)])

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from itertools import filterfalse
 from typing import Any
 
 from pytest_llmfault._analysis.attempts import (
@@ -15,7 +16,7 @@ from pytest_llmfault._analysis.attempts import (
 )
 from pytest_llmfault._analysis.results import Result, has_failed, read_result, text_arguments
 from pytest_llmfault._model.events import Attempt, Call, Record
-from pytest_llmfault._model.markers import find_markers, vector_marker, vector_noise
+from pytest_llmfault._model.markers import find_markers, has_marker, vector_marker, vector_noise
 from pytest_llmfault._model.values import VECTOR_HEAD, Vector
 
 
@@ -36,7 +37,7 @@ def _question(attempt: Attempt) -> str:
 
 def quotes(attempt: Attempt, source: Attempt) -> bool:
     """Whether the request of `attempt` holds the reply that `source` got."""
-    trace = source.stamp if find_markers(text_of(source)) else text_of(source).strip()
+    trace = source.stamp if has_marker(text_of(source)) else text_of(source).strip()
     return bool(trace) and any(trace in turn.content for turn in attempt.request.messages)
 
 
@@ -61,6 +62,29 @@ class TracedResult:
     @cached_property
     def prompt(self) -> tuple[str, ...]:
         return tuple(words(argument) for argument in self.arguments)
+
+    @cached_property
+    def text_paths(self) -> frozenset[str]:
+        """Where the result holds a reply."""
+        replies = [squeeze(text_of(source)) for source in (*self.fresh, *self.reused)]
+        whole = {*replies, *(squeeze(text_of(attempt)) for attempt in self.call.attempts)} - {""}
+        shortest = min(map(len, whole), default=0)
+        # No squeezed text holds a space, so none is found across two of these.
+        synthetic = " ".join(filter(has_marker, replies))
+        others = " ".join(filterfalse(has_marker, replies))
+
+        def is_reply(text: str) -> bool:
+            # Any field may happen to hold a word of a synthetic reply, so only a JSON value counts.
+            if has_marker(text) or f'"{text}"' in synthetic or text in others:
+                return True
+            return len(text) >= shortest and any(reply in text for reply in whole)
+
+        paths = set()
+        for path, value in dict.fromkeys(self.call.snapshot.leaves):
+            text = squeeze(value) if isinstance(value, str) and path not in paths else ""
+            if (text and is_reply(text)) or isinstance(value, Vector):
+                paths.add(path)
+        return frozenset(paths)
 
 
 class Provenance:
@@ -168,8 +192,8 @@ class Provenance:
         call, own = traced.call, set(filter(None, traced.prompt))
         if traced.failed or not traced.fresh or not own:
             return None
-        sent = [words(m.content) for source in traced.fresh for m in source.request.messages]
-        if any(part in text for part in own for text in sent):
+        turns = (turn for source in traced.fresh for turn in reversed(source.request.messages))
+        if any(part in words(turn.content) for turn in turns for part in own):
             return None
         question = f" {_question(traced.fresh[-1])} "
         theirs = (

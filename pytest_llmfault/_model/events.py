@@ -6,8 +6,8 @@ end in the order in which they came.
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any, Generic, Literal, NamedTuple, TypeVar, cast
 
@@ -371,6 +371,25 @@ class Record:
         for event in self.events:
             by_call[event.call].append(event)
         return by_call
+
+    def derived(self, derive: Callable[..., T], *args: object) -> T:
+        """`derive(self, *args)`, worked out once. Many runs are compared with one control."""
+        # An argument may be the user's function, which need not have a hash.
+        key = derive, *(arg if isinstance(arg, int) else id(arg) for arg in args)
+        if key not in self._derived:
+            self._derived[key] = (
+                derive(self, *args),
+                args,
+            )  # This keeps their ids from being reused.
+        return cast(T, self._derived[key][0])
+
+    @cached_property
+    def _derived(self) -> dict[Hashable, tuple[object, object]]:
+        return {}
+
+    def __getstate__(self) -> dict[str, object]:
+        """What has been worked out from the fields stays in this process."""
+        return {each.name: getattr(self, each.name) for each in fields(self)}
 
     def release(self, readers: Collection[Reader]) -> None:
         """Lets go of the application's objects, once the `readers` have read each result."""

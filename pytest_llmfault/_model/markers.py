@@ -38,6 +38,10 @@ def find_markers(text: str) -> list[Marker]:
     return [Marker(stamp.lower(), int(part)) for stamp, part in _MARKER.findall(text)]
 
 
+def has_marker(text: str) -> bool:
+    return _MARKER.search(text) is not None
+
+
 def has_stamp(text: str) -> bool:
     """Whether the text holds a marker, or the id of a synthetic reply or tool call."""
     return _STAMP.search(text) is not None

@@ -172,12 +172,8 @@ def _lost_between_calls(analysis: Analysis) -> Iterator[Finding]:
 
 
 def _errors_as_answers(analysis: Analysis) -> Iterator[Finding]:
-    errors: dict[str, Attempt] = {}
-    for attempt in (each for each in analysis.troubles if isinstance(each, Attempt)):
-        opening = words(error_text_of(attempt)).split()[:_ERROR_WORDS]
-        if len(opening) > 2:  # fewer could be anybody's words
-            errors.setdefault(" ".join(opening), attempt)
-    if not errors:
+    errors = _ErrorTexts(analysis)
+    if not errors.by_opening:
         return
     for traced in analysis.provenance:
         finding = _error_returned(traced, errors, analysis)
@@ -185,19 +181,39 @@ def _errors_as_answers(analysis: Analysis) -> Iterator[Finding]:
             yield finding
 
 
-def _quoted(errors: dict[str, Attempt], text: str, before: int) -> Attempt | None:
-    said = words(text)
-    return next((a for key, a in errors.items() if a.start_order < before and key in said), None)
+class _ErrorTexts:
+    """The messages of the errors that a history holds, each known by its first words."""
+
+    def __init__(self, analysis: Analysis) -> None:
+        self.by_opening: dict[str, Attempt] = {}
+        self._first_quoted: dict[str, Attempt | None] = {}  # A turn is sent again and again.
+        first_with_body: dict[bytes, Attempt] = {}
+        for event in analysis.troubles:
+            if isinstance(event, Attempt):
+                first_with_body.setdefault(event.error_body, event)
+        for attempt in first_with_body.values():
+            opening = words(error_text_of(attempt)).split()[:_ERROR_WORDS]
+            if len(opening) > 2:  # fewer could be anybody's words
+                self.by_opening.setdefault(" ".join(opening), attempt)
+
+    def quoted_in(self, text: str, before: int) -> Attempt | None:
+        """The earliest attempt whose error the text quotes, if it began `before` that order."""
+        if text not in self._first_quoted:
+            said = words(text)
+            quoted = (attempt for opening, attempt in self.by_opening.items() if opening in said)
+            self._first_quoted[text] = next(quoted, None)
+        first = self._first_quoted[text]
+        return first if first and first.start_order < before else None
 
 
 def _error_returned(
-    traced: TracedResult, errors: dict[str, Attempt], analysis: Analysis
+    traced: TracedResult, errors: _ErrorTexts, analysis: Analysis
 ) -> Finding | None:
     if traced.failed or traced.fresh:
         return None
     call = traced.call
     text = " ".join(each for each in text_in(traced, analysis) or () if isinstance(each, str))
-    source = _quoted(errors, text, call.end_order)
+    source = errors.quoted_in(text, call.end_order)
     if source is None or mark_of(traced, analysis) != "unmarked":
         return None
     return ERROR_AS_ANSWER.broken(
@@ -208,7 +224,7 @@ def _error_returned(
     )
 
 
-def _error_kept(call: Call[Any], errors: dict[str, Attempt], analysis: Analysis) -> Finding | None:
+def _error_kept(call: Call[Any], errors: _ErrorTexts, analysis: Analysis) -> Finding | None:
     """Telling the model of an error is fine, unless the text poses as a reply or ousts a turn."""
     if not call.attempts:
         return None
@@ -216,7 +232,7 @@ def _error_kept(call: Call[Any], errors: dict[str, Attempt], analysis: Analysis)
     for turn in attempt.request.messages:
         if turn.role == "tool":
             continue
-        source = _quoted(errors, turn.content, attempt.start_order)
+        source = errors.quoted_in(turn.content, attempt.start_order)
         is_reply = source and turn.role == "assistant" and source.call != call.number
         if source and (is_reply or lost_turns(call, analysis)):
             return ERROR_AS_ANSWER.broken(

@@ -13,6 +13,7 @@ from pytest_llmfault._analysis.attempts import (
     may_be_whole,
     text_of,
 )
+from pytest_llmfault._analysis.conversations import all_overlapping
 from pytest_llmfault._analysis.frames import ResultFrame, chunks_of, frame_of, usual_frames
 from pytest_llmfault._analysis.marks import is_blank, is_readable, mark_of, may_be_blank
 from pytest_llmfault._analysis.provenance import TracedResult, quotes, squeeze
@@ -85,7 +86,7 @@ def check(analysis: Analysis) -> Iterator[Finding]:
             )
         elif source := analysis.provenance.answer_to_another_prompt(traced):
             yield misdelivered(WRONG_ANSWER, traced, source, level)
-        elif source := analysis.provenance.answer_to_a_neighbour(traced):
+        elif source := _answer_to_a_neighbour(traced, analysis):
             yield WRONG_ANSWER.broken(
                 (source,),
                 expected=f"an answer to {excerpt(' '.join(traced.arguments))}",
@@ -94,6 +95,12 @@ def check(analysis: Analysis) -> Iterator[Finding]:
                 call=traced.call,
                 level=level,
             )
+
+
+def _answer_to_a_neighbour(traced: TracedResult, analysis: Analysis) -> Attempt | None:
+    if traced.call.number not in all_overlapping(analysis):
+        return None
+    return analysis.provenance.answer_to_a_neighbour(traced)
 
 
 def with_doubt_about_marks(finding: Finding, analysis: Analysis) -> Finding:

@@ -7,7 +7,6 @@ from pytest_llmfault._analysis import Analysis
 from pytest_llmfault._analysis.attempts import (
     Destination,
     fault_met,
-    is_trouble,
     resend_advice,
     retry_after_of,
     stalls,
@@ -132,6 +131,7 @@ def _handled_inconsistently(analysis: Analysis) -> Iterator[Finding]:
     handled: dict[Hashable, Attempt] = {}
     unhandled: dict[Hashable, Attempt] = {}
     failing: set[Destination] = set()
+    first_troubles = {(each.call, each.dependency): each for each in reversed(analysis.troubles)}
     for step in analysis.all_steps:
         sequence, call = step.sequences[0], analysis.call_of(step.sequences[0].first)
         fault, was_failing = fault_met(sequence.last), sequence.destination in failing
@@ -144,8 +144,9 @@ def _handled_inconsistently(analysis: Analysis) -> Iterator[Finding]:
                 analysis.noise.instructions_of(sequence.first),
                 sequence.first.site,
             )
-            sent = analysis.record.attempts_of(call, sequence.first.dependency)
-            is_first = next(filter(is_trouble, sent), None) == sequence.first
+            is_first = (
+                first_troubles.get((call.number, sequence.first.dependency)) is sequence.first
+            )
             if len(step.sequences) > 1 or not all(resend.by_sdk for resend in sequence.resends):
                 handled.setdefault(key, sequence.first)
             elif (

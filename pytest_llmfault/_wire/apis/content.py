@@ -3,6 +3,7 @@
 import hashlib
 import re
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 from typing import Any
 
 from pytest_llmfault._model.markers import find_markers
@@ -35,6 +36,8 @@ def message(
     """A turn whose `content` is a string or a list of parts."""
     name = _ROLES.get(as_text(role), "user")
     if isinstance(content, str):
+        if not calls and not call_id:
+            return _text_turn(name, content)
         return Message(name, content, tuple(calls), as_text(call_id) or None)
     if not isinstance(content, list):
         return Message(name, "", tuple(calls), as_text(call_id) or None)
@@ -47,6 +50,10 @@ def message(
             attachments.append(digest(part))
     said = "\n\n".join(filter(None, texts))
     return Message(name, said, tuple(calls), as_text(call_id) or None, tuple(attachments))
+
+
+# A conversation sends the same turns again and again, and its requests then share them.
+_text_turn = lru_cache(maxsize=4096)(Message)
 
 
 def digest(part: object) -> str:
