@@ -1,6 +1,6 @@
 """The audit from start to end: survey, observe, and gather the findings."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from pytest_llmfault._audit import dead_ends, outside, readers, startup
@@ -13,7 +13,6 @@ from pytest_llmfault._explorer import prompts as prompting
 from pytest_llmfault._explorer.cases import cases_of, ranked
 from pytest_llmfault._explorer.executor import Executor
 from pytest_llmfault._explorer.explorer import Explorer, SearchMode
-from pytest_llmfault._explorer.forks import ForkExecutor
 from pytest_llmfault._explorer.leaks import Canaries
 from pytest_llmfault._model.scenarios import AppProfile, Ask, Outage, Scenario
 from pytest_llmfault._reports.baseline import Searched
@@ -54,7 +53,7 @@ class Audit:
     reach: Reach
     scenarios: int
     requests: int
-    known: Searched  # What a baseline accepted. It may come back from a fork.
+    known: Searched  # What a baseline accepted.
 
 
 def audit(
@@ -63,8 +62,7 @@ def audit(
     factory: str,
     options: AuditOptions | None = None,
     progress: Progress | None = None,
-    *,
-    isolate: bool = False,
+    executor_for: Callable[[Program, Conditions], Executor] = Executor,
 ) -> Audit:
     """`factory` says where a test finds the program, as `module:name`."""
     options, progress = options or AuditOptions(), progress or Progress()
@@ -74,9 +72,9 @@ def audit(
         readers.reader("--tier", options.tier),
     )
     conditions = Conditions(simulation, ignore=tuple(options.ignore))
-    with (ForkExecutor if isolate else Executor)(program, conditions) as executor:
+    with executor_for(program, conditions) as executor:
         executor.readers += filter(None, (answer, tier))
-        how = ", with a process for each scenario" if isolate else ""
+        how = ", with a process for each scenario" if executor.is_isolated else ""
         progress.begin(f"Finding its models{how}")
         leaks = startup.watch_for_leaks(executor, given)
         refused = _refused_when_healthy(executor, leaks, given[0])
@@ -104,7 +102,7 @@ def audit(
                 "prompts": list(options.prompts),
                 "answer": answer,
                 "ignore": list(conditions.ignore),
-                "isolate": isolate,
+                "isolate": executor.is_isolated,
             }
             call = VerifyCall(
                 factory=factory, program=program, replies=options.replies, keywords=keywords

@@ -7,19 +7,22 @@ send it to another provider than the one that it normally uses.
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 from pytest_llmfault._audit import startup
 from pytest_llmfault._explorer.executor import Executor
+from pytest_llmfault._model.events import Attempt
 from pytest_llmfault._model.keys import DUMMY_KEY
 from pytest_llmfault._model.libraries import LIBRARIES, library_named
 from pytest_llmfault._model.owners import Owners
 from pytest_llmfault._model.scenarios import Ask, Scenario
-from pytest_llmfault._simulation.forking.children import show_sign_of_life
+from pytest_llmfault._simulation.forking.children import ChildLost
+from pytest_llmfault._simulation.forking.warming import Imports, Warmer
+from pytest_llmfault._simulation.forking.work import in_fork
 from pytest_llmfault._simulation.simulation import Simulation
 from pytest_llmfault._subjects.program import finish
 from pytest_llmfault._subjects.subject import Conditions, Play
@@ -36,6 +39,11 @@ class Lookups:
     names: list[str] = field(default_factory=list)
     by_sdks: set[str] = field(default_factory=set)
     by_others: set[str] = field(default_factory=set)
+
+    def add(self, later: "Lookups") -> None:
+        self.names += later.names
+        self.by_sdks |= later.by_sdks
+        self.by_others |= later.by_others
 
 
 @dataclass(frozen=True)
@@ -88,17 +96,18 @@ def watching(seen: Lookups) -> Iterator[None]:
 
 
 def settle(simulation: Simulation, factory: str, prompt: str, at_import: Lookups) -> Keys:
-    """Finds the keys by trial. That runs the application, so the process should be a fork."""
+    """Finds the keys by trial, each in a fork."""
+    warmer = Warmer()
 
     def route(keys: Keys, seen: Lookups) -> set[str]:
         """The providers that a healthy call asks. Empty if the call fails before any answers."""
-        show_sign_of_life()
-        with suppress(Exception, SystemExit), keys.applied(factory), watching(seen):
-            with Executor(startup.load(factory), Conditions(simulation)) as executor:
-                record = finish(executor.observe(Play(Scenario((Ask(prompt),))))).record
-            if not record.calls[-1].raised or any(attempt.defect for attempt in record.attempts):
-                return {attempt.provider for attempt in record.attempts}
-        return set()
+        try:
+            trial = in_fork(simulation, lambda: _try(simulation, factory, prompt, keys))
+        except ChildLost:
+            return set()  # The first scenario will be lost in the same way, and say where.
+        seen.add(trial.lookups)
+        warmer.warm(trial.imports, trial.attempts)
+        return {attempt.provider for attempt in trial.attempts}
 
     keys, seen = Keys(), at_import
     providers = route(keys, seen)
@@ -115,6 +124,25 @@ def settle(simulation: Simulation, factory: str, prompt: str, at_import: Lookups
             if route(fewer, Lookups()):
                 keys = fewer
     return _without_optional(keys, providers, seen, route)
+
+
+class _Trial(NamedTuple):
+    attempts: Sequence[Attempt]  # of a call that worked, or that failed only for a bad request
+    lookups: Lookups
+    imports: Imports
+
+
+def _try(simulation: Simulation, factory: str, prompt: str, keys: Keys) -> _Trial:
+    attempts: Sequence[Attempt] = ()
+    seen = Lookups()
+    with keys.applied(factory):
+        module_count = len(sys.modules)
+        with suppress(Exception, SystemExit), watching(seen):
+            with Executor(startup.load(factory), Conditions(simulation)) as executor:
+                record = finish(executor.observe(Play(Scenario((Ask(prompt),))))).record
+            if not record.calls[-1].raised or any(attempt.defect for attempt in record.attempts):
+                attempts = record.attempts
+        return _Trial(attempts, seen, Imports.after(module_count, simulation.provider.sources))
 
 
 def _without_optional(

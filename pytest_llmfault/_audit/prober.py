@@ -14,7 +14,6 @@ from pytest_llmfault._model.events import Attempt, Record
 from pytest_llmfault._model.observations import Observation
 from pytest_llmfault._model.scenarios import Action, Scenario
 from pytest_llmfault._model.targets import Target
-from pytest_llmfault._simulation.forking.children import show_sign_of_life
 from pytest_llmfault._subjects.program import finish
 from pytest_llmfault._subjects.subject import Play
 
@@ -54,7 +53,6 @@ class Prober:
         return trial
 
     def _step(self) -> None:
-        show_sign_of_life()
         self.progress.step(len(self.explorer.trials) + len(self._pinned))
         self.progress.explain_if_slow(self._why_slow)
 

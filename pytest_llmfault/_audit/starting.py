@@ -1,26 +1,30 @@
 """Imports the application, and audits it in the quickest way that keeps its scenarios apart.
 
-A fork for each scenario makes an audit several times slower. So the scenarios first share one
-fork, under watch for leaked state, and each gets its own only if that fails.
+A fork for each scenario makes an audit several times slower. So each worker first plays all of its
+scenarios in one fork, under watch for leaked state, and each gets its own only if that fails.
 """
 
+import functools
+import math
+import os
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from typing import TypeVar
+from pathlib import Path
 
 from pytest_llmfault._audit import keys, startup
 from pytest_llmfault._audit.audit import Audit, AuditOptions, audit
-from pytest_llmfault._audit.keys import Keys
 from pytest_llmfault._audit.progress import Progress
 from pytest_llmfault._explorer import prompts as prompting
+from pytest_llmfault._explorer.forks import ForkExecutor
 from pytest_llmfault._explorer.leaks import may_come_from_leaked_state
 from pytest_llmfault._model.errors import HarnessError
-from pytest_llmfault._simulation.forking.children import ChildLost
+from pytest_llmfault._model.scenarios import Ask, Scenario
+from pytest_llmfault._reports.baseline import Searched
 from pytest_llmfault._simulation.forking.work import in_fork, obstacle_to_forking
 from pytest_llmfault._simulation.simulation import Simulation
-
-T = TypeVar("T")
+from pytest_llmfault._subjects.subject import Play
+from pytest_llmfault._workspace import has_own_files, leave_network
 
 
 def audit_named(
@@ -28,39 +32,81 @@ def audit_named(
     factory: str,
     options: AuditOptions,
     progress: Progress,
-    present: Callable[[Audit], T],
-) -> T:
-    """`factory` is `module:name`. `present` makes plain data of the audit, perhaps in a fork."""
+    *,
+    workers: int | None,
+    after_import: Callable[[], None],
+) -> Audit:
+    """`factory` is `module:name`. With no number of `workers`, there is one for each core."""
     progress.begin(f"Importing {factory.partition(':')[0]}")
-    lookups, program = keys.Lookups(), None
+    lookups = keys.Lookups()
     with suppress(startup.Unauditable), keys.watching(lookups):  # It may only lack a key.
-        program = startup.load(factory)
-
-    def settle_keys() -> Keys:
-        prompt = prompting.checked(options.prompts or None)[0]
-        return keys.settle(simulation, factory, prompt, lookups)
-
-    def run(needed: Keys, *, isolate: bool) -> Audit:
-        with needed.applied(factory):
-            loaded, with_keys = startup.load(factory), replace(options, keys=needed)
-            return audit(simulation, loaded, factory, with_keys, progress, isolate=isolate)
+        startup.load(factory)
+    after_import()
 
     if reason := obstacle_to_forking(simulation):
         note = f"The scenarios shared one process, since {reason}."
         try:
-            found = run(Keys(), isolate=False)
+            found = audit(simulation, startup.load(factory), factory, options, progress)
         except HarnessError as error:
             error.add_note(note)
             raise
-        return present(replace(found, notes=[*found.notes, note]))
-    if program and program.starts_afresh:
+        return replace(found, notes=[*found.notes, note])
+
+    prompt = prompting.checked(options.prompts or None)[0]
+    options = replace(options, keys=keys.settle(simulation, factory, prompt, lookups))
+    with options.keys.applied(factory):
+        startup.load(factory)
+        after_import()
+        count, notes = _count_workers(simulation, workers)
+
+        def run(opening: Play | None) -> Audit:
+            forks = functools.partial(
+                ForkExecutor, workers=count, opening=opening, own_networks=count > 1
+            )
+            found = audit(simulation, startup.load(factory), factory, options, progress, forks)
+            return replace(found, notes=[*found.notes, *notes])
+
         try:
-            return in_fork(simulation, lambda: present(run(settle_keys(), isolate=False)))
+            return run(Play(Scenario((Ask(prompt),))))
         except Exception as error:
             if not (isinstance(error, startup.Unauditable) or may_come_from_leaked_state(error)):
                 raise
-    try:
-        needed = in_fork(simulation, settle_keys)
-    except ChildLost:
-        needed = Keys()  # The first scenario will be lost in the same way, and say where.
-    return present(run(needed, isolate=True))
+        if known := simulation.project.known:
+            known.searched = Searched()
+        return run(None)
+
+
+def _count_workers(simulation: Simulation, wanted: int | None) -> tuple[int, list[str]]:
+    """How many to use, and a note if that is fewer than the user has asked for."""
+    count = wanted or _usable_cores()
+    if count > 1 and (reason := _obstacle_to_workers(simulation)):
+        note = f"One worker played the scenarios, and not {count}, since {reason}."
+        return 1, [note] if wanted else []
+    return count, []
+
+
+def _obstacle_to_workers(simulation: Simulation) -> str | None:
+    """Why scenarios that are played side by side might disturb one another."""
+    confinement = simulation.project.confinement
+    assert confinement
+    if confinement.hosts:
+        return "they would share the servers that --allow-host names"
+    can_own_files, can_own_network = in_fork(simulation, lambda: (has_own_files(), leave_network()))
+    if not can_own_files:
+        return (
+            "they would share their files: there is no overlay here, or the application keeps a "
+            "file open from the time of its import"
+        )
+    if not can_own_network:
+        return "they would share the ports of this machine"
+    if confinement.local_servers.has_started_any():
+        return "they would share a server that the application starts as it is imported"
+    return None
+
+
+def _usable_cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    with suppress(OSError, ValueError):  # A container may have a quota, or else the word "max".
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_bytes().split())
+        return min(cores or 1, math.ceil(quota / period))
+    return cores or 1

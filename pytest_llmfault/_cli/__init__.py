@@ -27,8 +27,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         # Only the chosen command is imported, because the harness is slow to load.
         status: Exit = importlib.import_module(f"{__name__}.{arguments.command}").run(arguments)
         sys.stdout.flush()
-    except KeyboardInterrupt:
-        return Exit.INTERRUPTED
+    except KeyboardInterrupt as interrupt:
+        from pytest_llmfault._workspace import Terminated
+
+        _drop_unwritten(sys.stdout)  # This writes a partial report, if it can.
+        return Exit.TERMINATED if isinstance(interrupt, Terminated) else Exit.INTERRUPTED
     except BrokenPipeError:  # The program that read our output has exited, as `head` does.
         _drop_unwritten(sys.stdout)
         return Exit.BROKEN_PIPE

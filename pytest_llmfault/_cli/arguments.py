@@ -99,6 +99,12 @@ def _audit(parser: argparse.ArgumentParser) -> None:
         help="let it start programs, even where their changes to your files cannot be undone",
     )
     parser.add_argument(
+        "--workers",
+        type=_count,
+        metavar="N",
+        help="play so many scenarios side by side (default: one for each core, where that is safe)",
+    )
+    parser.add_argument(
         "--serve",
         action="store_true",
         help="audit through a socket, in real time, for a subprocess or an HTTP stack of its own",
@@ -152,6 +158,12 @@ def _faults(parser: argparse.ArgumentParser) -> None:
 
 # The docstring of each function is the command's help.
 COMMANDS = {"audit": _audit, "serve": _serve, "faults": _faults}
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least 1")
+    return int(text)
 
 
 def _host(text: str) -> tuple[str, str]:

@@ -15,7 +15,7 @@ from pathlib import Path
 from textwrap import fill
 from typing import NamedTuple, TextIO
 
-from pytest_llmfault._audit.audit import Audit, AuditOptions
+from pytest_llmfault._audit.audit import AuditOptions
 from pytest_llmfault._audit.progress import Progress
 from pytest_llmfault._audit.starting import audit_named
 from pytest_llmfault._audit.startup import Unauditable, checked_name
@@ -39,6 +39,7 @@ from pytest_llmfault._reports.terminal import WIDTH
 from pytest_llmfault._safety.files import check_writable
 from pytest_llmfault._simulation.project import Project, using
 from pytest_llmfault._specs import check_rule_ids
+from pytest_llmfault._workspace import Interrupts
 
 _SHAPE = """
 Expected MODULE:FACTORY, such as app:make_app, for an app.py in the current directory with:
@@ -70,15 +71,16 @@ def run(arguments: argparse.Namespace) -> Exit:
         baseline = AuditBaseline(arguments, factory) if arguments.baseline else None
 
         @_as_usage_errors()
-        def work() -> _Outcome:
+        def work(interrupts: Interrupts) -> _Outcome:
             # The SDKs' classes and the histories live to the end, and rescanning them is slow.
             gc.set_threshold(200_000)
             if arguments.serve:
                 return _audit_served(factory, arguments)
-            return _audit(factory, arguments, baseline.known if baseline else None, bool(files))
+            known = baseline.known if baseline else None
+            return _audit(factory, arguments, known, bool(files), interrupts)
 
-        outcome = in_worker(work, arguments.allow_host)
-    notes = baseline.settle(outcome.known) if baseline and outcome.known else []
+        outcome, interrupt = in_worker(work, arguments.allow_host)
+    notes = baseline.settle(outcome.known) if baseline and outcome.known and not interrupt else []
     if outcome.shortfall:
         notes = [*notes, outcome.shortfall]
     try:
@@ -90,6 +92,8 @@ def run(arguments: argparse.Namespace) -> Exit:
         _print("\n".join([*outcome.lines, *notes]))
     for form in files:
         print(f"Wrote {getattr(arguments, form)}", file=sys.stderr)
+    if interrupt:
+        raise interrupt
     return Exit.FINDINGS if outcome.fails or outcome.shortfall else Exit.CLEAN
 
 
@@ -158,6 +162,8 @@ def _check_served(arguments: argparse.Namespace) -> None:
         raise UsageError(
             "--serve cannot see the application's handlers, so it takes no --min-reach."
         )
+    if (arguments.workers or 1) > 1:
+        raise UsageError("--serve plays one scenario at a time, and takes no --workers.")
     if not hasattr(signal, "setitimer"):
         raise UsageError("--serve needs a system with interval timers, which Windows is not.")
 
@@ -184,7 +190,11 @@ def _print(text: str) -> None:
 
 
 def _audit(
-    factory: str, arguments: argparse.Namespace, known: KnownFindings | None, needs_document: bool
+    factory: str,
+    arguments: argparse.Namespace,
+    known: KnownFindings | None,
+    needs_document: bool,
+    interrupts: Interrupts,
 ) -> _Outcome:
     hosts = dict(arguments.map_host)
     project = replace(_project(arguments), known=known)
@@ -193,17 +203,6 @@ def _audit(
         f"The tests need `{host} = {name}` under llmfault_hosts in pytest's configuration."
         for host, name in hosts.items()
     ]
-    terminal = sys.stdout
-
-    def present(found: Audit) -> _Outcome:
-        found = replace(found, notes=[*needs, *found.notes])
-        with redirect_stdout(terminal):  # The terminal decides whether the lines have colours.
-            lines = list(audit_lines(found, paint))
-        document = to_document(found) if needs_document else None
-        shortfall = why_too_low(found.reach, arguments.min_reach or 0, "--min-reach")
-        fails = _fails(found.cases, arguments.fail_on)
-        return _Outcome(lines, fails, document, found.known, shortfall)
-
     # The harness comes first: a module may build clients, or use them, as it is imported.
     with closing(ProgressLine()) as progress, _silenced(), using(project), LLMFault() as llm:
         if replies:
@@ -216,7 +215,19 @@ def _audit(
             tier=arguments.tier,
             infers_policy=arguments.policy,
         )
-        return audit_named(simulation_of(llm), factory, options, Progress(progress), present)
+        found = audit_named(
+            simulation_of(llm),
+            factory,
+            options,
+            Progress(progress),
+            workers=arguments.workers,
+            after_import=interrupts.install,
+        )
+    found = replace(found, notes=[*needs, *found.notes])
+    lines = list(audit_lines(found, paint))
+    document = to_document(found) if needs_document else None
+    shortfall = why_too_low(found.reach, arguments.min_reach or 0, "--min-reach")
+    return _Outcome(lines, _fails(found.cases, arguments.fail_on), document, found.known, shortfall)
 
 
 def _fails(cases: Iterable[Case], least: Impact | None) -> bool:

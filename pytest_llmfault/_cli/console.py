@@ -15,9 +15,10 @@ class Exit(IntEnum):
     CLEAN = 0
     FINDINGS = 1
     USAGE = 2  # also for a full disk, or any other reason why the work could not be done
-    # These are the statuses that a shell reports for SIGINT and SIGPIPE.
+    # These are the statuses that a shell reports for SIGINT, SIGPIPE and SIGTERM.
     INTERRUPTED = 130
     BROKEN_PIPE = 141
+    TERMINATED = 143
 
 
 class UsageError(SafeMessage, Exception):

@@ -117,7 +117,7 @@ def _control_hides(
     explorer: Explorer, bug: Bug, control: tuple[Action, ...], seen: Observation
 ) -> bool:
     """Whether a control hides the bug in a pasted test, where the two share the module's state."""
-    if not isinstance(explorer.executor, ForkExecutor):
+    if not (isinstance(explorer.executor, ForkExecutor) and explorer.executor.is_isolated):
         return False
 
     def shows_when_pasted(shared: Executor) -> bool:

@@ -1,16 +1,18 @@
 """Plays a scenario on a subject, and hands back nothing but plain data."""
 
-from collections.abc import Callable, Iterable
+import math
+import signal
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from textwrap import fill
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 from pytest_llmfault._model.observations import Observation
 from pytest_llmfault._model.snapshots import Reader
 from pytest_llmfault._reports import plain
 from pytest_llmfault._specs import Verdict
 from pytest_llmfault._subjects.subject import Conditions, Play, Subject
-from pytest_llmfault._workspace import Workspace
+from pytest_llmfault._workspace import Interrupts, Workspace
 
 __tracebackhide__ = True
 
@@ -24,20 +26,31 @@ class Job(NamedTuple):
     judge: Judge | None = None
 
 
+class Process(Protocol):
+    """Where one scenario may leave state behind for the next."""
+
+    played: int  # how many scenarios it has begun
+
+    async def observe(self, play: Play) -> Observation: ...
+
+
 class Executor:
     """Plays scenarios in this process, each in a workspace of its own."""
 
-    is_isolated = False
+    is_isolated = False  # Each scenario has a process of its own.
+    can_isolate = False  # It could be done, if state should leak.
 
     def __init__(self, subject: Subject, conditions: Conditions) -> None:
         self.subject, self.conditions = subject, conditions
         self.project = conditions.simulation.project
         # These read each result before it is let go. No other function of a result works later.
         self.readers: list[Reader] = []
+        self.played = 0
         self._exits = ExitStack()
         self._first_workspace: Workspace | None = None
 
     def __enter__(self) -> Self:
+        self._exits.enter_context(Interrupts(raises=math.inf).handling(signal.SIGTERM))
         self._exits.enter_context(self.subject.searching(self.conditions))
         return self
 
@@ -53,6 +66,7 @@ class Executor:
 
     async def run(self, job: Job) -> tuple[Observation, Verdict]:
         """With no judge, the verdict is empty."""
+        self.played += 1
         observation = await self.subject.play(job.play, self.conditions, self._open_workspace)
         verdict = job.judge(observation) if job.judge else Verdict()
         observation.release(self.readers)
@@ -61,7 +75,13 @@ class Executor:
     def expect(self, jobs: Iterable[Job]) -> None:
         """Says what will be run next, for an executor that can begin with it sooner."""
 
+    def processes(self) -> Sequence[Process]:
+        return [self]
+
     def _open_workspace(self) -> AbstractContextManager[Workspace]:
+        return self._new_workspace()
+
+    def _new_workspace(self) -> Workspace:
         workspace = Workspace(
             lambda: self.subject.shared_objects(self.conditions),
             can_redo=self._first_workspace is None,

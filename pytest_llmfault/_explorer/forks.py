@@ -1,61 +1,97 @@
-"""Plays each scenario in a fork of the process as it was before the first call."""
+"""Plays scenarios in forks of the process as it was before the first call."""
 
-import sys
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 from textwrap import indent
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, Self, TypeVar
 
-from pytest_llmfault._explorer.executor import Executor, Job
+from pytest_llmfault._explorer.executor import Executor, Job, Process
+from pytest_llmfault._explorer.workers import (
+    ForkReport,
+    InFork,
+    ManyScenarios,
+    OneScenario,
+    request_for,
+)
 from pytest_llmfault._model.errors import HarnessError
 from pytest_llmfault._model.observations import Observation
 from pytest_llmfault._model.scenarios import Action
+from pytest_llmfault._model.snapshots import Reader
 from pytest_llmfault._reports import plain
-from pytest_llmfault._simulation.forking.children import NAP, ChildLost, Children
-from pytest_llmfault._simulation.forking.messages import message_from, result_of
-from pytest_llmfault._simulation.forking.warming import Imports, Warmer
+from pytest_llmfault._simulation.forking.children import NAP, Child, ChildLost, Children, Work
+from pytest_llmfault._simulation.forking.messages import result_of
+from pytest_llmfault._simulation.forking.warming import Warmer
 from pytest_llmfault._simulation.forking.work import for_fork, in_fork
-from pytest_llmfault._simulation.project import Listener
 from pytest_llmfault._specs import Verdict
-from pytest_llmfault._subjects.program import finish
-from pytest_llmfault._subjects.subject import Conditions, Learned, Subject
-from pytest_llmfault._workspace import Workspace
+from pytest_llmfault._subjects.subject import Conditions, Play, Subject
 
 __tracebackhide__ = True
 
 T = TypeVar("T")
 
 _MOST_STACK_LINES = 24
-
-
-class _Report(NamedTuple):
-    """What a fork sends back, whether or not its scenario could be played."""
-
-    ending: bytes  # the message that holds the observation and the verdict, or an exception
-    learned: Learned
-    imports: Imports
+# A new shared fork is slow at first, so it is started only if each has more than this left to do.
+_TASKS_PER_SHARED_FORK = 4
 
 
 class _Lost(Exception):
     """Unlike a `HarnessError`, this is never taken for a scenario that a search can do without."""
 
 
-class ForkExecutor(Executor):
-    is_isolated = True
+@dataclass(eq=False)
+class _Task:
+    job: Job
+    place: "_SharedFork | None" = None  # the fork that must play it
+    is_started: bool = False
+    is_judged: bool = False  # A fork that inherits its job has the judge. One that is sent it, not.
+    outcome: ForkReport | ChildLost | None = None
 
-    def __init__(self, subject: Subject, conditions: Conditions, workers: int = 1) -> None:
+
+@dataclass(eq=False)
+class _SharedFork:
+    """A fork that plays one scenario after another."""
+
+    executor: "ForkExecutor"
+    child: Child
+    readers: list[Reader] = field(default_factory=list)  # those that existed when it was forked
+    played: int = 0
+
+    async def observe(self, play: Play) -> Observation:
+        return self.executor._finish(_Task(Job(play), place=self))[0]
+
+
+class ForkExecutor(Executor):
+    """Plays up to `workers` scenarios side by side, each in a fork of its own.
+
+    A fork costs several times as much as a scenario. With an `opening`, which is a healthy call,
+    each worker is one fork, which plays that and then many scenarios. The caller must then watch
+    its `processes` for leaked state. The very first scenario still has a fork of its own.
+    """
+
+    def __init__(
+        self,
+        subject: Subject,
+        conditions: Conditions,
+        workers: int = 1,
+        *,
+        opening: Play | None = None,
+        own_networks: bool = False,
+    ) -> None:
         super().__init__(subject, conditions)
+        self.is_isolated, self.can_isolate = opening is None, opening is not None
         self._simulation = conditions.simulation
-        self._workers = workers
-        self._children = Children(workers)
-        self._expected: dict[Job, None] = {}
+        self._workers, self._opening, self._own_networks = workers, opening, own_networks
+        self._children = Children()
+        self._shared: dict[Child, _SharedFork] = {}
+        self._busy: dict[Child, _Task | None] = {}  # None if nobody wants the result
+        self._expected: dict[Job, _Task] = {}
+        self._changed_files: set[str] = set()
+        self._keeps_first_changes = False
         self._warmer = Warmer()
-        self._modules: set[str] = set()
 
     def __enter__(self) -> Self:
         super().__enter__()
-        self._exits.callback(self._children.forget)
+        self._exits.callback(self._end_forks)
         return self
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
@@ -66,73 +102,141 @@ class ForkExecutor(Executor):
         raise ours from None
 
     def expect(self, jobs: Iterable[Job]) -> None:
-        if self._workers > 1:  # With one, a scenario has a database or a server to itself.
-            self._children.forget()
-            self._expected = dict.fromkeys(jobs)
+        if self._workers > 1:  # With one, no time would be saved.
+            self._expected = {job: self._expected.get(job) or _Task(job) for job in jobs}
 
     async def run(self, job: Job) -> tuple[Observation, Verdict]:
+        return self._finish(self._expected.pop(job, _Task(job)))
+
+    def processes(self) -> Sequence[Process]:
+        return [self] if self.is_isolated or not self._shared else list(self._shared.values())
+
+    def redo_first_changes(self) -> bool:
+        if self.is_isolated or self._keeps_first_changes or not self.subject.learned.changes_files:
+            return False
+        self._keeps_first_changes = True
+        self._end_forks()
+        return True
+
+    def in_one_fork(self, work: Callable[[Executor], T]) -> T:
+        """Gives `work` an executor whose scenarios all share a new fork, and so its state."""
+        self._end_forks()
+        return in_fork(self._simulation, lambda: work(InFork(self)))
+
+    def _finish(self, task: _Task) -> tuple[Observation, Verdict]:
         try:
             with self._simulation.provider.clock.real_work():
-                report: _Report = result_of(self._wait_for(job))
-        except ChildLost as lost:
-            raise _Lost(_explain(lost, (*job.play.scenario.actions, *job.play.epilogue))) from None
+                self._wait_for(task)
+        except KeyboardInterrupt:
+            self._end_forks()
+            raise
+        report, job = task.outcome, task.job
+        if not isinstance(report, ForkReport):
+            assert report
+            raise _Lost(_explain(report, (*job.play.scenario.actions, *job.play.epilogue)))
+        self.played += 1
         self.subject.learned.add(report.learned)
-        self.subject.learned.changes_files |= bool(self._children.changed_files)
+        self.subject.learned.changes_files |= bool(self._changed_files)
         observation, verdict = result_of(report.ending)
         self._warmer.warm(report.imports, observation.record.attempts)
         self.project.listener.run_ended(observation.record, [])
+        if job.judge and not task.is_judged:
+            verdict = job.judge(observation)
         return observation, verdict
 
-    def in_one_fork(self, work: Callable[[Executor], T]) -> T:
-        """Gives `work` an executor whose scenarios all share one fork, and so its state."""
+    def _wait_for(self, task: _Task) -> None:
+        known = set(map(id, self.readers))
+        if any(not known.issubset(map(id, fork.readers)) for fork in self._shared.values()):
+            self._end_forks()
+        self._gather(task, 0)
+        self._start_tasks(task)
+        while task.outcome is None:
+            self._gather(task, NAP)
+            self._start_tasks(task)
 
-        def share() -> T:
-            self._silence_listener()
-            shared = Executor(self.subject, self.conditions)
-            shared.readers = self.readers
-            return work(shared)
+    def _start_tasks(self, awaited: _Task) -> None:
+        waiting = [task for task in (awaited, *self._expected.values()) if not task.is_started]
+        while waiting and len(self._busy) < self._workers:
+            task = waiting.pop(0)
+            request = request_for(task.job.play, self) if self.played and self.can_isolate else None
+            if request is None:
+                self._start_own_fork(task)
+            elif fork := self._idle_fork_for(task, awaited):
+                task.is_started, task.is_judged = True, False
+                self._busy[fork.child] = task
+                fork.played += 1
+                fork.child.ask(request)
+            elif task.place is None or task.place.child not in self._shared:
+                count = len(self._shared)
+                if count >= self._workers or len(waiting) < count * _TASKS_PER_SHARED_FORK:
+                    return
+                self._start_shared_fork()
 
-        self._children.forget()
-        return in_fork(self._simulation, share)
+    def _idle_fork_for(self, task: _Task, awaited: _Task) -> _SharedFork | None:
+        """A fork that is asked for by name plays nothing else meanwhile, since it is under test."""
+        if task.place and task.place.child in self._shared:
+            forks = [task.place]
+        else:
+            forks = [fork for fork in self._shared.values() if fork is not awaited.place]
+        return next((fork for fork in forks if fork.child not in self._busy), None)
 
-    @contextmanager
-    def _open_workspace(self) -> Iterator[Workspace]:
-        """The fork's own, which its parent restores."""
-        yield Workspace.innermost()
-        Workspace.innermost().raise_failure()
+    def _start_own_fork(self, task: _Task) -> None:
+        task.is_started = task.is_judged = True
+        self._busy[self._fork(lambda requests: OneScenario(self).answers(task.job))] = task
 
-    def _wait_for(self, job: Job) -> bytes:
-        children = self._children
-        self._expected.pop(job, None)
-        children.gather(0)
-        while (message := children.take(job)) is None:
-            if job not in children and children.has_room:
-                self._start(job)
-            self._start_expected()
-            children.gather(NAP)
-        self._start_expected()
-        return message
+    def _start_shared_fork(self) -> None:
+        opening, keeps = self._opening, self._keeps_first_changes
+        assert opening
+        child = self._fork(
+            lambda requests: ManyScenarios(self).answers(
+                opening, requests, keeps_first_changes=keeps
+            )
+        )
+        self._shared[child] = _SharedFork(self, child, list(self.readers))
+        self._busy[child] = None
 
-    def _start_expected(self) -> None:
-        while self._expected and self._children.has_room:
-            job = next(iter(self._expected))
-            del self._expected[job]
-            self._start(job)
+    def _fork(self, work: Work) -> Child:
+        return self._children.start(for_fork(work, own_network=self._own_networks))
 
-    def _start(self, job: Job) -> None:
-        if len(self._modules) != len(sys.modules):
-            self._modules = set(sys.modules)
-        self._children.start(job, for_fork(lambda: self._run_in_fork(job)))
+    def _gather(self, awaited: _Task, seconds: float) -> None:
+        changes = []
+        for child, answer in self._children.gather(seconds).items():
+            task = self._busy.pop(child)
+            if isinstance(answer, ChildLost):
+                outcome: ForkReport | ChildLost = answer
+                if self._shared.pop(child, None) and task is None:
+                    self._isolate()  # Its successor could be lost in the same way, without end.
+            else:
+                outcome = report = result_of(answer)
+                if child not in self._shared:
+                    self._children.end(child)
+                changes.append(report.changed_files | child.workspace.changed)
+                if report.has_left_state:
+                    self._isolate()
+            if task:
+                task.outcome = outcome
+        for changed in changes:
+            if self._workers > 1 and changed & self._changed_files:
+                self._take_turns(awaited)
+            self._changed_files |= changed
+        if self.is_isolated:
+            for child in self._shared.keys() - self._busy.keys():
+                del self._shared[child]
+                self._children.end(child)
 
-    def _run_in_fork(self, job: Job) -> _Report:
-        self._silence_listener()
-        ending = message_from(lambda: finish(Executor.run(self, job)))
-        imports = Imports.since(self._modules, self._simulation.provider.sources)
-        return _Report(ending, self.subject.learned, imports)
+    def _isolate(self) -> None:
+        self.is_isolated, self.can_isolate = True, False
 
-    def _silence_listener(self) -> None:
-        """The parent tells its own listener of each run."""
-        self._simulation.project = replace(self.project, listener=Listener())
+    def _take_turns(self, awaited: _Task) -> None:
+        """Forks that change the same file may have seen each other's changes."""
+        self._workers, self._expected = 1, {}
+        self._busy = dict.fromkeys(self._busy)
+        awaited.is_started, awaited.outcome = False, None
+
+    def _end_forks(self) -> None:
+        self._shared, self._busy = {}, {}
+        self._expected = {job: _Task(job) for job in self._expected}
+        self._children.end_all()
 
 
 def _explain(lost: ChildLost, actions: Iterable[Action]) -> str:

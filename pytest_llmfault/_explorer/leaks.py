@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from pytest_llmfault import faults
-from pytest_llmfault._explorer.executor import Executor
+from pytest_llmfault._explorer.executor import Executor, Process
 from pytest_llmfault._model.errors import HarnessError, StateLeak
 from pytest_llmfault._model.events import Attempt, Call
 from pytest_llmfault._model.observations import Observation
@@ -17,6 +17,7 @@ __tracebackhide__ = True
 
 # An application that picks its provider by chance will act as it first did within so many runs.
 _TRIES = 50
+_TRIES_BEFORE_ISOLATING = 10  # A mistake then costs only time.
 _FAILED_CALLS = 10
 _SCENARIOS_BETWEEN_CHECKS = 40
 _ENDING, _WELL = (0, "ending"), "ended well"
@@ -64,7 +65,8 @@ class Canaries(LeakWatch):
         self._canaries = Scenario((first,)), Scenario((first, down, last, Heal(), last))
         self._fresh: dict[tuple[int, str], str] = {}
         self._replies: set[str] = set()
-        self._played = 0
+        self._checked_at: dict[Process, int] = {}  # how many scenarios each had played by then
+        self._unchecked = 0  # the explorer's scenarios since the last check
 
     async def start(self) -> None:
         observation = await self._executor.observe(Play(self._canaries[-1]))
@@ -93,15 +95,23 @@ class Canaries(LeakWatch):
 
     async def before_scenario(self) -> None:
         """Some state leaks only after a rare fault, and should not wait for the end to show."""
-        self._played += 1
-        if self._played % _SCENARIOS_BETWEEN_CHECKS == 0 and not self._executor.is_isolated:
+        self._unchecked += 1
+        due = _SCENARIOS_BETWEEN_CHECKS * len(self._executor.processes())
+        if self._unchecked >= due and not self._executor.is_isolated:
             await self.check()
 
     async def check(self) -> None:
+        self._unchecked = 0
+        for process in self._executor.processes():
+            if self._checked_at.get(process) != process.played:
+                await self._check(process)
+                self._checked_at[process] = process.played
+
+    async def _check(self, process: Process) -> None:
         for canary in self._canaries:
             changed: dict[tuple[int, str], str] | None = None
-            for _ in range(_TRIES):
-                traits = self._traits(await self._executor.observe(Play(canary)))
+            for _ in range(_TRIES_BEFORE_ISOLATING if self._executor.can_isolate else _TRIES):
+                traits = self._traits(await process.observe(Play(canary)))
                 changed = {
                     key: value
                     for key, value in traits

@@ -28,6 +28,10 @@ class LocalServers:
             self._started.add(address)
         return address in self._started
 
+    def has_started_any(self) -> bool:
+        """Whether anything listens now that did not at the start. Always False outside Linux."""
+        return not self._earlier.issuperset(_listening_on_this_machine())
+
 
 def _listening_on_this_machine() -> Iterator[Address]:
     """The addresses at which any process listens. Empty outside Linux."""

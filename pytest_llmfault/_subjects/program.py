@@ -60,9 +60,6 @@ class Program(Subject):
     suspends only on a loop that is running already. Otherwise `finish` runs it, with no loop.
     """
 
-    # `start` builds new state each time, so scenarios may well be able to share a process.
-    starts_afresh = True
-
     @abstractmethod
     async def start(self, simulation: Simulation, exits: AsyncExitStack, on_loop: bool) -> Invoke:
         """Builds a fresh instance, leaves its teardown on `exits`, and returns what calls it.
@@ -128,6 +125,7 @@ class Program(Subject):
             if not task.cancel():
                 break
         if self._is_interrupted:
+            self._is_interrupted = False  # The explorer may go on, to make a partial report.
             with suppress(BaseException):
                 task.result()
             raise KeyboardInterrupt

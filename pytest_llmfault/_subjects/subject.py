@@ -70,6 +70,8 @@ class Subject(ABC):
     # False rules overlapping or cancelled calls out. With True, the survey tests whether they work.
     can_overlap = True
     can_cancel = True
+    # Each scenario builds new state. If False, all of the subject's state is in its modules.
+    starts_afresh = True
 
     def __init__(self) -> None:
         self.learned = Learned()

@@ -3,17 +3,22 @@
 from .audit_events import listen
 from .callers import is_importing
 from .handles import every_file_object, flush
-from .interrupts import uninterrupted
+from .interrupts import SIGNALS, Interrupts, Terminated, uninterrupted
 from .overlay import leave_network
-from .process import is_overlaid, use_overlay
+from .process import has_own_files, is_overlaid, is_private, use_overlay
 from .workspace import Workspace
 
 __all__ = [
+    "SIGNALS",
+    "Interrupts",
+    "Terminated",
     "Workspace",
     "every_file_object",
     "flush",
+    "has_own_files",
     "is_importing",
     "is_overlaid",
+    "is_private",
     "leave_network",
     "listen",
     "uninterrupted",

@@ -59,8 +59,8 @@ def mount_over(folders: Collection[str], kept: Collection[str] = ()) -> list[str
     return mounted
 
 
-def leave_network() -> None:
-    """Gives the process a network with nothing but a loopback of its own, if the kernel allows."""
+def leave_network() -> bool:
+    """Gives the process a network with nothing but a loopback of its own. False if it cannot."""
     if sys.platform == "linux":
         import fcntl
         import socket
@@ -70,6 +70,8 @@ def leave_network() -> None:
             _call("unshare", _CLONE_NEWNET)
             with socket.socket() as control:
                 fcntl.ioctl(control, _SIOCSIFFLAGS, struct.pack("16sh22x", b"lo", _IFF_UP))
+            return True
+    return False
 
 
 @functools.cache

@@ -127,6 +127,16 @@ def is_overlaid() -> bool:
     return all(overlay.is_inside(folder, process.overlays) for folder in _folders())
 
 
+def is_private(path: str) -> bool:
+    """Whether the path is in an overlay that this process mounted, and no sibling can see."""
+    return overlay.is_inside(path, process.own_overlays)
+
+
+def has_own_files() -> bool:
+    """Like `is_overlaid`, but an overlay that was inherited does not count."""
+    return all(map(is_private, _folders()))
+
+
 def _folders() -> set[str]:
     folders = os.getcwd(), os.path.expanduser("~"), tempfile.gettempdir()
     return {os.path.realpath(folder) for folder in folders if os.path.isdir(folder)}

@@ -36,10 +36,10 @@ def make_once():
 
 @pytest.fixture
 def crash_after_the_survey(project, monkeypatch):
-    """Makes our own code fail, and name the kind of executor that the audit had by then."""
+    """Makes our own code fail, and say whether the audit was isolating scenarios by then."""
 
     def crash(prober, profiles):
-        raise ZeroDivisionError(f"a bug of ours, under {type(prober.explorer.executor).__name__}")
+        raise ZeroDivisionError(f"a bug of ours, isolated: {prober.explorer.executor.is_isolated}")
 
     project.makepyfile(forked_app=APP)
     monkeypatch.syspath_prepend(project.path)
@@ -52,15 +52,15 @@ def crash_after_the_survey(project, monkeypatch):
 def test_a_crash_of_ours_is_not_taken_for_leaked_state(capsys):
     assert main(["audit", "forked_app:make_app"]) == 2
     error = capsys.readouterr().err
-    assert "ZeroDivisionError: a bug of ours, under Executor" in error
+    assert "ZeroDivisionError: a bug of ours, isolated: False" in error
     assert "in crash" in error
-    assert "ForkExecutor" not in error
+    assert "isolated: True" not in error
 
 
 @pytest.mark.usefixtures("crash_after_the_survey")
 def test_a_factory_that_works_only_once_is_isolated(capsys):
     main(["audit", "forked_app:make_once"])
-    assert "under ForkExecutor" in capsys.readouterr().err
+    assert "isolated: True" in capsys.readouterr().err
 
 
 def test_an_exception_that_cannot_be_copied_arrives_as_its_traceback():

@@ -249,8 +249,8 @@ def test_a_child_ends_with_a_parent_that_is_killed():
     script = """if True:
         import os
         from pytest_llmfault._simulation.forking.children import Children
-        family = Children(1)
-        family.start("key", lambda: print(os.getpid(), flush=True) or 9**9**99)
+        family = Children()
+        family.start(lambda requests: print(os.getpid(), flush=True) or 9**9**99)
         family.gather(600)
     """
     with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as parent:

@@ -1,22 +1,27 @@
-"""Starts forked processes, gathers what they send back, and leaves none behind."""
+"""Starts forked processes, exchanges messages with them, and leaves none behind."""
 
 import faulthandler
 import gc
-import mmap
 import os
 import select
 import signal
-import struct
 import sys
 import tempfile
 import traceback
 import warnings
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import NoReturn
 
 from pytest_llmfault._clock import real_monotonic, real_sleep
-from pytest_llmfault._workspace import Workspace, every_file_object, flush, uninterrupted
+from pytest_llmfault._workspace import (
+    SIGNALS,
+    Interrupts,
+    Workspace,
+    every_file_object,
+    flush,
+    uninterrupted,
+)
 
 __tracebackhide__ = True
 
@@ -28,35 +33,30 @@ _TIMES_LONGEST = 10
 _FIRST_PATIENCE_FACTOR = 2
 NAP = 0.1  # real seconds between two looks at children that send nothing
 _LENGTH_BYTES = 8
+_PIPE_SIZE = 1 << 20
 _TEARDOWN_TIME = 10.0  # real seconds that an interrupted child has, before it is killed
 
+# What a child does. It gives one answer unasked, and then one for each request that it reads.
+Work = Callable[[Iterator[bytes]], Iterable[bytes]]
 
-# In a child: memory that it shares with its parent, which holds the time of its last sign of life.
-_heartbeats: list[mmap.mmap] = []
-_TIME = struct.Struct("d")
-
-
-def show_sign_of_life() -> None:
-    """A child that does many pieces of work calls this between them, so as not to be killed."""
-    for heartbeat in _heartbeats:
-        _TIME.pack_into(heartbeat, 0, real_monotonic())
+_living: set["Child"] = set()  # the children of this process, whose pipes a new one must close
 
 
 class ChildLost(Exception):
     """A child died or hung. Its arguments say how it ended, and where its threads were."""
 
 
-class _Child:
+class Child:
     """A forked process. Its changes to files are undone when it ends."""
 
-    def __init__(self, work: Callable[[], bytes], siblings: Iterable["_Child"]) -> None:
+    def __init__(self, work: Work) -> None:
+        self.busy_since: float | None = real_monotonic()  # None while it owes no answer
         self.received = bytearray()
-        self._heartbeat = mmap.mmap(-1, _TIME.size)
-        _TIME.pack_into(self._heartbeat, 0, real_monotonic())
         self.workspace = Workspace()
         self._exit_code: int | None = None
         self._stacks = tempfile.TemporaryFile()  # noqa: SIM115
-        self.results, results = os.pipe()
+        self.answers, answers = os.pipe()
+        requests, self._requests = os.pipe()
         lifeline, self._lifeline = os.pipe()
         self.workspace.begin(for_fork=True)
         try:
@@ -65,27 +65,35 @@ class _Child:
         except OSError:
             self.workspace.end()
             raise
+        _living.add(self)
         if self._pid == 0:
-            for each in (self, *siblings):
-                each._close_pipes()
-            _heartbeats.append(self._heartbeat)
-            _live(work, self.workspace, results, lifeline, self._stacks.fileno())
-        os.close(results)
-        os.close(lifeline)
+            while _living:
+                _living.pop()._close_pipes()
+            _live(work, self.workspace, requests, answers, lifeline, self._stacks.fileno())
+        for descriptor in requests, answers, lifeline:
+            os.close(descriptor)
         with suppress(OSError):  # The child does this too, and may have ended already.
             os.setpgid(self._pid, self._pid)
 
-    @property
-    def result(self) -> bytes | None:
-        """The length comes first, since a process that the child started may keep the pipe open."""
-        size = int.from_bytes(self.received[:_LENGTH_BYTES])
-        is_whole = len(self.received) == _LENGTH_BYTES + size
-        return bytes(self.received[_LENGTH_BYTES:]) if is_whole else None
+    def ask(self, request: bytes) -> None:
+        self.busy_since = real_monotonic()
+        with suppress(BrokenPipeError):  # Waiting for its answer will show how it died.
+            _send(self._requests, request)
 
-    @property
-    def silent_for(self) -> float:
-        """The real seconds since it began, or last showed a sign of life."""
-        return float(real_monotonic() - _TIME.unpack_from(self._heartbeat)[0])
+    def take_answer(self) -> bytes | None:
+        """None until all of it has come."""
+        size = int.from_bytes(self.received[:_LENGTH_BYTES])
+        if len(self.received) != _LENGTH_BYTES + size:
+            return None
+        answer = bytes(self.received[_LENGTH_BYTES:])
+        self.received, self.busy_since = bytearray(), None
+        return answer
+
+    def has_sent(self) -> bool:
+        """Whether there is something to read from it."""
+        poll = select.poll()
+        poll.register(self.answers, select.POLLIN)
+        return bool(poll.poll(0))
 
     def has_exited(self) -> bool:
         self._reap(os.WNOHANG)
@@ -112,6 +120,7 @@ class _Child:
     def end(self) -> tuple[int, str]:
         """Kills it and all that it started. Returns its exit code, and the stacks that it wrote."""
         self._signal_group(signal.SIGKILL)
+        _living.remove(self)
         self._close_pipes()
         self._reap(0)
         self.workspace.end()
@@ -121,24 +130,40 @@ class _Child:
             return self._exit_code, self._stacks.read().decode(errors="replace")
 
     def _close_pipes(self) -> None:
-        os.close(self.results)
-        os.close(self._lifeline)
+        for descriptor in self.answers, self._requests, self._lifeline:
+            os.close(descriptor)
+
+
+def _send(pipe: int, message: bytes) -> None:
+    """The length comes first, since a process that the child started may keep the pipe open."""
+    unsent = memoryview(len(message).to_bytes(_LENGTH_BYTES) + message)
+    while unsent:
+        unsent = unsent[os.write(pipe, unsent) :]
+
+
+def _read_requests(pipe: int) -> Iterator[bytes]:
+    with open(pipe, "rb") as requests:
+        while length := requests.read(_LENGTH_BYTES):
+            yield requests.read(int.from_bytes(length))
 
 
 def _live(
-    work: Callable[[], bytes], workspace: Workspace, results: int, lifeline: int, stacks: int
+    work: Work, workspace: Workspace, requests: int, answers: int, lifeline: int, stacks: int
 ) -> NoReturn:
     """The child's whole life. It must never return into the code that its parent runs."""
     try:
         import fcntl
 
         os.setpgid(0, 0)
+        if sys.platform == "linux":
+            with suppress(OSError):  # A long answer then need not wait for a busy parent.
+                fcntl.fcntl(answers, fcntl.F_SETPIPE_SZ, _PIPE_SIZE)
         # However the parent ends, the pipe closes, and the kernel's SIGIO ends the whole group.
         signal.signal(signal.SIGIO, signal.SIG_DFL)
         fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
         fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
         signal.set_wakeup_fd(-1)
-        signal.signal(signal.SIGINT, signal.default_int_handler)
+        Interrupts(raises=1).install()  # If the user insists, the parent kills it.
     except ValueError:
         pass  # Only the main thread may set signals, and a fork of another has no handler to fear.
     try:
@@ -148,11 +173,10 @@ def _live(
         faulthandler.register(signal.SIGUSR2, stacks)
         gc.freeze()  # A collection would otherwise copy every page that the parent has.
         workspace.enter_in_fork()
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
-        data = work()
-        flush([sys.stdout, sys.stderr])
-        with open(results, "wb") as pipe:
-            pipe.write(len(data).to_bytes(_LENGTH_BYTES) + data)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
+        for answer in work(_read_requests(requests)):
+            flush([sys.stdout, sys.stderr])
+            _send(answers, answer)
     except BaseException:
         os.write(stacks, traceback.format_exc().encode(errors="replace"))
     finally:
@@ -160,103 +184,78 @@ def _live(
 
 
 class Children:
-    """Up to `most` children at work. Each is known by a key, until its result is taken."""
+    """Some children that do work of one kind, so that each should take about as long."""
 
-    def __init__(self, most: int, *, kills_slow: bool = True) -> None:
+    def __init__(self, *, kills_slow: bool = True) -> None:
         self._kills_slow = kills_slow
-        self._most = most
-        self._working: dict[Hashable, _Child] = {}
-        self._ended: dict[Hashable, bytes | ChildLost] = {}
+        self._children: list[Child] = []
         self._longest = 0.0
         self._files = every_file_object()
-        self.changed_files: set[str] = set()
 
-    def __contains__(self, key: Hashable) -> bool:
-        return key in self._working or key in self._ended
-
-    @property
-    def has_room(self) -> bool:
-        return len(self._working) < self._most
-
-    def start(self, key: Hashable, work: Callable[[], bytes]) -> None:
+    def start(self, work: Work) -> Child:
         flush(self._files)  # Each fork would otherwise write what is in their buffers again.
         # An interrupt must not strike the child while it still runs its parent's code.
-        blocked = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+        blocked = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
         try:
             with uninterrupted():
-                self._working[key] = _Child(work, self._working.values())
+                self._children.append(child := Child(work))
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
+        return child
 
-    def run(self, work: Callable[[], bytes]) -> bytes:
-        """Does `work` in a child, and waits for it. No child is left at work afterwards."""
-        try:
-            self.start(work, work)
-            while (data := self.take(work)) is None:
-                self.gather(NAP)
-            return data
-        finally:
-            self.forget()
+    def gather(self, seconds: float) -> dict[Child, bytes | ChildLost]:
+        """The answers that have come, and the children that were lost, and so have been ended.
 
-    def take(self, key: Hashable) -> bytes | None:
-        """None while the child is at work."""
-        ending = self._ended.pop(key, None)
-        if isinstance(ending, ChildLost):
-            raise ending
-        return ending
-
-    def gather(self, seconds: float) -> None:
-        """Reads what the children have sent, and waits so long if that is nothing."""
+        Waits so long if no child has sent anything.
+        """
+        busy = [child for child in self._children if child.busy_since is not None]
         poll = select.poll()
-        for child in self._working.values():
-            poll.register(child.results, select.POLLIN)
+        for child in busy:
+            poll.register(child.answers, select.POLLIN)
         ready = dict(poll.poll(seconds * 1000))
-        for key, child in list(self._working.items()):
-            data = os.read(child.results, 1 << 20) if child.results in ready else None
-            child.received += data or b""
-            with uninterrupted():
-                if ending := self._ending(child, data):
-                    self._ended[key] = ending
-                    del self._working[key]
-            if ending and self._most > 1 and child.workspace.changed & self.changed_files:
-                # Children that change the same file would see each other's changes.
-                self._most = 1
-                self.forget()
-                return
-            self.changed_files |= child.workspace.changed
+        outcomes = {child: self._outcome(child, child.answers in ready) for child in busy}
+        return {child: outcome for child, outcome in outcomes.items() if outcome is not None}
 
-    def _ending(self, child: _Child, data: bytes | None) -> bytes | ChildLost | None:
-        age = child.silent_for
-        if (result := child.result) is not None:
+    def _outcome(self, child: Child, is_ready: bool) -> bytes | ChildLost | None:
+        assert child.busy_since is not None
+        age = real_monotonic() - child.busy_since
+        if is_ready and (data := os.read(child.answers, _PIPE_SIZE)):
+            child.received += data
             self._longest = max(self._longest, age)
-            child.end()
-            return result
-        if data:
-            return None
-        if (child.has_exited() and not select.select([child.results], [], [], 0)[0]) or data == b"":
-            code, stacks = child.end()
+            return child.take_answer()
+        if is_ready or (child.has_exited() and not child.has_sent()):
+            code, stacks = self.end(child)
             how = f"with the exit code {code}" if code >= 0 else f"of {signal.Signals(-code).name}"
             return ChildLost(f"died {how}", stacks)
         limit = max(PATIENCE, _TIMES_LONGEST * self._longest)
         if self._kills_slow and age > (limit if self._longest else _FIRST_PATIENCE_FACTOR * limit):
             child.dump_stacks()
-            return ChildLost(f"hung, and was killed after {age:.0f} real seconds", child.end()[1])
+            how = f"hung, and was killed after {age:.0f} real seconds"
+            return ChildLost(how, self.end(child)[1])
         return None
 
-    def forget(self) -> None:
-        """Ends the children whose results nobody will take, and lets their teardowns run first."""
+    def end(self, child: Child) -> tuple[int, str]:
+        with uninterrupted():
+            self._children.remove(child)
+            return child.end()
+
+    def end_all(self) -> None:
+        """Interrupts those that are at work, and lets their teardowns run first."""
         try:
-            for child in self._working.values():
+            busy = [child for child in self._children if child.busy_since is not None]
+            for child in busy:
                 child.interrupt()
             deadline = real_monotonic() + _TEARDOWN_TIME
-            for child in self._working.values():
-                # A child that has begun to send its result has finished its work.
-                while not (child.received or select.select([child.results], [], [], 0)[0]):
+            for child in busy:
+                # A child that has begun to send its answer has finished its work.
+                while not (child.received or child.has_sent()):
                     if child.has_exited() or real_monotonic() > deadline:
                         break
                     real_sleep(0.002)
         finally:
-            with uninterrupted():
-                while self._working:
-                    self._working.popitem()[1].end()
-                self._ended.clear()
+            self.kill_all()
+
+    def kill_all(self) -> None:
+        with uninterrupted():
+            while self._children:
+                self._children.pop().end()

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from pytest_llmfault._model.code import Raised
 from pytest_llmfault._provider.exceptions import as_raised
 from pytest_llmfault._provider.sites import Sources
+from pytest_llmfault._simulation.forking.children import ChildLost
 
 __tracebackhide__ = True
 
@@ -52,8 +53,10 @@ def _traceback_text(error: BaseException, raised: Raised) -> str:
     return "".join(["\n", *lines]).rstrip()
 
 
-def result_of(message: bytes) -> Any:
+def result_of(message: bytes | ChildLost) -> Any:
     """Returns what the work returned, or raises what it raised."""
+    if isinstance(message, ChildLost):
+        raise message
     result = pickle.loads(message)
     if not isinstance(result, _ForkFailure):
         return result

@@ -7,7 +7,7 @@ import asyncio
 import importlib
 import os
 import sys
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import reduce
 from types import FunctionType
@@ -39,13 +39,14 @@ class Imports(NamedTuple):
     environment: Mapping[str, str]
 
     @classmethod
-    def since(cls, before: Collection[str], sources: Sources) -> "Imports":
-        if len(sys.modules) == len(before):
+    def after(cls, count: int, sources: Sources) -> "Imports":
+        """`count` is how many modules there were before."""
+        if len(sys.modules) == count:
             return cls((), {})
         modules = []
-        for name, module in list(sys.modules.items()):
+        for name, module in list(sys.modules.items())[count:]:
             # An entry under another name is an alias, which cannot be imported by itself.
-            if module and name not in before and vars(module).get("__name__") == name:
+            if module and vars(module).get("__name__") == name:
                 owner = sources.owners.of(vars(module).get("__file__") or "")
                 if not owner.is_the_users:
                     modules.append(name)

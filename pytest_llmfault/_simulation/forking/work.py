@@ -1,14 +1,14 @@
 """Does work in a fork of a process that has a simulation running."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
 from pytest_llmfault._simulation.forking import threads
-from pytest_llmfault._simulation.forking.children import Children
+from pytest_llmfault._simulation.forking.children import NAP, Children, Work
 from pytest_llmfault._simulation.forking.messages import message_from, result_of
 from pytest_llmfault._simulation.simulation import Simulation
-from pytest_llmfault._workspace import is_overlaid, use_overlay
+from pytest_llmfault._workspace import is_overlaid, leave_network, use_overlay
 
 __tracebackhide__ = True
 
@@ -34,24 +34,31 @@ def obstacle_to_forking(simulation: Simulation) -> str | None:
     return None
 
 
-def for_fork(work: Callable[[], object]) -> Callable[[], bytes]:
-    """What a new fork must do in order to be fit for `work`, to do it, and to report on it."""
+def for_fork(work: Work, *, own_network: bool = False) -> Work:
+    """Adds to `work` what a new fork must do in order to be fit for it."""
     thread_pools = threads.executors_with_threads()
 
-    def settle_in_and_work() -> object:
+    def settle_in_and_work(requests: Iterator[bytes]) -> Iterable[bytes]:
         if is_overlaid():  # as an audit is
             use_overlay()
+        if own_network:
+            leave_network()
         for pool in thread_pools:
             threads.revive(pool)
-        return work()
+        return work(requests)
 
-    return lambda: message_from(settle_in_and_work)
+    return settle_in_and_work
 
 
 def in_fork(simulation: Simulation, work: Callable[[], T]) -> T:
     """Returns the plain data that `work` returns. Raises what it raises, or `ChildLost`."""
-    job = for_fork(work)
+    children = Children()
     with simulation.provider.clock.real_work():
-        message = Children(1).run(job)
-    result: T = result_of(message)
+        try:
+            child = children.start(for_fork(lambda requests: [message_from(work)]))
+            while (answer := children.gather(NAP).get(child)) is None:
+                pass
+        finally:
+            children.end_all()
+    result: T = result_of(answer)
     return result

@@ -1,0 +1,102 @@
+"""What a fork does: it plays one scenario, or one after another as they are sent to it."""
+
+import pickle
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import NamedTuple
+
+from pytest_llmfault._explorer.executor import Executor, Job
+from pytest_llmfault._explorer.module_state import ModuleState
+from pytest_llmfault._simulation.forking.messages import message_from
+from pytest_llmfault._simulation.forking.warming import Imports
+from pytest_llmfault._simulation.project import Listener
+from pytest_llmfault._subjects.program import finish
+from pytest_llmfault._subjects.subject import Learned, Play
+from pytest_llmfault._workspace import Workspace, is_private
+
+__tracebackhide__ = True
+
+
+class ForkReport(NamedTuple):
+    """What a fork sends back, whether or not its scenario could be played."""
+
+    ending: bytes  # the message that holds the observation and the verdict, or an exception
+    learned: Learned
+    imports: Imports
+    changed_files: set[str]  # those that it has restored itself, and that other forks could see
+    has_left_state: bool  # A later scenario in this fork might not start as this one did.
+
+
+def request_for(play: Play, parent: Executor) -> bytes | None:
+    """None if the scenario cannot be sent, and so needs a new fork, which inherits it."""
+    settings = {key: value for key, value in vars(parent.conditions).items() if key != "simulation"}
+    try:
+        return pickle.dumps((play, settings, [id(reader) for reader in parent.readers]))
+    except (pickle.PicklingError, AttributeError, TypeError):
+        return None
+
+
+class InFork(Executor):
+    """Plays scenarios for `parent`, in a fork of its process."""
+
+    def __init__(self, parent: Executor) -> None:
+        super().__init__(parent.subject, parent.conditions)
+        self.readers = parent.readers
+        # The parent tells its own listener of each run.
+        self.conditions.simulation.project = replace(self.project, listener=Listener())
+        self._module_count = len(sys.modules)
+        self._changed_files: set[str] = set()
+
+    def _report(self, job: Job, has_left_state: Callable[[], bool] = bool) -> bytes:
+        ending = message_from(lambda: finish(self.run(job)))
+        imports = Imports.after(self._module_count, self.conditions.simulation.provider.sources)
+        changed, self._changed_files = self._changed_files, set()
+        self._module_count = len(sys.modules)
+        report = ForkReport(ending, self.subject.learned, imports, changed, has_left_state())
+        return pickle.dumps(report, pickle.HIGHEST_PROTOCOL)
+
+
+class OneScenario(InFork):
+    def answers(self, job: Job) -> Iterator[bytes]:
+        yield self._report(job)
+
+    @contextmanager
+    def _open_workspace(self) -> Iterator[Workspace]:
+        """The fork's own, which its parent restores."""
+        yield Workspace.innermost()
+        Workspace.innermost().raise_failure()
+
+
+class ManyScenarios(InFork):
+    def answers(
+        self, opening: Play, requests: Iterator[bytes], *, keeps_first_changes: bool
+    ) -> Iterator[bytes]:
+        """The `opening` comes first, for the application to do what it does only on first use."""
+        readers = {id(reader): reader for reader in self.readers}
+        report = self._report(Job(opening))
+        if keeps_first_changes:
+            self.redo_first_changes()
+        has_left_state = self._watch_state()
+        yield report
+        for request in requests:
+            play, settings, reader_ids = pickle.loads(request)
+            vars(self.conditions).update(settings)
+            self.readers = [readers[each] for each in reader_ids]
+            yield self._report(Job(play), has_left_state)
+
+    def _watch_state(self) -> Callable[[], bool]:
+        if self.subject.starts_afresh:
+            return lambda: False
+        owners = self.conditions.simulation.provider.sources.owners
+        return ModuleState(owners, vars(self.subject).values()).may_have_changed
+
+    @contextmanager
+    def _open_workspace(self) -> Iterator[Workspace]:
+        workspace = self._new_workspace()
+        try:
+            with workspace:
+                yield workspace
+        finally:
+            self._changed_files.update(path for path in workspace.changed if not is_private(path))
