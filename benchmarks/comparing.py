@@ -41,9 +41,11 @@ class Run:
     rules: list[str] = field(default_factory=list)
 
     def __str__(self):
+        if self.stopped:  # The forks that were killed are missing from what it used.
+            return (
+                f"stopped after {self.wall:.0f} s with no report; {self.peak_mib:,.0f} MiB or more"
+            )
         cost = f"{self.wall:.1f} s, {self.cpu:.1f} s of CPU, {self.peak_mib:,.0f} MiB"
-        if self.stopped:
-            return f"stopped at the limit, with no report; {cost}"
         work = f"{self.scenarios:,} scenarios, {self.requests:,} requests"
         return f"{self.verdict}; {work}; whole process {cost}"
 
@@ -67,9 +69,7 @@ class Version:
         run, output, report = self._run(AUDIT, "audit", name, "--json", limit=limit)
         if run.stopped:
             return run
-        # The JSON of 0.2.0 lacks these counts.
-        counts = re.search(r"([\d,]+)\s+scenarios,\s+with\s+([\d,]+)\s+simulated", output)
-        scenarios, requests = (int(count.replace(",", "")) for count in counts.groups())
+        scenarios, requests = counts_of_audit(report["summary"], output)
         rules = sorted({finding["rule"] for finding in report["findings"]})
         return replace(run, verdict="audited", scenarios=scenarios, requests=requests, rules=rules)
 
@@ -115,6 +115,14 @@ class Version:
             "ANTHROPIC_API_KEY": "dummy",
             "OPENAI_API_KEY": "dummy",
         }
+
+
+def counts_of_audit(summary, output):
+    """Its scenarios and requests, which 0.2.0 gives only in its text."""
+    if "scenarios" in summary:
+        return summary["scenarios"], summary["requests"]
+    counts = re.search(r"([\d,]+)\s+scenarios,\s+with\s+([\d,]+)\s+simulated", output)
+    return [int(count.replace(",", "")) for count in counts.groups()]
 
 
 @contextmanager
@@ -163,6 +171,12 @@ def judge_bounds(work, run, *, seconds, mib=None):
     judge(f"{work}, seconds", run.call_wall, "wall time", at_most=seconds)
     if mib:
         judge(f"{work}, MiB", run.peak_mib, "peak of the largest process", at_most=mib)
+
+
+def require_verdict(work, run, verdict):
+    """A search that was cut short, or that came to the wrong end, may be fast for that reason."""
+    if run.verdict != verdict:
+        not_measured(work, f"the result was {run.verdict or 'no report'}, and not {verdict}")
 
 
 def show_findings(ours, released):

@@ -10,6 +10,7 @@ from benchmarks.comparing import (
     judge_bounds,
     judge_speed,
     median_runs,
+    require_verdict,
     show_findings,
 )
 from benchmarks.measuring import judge
@@ -33,9 +34,10 @@ def verify_agent(name, verdict):
             by="call_cpu",
             rounds=ROUNDS,
         )
-    judge_speed(f"verify of the {name} agent in CPU", ours, released, by="call_cpu", at_least=3)
+    work = f"verify of the {name} agent in CPU"
+    judge_speed(work, ours, released, by="call_cpu", at_least=3)
+    require_verdict(work, ours, verdict)
     show_findings(ours, released)
-    assert ours.stopped or ours.verdict == verdict
 
 
 def audit(name):
@@ -60,11 +62,11 @@ def function_audit():
     )
     ratio = function.wall / factory.wall
     judge("the audit of a function, over that of a factory", ratio, detail, at_most=1.5)
+    require_verdict("the audit of a factory", factory, "audited")
     print("     The function:")
     show_findings(function, released_function)
     print("     The factory:")
     show_findings(factory, released_factory)
-    assert not factory.stopped
 
 
 def helpdesk():
@@ -76,8 +78,8 @@ def helpdesk():
     work = "verify of the helpdesk on two workers"
     judge_speed(work, ours, released, by="call_wall", at_least=3.6)
     judge_bounds(work, ours, seconds=30)
+    require_verdict(work, ours, "passed")
     show_findings(ours, released)
-    assert ours.stopped or ours.verdict == "passed"
 
 
 def idle_workers():
