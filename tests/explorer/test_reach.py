@@ -159,6 +159,15 @@ ON_THE_PATH = {
             except OSError: raise  # missed
             except Exception: return "sorry"  # reached
     """,
+    "another class of the same name": """
+        class APIError(Exception):
+            pass
+        def ask(prompt):
+            try:
+                return chat(prompt)
+            except APIError:  # missed
+                raise
+    """,
     "except star": """
         async def ask(prompt):
             try:
@@ -409,6 +418,22 @@ READING_A_REPLY = {
                 return state["reply"].upper()
             except AttributeError:  # missed
                 return ""
+    """,
+    "two calls away, and no further": """
+        def third(text):
+            try:
+                return text.upper()
+            except AttributeError:
+                return ""
+        def second(text):
+            try:
+                return third(text)
+            except AttributeError:  # missed
+                return ""
+        def first(text):
+            return second(text)
+        def ask(prompt):
+            return first(chat(prompt))
     """,
     "in a closure": """
         def ask(prompt):

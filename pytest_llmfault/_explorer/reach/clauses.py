@@ -42,9 +42,15 @@ class Clause(NamedTuple):
         keyword = "except*" if isinstance(self.statement, ast.TryStar) else "except"
         return f"{keyword} {ast.unparse(self.handler.type)}" if self.handler.type else keyword
 
-    def names_any(self, classes: Iterable[str]) -> bool:
-        """Whether an `except` is written for one of the classes, such as "builtins.KeyError"."""
-        assert self.handler
+    def raises_again_unseen(self, classes: Iterable[str]) -> bool:
+        """Whether it is `except E: raise` on one line, for a class such as "builtins.KeyError".
+
+        To the recorder, that looks the same as a clause that did not match.
+        """
+        if self.handler is None or self.handler.end_lineno != self.handler.lineno:
+            return False
+        if not isinstance(self.handler.body[-1], ast.Raise):
+            return False
         if (written := self.handler.type) is None:
             return True
         names = {*map(last_name, written.elts if isinstance(written, ast.Tuple) else [written])}

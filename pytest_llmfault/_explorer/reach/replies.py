@@ -19,6 +19,9 @@ SendingLines = Mapping[int, Collection[str]]
 _KEEPING_METHODS = frozenset(
     ("add", "append", "appendleft", "extend", "insert", "put", "put_nowait", "setdefault", "update")
 )
+# Further from a request than so many calls, a value is the application's own data, such as the key
+# of a lock that was made from a name in a reply. Nearly every handler would be listed for those.
+_MOST_CALLS = 2
 _LOOPS = (ast.For, ast.AsyncFor, ast.While)
 
 
@@ -39,28 +42,35 @@ class _ReplyFlow:
         self.senders, self.functions = senders, functions
         self.waiting = set(senders)
         self.given: dict[Scope, set[_Variable]] = defaultdict(set)  # when each function begins
+        self.distances = dict.fromkeys(senders, 0)  # in calls, from the path of a request
         self.lines: set[tuple[Scope, int]] = set()
 
-    def give(self, function: Scope, variables: Iterable[_Variable]) -> None:
-        if new := set(variables) - self.given[function]:
-            self.given[function] |= new
+    def give(self, giver: Scope, function: Scope, variables: Iterable[_Variable]) -> None:
+        distance, variables = self.distances[giver] + 1, set(variables)
+        if distance > _MOST_CALLS or not variables:
+            return
+        known = self.distances.setdefault(function, distance)
+        if distance < known or not variables <= self.given[function]:
+            self.distances[function] = min(distance, known)
+            self.given[function] |= variables
             self.waiting.add(function)
 
-    def give_arguments(self, function: Scope, parameters: Iterable[str]) -> None:
+    def give_arguments(self, giver: Scope, function: Scope, parameters: Iterable[str]) -> None:
         """The wrappers of a function's decorators get its arguments first."""
-        self.give(function, ((name,) for name in parameters))
+        self.give(giver, function, ((name,) for name in parameters))
         for decorator in function.decorators:
             named = decorator.func if isinstance(decorator, ast.Call) else decorator
             for maker in self.functions.meant_by(named, function.outer or function):
                 _, *wrappers = maker.with_all_inner()
                 for wrapper in wrappers:
                     if not wrapper.inner:
-                        self.give(wrapper, ((name,) for name in wrapper.parameters))
+                        self.give(giver, wrapper, ((name,) for name in wrapper.parameters))
 
-    def give_attribute(self, owner: Scope, attribute: _Variable) -> None:
-        for method in owner.inner:
+    def give_attribute(self, giver: Scope, attribute: _Variable) -> None:
+        assert giver.owner
+        for method in giver.owner.inner:
             if method.instance and self.functions.has_run(method):
-                self.give(method, [(method.instance, *attribute)])
+                self.give(giver, method, [(method.instance, *attribute)])
 
 
 class _FunctionReader:
@@ -115,20 +125,22 @@ class _FunctionReader:
                 self._follow_call(node)
 
     def _follow_call(self, call: ast.Call) -> None:
-        flow = self._flow
+        flow, caller = self._flow, self._function
         arguments = [*call.args, *(keyword.value for keyword in call.keywords)]
-        for closure in self._function.inner:
+        for closure in caller.inner:
             if any(closure.name == last_name(each) for each in (call.func, *arguments)):
-                flow.give(closure, (v for v in self._holders if v[0] not in closure.parameters))
+                visible = (each for each in self._holders if each[0] not in closure.parameters)
+                flow.give(caller, closure, visible)
         if not any(map(self._holds_reply, arguments)):
             return
-        for callee in flow.functions.meant_by(call.func, self._function):
-            flow.give_arguments(callee, self._parameters_with_reply(call, callee))
+        for callee in flow.functions.meant_by(call.func, caller):
+            flow.give_arguments(caller, callee, self._parameters_with_reply(call, callee))
         # A function that is passed with a reply is taken to get it, as in `map(parse, texts)`.
         for argument in arguments:
             if not self._holds_reply(argument):
-                for passed in flow.functions.meant_by(argument, self._function):
-                    flow.give_arguments(passed, set(passed.parameters) - {passed.instance or ""})
+                for passed in flow.functions.meant_by(argument, caller):
+                    parameters = (name for name in passed.parameters if name != passed.instance)
+                    flow.give_arguments(caller, passed, parameters)
         if isinstance(call.func, ast.Attribute) and call.func.attr in _KEEPING_METHODS:
             container = _variable_of(call.func.value)
             if container:
@@ -177,8 +189,8 @@ class _FunctionReader:
                 self._hold(element)
         elif variable := _variable_of(target):
             self._holders.add(variable)
-            if function.owner and variable[0] == function.instance and variable[1:]:
-                self._flow.give_attribute(function.owner, variable[1:])
+            if variable[0] == function.instance and variable[1:]:
+                self._flow.give_attribute(function, variable[1:])
         elif isinstance(target, ast.Starred | ast.Subscript):
             self._hold(target.value)
 

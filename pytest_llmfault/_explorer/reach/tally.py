@@ -70,7 +70,9 @@ class ReachTally:
             if frame.role == "application" and not is_test(frame.site)
         }
         files = {site.file for site in sites}
-        functions = Functions(files.union(file for file, _ in self._lines), self._lines)
+        # The recorder also hears of a library's lines, while an exception passes through them.
+        ran = filter(self._sources.source_of, {file for file, _ in self._lines})
+        functions = Functions(files.union(ran), self._lines)
         tools = self._tools.tools(functions if self._lines else None)
         found = Reach(
             stages=tuple(self._stages_reached(is_test)),
@@ -114,8 +116,7 @@ class ReachTally:
                 # An `except` does not guard the `else` from which it may have come to a `finally`.
                 of_its_try = clauses.clauses_of(clause.file, clause.statement)
                 listed.update(of_its_try if clause.handler else [clause])
-            # The recorder cannot see that a clause on one line has matched and raised again.
-            if arrival.was_entered or (clause.handler and clause.names_any(arrival.classes)):
+            if arrival.was_entered or clause.raises_again_unseen(arrival.classes):
                 entered.add(clause)
         for clause in listed:
             reached = clauses.was_reached(clause, entered, self._lines)
