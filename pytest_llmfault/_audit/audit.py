@@ -3,18 +3,21 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from pytest_llmfault._audit import dead_ends, outside, readers, startup
-from pytest_llmfault._audit.behaviour import Behaviour, observe, with_tiers
+from pytest_llmfault._audit import dead_ends, outside, readers, searching, startup
+from pytest_llmfault._audit.behaviour import Behaviour, with_tiers
 from pytest_llmfault._audit.inference.policy import InferredPolicy, VerifyCall, infer_policy
 from pytest_llmfault._audit.keys import Keys
 from pytest_llmfault._audit.prober import Prober
 from pytest_llmfault._audit.progress import Progress
 from pytest_llmfault._explorer import prompts as prompting
+from pytest_llmfault._explorer import survey
+from pytest_llmfault._explorer.budget import Budget, Deadline, SearchStopped
 from pytest_llmfault._explorer.cases import cases_of, ranked
 from pytest_llmfault._explorer.executor import Executor
 from pytest_llmfault._explorer.explorer import Explorer, SearchMode
 from pytest_llmfault._explorer.leaks import Canaries
-from pytest_llmfault._model.scenarios import AppProfile, Ask, Outage, Scenario
+from pytest_llmfault._model.profiles import AppProfile
+from pytest_llmfault._model.scenarios import Ask, Scenario
 from pytest_llmfault._reports.baseline import Searched
 from pytest_llmfault._reports.findings import Case
 from pytest_llmfault._reports.printing import PrintedTest
@@ -22,7 +25,6 @@ from pytest_llmfault._reports.reach import Reach
 from pytest_llmfault._simulation.simulation import Simulation
 from pytest_llmfault._specs import all_rules
 from pytest_llmfault._specs.defaults.requests import INVALID_REQUEST
-from pytest_llmfault._specs.defaults.scenarios import LIKE_FAULTS, default_scenarios
 from pytest_llmfault._specs.verdict import Policy
 from pytest_llmfault._subjects.program import Program, finish
 from pytest_llmfault._subjects.subject import Conditions
@@ -40,6 +42,9 @@ class AuditOptions:
     answer: str | None = None
     tier: str | None = None
     infers_policy: bool = False
+    deadline: Deadline | None = None
+    exhaustive: bool = False
+    only: tuple[str, ...] = ()  # kinds of fault, severities or `resend` values
     keys: Keys = field(default_factory=Keys)
 
 
@@ -51,6 +56,7 @@ class Audit:
     policy: InferredPolicy | None
     notes: Sequence[str]
     reach: Reach
+    shortfall: Sequence[str]  # why the search was stopped early, and what it did not try
     scenarios: int
     requests: int
     known: Searched  # What a baseline accepted.
@@ -71,7 +77,7 @@ def audit(
         readers.reader("--answer", options.answer),
         readers.reader("--tier", options.tier),
     )
-    conditions = Conditions(simulation, ignore=tuple(options.ignore))
+    conditions = Conditions(simulation, ignore=tuple(options.ignore), exhaustive=options.exhaustive)
     with executor_for(program, conditions) as executor:
         executor.readers += filter(None, (answer, tier))
         how = ", with a process for each scenario" if executor.is_isolated else ""
@@ -85,15 +91,30 @@ def audit(
         readers.require_readable(executor, given[0], {"--answer": answer, "--tier": tier})
         tier_fields = [] if tier else readers.possible_tier_fields(executor, given[0])
         policy = Policy(answer=answer, ignore=conditions.ignore)
-        prober = Prober(Explorer(executor, policy, _MODE, leaks), progress)
-        warnings = dead_ends.warnings_for(prober.explorer, given if options.prompts else given[:1])
-        for warning in warnings:
-            progress.say(warning)
-        profiles = startup.survey(prober.explorer, given, each_prompt=bool(options.prompts))
-        finish(leaks.provoke(profiles[0]))
+        budget = Budget.for_search(conditions, options.deadline)
+        explorer = Explorer(executor, policy, _MODE, leaks, budget=budget, only=options.only)
+        profiles: list[AppProfile] = []
+        warnings: Sequence[str] = ()
+        with budget.until_stopped(survey.WORK):
+            warnings = dead_ends.warnings_for(explorer, given if options.prompts else given[:1])
+            for warning in warnings:
+                progress.say(warning)
+            profiles = startup.survey(explorer, given, each_prompt=bool(options.prompts))
+            finish(survey.provoke_leaks(explorer, leaks, profiles[0]))
 
-        progress.begin("Trying every fault")
-        behaviours = _observe(prober, profiles)
+        surveyed = explorer.scenarios
+        tabulator = searching.search(explorer, profiles, progress)
+        behaviours = tabulator.by_stage()
+        if (
+            options.only
+            and budget.is_complete
+            and explorer.scenarios == surveyed
+            and not behaviours
+        ):
+            raise startup.Unauditable(
+                f"--only {','.join(options.only)} selects no fault that its requests can meet.",
+                shows_shape=False,
+            )
         records = [reaction.record for each in behaviours for reaction in each.reactions]
         tier = tier or readers.field_that_names_a_tier(tier_fields, records)
         inferred = None
@@ -107,27 +128,32 @@ def audit(
             call = VerifyCall(
                 factory=factory, program=program, replies=options.replies, keywords=keywords
             )
-            inferred = infer_policy(prober, profiles, behaviours, tier, call)
-        finish(leaks.check())
-        found = ranked([*(refused or ()), *_cases(prober.explorer)])
+            with budget.until_stopped("inferring the policy"):
+                if not budget.is_complete:
+                    raise SearchStopped
+                prober = Prober(explorer, progress)
+                inferred = infer_policy(prober, profiles, tabulator.by_model(), tier, call)
+        if not budget.is_interrupted:
+            finish(leaks.check())
+        found = ranked([*(refused or ()), *_cases(explorer)])
 
-    observations = prober.observations()
+    observations = [trial.observation for trial in explorer.trials.values()]
     records = [simulation.provider.record(), *(observation.record for observation in observations)]
     refusals = outside.refusals(records, simulation.project.confinement)
     opening = _Opening(
         options.keys, outside.confining_line(records, simulation.project.confinement)
     )
+    notes = [*warnings, *_narrowing_notes(options.only), *_key_notes(options.keys)]
     return Audit(
         factory=factory,
         behaviours=[with_tiers(each, tier) for each in behaviours] if tier else behaviours,
         cases=[opening.added_to_case(case) for case in found],
         policy=inferred and replace(inferred, test=opening.added_to(inferred.test)),
-        notes=list(
-            dict.fromkeys([*warnings, *_key_notes(options.keys), *refusals, *executor.notes()])
-        ),
-        reach=prober.explorer.reach.reach(),
-        scenarios=len(observations),
-        requests=sum(len(observation.record.all_attempts) for observation in observations),
+        notes=list(dict.fromkeys([*notes, *refusals, *executor.notes()])),
+        reach=explorer.reach.reach(),
+        shortfall=budget.shortfall(),
+        scenarios=explorer.scenarios,
+        requests=explorer.requests,
         known=known.searched if (known := simulation.project.known) else Searched(),
     )
 
@@ -150,27 +176,9 @@ def _cases(explorer: Explorer) -> list[Case]:
     return finish(cases_of(explorer))
 
 
-def _observe(prober: Prober, profiles: Sequence[AppProfile]) -> list[Behaviour]:
-    behaviours: dict[str, Behaviour] = {}
-    for profile in profiles:
-        prober.explorer.prompts = profile.prompts
-        for endpoint in (*profile.endpoints, *profile.services):
-            if endpoint.target not in behaviours:
-                behaviours[endpoint.target] = observe(prober, endpoint, profile)
-        for scenario in default_scenarios(profile):
-            if not _is_redundant(scenario, behaviours):
-                prober.trial(scenario)
-    return [behaviour for behaviour in behaviours.values() if behaviour.reactions]
-
-
-def _is_redundant(scenario: Scenario, behaviours: dict[str, Behaviour]) -> bool:
-    """Whether it compares two faults that have been seen to cause the same requests."""
-    if scenario.clause != LIKE_FAULTS:
-        return False
-    *_, one, other = (action for action in scenario.actions if isinstance(action, Outage))
-    reactions = behaviours[one.target].reactions if one.target in behaviours else ()
-    seen = [(r.attempts, r.then) for r in reactions if r.fault in (one.fault, other.fault)]
-    return len(seen) == 2 and seen[0] == seen[1]
+def _narrowing_notes(only: Sequence[str]) -> Iterator[str]:
+    if only:
+        yield f"Only the scenarios with these faults were tried: {', '.join(only)}."
 
 
 def _key_notes(keys: Keys) -> Iterator[str]:

@@ -1,6 +1,6 @@
-"""What the application does when one model keeps failing in one way."""
+"""What the application does when a model keeps failing in one way, from one stage on."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,15 +11,20 @@ from pytest_llmfault._analysis.marks import is_blank
 from pytest_llmfault._analysis.provenance import TracedResult
 from pytest_llmfault._analysis.results import gave_items_before_failing, has_failed, label_of
 from pytest_llmfault._analysis.tiers import TIERS, inferred_tier
-from pytest_llmfault._audit.prober import Prober, attempts_on, longest_sequence
+from pytest_llmfault._audit.prober import attempts_on
+from pytest_llmfault._explorer.explorer import Explorer
 from pytest_llmfault._explorer.trials import Trial
 from pytest_llmfault._model.code import Raised
 from pytest_llmfault._model.events import Attempt, Record
 from pytest_llmfault._model.faults import Fault
 from pytest_llmfault._model.findings import Finding
-from pytest_llmfault._model.scenarios import AppProfile, Endpoint, Outage, Scenario
+from pytest_llmfault._model.observations import Observation
+from pytest_llmfault._model.profiles import AppProfile, Endpoint, StageProfile
+from pytest_llmfault._model.scenarios import Aim, Inject, Scenario
+from pytest_llmfault._model.stages import stage_of
+from pytest_llmfault._model.targets import Target
 
-_WITH_RETRY_AFTER = (faults.rate_limit(retry_after=30), faults.rate_limit(retry_after=300))
+TOLD_TO_WAIT = (faults.rate_limit(retry_after=30), faults.rate_limit(retry_after=300))
 _TIERS = {"cached": "a cached answer", "static": "a static answer", "partial": "part of an answer"}
 
 
@@ -43,11 +48,12 @@ class Reaction:
 
 @dataclass(frozen=True)
 class Behaviour:
-    """How the application treats one model."""
+    """How the application treats one model, at one stage or at all of them."""
 
     endpoint: Endpoint
     profile: AppProfile
     reactions: Sequence[Reaction]
+    stage: StageProfile | None = None
 
     @property
     def target(self) -> str:
@@ -61,16 +67,49 @@ class Behaviour:
         )
 
 
-def observe(prober: Prober, endpoint: Endpoint, profile: AppProfile) -> Behaviour:
-    """Plays every fault with the same seed, so that faults treated alike get the same waits."""
-    reactions = []
-    for fault in (*endpoint.faults, *_WITH_RETRY_AFTER):
-        trial = prober.trial(
-            Scenario((*endpoint.setup, Outage(fault, endpoint.target), profile.ask))
+class Tabulator:
+    """Keeps the trial of each fault at each stage, and reads the application's reactions."""
+
+    def __init__(self, explorer: Explorer, profiles: Sequence[AppProfile]) -> None:
+        self._explorer = explorer
+        self._trials: dict[Aim, Trial] = {}
+        self._stages: dict[Aim, tuple[StageProfile, Endpoint, AppProfile]] = {}
+        for profile in profiles:
+            for endpoint in (*profile.endpoints, *profile.services):
+                for stage in endpoint.stages:
+                    self._stages.setdefault(stage.aim(None), (stage, endpoint, profile))
+
+    def note(self, scenario: Scenario, trial: Trial) -> None:
+        if scenario.aim:
+            self._trials.setdefault(scenario.aim, trial)
+
+    def by_stage(self) -> list[Behaviour]:
+        return self._read_all(
+            Behaviour(endpoint, profile, (), stage)
+            for stage, endpoint, profile in self._stages.values()
         )
-        if trial and (reaction := _read(trial, prober, fault, endpoint, profile)):
-            reactions.append(reaction)
-    return Behaviour(endpoint, profile, reactions)
+
+    def by_model(self) -> list[Behaviour]:
+        """Each reaction is that of the stage that retries most."""
+        firsts: dict[str, Behaviour] = {}
+        for _, endpoint, profile in self._stages.values():
+            firsts.setdefault(endpoint.target, Behaviour(endpoint, profile, ()))
+        return self._read_all(firsts.values())
+
+    def _read_all(self, blanks: Iterable[Behaviour]) -> list[Behaviour]:
+        read = (replace(each, reactions=list(self._reactions(each))) for each in blanks)
+        return [behaviour for behaviour in read if behaviour.reactions]
+
+    def _reactions(self, behaviour: Behaviour) -> Iterator[Reaction]:
+        stage = behaviour.stage or behaviour.endpoint.stages[0]
+        for fault in (*stage.faults, *TOLD_TO_WAIT):
+            if trial := self._trials.get(stage.aim(fault)):
+                seen = trial.observation
+                later = self._explorer.player.findings_of_like_epilogue(seen)
+                analysis = Analysis(seen.body.record, self._explorer.policy.answer)
+                findings = [*trial.verdict.findings, *later]
+                if reaction := _read(seen.body, analysis, findings, fault, behaviour):
+                    yield reaction
 
 
 def with_tiers(behaviour: Behaviour, tier: Callable[[Any], object]) -> Behaviour:
@@ -87,17 +126,27 @@ def with_tiers(behaviour: Behaviour, tier: Callable[[Any], object]) -> Behaviour
 
 
 def _read(
-    trial: Trial, prober: Prober, fault: Fault, endpoint: Endpoint, profile: AppProfile
+    run: Observation,
+    analysis: Analysis,
+    findings: Sequence[Finding],
+    fault: Fault,
+    behaviour: Behaviour,
 ) -> Reaction | None:
-    run, analysis = trial.observation.body, prober.analysis_of(trial.observation.body)
-    sequence = longest_sequence(endpoint.target, analysis)
+    endpoint, profile, stage = behaviour.endpoint, behaviour.profile, behaviour.stage
+    sequences = analysis.sequences_on(Target.parse(endpoint.target))
+    if stage:
+        sequences = [each for each in sequences if stage_of(each.first) == stage.key]
+    sequence = max(sequences, key=lambda each: len(each.attempts), default=None)
     sent = run.record.attempts_on(sequence.first.dependency) if sequence else ()
     own = attempts_on(endpoint.target, [one for one in sent if one.call == sent[-1].call])
+    own = own[stage.positions[0] :] if stage else own
     if sequence is None or not own:
         return None  # The application picks its models at random, and missed this one.
     # After its first endless loop, the search makes outages finite. A loop is still endless if it
     # retried until such an outage was over.
-    outlasted = own[-1].fault is None and Outage(fault, endpoint.target) not in run.played
+    scripts = (action.faults for action in run.played if isinstance(action, Inject))
+    was_finite = any(s[-1].kind == fault.kind and s[-1].times for s in scripts)
+    outlasted = was_finite and own[-1].fault is None
     halt = run.record.halt
     is_endless = outlasted or (halt is not None and halt.reason == "runaway")
     traced = None if is_endless or halt else [*analysis.provenance][-1]
@@ -118,8 +167,8 @@ def _read(
         then=tuple(dict.fromkeys(then)),
         outcome=_outcome(traced, analysis) if traced and not is_left_waiting else "nothing",
         error=traced.call.raised if traced else None,
-        breaks_a_rule=is_endless or any(f.impact != "low" for f in trial.verdict.findings),
-        findings=trial.verdict.findings,
+        breaks_a_rule=is_endless or any(f.impact != "low" for f in findings),
+        findings=findings,
     )
 
 

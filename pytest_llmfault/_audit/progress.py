@@ -1,4 +1,4 @@
-"""What the audit says while it works: its phase, its first findings, and why it is slow."""
+"""What the audit says while it works: its phase, how long that may take, and its first findings."""
 
 from collections.abc import Callable, Iterable
 from typing import Protocol
@@ -8,10 +8,11 @@ from pytest_llmfault._model.findings import Finding
 from pytest_llmfault._reports.findings import place
 
 SLOW_PHASE = 10.0  # real seconds
+_SECONDS_BEFORE_AN_ESTIMATE = 1.0
 
 
 class Display(Protocol):
-    def __call__(self, stage: str, scenarios: int) -> None: ...
+    def __call__(self, phase: str, scenarios: int, seconds_left: float | None = None) -> None: ...
 
     def say(self, line: str) -> None: ...
 
@@ -27,9 +28,18 @@ class Progress:
         self._phase, self._began = phase, real_monotonic()
         self.step(0)
 
-    def step(self, scenarios: int) -> None:
-        if self._display:
-            self._display(self._phase, scenarios)
+    @property
+    def seconds(self) -> float:
+        """How long the phase has taken so far."""
+        return real_monotonic() - self._began
+
+    def step(self, scenarios: int, share_done: float | None = None) -> None:
+        if not self._display:
+            return
+        left = None
+        if share_done and self.seconds >= _SECONDS_BEFORE_AN_ESTIMATE:
+            left = self.seconds * (1 - share_done) / share_done
+        self._display(self._phase, scenarios, left)
 
     def say(self, line: str) -> None:
         if self._display:
@@ -43,7 +53,6 @@ class Progress:
                 self._display.say(f"Found {finding.rule} ({finding.impact} impact){where}.")
 
     def explain_if_slow(self, reason: Callable[[], str]) -> None:
-        is_slow = real_monotonic() - self._began > SLOW_PHASE
-        if self._display and is_slow and not self._has_explained:
+        if self._display and self.seconds > SLOW_PHASE and not self._has_explained:
             self._has_explained = True
             self._display.say(f"This is slow because {reason()}.")

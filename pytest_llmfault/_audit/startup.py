@@ -19,7 +19,8 @@ from pytest_llmfault._explorer.survey import find_profiles
 from pytest_llmfault._model.code import Raised
 from pytest_llmfault._model.errors import HarnessError, NotExercised
 from pytest_llmfault._model.events import Record
-from pytest_llmfault._model.scenarios import AppProfile, Ask, Scenario
+from pytest_llmfault._model.profiles import AppProfile
+from pytest_llmfault._model.scenarios import Ask, Scenario
 from pytest_llmfault._model.validation import unknown
 from pytest_llmfault._provider.outside import Confinement
 from pytest_llmfault._provider.sites import Sources

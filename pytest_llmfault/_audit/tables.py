@@ -7,6 +7,7 @@ from pytest_llmfault._analysis.wording import abridged
 from pytest_llmfault._audit.behaviour import Behaviour, Reaction
 from pytest_llmfault._model.faults import ErrorStatus, Fault, Severity, has_trait
 from pytest_llmfault._model.scenarios import Outage
+from pytest_llmfault._reports.findings import place
 
 COLUMNS = ("Fault", "Attempts", "SDK retries", "Waits (s)", "Time", "Then asks", "Caller gets")
 _MOST_WAITS = 8
@@ -23,7 +24,20 @@ class Row(NamedTuple):
 def heading(behaviour: Behaviour) -> str:
     outages = (each for each in behaviour.endpoint.setup if isinstance(each, Outage))
     before = " and ".join(outage.target or "every model" for outage in outages)
-    return f"When {behaviour.target} fails" + (f", after {before}" if before else "")
+    return f"When {behaviour.target} fails{place_of_stage(behaviour)}" + (
+        f", after {before}" if before else ""
+    )
+
+
+def place_of_stage(behaviour: Behaviour) -> str:
+    """Names a stage by the innermost line that sets it apart, if its model has several."""
+    stage = behaviour.stage
+    others = [each.key for each in behaviour.endpoint.stages if each is not stage]
+    if not stage or not stage.key or not others:
+        return ""
+    # The fewer stages pass through a line, the better it tells them apart.
+    site = min(reversed(stage.key), key=lambda site: sum(site in key for key in others))
+    return f" at {place(site)}"
 
 
 def cells(reaction: Reaction) -> tuple[str, ...]:

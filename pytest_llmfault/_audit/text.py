@@ -6,7 +6,7 @@ from textwrap import indent, shorten, wrap
 
 from pytest_llmfault._audit import tables
 from pytest_llmfault._audit.audit import Audit
-from pytest_llmfault._audit.behaviour import Reaction
+from pytest_llmfault._audit.behaviour import Behaviour, Reaction
 from pytest_llmfault._audit.inference.policy import InferredPolicy
 from pytest_llmfault._model.events import Record
 from pytest_llmfault._reports.blocks import Code, Section, Table
@@ -55,13 +55,15 @@ def to_document(audit: Audit) -> Data:
         marked = [row for row, each in enumerate(behaviour.reactions) if each.breaks_a_rule]
         sections.append(Section(tables.heading(behaviour), [Table(tables.COLUMNS, rows, marked)]))
         for reaction in behaviour.reactions:
-            report.add(_reaction_entry(behaviour.target, reaction, mask))
+            report.add(_reaction_entry(behaviour, reaction, mask))
     document = report.document(f"Audit of {audit.factory}", source="audit", sections=sections)
     document["summary"] |= {"scenarios": audit.scenarios, "requests": audit.requests}
+    document["summary"]["complete"] = not audit.shortfall
+    document["notes"] += map(mask.text, audit.shortfall)
     return document
 
 
-def _reaction_entry(target: str, reaction: Reaction, mask: Mask) -> Data:
+def _reaction_entry(behaviour: Behaviour, reaction: Reaction, mask: Mask) -> Data:
     """Only names the rules that the fault breaks. The entry of a case shows each in full."""
     outcome, failure, tally = "passed", None, _tally_of(reaction.record)
     if broken := dict.fromkeys(f"{each.rule} ({each.level})" for each in reaction.findings):
@@ -70,8 +72,10 @@ def _reaction_entry(target: str, reaction: Reaction, mask: Mask) -> Data:
         failure = "The application retried for as long as the fault lasted."
     if reaction.is_endless or any(finding.level == "error" for finding in reaction.findings):
         outcome = "failed"
-        tally.mark_broken(target, reaction.fault.kind)
-    title = f"{target}: {tables.name_of(reaction.fault)}"
+        tally.mark_broken(behaviour.target, reaction.fault.kind)
+    title = (
+        f"{behaviour.target}{tables.place_of_stage(behaviour)}: {tables.name_of(reaction.fault)}"
+    )
     entry = EntryBuilder(title, outcome, tally, mask)
     entry.show(title, reaction.record)
     return entry.data(failure=failure)
@@ -90,7 +94,8 @@ def audit_lines(audit: Audit, paint: Paint) -> Iterator[str]:
     yield from (*reach_lines(audit.reach), "")
     if groups:
         yield from (*_findings(groups, audit.cases, paint), "")
-    yield from _behaviour(audit, paint)
+    if audit.behaviours:
+        yield from _behaviour(audit, paint)
     if audit.policy:
         yield from ("", *_policy(audit.policy, paint))
     if notes := [*(audit.policy.notes if audit.policy else ()), *audit.notes]:
@@ -217,4 +222,8 @@ def _summary(audit: Audit, groups: Sequence[Group], paint: Paint) -> Iterator[st
             yield f"{finding['impact']:<8}{_rule_at_place(finding)}"
     counts = counts_of(groups)
     style = "red" if counts["errors"] else "yellow" if counts["warnings"] else "green"
+    if audit.shortfall and style == "green":
+        style = "yellow"
     yield paint(audit_result(counts, audit.scenarios, audit.requests), style)
+    for sentence in audit.shortfall:
+        yield from _wrapped(sentence, _WIDTH, _GAP)

@@ -3,10 +3,12 @@
 import argparse
 import ast
 import inspect
+import math
+from contextlib import suppress
 from pathlib import Path
 
 from pytest_llmfault import faults  # noqa: F401  (fills the catalogue)
-from pytest_llmfault._model.catalogue import KINDS, as_fault
+from pytest_llmfault._model.catalogue import KINDS, as_fault, selectors
 from pytest_llmfault._model.faults import Fault
 from pytest_llmfault._model.findings import IMPACTS
 from pytest_llmfault._model.validation import as_percent, check_choice
@@ -63,6 +65,25 @@ def _audit(parser: argparse.ArgumentParser) -> None:
         "--policy",
         action="store_true",
         help="also infer its retries, timeouts, breakers and fallbacks, and print them as a test",
+    )
+    parser.add_argument(
+        "--budget",
+        type=_seconds,
+        metavar="SECONDS",
+        help="stop searching after this much real time, and report what was found and not tried",
+    )
+    parser.add_argument(
+        "--exhaustive",
+        action="store_true",
+        help="skip no scenario as being like another, and put no bound on the requests",
+    )
+    parser.add_argument(
+        "--only",
+        action="extend",
+        default=[],
+        type=_kinds,
+        metavar="KINDS",
+        help="try just these kinds of fault, severities or resend values, as in permanent,hang",
     )
     parser.add_argument(
         "--fail-on",
@@ -126,6 +147,20 @@ def _audit(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--update-baseline", action="store_true", help="accept all findings, and write them there"
     )
+
+
+def _seconds(text: str) -> float:
+    with suppress(ValueError):
+        if 0 < float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds above 0")
+
+
+def _kinds(text: str) -> tuple[str, ...]:
+    try:
+        return selectors(name.strip() for name in text.split(","))
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def _serve(parser: argparse.ArgumentParser) -> None:

@@ -23,6 +23,7 @@ from pytest_llmfault._audit.text import audit_lines, to_document
 from pytest_llmfault._cli.baseline import AuditBaseline
 from pytest_llmfault._cli.console import Exit, ProgressLine, UsageError, paint, writing
 from pytest_llmfault._cli.worker import in_worker
+from pytest_llmfault._explorer.budget import Deadline
 from pytest_llmfault._explorer.prompts import checked
 from pytest_llmfault._harness.harness import LLMFault, simulation_of
 from pytest_llmfault._model.errors import HarnessError
@@ -68,6 +69,8 @@ def run(arguments: argparse.Namespace) -> Exit:
         files = _files(arguments)
         if arguments.serve:
             _check_served(arguments)
+        if arguments.policy and arguments.only:
+            raise UsageError("--policy needs every fault, and cannot be used with --only.")
         baseline = AuditBaseline(arguments, factory) if arguments.baseline else None
 
         @_as_usage_errors()
@@ -87,7 +90,8 @@ def run(arguments: argparse.Namespace) -> Exit:
         for form, path in files.items():
             assert outcome.document
             with writing(path):
-                write_report(outcome.document | {"notes": list(map(plain, notes))}, form, path)
+                all_notes = [*outcome.document["notes"], *map(plain, notes)]
+                write_report(outcome.document | {"notes": all_notes}, form, path)
     finally:
         _print("\n".join([*outcome.lines, *notes]))
     for form in files:
@@ -164,6 +168,8 @@ def _check_served(arguments: argparse.Namespace) -> None:
         )
     if (arguments.workers or 1) > 1:
         raise UsageError("--serve plays one scenario at a time, and takes no --workers.")
+    if arguments.budget or arguments.exhaustive or arguments.only:
+        raise UsageError("--serve takes none of --budget, --exhaustive and --only.")
     if not hasattr(signal, "setitimer"):
         raise UsageError("--serve needs a system with interval timers, which Windows is not.")
 
@@ -213,6 +219,9 @@ def _audit(
             ignore=arguments.ignore,
             answer=arguments.answer,
             tier=arguments.tier,
+            deadline=Deadline.after(arguments.budget) if arguments.budget else None,
+            exhaustive=arguments.exhaustive,
+            only=tuple(arguments.only),
             infers_policy=arguments.policy,
         )
         found = audit_named(

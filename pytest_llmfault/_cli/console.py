@@ -1,5 +1,6 @@
 """What the commands share: exit statuses, usage errors, colour and progress."""
 
+import math
 import os
 import sys
 from collections.abc import Iterator
@@ -8,6 +9,7 @@ from enum import IntEnum
 from pathlib import Path
 from typing import TextIO
 
+from pytest_llmfault._clock import real_monotonic
 from pytest_llmfault._safety.text import SafeMessage, plain
 
 
@@ -29,6 +31,7 @@ class InternalError(SafeMessage, Exception):
     """A bug of ours in another process. Its message is the traceback."""
 
 
+_SECONDS_BETWEEN_LINES = 15
 _CODES = {"bold": 1, "red": 31, "green": 32, "yellow": 33}
 
 
@@ -41,23 +44,28 @@ def paint(text: str, style: str, stream: TextIO | None = None) -> str:
 
 
 class ProgressLine:
-    """Redraws one line on a terminal and then erases it. Elsewhere, each stage gets a line."""
+    """Redraws one line on a terminal and then erases it. Elsewhere it writes one now and then."""
 
     def __init__(self) -> None:
         self._stream = sys.stderr  # It is taken before the application's output is redirected.
         self._shown = ""
+        self._next_line_at = 0.0
 
     def close(self) -> None:
         if self._stream.isatty():
             self._draw("")
 
-    def __call__(self, stage: str, scenarios: int) -> None:
-        stage = plain(stage)
+    def __call__(self, phase: str, scenarios: int, seconds_left: float | None = None) -> None:
+        text = f"{plain(phase)}..."
+        if scenarios:
+            text += f" {scenarios} scenarios"
+        if seconds_left is not None:
+            text += f", about {math.ceil(seconds_left)} s left"
         if self._stream.isatty():
-            self._draw(f"{stage}... {scenarios} scenarios" if scenarios else f"{stage}...")
-        elif stage != self._shown:
-            self._shown = stage
-            print(f"{stage}...", file=self._stream, flush=True)
+            self._draw(text)
+        elif phase != self._shown or real_monotonic() > self._next_line_at:
+            self._shown, self._next_line_at = phase, real_monotonic() + _SECONDS_BETWEEN_LINES
+            print(text, file=self._stream, flush=True)
 
     def say(self, line: str) -> None:
         """Writes a line that stays."""

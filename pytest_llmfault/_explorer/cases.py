@@ -62,7 +62,7 @@ async def _notes(explorer: Explorer, finding: Finding) -> tuple[str, ...]:
             "The provider refuses the application's request even with no fault, which the "
             "baseline accepts. The test below shows this finding only once that is fixed."
         )
-    if not await explorer.recurs(finding.bug):
+    if not explorer.budget.is_interrupted and not await explorer.recurs(finding.bug):
         notes.append(
             "The scenario did not fail again when replayed. The application draws on "
             "randomness other than the `random` module's, or on state that outlives make_app()."
@@ -77,7 +77,8 @@ async def _reproduction(explorer: Explorer, bug: Bug) -> PrintedTest:
         policy = replace(policy, strict=True, ignore=(*policy.ignore, *others))
     seen = trial.observation
     control = without_faults(seen.scenario.actions) if _needs_control(explorer, trial) else ()
-    if control and _control_hides(explorer, bug, control, seen):
+    may_play = bool(control) and not explorer.budget.is_interrupted
+    if may_play and _control_hides(explorer, bug, control, seen):
         # A healthy call of another prompt, in the same history, is the next best control.
         for opening in ((), (Ask(explorer.prompts[-1]),)):
             opened = replace(seen.scenario, actions=(*opening, *seen.played))
@@ -87,7 +88,7 @@ async def _reproduction(explorer: Explorer, bug: Bug) -> PrintedTest:
                 break
     seed = seen.scenario.seed
     controls = [control] if control else []
-    if control and await _needs_second_control(explorer, bug, seen):
+    if control and may_play and await _needs_second_control(explorer, bug, seen):
         controls.append(control)
     return checking_test(bug.rule, seen.played, seed, explorer.executor, policy, controls)
 

@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
 
+from pytest_llmfault._explorer.budget import Budget, SearchStopped
 from pytest_llmfault._explorer.epilogues import LONG_PAUSE
 from pytest_llmfault._explorer.executor import Executor, Job
 from pytest_llmfault._model.errors import HarnessError
@@ -31,8 +32,8 @@ class Controls:
     of that is the first run of the same calls. What differs between those two is noise.
     """
 
-    def __init__(self, executor: Executor) -> None:
-        self._executor = executor
+    def __init__(self, executor: Executor, budget: Budget) -> None:
+        self._executor, self._budget = executor, budget
         self._records: dict[Scenario, Record | None] = {}
         self._second_runs: list[Record] = []
 
@@ -46,6 +47,8 @@ class Controls:
         lacking = [each for each in healthy if each not in self._records]
         self._executor.expect(Job(Play(each)) for each in lacking)
         for each in lacking:
+            if self._budget.has_stopped:
+                raise SearchStopped
             await self.of(each.actions)
 
     async def of(self, actions: Sequence[Action], seed: int = 0) -> Record | None:
@@ -78,9 +81,11 @@ class Controls:
 
     async def _record_of(self, play: Play) -> Record | None:
         try:
-            return (await self._executor.observe(play)).record
+            record = (await self._executor.observe(play)).record
         except HarnessError:
             return None
+        self._budget.requests += len(record.all_attempts)
+        return record
 
 
 def _senders(record: Record) -> set[Hashable]:

@@ -25,11 +25,14 @@ _MORE_BURSTS, _BETWEEN_BURSTS = 5, Wait(600)
 _NUMBERED = re.compile(r"^(?=\d+\. )")
 
 
+def has_trouble(actions: Sequence[Action]) -> bool:
+    return any(isinstance(action, Inject | Outage | Cancel) for action in actions)
+
+
 def epilogue_for(actions: Sequence[Action], prompts: Sequence[str]) -> tuple[Action, ...]:
     """The faults stop, time passes, and the last prompt is asked again, and then a new one."""
     asked = [p for action in actions for p in prompts_of(action)]
-    has_trouble = any(isinstance(action, Inject | Outage | Cancel) for action in actions)
-    if not asked or not has_trouble or PAUSE in actions or LONG_PAUSE in actions:
+    if not asked or not has_trouble(actions) or PAUSE in actions or LONG_PAUSE in actions:
         return ()
     new = [prompt for prompt in prompts if prompt not in asked][:1]
     return Heal(), PAUSE, *map(Ask, (asked[-1], *new))

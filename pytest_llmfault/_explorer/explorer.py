@@ -1,34 +1,39 @@
 """Plays scenarios, judges them, and keeps the smallest that shows each bug."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 
-from pytest_llmfault._analysis import Analysis
-from pytest_llmfault._explorer.controls import Controls
-from pytest_llmfault._explorer.epilogues import LONG_PAUSE, epilogue_for, with_long_pause
+from pytest_llmfault._explorer.budget import Budget, SearchStopped
+from pytest_llmfault._explorer.epilogues import (
+    has_trouble,
+)
 from pytest_llmfault._explorer.executor import Executor, Job, Judge
 from pytest_llmfault._explorer.leaks import LeakWatch
-from pytest_llmfault._explorer.reach import ReachTally
+from pytest_llmfault._explorer.outcomes import evidence_in, reached_by
+from pytest_llmfault._explorer.playing import Player
 from pytest_llmfault._explorer.shrinking import shrink
-from pytest_llmfault._explorer.trials import Trial, Trials
+from pytest_llmfault._explorer.trials import Trial, Trials, length_of
+from pytest_llmfault._model.catalogue import is_selected
 from pytest_llmfault._model.errors import HarnessError, Inapplicable
 from pytest_llmfault._model.events import Record
 from pytest_llmfault._model.findings import Bug, Finding
 from pytest_llmfault._model.observations import Observation
-from pytest_llmfault._model.scenarios import Action, Inject, Outage, Scenario
+from pytest_llmfault._model.scenarios import Action, Scenario
 from pytest_llmfault._provider.sites import Sources
 from pytest_llmfault._simulation.sdk_errors import with_sdk_errors
 from pytest_llmfault._specs import Policy, Verdict
-from pytest_llmfault._specs.defaults import recovery
-from pytest_llmfault._specs.spec import PAUSE
 from pytest_llmfault._subjects.subject import Play
 
 __tracebackhide__ = True
 
 # Randomness that does not come from `random` may need a few runs to show a bug again.
 _REPLAYS = 10
-_CONTROL_SEEDS = 6
-_BOUND = 30  # failures in an outage, once a loop has been shown to be endless
+# A scenario's epilogue depends on what earlier batches have shown, and never on its own batch. So
+# it does not depend on how many workers play the batch.
+_BATCH = 48
+
+Observer = Callable[[Scenario, Trial], None]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,48 +57,112 @@ class Explorer:
         mode: SearchMode,
         leaks: LeakWatch,
         judge: Judge | None = None,
+        *,
+        budget: Budget | None = None,
+        only: tuple[str, ...] = (),
     ) -> None:
-        """`judge` stands in for the policy's own way to judge an observation."""
+        """`judge` stands in for the policy's own way to judge an observation.
+
+        With `only`, just the scenarios that hold one of these kinds of fault can have findings.
+        """
         self.executor, self.policy, self.mode = executor, policy, mode
+        self.budget = budget or Budget(executor.conditions)
         self.trials = Trials()
-        self.controls = Controls(executor)
-        self.reach = ReachTally(executor.project.root)
+        self.player = Player(
+            executor, self.budget, leaks, judge or self._judge_by_policy, policy.answer
+        )
+        self.controls, self.reach = self.player.controls, self.player.reach
         self.prompts: Sequence[str] = ()  # those that an epilogue may use, once they are known
         self.ignored = (*policy.ignore, *executor.project.ignore)
-        self.lacks_epilogue = False  # a cassette or a mock had no replies for one
+        self.scenarios = self.requests = 0  # of all trials, whether or not they are kept
         self._leaks = leaks
-        self._judge = judge or self._judge_by_policy
-        self._has_run_away = False
+        self._only = only
+        self._observers: list[Observer] = []
+        self._evidence: set[Hashable] = set()  # that the kept trials hold
+        self._played: set[Scenario] = set()
         self._shrunk: set[Bug] = set()
-        # For each bug, a trial that shows it although no poller missed a round.
-        self._confirmed: dict[Bug, Trial] = {}
-        self._without_known: Callable[[Trial], Trial] = lambda trial: trial
+
+    @contextmanager
+    def observed_by(self, observer: Observer) -> Iterator[None]:
+        """Meanwhile the observer gets each scenario that is asked for, with its trial."""
+        self._observers.append(observer)
+        try:
+            yield
+        finally:
+            self._observers.remove(observer)
+
+    def is_wanted(self, scenario: Scenario) -> bool:
+        if not self._only or not has_trouble(scenario.actions):
+            return True
+        return any(is_selected(fault, self._only) for fault in scenario.faults)
+
+    async def rehearse(self, *actions: Action) -> Record:
+        """Plays the actions only to learn from them. The record is empty if that cannot be done.
+
+        A cassette may have no reply for one of them, or the budget may not allow them.
+        """
+        scenario = Scenario(actions)
+        if self.budget.has_stopped:
+            raise SearchStopped
+        if not self.budget.affords(scenario):
+            self.budget.leave_unfinished("finding what the application can do")
+            return Record()
+        try:
+            record = (await self.executor.observe(Play(scenario))).record
+        except HarnessError:
+            return Record()
+        self.budget.requests += len(record.all_attempts)
+        return record
 
     async def observe(self, scenario: Scenario) -> Observation:
         """Plays and judges the scenario, and returns it as it was before its epilogue."""
-        return (await self._trial(scenario, self._epilogue_for(scenario))).observation.body
+        return (await self._trial(scenario, self._job_for(scenario))).observation.body
 
     async def attempt(self, scenario: Scenario, *, epilogue: bool = True) -> Trial | None:
-        """None if a fault of the scenario met a request that it makes no sense for."""
+        """None if a fault of the scenario met a request that it makes no sense for.
+
+        Raises `SearchStopped` if the budget does not allow the scenario.
+        """
         try:
-            return await self._trial(scenario, self._epilogue_for(scenario) if epilogue else ())
+            return await self._trial(scenario, self._job_for(scenario, epilogue=epilogue))
         except Inapplicable:
             return None
 
     async def attempt_all(self, scenarios: Sequence[Scenario]) -> None:
+        """Plays what the budget allows, notes the rest, and keeps what a report may need."""
+        waiting = dict.fromkeys(scenarios)
+        with self.budget.until_stopped():
+            while batch := self._next_batch(waiting):
+                await self._attempt_batch(batch, waiting)
+        self.executor.expect(())
+        for scenario in waiting:
+            self.budget.leave_out(scenario.clause or "drawn scenarios")
+
+    def _next_batch(self, waiting: Iterable[Scenario]) -> list[Scenario]:
+        batch: list[Scenario] = []
+        for scenario in waiting:
+            if len(batch) < _BATCH and self.budget.affords(*batch, scenario):
+                batch.append(scenario)
+        return batch
+
+    async def _attempt_batch(self, batch: list[Scenario], waiting: dict[Scenario, None]) -> None:
+        jobs = {scenario: self._job_for(scenario) for scenario in batch}
+        new = [job for each, job in jobs.items() if _planned(each, job) not in self._played]
         # A scenario is judged where it is played, so its control must be known before it starts.
-        await self.controls.prepare(s.followed_by(self._epilogue_for(s)) for s in scenarios)
-        self._expect(scenarios)
-        for index, scenario in enumerate(scenarios):
-            had_run_away = self._has_run_away
-            await self.attempt(scenario)
-            if self._has_run_away != had_run_away:  # The rest will now be played in another form.
-                self._expect(scenarios[index + 1 :])
-        self._expect(())
+        await self.controls.prepare(_planned(job.play.scenario, job) for job in new)
+        self.executor.expect(new)
+        had_run_away = self.player.has_run_away
+        for scenario, job in jobs.items():
+            if self.player.has_run_away != had_run_away or not self.budget.affords(scenario):
+                return  # The rest will now be played in another form, if at all.
+            if job in new or _planned(scenario, job) in self.trials:
+                with suppress(Inapplicable):
+                    await self._trial(scenario, job, is_kept=False)
+            del waiting[scenario]
 
     def judged(self, observation: Observation) -> Trial:
         """Judges an observation, without counting it among the trials."""
-        return self._without_known(Trial(observation, self._judge(observation)))
+        return self.player.judged(observation)
 
     def reported_bugs(self) -> list[Bug]:
         """The bugs to show. Under a limit, a rule's further bugs are left out if of low impact."""
@@ -135,7 +204,8 @@ class Explorer:
         if not (known := self.executor.project.known):
             return
         mode = self.mode
-        known.note_search(mode.name)
+        if self.budget.is_complete and not self._only:
+            known.note_search(mode.name)  # What it no longer finds can go from the baseline.
         rules_to_shrink: set[str] | None = None
 
         def without_known(trial: Trial) -> Trial:
@@ -150,7 +220,7 @@ class Explorer:
             verdict = trial.verdict.without(accepts, warnings=mode.reports_warnings_in_full)
             return replace(trial, verdict=verdict)
 
-        self._without_known = without_known
+        self.player.without_known = without_known
         earlier, self.trials = self.trials, Trials()
         self.trials.update({scenario: without_known(each) for scenario, each in earlier.items()})
         for trial in list(self.trials.values()):  # Remembering one may play another.
@@ -158,26 +228,23 @@ class Explorer:
         rules_to_shrink = {bug.rule for bug in self.trials.examples}
 
     async def shrink_failures(self) -> None:
-        # Shrinking one failure may turn up another.
-        while bug := next(
-            (each for each in self.failing_examples() if each not in self._shrunk), None
-        ):
-            self._shrunk.add(bug)
-            await self._shrink(bug)
-        for bug in self.reported_bugs():
-            await self._confirm_example(bug)
-
-    async def _confirm_example(self, bug: Bug) -> None:
-        """A reproduction plays every round of a poller, so other faults must be confirmed anew."""
-        example, confirmed = self.trials.examples[bug], self._confirmed.get(bug)
-        if confirmed and example.observation.skipped_rounds and example.faults != confirmed.faults:
-            trial = await self._play(example.observation.scenario, every_round=True)
-            self.trials.examples[bug] = trial if bug in trial.bugs else confirmed
+        self.budget.allow_for_shrinking()
+        with self.budget.until_stopped():
+            # Shrinking one failure may turn up another.
+            while bug := next(
+                (each for each in self.failing_examples() if each not in self._shrunk), None
+            ):
+                self._shrunk.add(bug)
+                await self._shrink(bug)
+            for bug in self.reported_bugs():
+                examples = self.trials.examples
+                if not self.budget.has_stopped:
+                    examples[bug] = await self.player.confirmed(bug, examples[bug])
 
     async def recurs(self, bug: Bug) -> bool:
         """Whether the bug's example shows it again when replayed."""
         for _ in range(_REPLAYS):
-            trial = await self._play(self.trials.examples[bug].observation.scenario)
+            trial = await self.player.replay(self.trials.examples[bug].observation.scenario)
             await self._leaks.check()
             if bug in trial.bugs:
                 return True
@@ -191,6 +258,8 @@ class Explorer:
             has_other_faults = any(fault.kind not in kinds for fault in scenario.faults)
             if has_other_faults and not self.mode.shrinks_to_other_faults:
                 return False
+            if not self.budget.has_stopped and not self.budget.affords(scenario):
+                return False
             trial = await self.attempt(scenario, epilogue=False)
             if trial is None or not trial.fails_with(bug):
                 return False
@@ -201,99 +270,65 @@ class Explorer:
 
         await shrink(examples[bug].observation.scenario, adopt)
 
-    def _epilogue_for(self, scenario: Scenario) -> tuple[Action, ...]:
-        return epilogue_for(scenario.actions, self.prompts) if self.mode.tries_recovery else ()
+    def _job_for(self, scenario: Scenario, *, epilogue: bool = True) -> Job:
+        tries_recovery = epilogue and self.mode.tries_recovery
+        return self.player.job(scenario, self.prompts if tries_recovery else None)
 
-    def _expect(self, scenarios: Sequence[Scenario]) -> None:
-        """Lets the executor's workers begin with the scenarios that will be attempted next."""
-        jobs = []
-        for scenario in scenarios:
-            epilogue = self._epilogue_for(scenario)
-            if scenario.followed_by(epilogue) not in self.trials:
-                jobs.append(self._job(self._as_played(scenario), epilogue))
-        self.executor.expect(jobs)
-
-    def _as_played(self, scenario: Scenario) -> Scenario:
-        return _bounded(scenario) if self._has_run_away else scenario
-
-    def _job(
-        self, scenario: Scenario, epilogue: tuple[Action, ...], every_round: bool = False
-    ) -> Job:
-        play = Play(scenario, epilogue, records_lines=True, every_round=every_round)
-        return Job(play, self._judge_beside_control)
-
-    async def _trial(self, scenario: Scenario, epilogue: tuple[Action, ...]) -> Trial:
-        key = scenario.followed_by(epilogue)
-        if key not in self.trials:
-            trial = await self._play_to_recovery(self._as_played(scenario), epilogue)
-            halt = trial.observation.record.halt
-            self._has_run_away |= halt is not None and halt.reason == "runaway"
-            self.trials[key] = trial
+    async def _trial(self, scenario: Scenario, job: Job, *, is_kept: bool = True) -> Trial:
+        """Unless it `is_kept`, a trial is kept only if it holds something that no other does."""
+        key = _planned(scenario, job)
+        if (trial := self.trials.get(key)) is None:
+            trial = self.trials[key] = await self._new_trial(scenario, job)
+            if key not in self._played:
+                self._played.add(key)
+                self.scenarios += 1
+                self.requests += len(trial.observation.record.all_attempts)
             await self._remember(trial)
-        return self.trials[key]
+            evidence = {*reached_by(trial), *evidence_in(trial)}
+            is_an_example = any(trial is each for each in self.trials.examples.values())
+            if not is_kept and not is_an_example and evidence <= self._evidence:
+                del self.trials[key]
+            self._evidence |= evidence
+        for observer in self._observers:
+            observer(scenario, trial)
+        return trial
+
+    async def _new_trial(self, scenario: Scenario, job: Job) -> Trial:
+        if self.budget.has_stopped:
+            raise SearchStopped
+        trial = await self.player.play(job)
+        if not self.is_wanted(scenario):
+            return replace(trial, verdict=Verdict())
+        if trial.observation.skipped_epilogue and any(
+            self._is_better_example(trial, bug) for bug in trial.bugs
+        ):
+            # An example must make the same calls as its control, which has made the epilogue's.
+            return await self.player.play_in_full(job)
+        return trial
 
     async def _remember(self, trial: Trial) -> None:
         examples, body = self.trials.examples, trial.observation.before_epilogue
-        shorter = self.judged(body) if body and trial.bugs else None
+        shorter = None
         for bug in trial.bugs:
             if bug not in examples:
                 await self._leaks.check()
-            if bug not in examples or self._is_better_example(trial, bug):
+            if self._is_better_example(trial, bug):
                 examples[bug] = trial
-            if shorter and bug in shorter.bugs and self._is_better_example(shorter, bug):
-                # The teardown now follows at once, and may end what the epilogue let go on.
-                await self.attempt(shorter.observation.scenario, epilogue=False)
+            if body and self._may_be_a_better_example(body, bug):
+                shorter = shorter or self.judged(body)
+                if bug in shorter.bugs and self._is_better_example(shorter, bug):
+                    # The teardown now follows at once, and may end what the epilogue let go on.
+                    with suppress(SearchStopped):
+                        await self.attempt(body.scenario, epilogue=False)
+
+    def _may_be_a_better_example(self, observation: Observation, bug: Bug) -> bool:
+        """Whether it is worth judging, since it is shorter than the bug's example."""
+        example = self.trials.examples[bug].observation
+        return bug not in self._shrunk and length_of(observation) < length_of(example)
 
     def _is_better_example(self, trial: Trial, bug: Bug) -> bool:
-        return bug not in self._shrunk and trial.weight(bug) < self.trials.examples[bug].weight(bug)
-
-    async def _play(
-        self, scenario: Scenario, epilogue: tuple[Action, ...] = (), every_round: bool = False
-    ) -> Trial:
-        control = await self.controls.of(scenario.actions + epilogue)
-        await self._leaks.before_scenario()
-        try:
-            observation, verdict = await self.executor.run(
-                self._job(scenario, epilogue, every_round)
-            )
-        except HarnessError as error:
-            if not epilogue or isinstance(error, Inapplicable):
-                raise
-            trial = await self._play(scenario)  # This raises if the epilogue was not the cause.
-            self.lacks_epilogue = True
-            return trial
-        self._leaks.after_scenario(observation)
-        self.reach.add(observation.record)
-        trial = self._without_known(Trial(observation.compared_with(control), verdict))
-        if new_bugs := [bug for bug in trial.bugs if bug not in self._confirmed]:
-            if observation.skipped_rounds:  # A worker that counts its rounds may only be behind.
-                return await self._play(scenario, epilogue, every_round=True)
-            self._confirmed.update(dict.fromkeys(new_bugs, trial))
-        return trial
-
-    async def _play_to_recovery(self, scenario: Scenario, epilogue: tuple[Action, ...]) -> Trial:
-        """A short pause comes first, because hours of a worker's polling are slow to simulate."""
-        trial = await self._play(scenario, epilogue)
-        seen = trial.observation
-        if PAUSE in seen.played and not self._has_recovered(seen.record, PAUSE.seconds):
-            longer = replace(scenario, actions=with_long_pause(scenario.actions))
-            trial = await self._play(longer, with_long_pause(epilogue))
-            seen = trial.observation
-        if LONG_PAUSE in seen.played and not self._has_recovered(seen.record, LONG_PAUSE.seconds):
-            # An application that picks its models by chance differs from most of its controls.
-            for seed in range(1, _CONTROL_SEEDS):
-                other = seen.compared_with(await self.controls.of(seen.scenario.actions, seed))
-                if self._has_recovered(other.record, LONG_PAUSE.seconds):
-                    return self.judged(other)
-        return trial
-
-    def _has_recovered(self, record: Record, pause: float) -> bool:
-        return not any(recovery.check(Analysis(record, self.policy.answer), pause))
-
-    def _judge_beside_control(self, observation: Observation) -> Verdict:
-        """The executor calls this in the process that has just played the scenario."""
-        control = self.controls.played(observation.scenario.actions)
-        return self._judge(observation.compared_with(control))
+        example = self.trials.examples.get(bug)
+        return not example or (bug not in self._shrunk and trial.weight(bug) < example.weight(bug))
 
     def _judge_by_policy(self, observation: Observation) -> Verdict:
         if observation.unjudgeable:
@@ -303,14 +338,5 @@ class Explorer:
         return policy.judge(with_sdk_errors(observation.record, policy.specs, sources))
 
 
-def _bounded(scenario: Scenario) -> Scenario:
-    """Ends each outage after a while. It takes hundreds of requests to prove a loop endless."""
-    actions = []
-    for action in scenario.actions:
-        if isinstance(action, Outage):
-            action = Inject((replace(action.fault, times=_BOUND),), action.target)
-        elif isinstance(action, Inject):
-            script = (replace(fault, times=fault.times or _BOUND) for fault in action.faults)
-            action = replace(action, faults=tuple(script))
-        actions.append(action)
-    return replace(scenario, actions=tuple(actions))
+def _planned(scenario: Scenario, job: Job) -> Scenario:
+    return scenario.followed_by(job.play.epilogue)

@@ -8,7 +8,8 @@ from pytest_llmfault._explorer.executor import Executor, Process
 from pytest_llmfault._model.errors import HarnessError, StateLeak
 from pytest_llmfault._model.events import Attempt, Call
 from pytest_llmfault._model.observations import Observation
-from pytest_llmfault._model.scenarios import AppProfile, Ask, Heal, Inject, Outage, Scenario
+from pytest_llmfault._model.profiles import AppProfile
+from pytest_llmfault._model.scenarios import Ask, Heal, Inject, Outage, Scenario
 from pytest_llmfault._simulation.forking.children import ChildLost
 from pytest_llmfault._simulation.forking.messages import raised_by
 from pytest_llmfault._subjects.subject import Play
@@ -18,7 +19,7 @@ __tracebackhide__ = True
 # An application that picks its provider by chance will act as it first did within so many runs.
 _TRIES = 50
 _TRIES_BEFORE_ISOLATING = 10  # A mistake then costs only time.
-_FAILED_CALLS = 10
+FAILED_CALLS = 10
 _SCENARIOS_BETWEEN_CHECKS = 40
 _ENDING, _WELL = (0, "ending"), "ended well"
 _INSIDE = (
@@ -86,7 +87,7 @@ class Canaries(LeakWatch):
 
     async def provoke(self, profile: AppProfile) -> None:
         """Fails enough calls to open a breaker, and looks whether it is still open."""
-        new_calls = [*map(Ask, (profile.prompts * _FAILED_CALLS)[-_FAILED_CALLS:])]
+        new_calls = [*map(Ask, (profile.prompts * FAILED_CALLS)[-FAILED_CALLS:])]
         for target in (profile.endpoints[0].target, None):
             await self._executor.observe(
                 Play(Scenario((Outage(faults.unavailable(), target), *new_calls)))

@@ -1,20 +1,15 @@
 """Learns which declared services an application reaches, and how."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from pytest_llmfault import faults
 from pytest_llmfault._analysis.attempts import REQUEST_TIMEOUT
 from pytest_llmfault._explorer.explorer import Explorer
 from pytest_llmfault._model.catalogue import plain_faults
-from pytest_llmfault._model.events import Record
-from pytest_llmfault._model.scenarios import (
-    Ask,
-    Endpoint,
-    Inject,
-    Outage,
-    ServiceEndpoint,
-    scenario_for,
-)
+from pytest_llmfault._model.events import Attempt, Record
+from pytest_llmfault._model.profiles import Endpoint, ServiceEndpoint, stages_among
+from pytest_llmfault._model.scenarios import Ask, Inject, Outage, scenario_for
 from pytest_llmfault._model.services import ServiceRequest, is_write
 from pytest_llmfault._specs.spec import DOWN, SETTLE
 from pytest_llmfault._wire.services import why_inapplicable
@@ -35,14 +30,14 @@ async def find_services(
 ) -> tuple[ServiceEndpoint, ...]:
     """The services that a healthy call reaches, then those that a tool or a failure leads to."""
 
-    async def requests(setup: _Setup) -> dict[str, list[ServiceRequest]]:
+    async def requests(setup: _Setup) -> dict[str, list[Attempt]]:
         trial = await explorer.attempt(scenario_for("reaching each service", *setup, ask, SETTLE))
         record = trial.observation.body.record if trial else Record()
         began = min((call.start_order for call in record.calls), default=0)
-        found: dict[str, list[ServiceRequest]] = {}
+        found: dict[str, list[Attempt]] = {}
         for attempt in record.all_attempts:
             if isinstance(attempt.request, ServiceRequest) and attempt.start_order > began:
-                found.setdefault(attempt.target, []).append(attempt.request)
+                found.setdefault(attempt.target, []).append(attempt)
         return found
 
     services: dict[str, ServiceEndpoint] = {}
@@ -57,13 +52,14 @@ async def find_services(
             if target in services:
                 continue
             setups.append(down := (*setup, Outage(DOWN, target)))
-            writes = tuple(done for done, request in enumerate(sent) if is_write(request))
+            writes = tuple(done for done, each in enumerate(sent) if is_write(each.request))
+            fitting = (*_FAULTS, faults.response_lost()) if writes else _FAULTS
             services[target] = ServiceEndpoint(
                 target=target,
-                request=sent[0],
+                stages=tuple(
+                    replace(stage, faults=fitting) for stage in stages_among(sent, target)
+                ),
                 setup=setup,
-                faults=(*_FAULTS, faults.response_lost()) if writes else _FAULTS,
-                turns=len(sent),
                 attempts=len((await requests(down)).get(target, sent)),
                 sdk_attempts=1,
                 writes=writes,

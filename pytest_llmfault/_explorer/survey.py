@@ -12,32 +12,28 @@ from pytest_llmfault._analysis.attempts import REQUEST_TIMEOUT, destination_of
 from pytest_llmfault._analysis.conversations import conversations, remembers
 from pytest_llmfault._analysis.results import has_failed
 from pytest_llmfault._explorer import prompts as prompting
-from pytest_llmfault._explorer.executor import Executor
 from pytest_llmfault._explorer.explorer import Explorer
+from pytest_llmfault._explorer.leaks import FAILED_CALLS, Canaries
 from pytest_llmfault._explorer.service_survey import calling_every_tool, find_services
 from pytest_llmfault._model.catalogue import KINDS, plain_faults
-from pytest_llmfault._model.errors import HarnessError, NotExercised
+from pytest_llmfault._model.errors import NotExercised
 from pytest_llmfault._model.events import Attempt, Call, Record
 from pytest_llmfault._model.faults import Fault, StreamBreak
 from pytest_llmfault._model.messages import Request
 from pytest_llmfault._model.observations import Observation
+from pytest_llmfault._model.profiles import AppProfile, Endpoint, Turn, stages_among
 from pytest_llmfault._model.scenarios import (
-    Action,
-    AppProfile,
     Ask,
     AskTogether,
     Cancel,
-    Endpoint,
     Inject,
     Outage,
     Scenario,
-    Turn,
     scenario_for,
 )
 from pytest_llmfault._model.targets import TOOL
 from pytest_llmfault._simulation.evidence import requests_seen
 from pytest_llmfault._specs.spec import SLOW
-from pytest_llmfault._subjects.subject import Play
 
 __tracebackhide__ = True
 
@@ -53,6 +49,8 @@ _SILENT = (faults.stream_error(shape="flat"), faults.stream_error(shape="failed"
 _MOST_ENDPOINTS = 16
 _FEW_TURNS, _MANY_TURNS = 6, 24
 _MOST_TURNS = 3  # So many turns of a conversation each get scenarios of their own.
+
+WORK = "finding out what the application does with no fault"
 
 
 async def find_profiles(
@@ -94,6 +92,12 @@ async def find_profiles(
     ]
 
 
+async def provoke_leaks(explorer: Explorer, leaks: Canaries, profile: AppProfile) -> None:
+    """A search that cannot afford this plays no scenario that would open a breaker either."""
+    if explorer.budget.most_calls(FAILED_CALLS) == FAILED_CALLS:
+        await leaks.provoke(profile)
+
+
 def _require_connections(healthy: Record) -> None:
     """A failure that we caused is no finding."""
     if healthy.refused_hosts and any(call.raised for call in healthy.calls):
@@ -104,21 +108,20 @@ def _require_connections(healthy: Record) -> None:
 
 
 async def _profile(explorer: Explorer, given: Sequence[str]) -> AppProfile:
-    executor = explorer.executor
-    prompts, similar_prompts = await _find_prompts(executor, given)
+    prompts, similar_prompts = await _find_prompts(explorer, given)
     explorer.prompts = prompts
     endpoints, name = await _find_endpoints(explorer.observe, prompts[0])
     healthy = Analysis((await explorer.observe(Scenario((Ask(prompts[0]),)))).record)
     tool_setup = () if healthy.record.tool_runs else tuple(calling_every_tool(endpoints)[-1:])
     using_tools = (
-        await _try(executor, *tool_setup, Ask(prompts[0])) if tool_setup else healthy.record
+        await explorer.rehearse(*tool_setup, Ask(prompts[0])) if tool_setup else healthy.record
     )
     calls, shares_history = await _converse(
-        executor, prompts, is_long_allowed=bool(similar_prompts)
+        explorer, prompts, is_long_allowed=bool(similar_prompts)
     )
-    obstacle = await _obstacle_to_overlap(executor, prompts, healthy, shares_history)
+    obstacle = await _obstacle_to_overlap(explorer, prompts, healthy, shares_history)
     unchecked = [f"Calls that overlap, since {obstacle}."] if obstacle else []
-    if not executor.subject.takes_prompts:
+    if not explorer.executor.subject.takes_prompts:
         unchecked.append("Caches and breakers across prompts, since the program has one input.")
     if not any(traced.fresh for traced in healthy.provenance):
         unchecked.append(
@@ -129,7 +132,7 @@ async def _profile(explorer: Explorer, given: Sequence[str]) -> AppProfile:
         prompts=prompts,
         similar_prompts=similar_prompts,
         can_overlap=not obstacle,
-        can_cancel=await _can_be_cancelled(executor, prompts[0]),
+        can_cancel=await _can_be_cancelled(explorer, prompts[0]),
         services=await find_services(explorer, Ask(prompts[0]), healthy.record, endpoints),
         tools=tuple(dict.fromkeys(run.name for run in using_tools.tool_runs)),
         tool_setup=tool_setup,
@@ -139,10 +142,10 @@ async def _profile(explorer: Explorer, given: Sequence[str]) -> AppProfile:
     )
 
 
-async def _can_be_cancelled(executor: Executor, prompt: str) -> bool:
-    if not executor.subject.can_cancel:
+async def _can_be_cancelled(explorer: Explorer, prompt: str) -> bool:
+    if not explorer.executor.subject.can_cancel:
         return False
-    record = await _try(executor, SLOW, Cancel(0.01), Ask(prompt))
+    record = await explorer.rehearse(SLOW, Cancel(0.01), Ask(prompt))
     return any(call.cancelled_at is not None for call in record.calls)
 
 
@@ -152,9 +155,9 @@ def _tool_faults(record: Record) -> Iterator[Inject]:
             yield Inject((fault,), f"{TOOL}/{glob.escape(run.name)}")
 
 
-async def _keeps_turns_apart(executor: Executor, prompts: Sequence[str]) -> bool:
+async def _keeps_turns_apart(explorer: Explorer, prompts: Sequence[str]) -> bool:
     """Whether overlapping calls on one conversation work: neither sees nor loses the other."""
-    record = await _try(executor, SLOW, AskTogether(tuple(prompts[:2])), *map(Ask, prompts[2:3]))
+    record = await explorer.rehearse(SLOW, AskTogether(tuple(prompts[:2])), *map(Ask, prompts[2:3]))
     if len(record.calls) < 3 or any(has_failed(call) or not call.attempts for call in record.calls):
         return False
     seen, (*both, later) = conversations(Analysis(record)), record.calls
@@ -162,26 +165,19 @@ async def _keeps_turns_apart(executor: Executor, prompts: Sequence[str]) -> bool
     return not is_mixed and len(seen.others_in(later.attempts[-1])) == len(both)
 
 
-async def _try(executor: Executor, *actions: Action) -> Record:
-    """An empty record if the actions cannot be played, as when a cassette has no reply for one."""
-    try:
-        return (await executor.observe(Play(Scenario(actions)))).record
-    except HarnessError:
-        return Record()
-
-
 async def _converse(
-    executor: Executor, prompts: Sequence[str], *, is_long_allowed: bool
+    explorer: Explorer, prompts: Sequence[str], *, is_long_allowed: bool
 ) -> tuple[tuple[Call[Any], ...], bool]:
     """A healthy conversation, long enough for a summary or a trim, and whether it is remembered."""
-    record = await _try(executor, *map(Ask, prompts[:_FEW_TURNS]))
+    most_calls = explorer.budget.most_calls
+    record = await explorer.rehearse(*map(Ask, prompts[: most_calls(_FEW_TURNS)]))
     if not remembers(Analysis(record)):
         return record.calls, False
     variants = [prompts]
     if is_long_allowed:
         variants.append([prompting.lengthened(prompt) for prompt in prompts])
     for texts in variants:
-        longer = await _try(executor, *map(Ask, texts[:_MANY_TURNS]))
+        longer = await explorer.rehearse(*map(Ask, texts[: most_calls(_MANY_TURNS)]))
         if len(_changes(longer.calls)) > len(_changes(record.calls)):
             return longer.calls, True
     return record.calls, True
@@ -212,25 +208,25 @@ def _turns(calls: Sequence[Call[Any]], shares_history: bool, name: Name) -> Iter
 
 
 async def _obstacle_to_overlap(
-    executor: Executor, prompts: Sequence[str], healthy: Analysis, shares_history: bool
+    explorer: Explorer, prompts: Sequence[str], healthy: Analysis, shares_history: bool
 ) -> str:
-    subject = executor.subject
+    subject = explorer.executor.subject
     if not subject.can_overlap:
         return "the program serves one call at a time"
     if len(prompts) < 2:
         return "the application takes only one prompt"
-    if shares_history and not await _keeps_turns_apart(executor, prompts):
+    if shares_history and not await _keeps_turns_apart(explorer, prompts):
         return "they would share one conversation"
     if (
-        executor.conditions.on_running_loop or subject.learned.starts_async
+        explorer.executor.conditions.on_running_loop or subject.learned.starts_async
     ) and not subject.learned.calls_async:
         return "ask() is not async and runs on an event loop"
-    if await _library_refuses_overlap(executor, prompts, healthy):
+    if await _library_refuses_overlap(explorer, prompts, healthy):
         return "a library that it uses turns a second call away"
     if subject.learned.calls_async:
         return ""
     # A connection to SQLite, or a timeout by signal, works only on the thread that made it.
-    threaded = Analysis(await _try(executor, AskTogether((prompts[0],))))
+    threaded = Analysis(await explorer.rehearse(AskTogether((prompts[0],))))
     outcomes = (
         [(len(s.call.attempts), s.failed, bool(s.fresh)) for s in analysis.provenance]
         for analysis in (healthy, threaded)
@@ -239,12 +235,12 @@ async def _obstacle_to_overlap(
 
 
 async def _library_refuses_overlap(
-    executor: Executor, prompts: Sequence[str], healthy: Analysis
+    explorer: Explorer, prompts: Sequence[str], healthy: Analysis
 ) -> bool:
     """An agent may say that it serves one call at a time, which is no bug under faults."""
     if all(frame.role != "library" for sent in healthy.record.attempts for frame in sent.path):
         return False
-    record = await _try(executor, SLOW, AskTogether(tuple(prompts[:2])))
+    record = await explorer.rehearse(SLOW, AskTogether(tuple(prompts[:2])))
     turned_away = (call.raised for call in record.calls if call.raised and not call.attempts)
     return any(
         error.is_a(RuntimeError) and frame.role == "library"
@@ -292,12 +288,11 @@ async def _walk(play: _Observe, ask: Ask, name: Name) -> tuple[tuple[Endpoint, .
 
 
 def _endpoint(target: str, healthy: list[Attempt], failed: list[Attempt]) -> Endpoint:
+    stages = stages_among(healthy, target)
     return Endpoint(
         target=target,
-        request=healthy[0].request,
+        stages=tuple(replace(each, faults=tuple(_applicable(each.request))) for each in stages),
         setup=(),
-        faults=tuple(_applicable(healthy[0].request)),
-        turns=len(healthy),
         attempts=len(failed),
         sdk_attempts=1 + max(attempt.sdk_retry for attempt in failed),
     )
@@ -323,7 +318,7 @@ def _applicable(request: Request) -> Iterator[Fault]:
 
 
 async def _find_prompts(
-    executor: Executor, given: Sequence[str]
+    explorer: Explorer, given: Sequence[str]
 ) -> tuple[tuple[str, ...], tuple[tuple[str, str], ...]]:
     """The prompts that the application accepts, and the pairs of long, nearly equal prompts.
 
@@ -331,13 +326,15 @@ async def _find_prompts(
     """
 
     async def accepts(prompt: str) -> bool:
-        record = await _try(executor, Ask(prompt))
+        record = await explorer.rehearse(Ask(prompt))
         healthy = all(attempt.fault is None for attempt in record.attempts)
         return bool(record.attempts) and healthy and not record.halt and not record.calls[0].raised
 
-    if not executor.subject.takes_prompts:
+    if not explorer.executor.subject.takes_prompts:
         return tuple(given[:1]), ()
     more = prompting.numbered(given)
     prompts = (*given, *more) if more and await accepts(more[0]) else tuple(given)
     pairs = prompting.twins(*prompts[:2]) if len(prompts) > 1 else ()
+    if explorer.budget.most_calls(len(pairs)) < len(pairs):
+        return prompts, ()  # Calls this dear are better spent on faults.
     return prompts, tuple([pair for pair in pairs if await accepts(pair[0])])

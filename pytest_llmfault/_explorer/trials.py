@@ -37,15 +37,18 @@ class Trial:
     def fails_with(self, bug: Bug) -> bool:
         return any(finding.bug == bug for finding in self.verdict.failures)
 
-    def weight(self, bug: Bug) -> tuple[tuple[bool, int], int, int, Size]:
+    def weight(self, bug: Bug) -> tuple[tuple[bool, int], tuple[int, int, Size]]:
         """Sorts first the trial that best shows a bug: at its worst, and in few steps."""
-        record, scenario = self.observation.record, self.observation.scenario
-        severity = worst_first(self.finding_of(bug))
-        return severity, len(record.calls), len(record.attempts), size(scenario)
+        return worst_first(self.finding_of(bug)), length_of(self.observation)
+
+
+def length_of(observation: Observation) -> tuple[int, int, Size]:
+    record = observation.record
+    return len(record.calls), len(record.attempts), size(observation.scenario)
 
 
 class Trials(dict[Scenario, Trial]):
-    """Every trial of a search, by its scenario, and the best example of each bug."""
+    """The trials that a search has kept, by their scenarios, and the best example of each bug."""
 
     def __init__(self) -> None:
         super().__init__()

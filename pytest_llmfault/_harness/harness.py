@@ -373,19 +373,24 @@ class LLMFault:
         ignore: Iterable[str] = (),
         isolate: bool = False,
         workers: int = 1,
+        budget: float | None = None,
+        exhaustive: bool = False,
     ) -> Coverage:
         """Finds the smallest scenarios that break the specs. Returns what it covered.
 
         `make_app()` builds fresh state and returns or yields `ask(prompt)`, sync or async. A
         parameter called `llmfault` gets the scenario's harness. Each scenario is judged as by
         `check`. With `isolate` each runs in a fork, `workers` of them at a time.
+
+        The search stops after `budget` real seconds. With `exhaustive` it skips nothing, and has
+        no bound of its own.
         """
         from pytest_llmfault._subjects.program import finish
         from pytest_llmfault._verify.verify import executor_for, verify
 
         policy = Policy(specs, answer, strict, _as_tuple(ignore))
         with executor_for(self._simulation, make_app, isolate, workers) as executor:
-            return finish(verify(executor, policy, prompts, settings))
+            return finish(verify(executor, policy, prompts, settings, budget, exhaustive))
 
     @must_be_awaited
     async def averify(
@@ -399,6 +404,8 @@ class LLMFault:
         ignore: Iterable[str] = (),
         isolate: bool = False,
         workers: int = 1,
+        budget: float | None = None,
+        exhaustive: bool = False,
     ) -> Coverage:
         """`verify`, on the running event loop."""
         from pytest_llmfault._verify.verify import executor_for, verify
@@ -406,7 +413,7 @@ class LLMFault:
         policy = Policy(specs, answer, strict, _as_tuple(ignore))
         executor = executor_for(self._simulation, make_app, isolate, workers, on_running_loop=True)
         with executor:
-            return await verify(executor, policy, prompts, settings)
+            return await verify(executor, policy, prompts, settings, budget, exhaustive)
 
     def exception(
         self, fault: Fault | str, *, provider: str = "openai", stream: bool = False

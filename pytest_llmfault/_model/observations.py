@@ -22,6 +22,11 @@ class Observation:
     skipped_rounds: bool = False  # Workers that only poll missed some rounds in a long wait.
 
     @property
+    def skipped_epilogue(self) -> bool:
+        """Whether it got as far as its epilogue, which then turned out not to be needed."""
+        return self.before_epilogue is not None and self.before_epilogue.scenario == self.scenario
+
+    @property
     def body(self) -> "Observation":
         """The observation without its epilogue."""
         return self.before_epilogue or self

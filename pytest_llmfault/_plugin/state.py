@@ -39,6 +39,9 @@ class Events(Listener):
     def reach_measured(self, reach: Reach) -> None:
         self.report.reach_measured(reach)
 
+    def search_stopped(self) -> None:
+        self.report.search_stopped()
+
     def warned(self, finding: Finding) -> None:
         self.warnings.setdefault(finding.rule, finding)
 

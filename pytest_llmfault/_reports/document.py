@@ -95,6 +95,7 @@ class Report:
                 "timelines": sum(scenario["history"] is not None for scenario in scenarios),
                 "errors": levels["error"],
                 "warnings": levels["warning"],
+                "complete": all(test.get("complete", True) for test in tests),
             },
             "reach": self._reach and reach_data(self._reach),
             "findings": findings,

@@ -34,6 +34,9 @@ class Listener:
     def reach_measured(self, reach: Reach) -> None:
         """`verify` has ended its search."""
 
+    def search_stopped(self) -> None:
+        """`verify` has ended before it had tried everything."""
+
     def warned(self, finding: Finding) -> None:
         """A finding did not fail the test."""
 

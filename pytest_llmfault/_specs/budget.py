@@ -11,7 +11,8 @@ from pytest_llmfault._analysis.attempts import end_of
 from pytest_llmfault._analysis.tools import Series, agent_runs, describe_event, tool_calls_of
 from pytest_llmfault._analysis.wording import count, seconds
 from pytest_llmfault._model.events import Attempt, Call, Event
-from pytest_llmfault._model.scenarios import AppProfile, Endpoint, Outage, Scenario
+from pytest_llmfault._model.profiles import AppProfile, Endpoint
+from pytest_llmfault._model.scenarios import Outage, Scenario
 from pytest_llmfault._model.targets import TOOL, Target
 from pytest_llmfault._model.validation import check_count, check_seconds
 from pytest_llmfault._specs.rules import Rule, shown

@@ -25,7 +25,8 @@ from pytest_llmfault._analysis.wording import describe_failure
 from pytest_llmfault._model.events import Attempt, Call
 from pytest_llmfault._model.faults import needs_another_request
 from pytest_llmfault._model.findings import Cause, Finding
-from pytest_llmfault._model.scenarios import AppProfile, Heal, Outage, Scenario, scenario_for
+from pytest_llmfault._model.profiles import AppProfile
+from pytest_llmfault._model.scenarios import Heal, Outage, Scenario, scenario_for
 from pytest_llmfault._model.targets import Target
 from pytest_llmfault._model.validation import check_choice, check_flag
 from pytest_llmfault._specs.defaults.behaviour import NEVER_GOT_THERE

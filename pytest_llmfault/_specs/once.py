@@ -12,7 +12,8 @@ from pytest_llmfault._analysis.effects import Repeat, SideEffect, effect_of_requ
 from pytest_llmfault._analysis.wording import describe_failure
 from pytest_llmfault._model.events import Attempt
 from pytest_llmfault._model.findings import Finding
-from pytest_llmfault._model.scenarios import AppProfile, Scenario
+from pytest_llmfault._model.profiles import AppProfile
+from pytest_llmfault._model.scenarios import Scenario
 from pytest_llmfault._model.services import ServiceRequest, is_write
 from pytest_llmfault._specs.rules import Rule
 from pytest_llmfault._specs.spec import DOWN, SETTLE, Evidence, Excused, Spec, required_target

@@ -11,7 +11,7 @@ from pytest_llmfault._analysis.effects import effect_of_request, effect_of_run, 
 from pytest_llmfault._analysis.tools import AgentRun, ToolUse, agent_runs
 from pytest_llmfault._model.events import Call, Event, ToolRun
 from pytest_llmfault._model.findings import Finding
-from pytest_llmfault._model.scenarios import AppProfile
+from pytest_llmfault._model.profiles import AppProfile
 from pytest_llmfault._specs.rules import Rule
 from pytest_llmfault._specs.spec import Evidence, Excused, Spec
 

@@ -21,7 +21,8 @@ from pytest_llmfault._analysis.steps import Resend, RetrySequence
 from pytest_llmfault._analysis.wording import count, describe_failure, seconds
 from pytest_llmfault._model.events import Attempt
 from pytest_llmfault._model.findings import Cause, Finding
-from pytest_llmfault._model.scenarios import AppProfile, Scenario
+from pytest_llmfault._model.profiles import AppProfile
+from pytest_llmfault._model.scenarios import Scenario
 from pytest_llmfault._model.targets import Target
 from pytest_llmfault._model.validation import check_count, check_flag, check_seconds
 from pytest_llmfault._specs.backoff import Backoff, wait_range, with_jitter_past_the_cap

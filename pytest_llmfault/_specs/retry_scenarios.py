@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 
 from pytest_llmfault import faults
-from pytest_llmfault._model.scenarios import AppProfile, Endpoint, Heal, Scenario
+from pytest_llmfault._model.profiles import AppProfile, Endpoint
+from pytest_llmfault._model.scenarios import Heal, Scenario
 from pytest_llmfault._specs.backoff import Backoff
 from pytest_llmfault._specs.spec import DOWN, LONGEST_WAIT
 

@@ -11,7 +11,8 @@ from pytest_llmfault._analysis.attempts import Moment
 from pytest_llmfault._model.catalogue import selectors
 from pytest_llmfault._model.events import Attempt, Call, Record
 from pytest_llmfault._model.findings import Finding
-from pytest_llmfault._model.scenarios import AppProfile, Outage, Scenario, Wait
+from pytest_llmfault._model.profiles import AppProfile
+from pytest_llmfault._model.scenarios import Outage, Scenario, Wait
 from pytest_llmfault._model.snapshots import Reader
 from pytest_llmfault._model.targets import Target
 from pytest_llmfault._specs.rules import Rule

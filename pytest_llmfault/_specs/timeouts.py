@@ -11,7 +11,8 @@ from pytest_llmfault._analysis.wording import describe_failure, seconds
 from pytest_llmfault._model.events import Attempt
 from pytest_llmfault._model.faults import NoResponse, Trickle
 from pytest_llmfault._model.findings import Cause, Finding
-from pytest_llmfault._model.scenarios import AppProfile, Outage, Scenario, scenario_for
+from pytest_llmfault._model.profiles import AppProfile
+from pytest_llmfault._model.scenarios import Outage, Scenario, scenario_for
 from pytest_llmfault._model.targets import Target
 from pytest_llmfault._model.validation import check_seconds
 from pytest_llmfault._specs.defaults.behaviour import NO_TIMEOUT, TIMERS_BLOCKED, loop_ran_freely

@@ -168,7 +168,7 @@ class Program(Subject):
                 self._note_side_effects(simulation, workspace)
         record = record or simulation.provider.record()
         return Observation(
-            scenario=play.scenario.followed_by(play.epilogue),
+            scenario=play.scenario.followed_by(progress.play.epilogue),
             played=tuple(progress.played),
             record=replace(record, failed_assertion=failed_assertion),
             before_epilogue=progress.before_epilogue,
@@ -202,11 +202,13 @@ class Program(Subject):
         simulation = progress.simulation
         for index, planned in enumerate(scenario.actions + epilogue):
             if index == len(scenario.actions):
+                record, needs_epilogue = simulation.provider.record(), progress.play.needs_epilogue
                 progress.before_epilogue = Observation(
-                    scenario=scenario,
-                    played=tuple(progress.played),
-                    record=simulation.provider.record(),
+                    scenario=scenario, played=tuple(progress.played), record=record
                 )
+                if needs_epilogue and not needs_epilogue(record):
+                    progress.play = progress.play._replace(epilogue=())
+                    return
             action = actions.resolved(planned, simulation)
             progress.played.append(action)
             watched = self._watching_first_call(invoke, progress.on_loop)

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from pytest_llmfault._model.events import Record
 from pytest_llmfault._model.observations import Observation
 from pytest_llmfault._model.scenarios import Action, Scenario
 from pytest_llmfault._model.services import Undeclared
@@ -23,6 +24,8 @@ class Play(NamedTuple):
     delay: float = 0  # the simulated seconds that pass before the subject is started
     records_lines: bool = False
     every_round: bool = False  # Workers that only poll miss none of their rounds in a long wait.
+    # Given the history so far, says whether the epilogue is to be played. None always plays it.
+    needs_epilogue: Callable[[Record], bool] | None = None
 
 
 @dataclass

@@ -6,7 +6,8 @@ from pytest_llmfault._analysis import Analysis
 from pytest_llmfault._analysis.wording import seconds
 from pytest_llmfault._explorer.explorer import Explorer
 from pytest_llmfault._explorer.reproduction import jitter_test
-from pytest_llmfault._model.scenarios import AppProfile, Scenario
+from pytest_llmfault._model.profiles import AppProfile
+from pytest_llmfault._model.scenarios import Scenario
 from pytest_llmfault._reports.findings import Case
 from pytest_llmfault._specs.retry import NO_JITTER, Retry, jitter_scenarios
 

@@ -1,23 +1,27 @@
 """`verify`: survey the application, probe each spec, try drawn scenarios, shrink and report."""
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 import hypothesis
 
 from pytest_llmfault import _specs
 from pytest_llmfault._explorer import drawing, survey
 from pytest_llmfault._explorer import prompts as prompting
+from pytest_llmfault._explorer.budget import Budget, Deadline
 from pytest_llmfault._explorer.cases import cases_of
 from pytest_llmfault._explorer.executor import Executor
 from pytest_llmfault._explorer.explorer import Explorer, SearchMode
 from pytest_llmfault._explorer.forks import ForkExecutor
 from pytest_llmfault._explorer.leaks import Canaries
 from pytest_llmfault._explorer.saving import Saved
+from pytest_llmfault._explorer.search import Search
 from pytest_llmfault._model.errors import HarnessError
-from pytest_llmfault._model.scenarios import AppProfile, Ask, Scenario
-from pytest_llmfault._model.validation import check_count, check_flag
+from pytest_llmfault._model.profiles import AppProfile
+from pytest_llmfault._model.scenarios import Ask, Scenario
+from pytest_llmfault._model.validation import check_count, check_flag, check_seconds
 from pytest_llmfault._reports import plain
 from pytest_llmfault._reports.findings import Case
 from pytest_llmfault._simulation.forking.work import obstacle_to_forking
@@ -64,7 +68,13 @@ async def verify(
     policy: Policy,
     prompts: Sequence[str] | None,
     settings: hypothesis.settings | None,
+    budget: float | None = None,
+    exhaustive: bool = False,
 ) -> Coverage:
+    check_flag("exhaustive", exhaustive)
+    if budget is not None:
+        check_seconds("budget", budget)
+    deadline = None if budget is None else Deadline.after(budget)
     policy = replace(policy, specs=tuple(_specs.check_specs(policy.specs)))
     settings = hypothesis.settings() if settings is None else settings
     if not isinstance(settings, hypothesis.settings):
@@ -72,6 +82,7 @@ async def verify(
     given = prompting.checked(prompts)
     _check_usage(executor.conditions.simulation, policy)
     executor.conditions.ignore = policy.ignore
+    executor.conditions.exhaustive = exhaustive
     executor.readers += policy.readers
 
     try:
@@ -80,24 +91,32 @@ async def verify(
         if prompts is None and executor.conditions.simulation.options.cassette:
             error.add_note("verify() made this prompt up. Give it the recorded ones in prompts=.")
         raise
-    explorer = Explorer(executor, policy, _MODE, leaks)
+    explorer = Explorer(
+        executor, policy, _MODE, leaks, budget=Budget.for_search(executor.conditions, deadline)
+    )
     saved = Saved(settings, executor.subject.name)
     cases: list[Case] = []
-    profiles = await survey.find_profiles(explorer, given, each_prompt=prompts is not None)
+    profiles: list[AppProfile] = []
+    with explorer.budget.until_stopped(survey.WORK):
+        profiles = await survey.find_profiles(explorer, given, each_prompt=prompts is not None)
+        if profiles:
+            await survey.provoke_leaks(explorer, leaks, profiles[0])
+        if any(spec.needs_sdk_errors for spec in policy.specs):
+            await explorer.observe(Scenario(()))
     if profiles:
-        await leaks.provoke(profiles[0])
         await explore(explorer, profiles, settings, saved.fetch())
-        cases += await jitter.check(explorer, profiles[0])
-        await leaks.check()
-    if any(spec.needs_sdk_errors for spec in policy.specs):
-        await explorer.observe(Scenario(()))
+        with explorer.budget.until_stopped("the check for jitter"):
+            cases += await jitter.check(explorer, profiles[0])
+        if not explorer.budget.is_interrupted:
+            await leaks.check()
     await explorer.drop_known()
     if known := executor.project.known:
         cases = [case for case in cases if not known.accepts_case(_MODE.name, case)]
     if hypothesis.Phase.shrink in settings.phases:
         await explorer.shrink_failures()
     cases += await cases_of(explorer)
-    saved.replace(trial.observation.scenario for trial in explorer.failing_examples().values())
+    failing = [trial.observation.scenario for trial in explorer.failing_examples().values()]
+    saved.replace(failing if explorer.budget.is_complete else [*failing, *saved.fetch()])
     return conclusion.conclude(explorer, cases, profiles)
 
 
@@ -136,20 +155,22 @@ async def explore(
 ) -> None:
     """Plays the saved scenarios, then the directed ones, then drawn ones."""
     seed = explorer.executor.conditions.simulation.options.seed
-    for scenario in saved:
-        # It may have been saved before the prompts were changed.
-        if all(a.prompt in profiles[0].prompts for a in scenario.actions if isinstance(a, Ask)):
-            await explorer.attempt(scenario)
+    # A scenario may have been saved before the prompts were changed.
+    prompts = set(profiles[0].prompts)
+    await explorer.attempt_all(
+        [s for s in saved if all(a.prompt in prompts for a in s.actions if isinstance(a, Ask))]
+    )
+
+    def propose(profile: AppProfile) -> Iterator[Scenario]:
+        of_specs = (each for spec in explorer.policy.specs for each in spec.scenarios(profile))
+        for each in (*default_scenarios(profile), *of_specs):
+            # Each has a seed of its own, so that together they sample the application's jitter.
+            yield replace(each, seed=zlib.crc32(ascii((seed, each.actions)).encode()) % 1000)
+
+    is_drawing = hypothesis.Phase.generate in settings.phases
+    draw = partial(drawing.batches, settings=settings) if is_drawing else None
     for profile in profiles:
-        explorer.prompts = profile.prompts
-        directed = [*default_scenarios(profile)]
-        directed += (each for spec in explorer.policy.specs for each in spec.scenarios(profile))
-        # Each has a seed of its own, so that together they sample the application's jitter.
-        seeded = [
-            replace(each, seed=zlib.crc32(ascii((seed, each.actions)).encode()) % 1000)
-            for each in directed
-        ]
-        await explorer.attempt_all([*seeded, *drawing.draw(profile, directed, settings)])
+        await Search(explorer, profile, propose, draw).run()
 
 
 def _check_usage(simulation: Simulation, policy: Policy) -> None:

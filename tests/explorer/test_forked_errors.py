@@ -38,14 +38,14 @@ def make_once():
 def crash_after_the_survey(project, monkeypatch):
     """Makes our own code fail, and say whether the audit was isolating scenarios by then."""
 
-    def crash(prober, profiles):
-        raise ZeroDivisionError(f"a bug of ours, isolated: {prober.explorer.executor.is_isolated}")
+    def crash(explorer, profiles, progress):
+        raise ZeroDivisionError(f"a bug of ours, isolated: {explorer.executor.is_isolated}")
 
     project.makepyfile(forked_app=APP)
     monkeypatch.syspath_prepend(project.path)
     # Its frame must count as ours, as that of a real bug would.
     crash.__code__ = crash.__code__.replace(co_filename=audit.__file__)
-    monkeypatch.setattr(audit, "_observe", crash)
+    monkeypatch.setattr(audit.searching, "search", crash)
 
 
 @pytest.mark.usefixtures("crash_after_the_survey")

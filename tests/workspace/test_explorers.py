@@ -26,11 +26,11 @@ client = openai.OpenAI(max_retries=0, timeout=9)
 # The audit is cut short, and can be made to do without an overlay.
 COMMAND = """
 import sys
-from pytest_llmfault._audit import audit, served
+from pytest_llmfault._audit import searching, served
 from pytest_llmfault._cli import main
 from pytest_llmfault._workspace import overlay
 
-audit.default_scenarios = lambda profile: ()
+searching.default_scenarios = lambda profile: ()
 served._faults_for = lambda healthy: [served.faults.max_tokens()]
 if sys.argv.pop(1) == "undo log":
     overlay.mount_over = lambda folders, kept: []

@@ -11,7 +11,7 @@ from pytest_llmfault._audit.prober import Prober
 from pytest_llmfault._model.catalogue import is_selected, plain_faults
 from pytest_llmfault._model.faults import Fault
 from pytest_llmfault._model.findings import Finding
-from pytest_llmfault._model.scenarios import AppProfile
+from pytest_llmfault._model.profiles import AppProfile
 from pytest_llmfault._specs import Spec, all_rules
 from pytest_llmfault._specs.rules import explanations
 

@@ -15,7 +15,8 @@ from pytest_llmfault._audit.prober import Prober, attempts_on, last_attempts
 from pytest_llmfault._model.catalogue import plain_faults
 from pytest_llmfault._model.events import Attempt
 from pytest_llmfault._model.findings import Finding
-from pytest_llmfault._model.scenarios import AppProfile, Outage
+from pytest_llmfault._model.profiles import AppProfile
+from pytest_llmfault._model.scenarios import Outage
 from pytest_llmfault._specs import fallback as rules
 from pytest_llmfault._specs.fallback import Fallback, Permanent
 from pytest_llmfault._specs.spec import DOWN

@@ -7,7 +7,7 @@ from pytest_llmfault._audit.behaviour import Behaviour
 from pytest_llmfault._audit.inference import breakers, fallbacks, retries, tiers, timeouts
 from pytest_llmfault._audit.inference.drafts import Draft, confirm, join_names
 from pytest_llmfault._audit.prober import Prober
-from pytest_llmfault._model.scenarios import AppProfile
+from pytest_llmfault._model.profiles import AppProfile
 from pytest_llmfault._model.snapshots import Reader
 from pytest_llmfault._model.targets import Target
 from pytest_llmfault._reports.printing import Import, PrintedTest, argument, block

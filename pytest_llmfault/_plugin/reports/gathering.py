@@ -35,6 +35,7 @@ class EntryCollector(Listener):
         self._outcome = "passed"
         self._failure: str | None = None
         self._reproduction = ""
+        self._is_complete = True
 
     def run_ended(self, record: Record, findings: list[Finding]) -> None:
         self.mask.learn()
@@ -45,6 +46,9 @@ class EntryCollector(Listener):
 
     def reach_measured(self, reach: Reach) -> None:
         self._reaches.append(reach)
+
+    def search_stopped(self) -> None:
+        self._is_complete = False
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_setup(self) -> Generator[None, None, None]:
@@ -88,6 +92,8 @@ class EntryCollector(Listener):
             command=command_for(item.config, name),
             reach=merged(self._reaches) if self._reaches else None,
         )
+        if not self._is_complete:
+            data["complete"] = False
         setattr(report, ENTRY, json.dumps(data))
 
 

@@ -57,9 +57,12 @@ class ReportWriter:
         for _, entry in self._latest.values():
             self._report.add(json.loads(entry))
         notes = config.stash.get(NOTES, [])
-        if (status := session.exitstatus) not in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED):
+        status = session.exitstatus
+        has_run_all = status in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED)
+        if not has_run_all:
             notes = [f"pytest ended with status {int(status)}, so tests may be missing.", *notes]
         document = self._report.document(config.rootpath.name, source="pytest", notes=notes)
+        document["summary"]["complete"] &= has_run_all
         if config.getoption("llmfault_report"):
             # The sweep and the baseline print their notes in sections of their own.
             self._lines += to_lines(document | {"notes": []})

@@ -9,12 +9,11 @@ from pytest_llmfault import faults
 from pytest_llmfault._analysis.breakers import Counts
 from pytest_llmfault._model.catalogue import is_selected
 from pytest_llmfault._model.faults import Fault
+from pytest_llmfault._model.profiles import AppProfile, Endpoint
 from pytest_llmfault._model.scenarios import (
     Action,
-    AppProfile,
     AskTogether,
     Cancel,
-    Endpoint,
     Heal,
     Inject,
     Outage,
@@ -65,6 +64,7 @@ class _Driver:
         self.counted = [f for f in endpoint.faults if is_selected(f, on)]
         self.others = [f for f in endpoint.faults if f not in self.counted]
         self.failure = DOWN if DOWN in self.counted or not self.counted else self.counted[0]
+        self.counted_classes = profile.one_of_each_class(self.counted, endpoint)
         self.can_cancel = profile.can_cancel
         self._new_calls = profile.new_calls()
         margin = min(0.1, spec.reset_timeout / 10)
@@ -137,7 +137,7 @@ def _closing(driver: _Driver) -> Iterator[tuple[str, _Actions]]:
 def _probes(driver: _Driver) -> Iterator[tuple[str, _Actions]]:
     """Fails the probe with many faults in one scenario, because opening a breaker is slow."""
     actions = driver.open()
-    for fault in driver.counted:
+    for fault in driver.counted_classes:
         actions += [driver.reset, *driver.fail_with([fault]), *driver.ask()]
     yield "each kind of fault on the probe", actions
     # A fault that is not counted may reopen the breaker or not, but must not jam it. One fault

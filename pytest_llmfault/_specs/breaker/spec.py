@@ -18,10 +18,8 @@ from pytest_llmfault._analysis.breakers import (
 from pytest_llmfault._analysis.wording import count, describe_failure, seconds
 from pytest_llmfault._model.events import Attempt
 from pytest_llmfault._model.findings import Finding
-from pytest_llmfault._model.scenarios import (
-    AppProfile,
-    Scenario,
-)
+from pytest_llmfault._model.profiles import AppProfile
+from pytest_llmfault._model.scenarios import Scenario
 from pytest_llmfault._model.targets import Target
 from pytest_llmfault._model.validation import check_choice, check_count, check_seconds
 from pytest_llmfault._specs.breaker import rules, scenarios

@@ -7,18 +7,16 @@ from dataclasses import replace
 
 from pytest_llmfault import faults
 from pytest_llmfault._model.faults import Fault
+from pytest_llmfault._model.profiles import AppProfile, Endpoint, Turn
 from pytest_llmfault._model.scenarios import (
     Action,
-    AppProfile,
     Ask,
     AskTogether,
     Cancel,
-    Endpoint,
     Heal,
     Inject,
     Outage,
     Scenario,
-    Turn,
     scenario_for,
 )
 from pytest_llmfault._model.targets import TOOL
@@ -87,9 +85,8 @@ def _at_each_request(
 def _in_a_conversation(turn: Turn, profile: AppProfile) -> Iterator[Scenario]:
     troubles = [*_tool_troubles(profile), *_after_a_tool(profile)]
     for endpoint, passed in _at_each_request(turn.endpoints):
-        for fault in (
-            each for each in (*_WAYS_TO_FAIL, *_TURN_DAMAGING) if each in endpoint.faults
-        ):
+        fitting = (each for each in (*_WAYS_TO_FAIL, *_TURN_DAMAGING) if each in endpoint.faults)
+        for fault in profile.one_of_each_class(fitting, endpoint):
             troubles += [(endpoint.inject(*passed, replace(fault, times=n)),) for n in (1, None)]
     troubles += [
         (*each.setup[:-1], Outage(DOWN, each.setup[-1].target))
@@ -148,9 +145,12 @@ def _many_failures(profile: AppProfile) -> Iterator[Scenario]:
         (Outage(DOWN),),
         *((each.outage(DOWN),) for each in healthy[1:]),
     ]
-    ways += [(healthy[-1].outage(f),) for f in _WAYS_TO_FAIL[1:] if f in healthy[-1].faults]
+    last = healthy[-1]
+    fitting = (fault for fault in _WAYS_TO_FAIL if fault in last.faults)
+    ways += [(last.outage(f),) for f in profile.one_of_each_class(fitting, last) if f != DOWN]
     for service in profile.healthy_services:
-        ways += [(service.outage(fault),) for fault in (DOWN, faults.connect_error())]
+        failures = profile.one_of_each_class((DOWN, faults.connect_error()), service)
+        ways += [(service.outage(fault),) for fault in failures]
     if profile.tools:
         ways.append((Outage(faults.tool_error(), TOOL), *profile.tool_setup))
     if profile.can_cancel:

@@ -4,12 +4,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from pytest_llmfault import faults
-from pytest_llmfault._model.faults import Fault, ReplyEdit, StreamBreak
+from pytest_llmfault._model.faults import Fault
+from pytest_llmfault._model.profiles import AppProfile, Endpoint, StageProfile
 from pytest_llmfault._model.scenarios import (
-    AppProfile,
     Ask,
     AskTogether,
-    Endpoint,
     Heal,
     Inject,
     Outage,
@@ -21,14 +20,21 @@ from pytest_llmfault._specs.defaults.retries import family_of
 from pytest_llmfault._specs.defaults.services import service_scenarios
 from pytest_llmfault._specs.spec import DOWN
 
-LIKE_FAULTS = "faults that mean the same"
+_LIKE_FAULTS = "faults that mean the same"
+# These lie on either side of the limits at which SDKs and applications ignore the header.
+_TOLD_TO_WAIT = (
+    *(faults.rate_limit(retry_after=seconds) for seconds in (30, 90, 300)),
+    faults.unavailable(retry_after=30),
+)
 
 
 def default_scenarios(profile: AppProfile) -> Iterator[Scenario]:
     for endpoint in profile.endpoints:
-        yield from _every_fault(endpoint, profile.ask)
-        yield from _retry_after(endpoint, profile.ask)
-        yield from _later_turns(endpoint, profile.ask)
+        for stage in endpoint.stages:
+            yield from _every_fault(endpoint, stage, profile.ask)
+            yield from _faults_that_pass(endpoint, stage, profile)
+            yield from _later_turns(endpoint, stage, profile)
+        yield from _changing_retry_after(endpoint, profile.ask)
         yield from _like_faults(endpoint, profile)
     yield from _several_calls(profile)
     if profile.can_overlap:
@@ -37,44 +43,71 @@ def default_scenarios(profile: AppProfile) -> Iterator[Scenario]:
     yield from recovery_scenarios(profile)
 
 
-def _every_fault(endpoint: Endpoint, ask: Ask) -> Iterator[Scenario]:
-    for fault in endpoint.faults:
-        yield endpoint.scenario("every fault on every model", endpoint.outage(fault), ask)
-    for fault in _passing_faults(endpoint):
-        yield endpoint.scenario("a fault that passes", endpoint.inject(fault), ask)
+def _after(done: int, endpoint: Endpoint, *script: Fault) -> Inject:
+    """The script, once so many requests have gone well."""
+    healthy = [faults.ok(times=done)] if done else []
+    return endpoint.inject(*healthy, *script)
 
 
-def _passing_faults(endpoint: Endpoint) -> Iterator[Fault]:
-    """The faults that may leave something behind that damages the next reply."""
-    yield DOWN
-    for fault in endpoint.faults:
-        match fault.effect:
-            case StreamBreak() if endpoint.request.stream:
-                yield fault
-            case ReplyEdit(needs=needs) if needs or not endpoint.setup:
-                yield fault
+def _lasting(done: int, endpoint: Endpoint, fault: Fault) -> Inject | Outage:
+    return _after(done, endpoint, replace(fault, times=None)) if done else endpoint.outage(fault)
 
 
-def _retry_after(endpoint: Endpoint, ask: Ask) -> Iterator[Scenario]:
-    # These lie on either side of the limits at which SDKs and applications ignore the header.
-    told = [faults.rate_limit(retry_after=seconds) for seconds in (30, 90, 300)]
-    for fault in (*told, faults.unavailable(retry_after=30)):
-        yield endpoint.scenario("Retry-After", endpoint.outage(fault), ask)
+def _every_fault(endpoint: Endpoint, stage: StageProfile, ask: Ask) -> Iterator[Scenario]:
+    done = stage.positions[0]
+    if len(stage.positions) >= len(stage.faults):
+        # Calls this wide are dear, and a search may afford only a few. One can meet every fault.
+        script = _after(done, endpoint, *stage.faults)
+        yield endpoint.scenario("every fault in one call", script, ask, aim=stage.aim(None))
+    clause = "every fault at a later stage" if done else "every fault on every model"
+    for fault in stage.faults:
+        yield endpoint.scenario(clause, _lasting(done, endpoint, fault), ask, aim=stage.aim(fault))
+    for fault in _TOLD_TO_WAIT[:1] if done else _TOLD_TO_WAIT:
+        trouble = _lasting(done, endpoint, fault)
+        yield endpoint.scenario("Retry-After", trouble, ask, aim=stage.aim(fault))
+
+
+def _classes(stage: StageProfile, profile: AppProfile) -> list[Fault]:
+    """One fault of each class, with the commonest standing for its own."""
+    ordered = sorted(stage.faults, key=lambda fault: fault != DOWN)
+    return profile.one_of_each_class_at(ordered, stage)
+
+
+def _faults_that_pass(
+    endpoint: Endpoint, stage: StageProfile, profile: AppProfile
+) -> Iterator[Scenario]:
+    """What a failure leaves behind may damage the reply that the next layer or stage gets."""
+    for fault in _classes(stage, profile):
+        bursts = profile.bursts(stage, fault)
+        if fault == DOWN:  # The next layer then meets a failure too, and has to retry as well.
+            bursts += [replace(each, times=(each.times or 0) + 1) for each in bursts[1:]]
+        for burst in bursts:
+            script = _after(stage.positions[0], endpoint, burst)
+            yield endpoint.scenario("a fault that passes", script, profile.ask)
+
+
+def _later_turns(
+    endpoint: Endpoint, stage: StageProfile, profile: AppProfile
+) -> Iterator[Scenario]:
+    """A stage that asks again and again can fail when part of its work is done."""
+    if len(stage.positions) == 1:
+        return
+    second, last = stage.positions[1], stage.positions[-1]
+    for fault in _classes(stage, profile):
+        troubles = [_lasting(done, endpoint, fault) for done in (second, last)]
+        troubles += (
+            _after(last, endpoint, each) for each in (fault, *profile.bursts(stage, fault))
+        )
+        if fault == DOWN:
+            troubles.append(_after(second, endpoint, fault))
+        for trouble in troubles:
+            yield endpoint.scenario("a fault in a later turn", trouble, profile.ask)
+
+
+def _changing_retry_after(endpoint: Endpoint, ask: Ask) -> Iterator[Scenario]:
     for series in ((5, 30, 10), (30, 5, 45), (None, 30, None)):
         script = endpoint.inject(*(faults.rate_limit(retry_after=seconds) for seconds in series))
         yield endpoint.scenario("Retry-After that rises and falls", script, ask)
-
-
-def _later_turns(endpoint: Endpoint, ask: Ask) -> Iterator[Scenario]:
-    """A call of several requests can fail when part of its work is done."""
-    if endpoint.turns <= 1:
-        return
-    for done in sorted({1, endpoint.turns - 1}):
-        passing = [DOWN] if done < endpoint.turns - 1 else list(_passing_faults(endpoint))
-        lasting = [replace(fault, times=20) for fault in endpoint.faults]
-        for fault in (*passing, *lasting):
-            script = endpoint.inject(faults.ok(times=done), fault)
-            yield endpoint.scenario("a fault in a later turn", script, ask)
 
 
 def _like_faults(endpoint: Endpoint, profile: AppProfile) -> Iterator[Scenario]:
@@ -84,10 +117,11 @@ def _like_faults(endpoint: Endpoint, profile: AppProfile) -> Iterator[Scenario]:
         families.setdefault(family_of(fault), []).append(fault)
     new_calls = profile.new_calls()
     ask, other = next(new_calls), next(new_calls)
-    for usual, *similar in (group for family, group in families.items() if family):
+    for group in (group for family, group in families.items() if family):
+        usual, *similar = profile.one_of_each_class_at(group, endpoint.stages[0])
         for fault in similar:
             first = endpoint.outage(fault), ask, Heal(endpoint.target)
-            yield endpoint.scenario(LIKE_FAULTS, *first, endpoint.outage(usual), other)
+            yield endpoint.scenario(_LIKE_FAULTS, *first, endpoint.outage(usual), other)
 
 
 def _several_calls(profile: AppProfile) -> Iterator[Scenario]:

@@ -5,13 +5,8 @@ from dataclasses import replace
 
 from pytest_llmfault import faults
 from pytest_llmfault._model.faults import Fault
-from pytest_llmfault._model.scenarios import (
-    Action,
-    AppProfile,
-    Scenario,
-    ServiceEndpoint,
-    scenario_for,
-)
+from pytest_llmfault._model.profiles import AppProfile, ServiceEndpoint
+from pytest_llmfault._model.scenarios import Action, Ask, Scenario, scenario_for
 from pytest_llmfault._specs.spec import DOWN, SETTLE
 
 # So many of a call's requests to one service each get scenarios of their own.
@@ -20,7 +15,8 @@ _MOST_POSITIONS = 6
 
 def service_scenarios(profile: AppProfile) -> Iterator[Scenario]:
     for service in profile.services:
-        for clause, trouble in _troubles(service):
+        yield from _every_fault(service, profile.ask)
+        for clause, trouble in _troubles(service, profile):
             yield service.scenario(clause, trouble, profile.ask, SETTLE)
     for script in profile.tool_faults:
         yield scenario_for(
@@ -28,21 +24,26 @@ def service_scenarios(profile: AppProfile) -> Iterator[Scenario]:
         )
 
 
-def _troubles(service: ServiceEndpoint) -> Iterator[tuple[str, Action]]:
+def _every_fault(service: ServiceEndpoint, ask: Ask) -> Iterator[Scenario]:
+    told = faults.rate_limit(retry_after=5), faults.unavailable(retry_after=30)
+    for fault in (*service.faults, *told):
+        clause = "a service's Retry-After" if fault in told else "every fault on every service"
+        aim = service.stages[0].aim(fault)
+        yield service.scenario(clause, service.outage(fault), ask, SETTLE, aim=aim)
+
+
+def _troubles(service: ServiceEndpoint, profile: AppProfile) -> Iterator[tuple[str, Action]]:
     def after(done: int, *script: Fault) -> Action:
         healthy = [faults.ok(times=done)] if done else []
         return service.inject(*healthy, *script)
 
-    for fault in service.faults:
-        yield "every fault on every service", service.outage(fault)
-    for fault in (faults.rate_limit(retry_after=5), faults.unavailable(retry_after=30)):
-        yield "a service's Retry-After", service.outage(fault)
     for done in range(min(service.turns, _MOST_POSITIONS)):
         yield "a service's fault that passes", after(done, DOWN)
         if done == 0:
             continue
-        for fault in (DOWN, faults.connect_error(), faults.hang()):
-            yield "a service that fails in mid-call", after(done, replace(fault, times=20))
+        ways = DOWN, faults.connect_error(), faults.hang()
+        for fault in profile.one_of_each_class(ways, service):
+            yield "a service that fails in mid-call", after(done, replace(fault, times=None))
     for done in service.writes[:_MOST_POSITIONS]:
         for fault in (faults.response_lost(), faults.stream_cut()):
             yield "a write whose response is lost", after(done, fault)

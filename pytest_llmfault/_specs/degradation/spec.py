@@ -11,14 +11,8 @@ from pytest_llmfault._analysis.tiers import (
     Tier,
 )
 from pytest_llmfault._model.findings import Finding
-from pytest_llmfault._model.scenarios import (
-    Action,
-    AppProfile,
-    Heal,
-    Outage,
-    Scenario,
-    scenario_for,
-)
+from pytest_llmfault._model.profiles import AppProfile
+from pytest_llmfault._model.scenarios import Action, Heal, Outage, Scenario, scenario_for
 from pytest_llmfault._model.snapshots import Reader
 from pytest_llmfault._model.targets import Target
 from pytest_llmfault._model.validation import check_choice, check_function
@@ -110,7 +104,7 @@ class Degradation(Spec):
                 "each model's answer is served", *known, Heal(), *endpoint.setup, third
             )
         answered = (ask,) if "cached" in self.tiers else ()
-        for fault in _ERRORS:
+        for fault in profile.one_of_each_class(_ERRORS, *profile.endpoints):
             yield scenario_for("every model fails in the same way", *answered, Outage(fault), ask)
         for fault in _BAD_REPLIES:
             if fault in profile.faults:

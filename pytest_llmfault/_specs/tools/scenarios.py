@@ -4,16 +4,8 @@ import glob
 from collections.abc import Iterator
 
 from pytest_llmfault import faults
-from pytest_llmfault._model.scenarios import (
-    Action,
-    AppProfile,
-    Endpoint,
-    Inject,
-    Outage,
-    Scenario,
-    Wait,
-    scenario_for,
-)
+from pytest_llmfault._model.profiles import AppProfile, Endpoint
+from pytest_llmfault._model.scenarios import Action, Inject, Outage, Scenario, Wait, scenario_for
 from pytest_llmfault._model.targets import TOOL
 from pytest_llmfault._specs.spec import (
     DOWN,
@@ -41,16 +33,22 @@ def for_tools(
         if not has_once:
             continue
         for endpoint in healthy:
-            for script in _failures_after_a_tool(endpoint, 0 if opening else 1):
+            for script in _failures_after_a_tool(endpoint, 0 if opening else 1, profile):
                 clause = "a request that fails after a tool"
                 yield scenario_for(clause, *opening, script, profile.ask)
 
 
-def _failures_after_a_tool(endpoint: Endpoint, first_turn: int) -> Iterator[Inject]:
-    for done in range(first_turn, endpoint.turns):
-        before = (faults.ok(times=done),) if done else ()
-        for fault in (DOWN, faults.unavailable(times=endpoint.attempts), faults.tool_loop()):
-            yield endpoint.inject(*before, fault)
+def _failures_after_a_tool(
+    endpoint: Endpoint, first_turn: int, profile: AppProfile
+) -> Iterator[Inject]:
+    """Any layer of retries may start the work again, and each class of fault may have its own."""
+    for stage in endpoint.stages:
+        failures = [DOWN, faults.unavailable(times=endpoint.attempts), faults.tool_loop()]
+        for fault in profile.one_of_each_class_at(stage.faults, stage):
+            failures += profile.bursts(stage, fault)
+        for done in (position for position in stage.positions if position >= first_turn):
+            before = (faults.ok(times=done),) if done else ()
+            yield from (endpoint.inject(*before, fault) for fault in failures)
 
 
 def _troubles(

@@ -15,10 +15,8 @@ from pytest_llmfault._analysis.tools import (
 )
 from pytest_llmfault._model.events import Record
 from pytest_llmfault._model.findings import Finding
-from pytest_llmfault._model.scenarios import (
-    AppProfile,
-    Scenario,
-)
+from pytest_llmfault._model.profiles import AppProfile
+from pytest_llmfault._model.scenarios import Scenario
 from pytest_llmfault._model.validation import check_count, check_flag, check_seconds, unknown
 from pytest_llmfault._specs.defaults import behaviour
 from pytest_llmfault._specs.spec import (

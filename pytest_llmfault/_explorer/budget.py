@@ -1,0 +1,133 @@
+"""How far a search may go, and what it had to leave out."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from pytest_llmfault._analysis.wording import count, seconds
+from pytest_llmfault._clock import real_monotonic
+from pytest_llmfault._model.scenarios import Scenario, prompts_of
+from pytest_llmfault._subjects.subject import Conditions
+
+# The default bound counts simulated requests, so that the same search stops at the same place.
+MOST_REQUESTS = 20_000
+_SCENARIOS_AT_LEAST = 10  # One of several calls may not be expected to take more of the bound.
+
+
+class SearchStopped(Exception):
+    """The budget is spent, or the user has interrupted the search."""
+
+
+@dataclass(frozen=True)
+class Deadline:
+    """A budget in real time."""
+
+    seconds: float
+    at: float
+
+    @classmethod
+    def after(cls, seconds: float) -> "Deadline":
+        return cls(seconds, real_monotonic() + seconds)
+
+
+class Budget:
+    def __init__(
+        self,
+        conditions: Conditions,
+        most_requests: int | None = None,
+        deadline: Deadline | None = None,
+    ) -> None:
+        self._conditions, self._deadline = conditions, deadline
+        self._most_requests = self._limit = most_requests
+        self.requests = 0  # that scenarios and controls have sent
+        self.interrupt: KeyboardInterrupt | None = None  # Ctrl-C or SIGTERM, if either has come
+        self._untried: Counter[str] = Counter()  # scenarios, by what they set out to test
+        self._unfinished: list[str] = []
+        self._cause = ""
+
+    @classmethod
+    def for_search(cls, conditions: Conditions, deadline: Deadline | None) -> "Budget":
+        return cls(conditions, None if conditions.exhaustive else MOST_REQUESTS, deadline)
+
+    @property
+    def is_complete(self) -> bool:
+        return not self._untried and not self._unfinished
+
+    @property
+    def is_interrupted(self) -> bool:
+        return self.interrupt is not None
+
+    @property
+    def has_stopped(self) -> bool:
+        """Whether nothing more may be played, however small."""
+        deadline = self._deadline
+        return self.is_interrupted or (deadline is not None and real_monotonic() >= deadline.at)
+
+    def most_calls(self, wanted: int) -> int:
+        """How many of the wanted calls one scenario may make."""
+        if self._most_requests is None:
+            return wanted
+        return min(wanted, max(self._most_requests // _SCENARIOS_AT_LEAST // self._per_call, 1))
+
+    def affords(self, *scenarios: Scenario) -> bool:
+        calls = [calls_in(scenario) for scenario in scenarios]
+        if self.has_stopped or any(self.most_calls(wanted) < wanted for wanted in calls):
+            return False
+        return self._limit is None or self.requests + sum(calls) * self._per_call <= self._limit
+
+    def allow_for_shrinking(self) -> None:
+        """A search that has spent its bound must still be able to shrink what it found."""
+        if self._most_requests is not None:
+            self._limit = self.requests + self._most_requests // 2
+
+    def leave_out(self, what: str) -> None:
+        """Notes a scenario that was not tried."""
+        self._untried[what] += 1
+        self._note_cause()
+
+    def leave_unfinished(self, work: str) -> None:
+        self._unfinished.append(work)
+        self._note_cause()
+
+    @contextmanager
+    def until_stopped(self, work: str = "") -> Iterator[None]:
+        """Ends the block if the search is stopped. `work` names what is then not finished."""
+        try:
+            yield
+        except (SearchStopped, KeyboardInterrupt) as stop:
+            if isinstance(stop, KeyboardInterrupt):
+                self.interrupt = stop.with_traceback(None)
+            if work:
+                self.leave_unfinished(work)
+
+    def shortfall(self) -> list[str]:
+        """Sentences on why the search is not complete, and what it lacks. Empty if it is."""
+        if self.is_complete:
+            return []
+        lines = [f"The search is not complete, since {self._cause}."]
+        if self._unfinished:
+            lines.append(f"Not finished: {'; '.join(dict.fromkeys(self._unfinished))}.")
+        if self._untried:
+            listed = "; ".join(f"{what} ({number})" for what, number in self._untried.items())
+            lines.append(f"Not tried: {count(self._untried.total(), 'scenario')}: {listed}.")
+        return lines
+
+    @property
+    def _per_call(self) -> int:
+        return max(self._conditions.usual_requests, 1)
+
+    def _note_cause(self) -> None:
+        if self.is_interrupted:
+            self._cause = "it was interrupted"
+        elif self._deadline and self.has_stopped:
+            self._cause = f"its budget of {seconds(self._deadline.seconds)} was spent"
+        else:
+            self._cause = (
+                f"a healthy call sends {count(self._per_call, 'request')}, and only an exhaustive "
+                f"search goes beyond {self._most_requests:,} in all"
+            )
+
+
+def calls_in(scenario: Scenario) -> int:
+    return sum(len(prompts_of(action)) for action in scenario.actions)

@@ -1,0 +1,108 @@
+"""What makes two runs alike, and what makes a run worth keeping or varying."""
+
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+from pytest_llmfault._explorer.trials import Trial
+from pytest_llmfault._model.events import Attempt, Call, Event, Record
+from pytest_llmfault._model.faults import Fault, ReplyEdit, StreamBreak
+from pytest_llmfault._model.findings import Finding
+from pytest_llmfault._model.profiles import Handling
+from pytest_llmfault._model.scenarios import Aim
+from pytest_llmfault._model.stages import stage_of
+from pytest_llmfault._model.targets import Target
+
+_MOST_LAYERS = 4
+
+
+def meaning_of(fault: Fault | None) -> Hashable:
+    """What two faults must agree in, since equal traffic is right for a 503 and wrong for a 401.
+
+    A damaged reply is data that the application may keep, and no two kinds of it are alike.
+    """
+    if fault is None:
+        return None
+    match fault.effect:
+        case ReplyEdit():
+            return fault.kind
+        case StreamBreak(after=chunks):
+            return fault.severity, fault.resend, "has begun" if chunks else "has not begun"
+    return fault.severity, fault.resend, fault.retry_after
+
+
+def handling_of(aim: Aim, trial: Trial) -> Handling:
+    """Reads the trial of one fault that lasts from one stage on."""
+    record = trial.observation.body.record
+    traffic = tuple(
+        (*_event_shape(event), getattr(event, "sdk_retry", 0)) for event in record.events
+    )
+    outcome = _path(record), traffic, tuple(map(_ending, record.calls)), frozenset(trial.bugs)
+    return Handling((meaning_of(aim.fault), outcome), _layers(record, aim))
+
+
+def state_after(record: Record) -> int:
+    """A hash that is equal for two runs that should leave the application in the same state.
+
+    The order and the number of retries leave nothing behind. The number of failed calls may.
+    """
+    troubles = [event for event in record.events if event.outcome != "ok"]
+    met, endings = frozenset(map(_event_shape, troubles)), frozenset(map(_ending, record.calls))
+    return hash((_path(record), met, endings, len({event.call for event in troubles})))
+
+
+def reached_by(trial: Trial) -> set[Hashable]:
+    """A scenario that reaches any of this for the first time is worth varying."""
+    record = trial.observation.record
+    clauses = ((spec, name) for spec, names in trial.verdict.clauses.items() for name in names)
+    return {*record.lines, *_handlers(record), *trial.bugs, *clauses}
+
+
+def evidence_in(trial: Trial) -> Iterator[Hashable]:
+    """A report needs one trial with each of these, and with each thing that was reached."""
+    record, verdict = trial.observation.record, trial.verdict
+    is_directed = bool(trial.observation.scenario.clause)
+    yield from ((_finding_shape(finding), is_directed) for finding in verdict.findings)
+    yield from (("exercised", spec) for spec in verdict.clauses if spec not in verdict.unexercised)
+    yield from ((event.target, event.fault and event.fault.kind) for event in record.events)
+    yield from (("ended", call.raised is None) for call in record.calls)
+    yield record.reached_hosts, record.refused_hosts, record.programs, record.services
+
+
+def _path(record: Record) -> Hashable:
+    return record.lines, _handlers(record), record.halt and record.halt.reason
+
+
+def _handlers(record: Record) -> frozenset[Hashable]:
+    return frozenset((run.site, run.kind, run.outcome) for run in record.handlers)
+
+
+def _event_shape(event: Event) -> tuple[Hashable, ...]:
+    stage = stage_of(event) if isinstance(event, Attempt) else None
+    has_stalled = event.ended is None or event.ended - event.started >= 1
+    return event.target, stage, event.outcome, meaning_of(event.fault), has_stalled
+
+
+def _ending(call: Call[Any]) -> Hashable:
+    """An SDK has an exception for each status. Any that the code tells apart take other lines."""
+    error = call.raised and (call.raised.origin_role == "sdk" or call.raised.name)
+    return error, call.snapshot.type_name, call.snapshot.status, call.caller_exit is not None
+
+
+def _finding_shape(finding: Finding) -> Hashable:
+    """All that a baseline or a report tells the findings of one bug apart by."""
+    met = frozenset(
+        (attempt.target, stage_of(attempt), attempt.outcome, attempt.fault and attempt.fault.kind)
+        for attempt in finding.attempts
+    )
+    how_bad = finding.level, finding.impact, finding.explained_by
+    return finding.bug, finding.site, finding.path, how_bad, met
+
+
+def _layers(record: Record, aim: Aim) -> tuple[int, ...]:
+    """A request is another layer's if it re-enters more or fewer frames than any before it."""
+    target = Target.parse(aim.target)
+    failed = [a for a in record.all_attempts if a.fault and target.matches(a.request)]
+    firsts: dict[Hashable, int] = {}
+    for count, attempt in enumerate(failed[1:], 1):
+        firsts.setdefault("sdk" if attempt.sdk_retry else (attempt.path, attempt.new_frames), count)
+    return tuple(firsts.values())[:_MOST_LAYERS]

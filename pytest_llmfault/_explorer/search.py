@@ -1,0 +1,127 @@
+"""Chooses which scenarios an explorer plays, and in which order.
+
+Each fault is tried once at each stage, which sorts the faults into classes. Longer scenarios use
+one fault of each class. Those that reach something new are then varied, until nothing new comes.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import replace
+
+from pytest_llmfault._explorer.budget import SearchStopped, calls_in
+from pytest_llmfault._explorer.explorer import Explorer
+from pytest_llmfault._explorer.outcomes import handling_of, meaning_of, reached_by
+from pytest_llmfault._explorer.trials import Trial
+from pytest_llmfault._model.profiles import AppProfile, Handling
+from pytest_llmfault._model.scenarios import Aim, Scenario
+
+__tracebackhide__ = True
+
+Propose = Callable[[AppProfile], Iterable[Scenario]]
+# Makes a scenario, perhaps from one of those that are worth varying.
+Variation = Callable[[Sequence[Scenario]], Scenario]
+# Takes the directed scenarios, whose faults and waits it may use.
+DrawBatches = Callable[[AppProfile, Sequence[Scenario]], Iterable[Sequence[Variation]]]
+
+
+class Search:
+    """The search of one profile. The explorer notes whatever its budget does not allow."""
+
+    def __init__(
+        self,
+        explorer: Explorer,
+        profile: AppProfile,
+        propose: Propose,
+        draw: DrawBatches | None = None,
+    ) -> None:
+        """With `draw`, drawn scenarios follow the directed ones."""
+        self._explorer, self._profile, self._draw = explorer, profile, draw
+        self._propose = propose
+        self._is_exhaustive = explorer.executor.conditions.exhaustive
+        self._reached: set[Hashable] = set()
+        self._worth_varying: list[Scenario] = []
+        self._single_faults = [each for each in self._proposed(profile) if each.aim]
+        # Until a fault has been tried, its meaning is the best guess at its class.
+        self._handlings = {aim: _guess(aim) for each in self._single_faults if (aim := each.aim)}
+        self._calls_left = {
+            each: calls_in(each) for each in (*self._single_faults, *self._longer_scenarios())
+        }
+
+    @property
+    def calls_left(self) -> int:
+        """An estimate of the calls that the directed scenarios have yet to make."""
+        return sum(self._calls_left.values())
+
+    async def run(self) -> None:
+        explorer = self._explorer
+        explorer.prompts = self._profile.prompts
+        with explorer.observed_by(self._learn):
+            for scenarios in _most_different_first(self._single_faults):
+                await explorer.attempt_all(scenarios)
+            longer = self._longer_scenarios()
+            self._calls_left = {each: calls_in(each) for each in longer}
+            await explorer.attempt_all(_each_clause_in_turn(longer))
+            if self._draw:
+                await self._vary(
+                    self._draw(self._informed_profile(), [*self._single_faults, *longer])
+                )
+
+    async def _vary(self, batches: Iterable[Sequence[Variation]]) -> None:
+        explorer = self._explorer
+        with explorer.budget.until_stopped("drawing scenarios"):
+            if explorer.budget.has_stopped:
+                raise SearchStopped
+            for batch in batches:
+                parents, self._worth_varying = self._worth_varying, []
+                await explorer.attempt_all([vary(parents) for vary in batch])
+                if self._is_exhaustive:
+                    self._worth_varying += parents
+                if not self._worth_varying or explorer.budget.has_stopped:
+                    return
+
+    def _learn(self, scenario: Scenario, trial: Trial) -> None:
+        self._calls_left.pop(scenario, None)
+        if scenario.aim:
+            self._handlings[scenario.aim] = handling_of(scenario.aim, trial)
+        if new := reached_by(trial) - self._reached:
+            self._reached |= new
+            self._worth_varying.append(scenario)
+
+    def _informed_profile(self) -> AppProfile:
+        handlings = dict(self._handlings)
+        if self._is_exhaustive:
+            handlings = {aim: each._replace(outcome=aim.fault) for aim, each in handlings.items()}
+        return replace(self._profile, handlings=handlings)
+
+    def _longer_scenarios(self) -> list[Scenario]:
+        single = set(self._single_faults)
+        return [each for each in self._proposed(self._informed_profile()) if each not in single]
+
+    def _proposed(self, profile: AppProfile) -> list[Scenario]:
+        return list(dict.fromkeys(filter(self._explorer.is_wanted, self._propose(profile))))
+
+
+def _guess(aim: Aim) -> Handling:
+    return Handling(meaning_of(aim.fault))
+
+
+def _most_different_first(scenarios: Sequence[Scenario]) -> tuple[list[Scenario], list[Scenario]]:
+    """The faults that probably stand for a class, and then the others, which need no epilogue."""
+    firsts: dict[Hashable, Scenario] = {}
+    for scenario in scenarios:
+        assert scenario.aim
+        target, stage, fault = scenario.aim
+        effect = type(fault.effect).__name__ if fault else None
+        firsts.setdefault((target, stage, meaning_of(fault), effect), scenario)
+    chosen = set(firsts.values())
+    return list(firsts.values()), [each for each in scenarios if each not in chosen]
+
+
+def _each_clause_in_turn(scenarios: Sequence[Scenario]) -> list[Scenario]:
+    """A search that is stopped early should have tried something of every kind."""
+    taken: Counter[str] = Counter()
+    rounds = {}
+    for scenario in scenarios:
+        rounds[scenario] = taken[scenario.clause]
+        taken[scenario.clause] += 1
+    return sorted(scenarios, key=lambda scenario: (rounds[scenario], calls_in(scenario)))
