@@ -11,7 +11,7 @@ from pytest_llmfault._audit.prober import Prober
 from pytest_llmfault._audit.progress import Progress
 from pytest_llmfault._explorer import prompts as prompting
 from pytest_llmfault._explorer import survey
-from pytest_llmfault._explorer.budget import Budget, Deadline, SearchStopped
+from pytest_llmfault._explorer.budget import Deadline, SearchBudget, SearchStopped
 from pytest_llmfault._explorer.cases import cases_of, ranked
 from pytest_llmfault._explorer.executor import Executor
 from pytest_llmfault._explorer.explorer import Explorer, SearchMode
@@ -91,7 +91,7 @@ def audit(
         readers.require_readable(executor, given[0], {"--answer": answer, "--tier": tier})
         tier_fields = [] if tier else readers.possible_tier_fields(executor, given[0])
         policy = Policy(answer=answer, ignore=conditions.ignore)
-        budget = Budget.for_search(conditions, options.deadline)
+        budget = SearchBudget.for_search(conditions, options.deadline)
         explorer = Explorer(executor, policy, _MODE, leaks, budget=budget, only=options.only)
         profiles: list[AppProfile] = []
         warnings: Sequence[str] = ()

@@ -31,7 +31,7 @@ class Deadline:
         return cls(seconds, real_monotonic() + seconds)
 
 
-class Budget:
+class SearchBudget:
     def __init__(
         self,
         conditions: Conditions,
@@ -47,7 +47,7 @@ class Budget:
         self._cause = ""
 
     @classmethod
-    def for_search(cls, conditions: Conditions, deadline: Deadline | None) -> "Budget":
+    def for_search(cls, conditions: Conditions, deadline: Deadline | None) -> "SearchBudget":
         return cls(conditions, None if conditions.exhaustive else MOST_REQUESTS, deadline)
 
     @property

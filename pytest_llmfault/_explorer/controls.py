@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
 
-from pytest_llmfault._explorer.budget import Budget, SearchStopped
+from pytest_llmfault._explorer.budget import SearchBudget, SearchStopped
 from pytest_llmfault._explorer.epilogues import LONG_PAUSE
 from pytest_llmfault._explorer.executor import Executor, Job
 from pytest_llmfault._model.errors import HarnessError
@@ -32,7 +32,7 @@ class Controls:
     of that is the first run of the same calls. What differs between those two is noise.
     """
 
-    def __init__(self, executor: Executor, budget: Budget) -> None:
+    def __init__(self, executor: Executor, budget: SearchBudget) -> None:
         self._executor, self._budget = executor, budget
         self._records: dict[Scenario, Record | None] = {}
         self._second_runs: list[Record] = []

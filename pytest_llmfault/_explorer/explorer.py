@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 
-from pytest_llmfault._explorer.budget import Budget, SearchStopped
+from pytest_llmfault._explorer.budget import SearchBudget, SearchStopped
 from pytest_llmfault._explorer.epilogues import (
     has_trouble,
 )
@@ -58,7 +58,7 @@ class Explorer:
         leaks: LeakWatch,
         judge: Judge | None = None,
         *,
-        budget: Budget | None = None,
+        budget: SearchBudget | None = None,
         only: tuple[str, ...] = (),
     ) -> None:
         """`judge` stands in for the policy's own way to judge an observation.
@@ -66,7 +66,7 @@ class Explorer:
         With `only`, just the scenarios that hold one of these kinds of fault can have findings.
         """
         self.executor, self.policy, self.mode = executor, policy, mode
-        self.budget = budget or Budget(executor.conditions)
+        self.budget = budget or SearchBudget(executor.conditions)
         self.trials = Trials()
         self.player = Player(
             executor, self.budget, leaks, judge or self._judge_by_policy, policy.answer

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from pytest_llmfault._analysis import Analysis
-from pytest_llmfault._explorer.budget import Budget, calls_in
+from pytest_llmfault._explorer.budget import SearchBudget, calls_in
 from pytest_llmfault._explorer.controls import Controls
 from pytest_llmfault._explorer.epilogues import LONG_PAUSE, epilogue_for, with_long_pause
 from pytest_llmfault._explorer.executor import Executor, Job, Judge
@@ -34,7 +34,7 @@ class Player:
     def __init__(
         self,
         executor: Executor,
-        budget: Budget,
+        budget: SearchBudget,
         leaks: LeakWatch,
         judge: Judge,
         answer: Reader | None,

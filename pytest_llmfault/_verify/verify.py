@@ -10,7 +10,7 @@ import hypothesis
 from pytest_llmfault import _specs
 from pytest_llmfault._explorer import drawing, survey
 from pytest_llmfault._explorer import prompts as prompting
-from pytest_llmfault._explorer.budget import Budget, Deadline
+from pytest_llmfault._explorer.budget import Deadline, SearchBudget
 from pytest_llmfault._explorer.cases import cases_of
 from pytest_llmfault._explorer.executor import Executor
 from pytest_llmfault._explorer.explorer import Explorer, SearchMode
@@ -92,7 +92,11 @@ async def verify(
             error.add_note("verify() made this prompt up. Give it the recorded ones in prompts=.")
         raise
     explorer = Explorer(
-        executor, policy, _MODE, leaks, budget=Budget.for_search(executor.conditions, deadline)
+        executor,
+        policy,
+        _MODE,
+        leaks,
+        budget=SearchBudget.for_search(executor.conditions, deadline),
     )
     saved = Saved(settings, executor.subject.name)
     cases: list[Case] = []

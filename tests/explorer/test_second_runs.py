@@ -6,7 +6,7 @@ import time
 import pytest
 
 from pytest_llmfault import SpecViolation, faults
-from pytest_llmfault._explorer.budget import Budget
+from pytest_llmfault._explorer.budget import SearchBudget
 from pytest_llmfault._explorer.cases import cases_of
 from pytest_llmfault._explorer.controls import Controls
 from pytest_llmfault._explorer.explorer import Explorer, SearchMode
@@ -78,7 +78,7 @@ def test_a_word_beside_the_noise_in_one_field_is_a_mark(llmfault):
 def test_controls_that_send_from_the_same_lines_share_one_second_run(llmfault):
     starts = []
     with executor_for(llmfault, lambda: starts.append(None) or gpt) as executor:
-        controls = Controls(executor, Budget(executor.conditions))
+        controls = Controls(executor, SearchBudget(executor.conditions))
         for prompt in ("One", "Two", "Three"):
             assert finish(controls.of([Ask(prompt)])).control
     assert len(starts) == 4
