@@ -134,7 +134,7 @@ def _block(block: Block) -> _Content:
         case FaultsTested():
             return _fault_table(block)
         case ReachTables():
-            return ([_el("h3", title), _table(table)] for title, table in block.tables.items())
+            return ([_el("h4", title), _table(table)] for title, table in block.tables.items())
 
 
 def _tile(figure: Figure) -> _Markup:

@@ -13,6 +13,12 @@ from pytest_llmfault._safety.text import plain
 _WIDTH = 96
 _MOST_NAMED = 12
 
+# Why a tool was not called.
+NEVER_ALLOWED = "which no request's tool_choice allowed"
+NEVER_ASKED_FOR = "which no reply asked for"
+NEVER_RAN = "which a reply asked for, but whose code never ran"
+_HOW_NEAR = {NEVER_ALLOWED: 1, NEVER_ASKED_FOR: 2, NEVER_RAN: 3}
+
 
 class StageReach(NamedTuple):
     """A place in the code that asked a model. With a fallback, one stage has several of these."""
@@ -29,7 +35,7 @@ class ToolReach(NamedTuple):
 
     name: str
     called: bool
-    reason: str = ""  # why it was not called, as a clause that begins with "which" or "whose"
+    reason: str = ""  # why it was not called, as a clause that follows its name
 
 
 class HandlerReach(NamedTuple):
@@ -67,8 +73,11 @@ class Reach:
 def merged(reaches: Iterable[Reach]) -> Reach:
     """What any of several searches reached. Their order does not matter."""
     reaches = list(reaches)
-    # False sorts before True, so the entry that is kept is one that was reached, if any was.
-    tools = sorted(tool for reach in reaches for tool in reach.tools)
+    # Of a tool's or a handler's entries the last is kept, which is the one that came furthest.
+    tools = sorted(
+        (tool for reach in reaches for tool in reach.tools),
+        key=lambda tool: (tool.name, tool.called, _HOW_NEAR.get(tool.reason, 0)),
+    )
     handlers = sorted(handler for reach in reaches for handler in reach.handlers)
     return Reach(
         stages=tuple(sorted({stage for reach in reaches for stage in reach.stages})),

@@ -16,8 +16,11 @@ from pytest_llmfault import faults
 from pytest_llmfault._explorer.reach import ReachTally
 from pytest_llmfault._model.scenarios import Ask, Inject, Scenario
 from pytest_llmfault._reports.reach import (
+    NEVER_ALLOWED,
+    NEVER_ASKED_FOR,
     HandlerReach,
     Reach,
+    ToolReach,
     merged,
     reach_data,
     reach_from_data,
@@ -679,6 +682,12 @@ def test_searches_merge_in_any_order_and_survive_json(app):
     assert (healthy.percent, faulted.percent) == (0, 100)
     assert merged([healthy, faulted]) == merged([faulted, healthy]) == faulted
     assert reach_from_data(json.loads(json.dumps(reach_data(faulted)))) == faulted
+
+
+def test_merged_searches_give_the_reason_that_holds_for_all():
+    forbidding = Reach(tools=(ToolReach("send", False, NEVER_ALLOWED),))
+    allowing = Reach(tools=(ToolReach("send", False, NEVER_ASKED_FOR),))
+    assert merged([forbidding, allowing]) == merged([allowing, forbidding]) == allowing
 
 
 def test_a_threshold_is_met_exactly_and_a_shortfall_is_never_rounded_up():

@@ -15,7 +15,6 @@ from pytest_llmfault._explorer.reach.functions import (
 )
 from pytest_llmfault._model.code import Site
 
-_TRIES = (ast.Try, ast.TryStar)
 _FINALLY = re.compile(r"\s*finally\b")
 
 
@@ -65,8 +64,8 @@ def clauses_of(file: str, statement: ast.Try | ast.TryStar) -> list[Clause]:
 def guarding(function: Scope, line: int, functions: Functions) -> Iterator[Clause]:
     """The clauses that an exception at this line can come to before it leaves the function."""
     yield from _enclosing(function, line)
-    for node in function.nodes:
-        if isinstance(node, ast.With | ast.AsyncWith) and line in lines_of(node.body):
+    for node in function.withs:
+        if line in lines_of(node.body):
             for item in node.items:
                 if isinstance(item.context_expr, ast.Call):
                     for manager in functions.meant_by(item.context_expr.func, function):
@@ -81,9 +80,7 @@ def _around_yields(manager: Scope) -> Iterator[Clause]:
 
 
 def _enclosing(function: Scope, line: int) -> Iterator[Clause]:
-    for node in function.nodes:
-        if not isinstance(node, _TRIES):
-            continue
+    for node in function.tries:
         if line in lines_of(node.body):
             yield from clauses_of(function.file, node)
         elif node.finalbody and node.lineno < line < node.finalbody[0].lineno:
@@ -93,7 +90,7 @@ def _enclosing(function: Scope, line: int) -> Iterator[Clause]:
 def clause_at(site: Site, *, is_finally: bool) -> Clause | None:
     """The clause that the recorder means. It gives a `finally` by the first line that ran in it."""
     function = scope_at(site)
-    tries = [node for node in function.nodes if isinstance(node, _TRIES)] if function else []
+    tries = function.tries if function else []
     for statement in sorted(tries, key=lambda node: node.lineno, reverse=True):
         if is_finally and site.line in lines_of(statement.finalbody):
             return Clause(site.file, statement)

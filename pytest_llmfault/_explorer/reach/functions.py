@@ -67,6 +67,14 @@ class Scope:
                 waiting += ast.iter_child_nodes(node)
         return found
 
+    @cached_property
+    def tries(self) -> list[ast.Try | ast.TryStar]:
+        return [node for node in self.nodes if isinstance(node, ast.Try | ast.TryStar)]
+
+    @cached_property
+    def withs(self) -> list[ast.With | ast.AsyncWith]:
+        return [node for node in self.nodes if isinstance(node, ast.With | ast.AsyncWith)]
+
     def with_all_inner(self) -> Iterator["Scope"]:
         yield self
         for scope in self.inner:
@@ -111,6 +119,7 @@ def _with_inner_scopes(scope: Scope) -> Scope:
     return scope
 
 
+@lru_cache(maxsize=4096)
 def scope_at(site: Site) -> Scope | None:
     """None for a lambda or a comprehension, which may run far from where it is written."""
     found = None

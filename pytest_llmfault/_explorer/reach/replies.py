@@ -104,6 +104,8 @@ class _FunctionReader:
             lines = range(value.lineno, (value.end_lineno or value.lineno) + 1)
             sending = [names for line, names in self._sending_lines.items() if line in lines]
             self._sending_names = set().union(*sending)
+            if not sending and not self._holders:
+                continue
             self._follow_calls(value)
             if is_read := self._holds_reply(value):
                 self._flow.lines.add((self._function, value.lineno))

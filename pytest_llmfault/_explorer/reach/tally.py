@@ -73,7 +73,7 @@ class ReachTally:
         # The recorder also hears of a library's lines, while an exception passes through them.
         ran = filter(self._sources.source_of, {file for file, _ in self._lines})
         functions = Functions(files.union(ran), self._lines)
-        tools = self._tools.tools(functions if self._lines else None)
+        tools = self._tools.tools(functions)
         found = Reach(
             stages=tuple(self._stages_reached(is_test)),
             tools=tuple(tool._replace(name=plain(tool.name)) for tool in tools),

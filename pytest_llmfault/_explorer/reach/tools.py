@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pytest_llmfault._explorer.reach.functions import Functions
 from pytest_llmfault._model.events import Attempt, Record
 from pytest_llmfault._model.faults import has_trait
-from pytest_llmfault._reports.reach import ToolReach
+from pytest_llmfault._reports.reach import NEVER_ALLOWED, NEVER_ASKED_FOR, NEVER_RAN, ToolReach
 
 
 class ToolTally:
@@ -13,34 +13,34 @@ class ToolTally:
         self._offered: set[str] = set()
         self._allowed: set[str] = set()  # by the `tool_choice` of some request
         self._asked_for: set[str] = set()
-        self._ran: set[str] = set()  # This is known only of those given to `llmfault.tool`.
+        # Those that were seen to run, and those asked for in a run whose lines were not recorded.
+        self._called: set[str] = set()
 
     def add(self, record: Record) -> None:
-        self._ran.update(run.name for run in record.tool_runs)
+        self._called.update(run.name for run in record.tool_runs)
+        asked_for = self._asked_for if record.lines else self._called
         for attempt in record.attempts:
             request = attempt.request
             self._offered.update(request.tools)
             if not request.tools_forbidden:
                 self._allowed.update(request.required_tools or request.tools)
             if attempt.reply and _has_sound_calls(attempt):
-                self._asked_for.update(call.name for call in attempt.reply.tool_calls)
+                asked_for.update(call.name for call in attempt.reply.tool_calls)
 
-    def tools(self, functions: Functions | None) -> Iterator[ToolReach]:
-        """`functions` is None if it is not known which lines ran."""
-        for name in sorted(self._offered | self._ran):
-            reason = "" if name in self._ran else self._why_not_called(name, functions)
+    def tools(self, functions: Functions) -> Iterator[ToolReach]:
+        for name in sorted(self._offered | self._called):
+            reason = "" if name in self._called else self._why_not_called(name, functions)
             yield ToolReach(name, not reason, reason)
 
-    def _why_not_called(self, name: str, functions: Functions | None) -> str:
+    def _why_not_called(self, name: str, functions: Functions) -> str:
         if name not in self._asked_for:
             if name not in self._allowed:
-                return "which no request's tool_choice allowed"
-            return "which no reply asked for"
-        if functions:
-            # A class of that name is the schema of an answer, and has nothing to run.
-            written = [each for each in functions.named(name) if not each.is_class]
-            if written and not any(map(functions.has_run, written)):
-                return "which a reply asked for, but whose code never ran"
+                return NEVER_ALLOWED
+            return NEVER_ASKED_FOR
+        # A class of that name is the schema of an answer, and has nothing to run.
+        written = [each for each in functions.named(name) if not each.is_class]
+        if written and not any(map(functions.has_run, written)):
+            return NEVER_RAN
         return ""
 
 
