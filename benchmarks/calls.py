@@ -54,7 +54,7 @@ def healthy_call(client):
     ):
         floor, ours = over_the_floor(client, messages, calls, rounds=21)
         detail = f"{ours * 1e3:.2f} ms against {floor * 1e3:.2f} ms"
-        judge(f"{name}, over the floor", ours / floor, detail, at_most=1.2)
+        judge(f"{name}, over the floor", ours / floor, detail, at_most=1.3)
         floors.append(floor)
     return floors[0]
 

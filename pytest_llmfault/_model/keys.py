@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from functools import lru_cache
 
 from pytest_llmfault._safety import secrets
 
@@ -40,11 +41,16 @@ def key_digest(headers: Mapping[str, str]) -> int:
     """
     keys = tuple(map(headers.get, KEY_HEADERS))
     secrets.note_sent(keys)
+    return _digest(keys, tuple(headers.items()))
+
+
+@lru_cache(maxsize=32)  # A client sends the same headers again and again.
+def _digest(keys: tuple[str | None, ...], headers: tuple[tuple[str, str], ...]) -> int:
     # In AWS's header the key's id is followed by a date and a signature, which vary.
     ids = tuple(k.partition("/")[0] if k and k.startswith("AWS4-") else k for k in keys)
     others = frozenset(
         value
-        for name, value in headers.items()
+        for name, value in headers
         if name.lower() not in KEY_HEADERS
         and not _ABOUT_ONE_REQUEST.fullmatch(name.lower())
         and not _COUNT_OR_TIME.fullmatch(value)

@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from pytest_llmfault import _wire, faults
+from pytest_llmfault._model.copying import with_changes
 from pytest_llmfault._model.errors import Crashed
 from pytest_llmfault._model.events import Attempt, Outcome
 from pytest_llmfault._model.faults import Crash, Delay, Fault, has_trait
@@ -50,7 +51,9 @@ class Exchange:
         self._settled = False
         self._recorder = recorder_of(journal)
         if self._recorder:
-            self._write(new_frames=self._recorder.note_request(attempt))
+            new_frames = self._recorder.note_request(attempt)
+            if new_frames != attempt.new_frames:
+                self._write(new_frames=new_frames)
 
     def head(self) -> Iterator[float | Fetch | Break]:
         admission, (delay, fault) = self._admission, self._opening()
@@ -188,6 +191,6 @@ class Exchange:
                 self._recorder.note_end(self._attempt)
 
     def _write(self, **changes: Any) -> None:
-        self._attempt = replace(self._attempt, **{**self._changes, **changes})
+        self._attempt = with_changes(self._attempt, self._changes | changes)
         self._changes.clear()
         self._journal.attempts[self._attempt.number - 1] = self._attempt

@@ -4,12 +4,13 @@ import asyncio
 import itertools
 import threading
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from pytest_llmfault._clock import Clock, lineage
 from pytest_llmfault._model.code import Definition, HandlerRun
+from pytest_llmfault._model.copying import with_changes
 from pytest_llmfault._model.errors import Crashed
 from pytest_llmfault._model.events import (
     Attempt,
@@ -163,7 +164,7 @@ class Journal:
         calls = []
         for _, (call, finished) in sorted(self._finished_calls.items()):
             on_models = [sent for sent in self._attempts_of(call) if sent.dependency == "model"]
-            calls.append(replace(finished, attempts=on_models))
+            calls.append(with_changes(finished, {"attempts": on_models}))
         return tuple(calls)
 
     def _attempts_of(self, call: OpenCall) -> list[Attempt]:

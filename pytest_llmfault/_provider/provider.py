@@ -175,6 +175,7 @@ class Provider:
                 invocation=0 if call else self.invocations.behind(frame),
                 site=self.sources.site_of(frame),
                 path=path,
+                new_frames=len(path),
                 start_order=journal.next_order(),
                 stamp=stamp_for(number, request, fault.kind if fault else None),
                 bypassed_transport=bypassed_transport,

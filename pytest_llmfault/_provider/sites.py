@@ -4,6 +4,7 @@ import asyncio
 import os
 import sys
 import threading
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from traceback import StackSummary, walk_tb
@@ -16,12 +17,16 @@ from pytest_llmfault._provider.source_facts import source_facts
 
 # A path leaves out all other code, since no finding ever points at a line of it.
 _ROLES_ON_A_PATH = frozenset({"application", "library", "sdk", "retrier"})
+_ROLES_WITH_SOURCE = frozenset({"application", "generated"})
 _CALLS = os.path.join(os.path.dirname(os.path.dirname(__file__)), "_simulation", "calls.py")
 _LOOP_STEP = asyncio.Handle._run.__code__
 _LONGEST_PATH = 80  # Tasks that each start the next would make a path without end.
 
 # The path of the line that started each task or thread, or gave a worker its present job.
 origins: WeakKeyDictionary[object, tuple[Frame, ...]] = WeakKeyDictionary()
+
+_MOST_KNOWN_PATHS = 1024
+_known_paths: dict[Hashable, tuple[tuple[Frame, ...], list[CodeType]]] = {}
 
 
 @dataclass(frozen=True)
@@ -32,18 +37,24 @@ class Sources:
     def owners(self) -> Owners:
         return Owners(self.root)
 
+    @cached_property
+    def _owner_of(self) -> Callable[[str], Owner]:
+        """`owners.of` with no Python code in between, since a walk asks it of every frame."""
+        return _remembered_owners(self.root)
+
     def source_of(self, file: str) -> str | None:
         """The application's file that code from `file` was written in. None for a library's."""
         owner = self.owners.of(file)
-        return owner.file if owner.role in ("application", "generated") else None
+        return owner.file if owner.role in _ROLES_WITH_SOURCE else None
 
     def innermost_frame(self) -> FrameType | None:
         frame: FrameType | None = sys._getframe(1)
         generated = None  # such as an autospec's wrapper, which has no line to show
         while frame is not None:
-            if frame.f_code.co_filename == "<string>":
+            file = frame.f_code.co_filename
+            if file == "<string>":
                 generated = generated or frame
-            elif self.source_of(frame.f_code.co_filename):
+            elif self._owner_of(file).role in _ROLES_WITH_SOURCE:
                 return frame
             frame = frame.f_back
         return generated
@@ -59,15 +70,21 @@ class Sources:
 
     def current_path(self) -> tuple[Frame, ...]:
         """The lines from the present call of the application to here, the outermost first."""
-        frames, origin = self._walk_stack()
-        lines = (
-            _frame_at(owner, frame.f_code, frame.f_lineno) for frame, owner in reversed(frames)
-        )
-        return (*origin, *lines)[-_LONGEST_PATH:]
+        return _path_of(*self._walk_stack())
 
     def current_path_with_source(self) -> tuple[Frame, ...]:
         """This may parse source, which a finalizer must not: it could interrupt another parse."""
-        return tuple(map(_with_source, self.current_path()))
+        frames, origin = self._walk_stack()
+        # Requests come from the same few places, and working a line's number out is slow. An id
+        # is quicker to hash than its code, which the entry holds so that the id stays its own.
+        codes = [frame.f_code for frame, _ in frames]
+        key = self.root, origin, *map(id, codes), *[frame.f_lasti for frame, _ in frames]
+        known = _known_paths.get(key)
+        if known is None:
+            if len(_known_paths) >= _MOST_KNOWN_PATHS:
+                _known_paths.clear()
+            known = _known_paths[key] = tuple(map(_with_source, _path_of(frames, origin))), codes
+        return known[0]
 
     def frames_on_path(self) -> list[tuple[FrameType, Owner]]:
         """The frames of the current path that are on this stack, the innermost first."""
@@ -78,9 +95,10 @@ class Sources:
         found: list[tuple[FrameType, Owner]] = []
         origin: tuple[Frame, ...] | None = None
         frame: FrameType | None = sys._getframe(1)
+        owner_of = self._owner_of
         while frame is not None and origin is None:
             code = frame.f_code
-            owner = self.owners.of(code.co_filename)
+            owner = owner_of(code.co_filename)
             if owner.role in _ROLES_ON_A_PATH:
                 found.append((frame, owner))
             elif code.co_filename == _CALLS:
@@ -116,6 +134,16 @@ class Sources:
             if owner.is_the_users:
                 site = Site(owner.file, line, frame.f_code.co_name)
         return site
+
+
+def _path_of(frames: list[tuple[FrameType, Owner]], origin: tuple[Frame, ...]) -> tuple[Frame, ...]:
+    lines = [_frame_at(owner, frame.f_code, frame.f_lineno) for frame, owner in reversed(frames)]
+    return (*origin, *lines)[-_LONGEST_PATH:]
+
+
+@lru_cache(maxsize=8)
+def _remembered_owners(root: str | None) -> Callable[[str], Owner]:
+    return lru_cache(maxsize=8192)(Owners(root).of)
 
 
 @lru_cache(maxsize=4096)

@@ -73,7 +73,8 @@ class _Client:
     def _transport_for_url(self, url: Any) -> Any:
         is_async = isinstance(self._client, self._httpx.AsyncClient)
         transport, provider = self._client._transport_for_url(url), active_provider()
-        service = provider and provider.services.find(host_of(url.host, url.port), url.path)
+        services = provider.services if provider and provider.services.declared else None
+        service = services and services.find(host_of(url.host, url.port), url.path)
         return simulated_transport(self._httpx, transport, is_async, bool(service))
 
 

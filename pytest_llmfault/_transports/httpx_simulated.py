@@ -41,7 +41,8 @@ class _Transport:
         given = request.extensions.get("timeout", {})
         timeouts = RequestTimeouts(*map(given.get, RequestTimeouts._fields))
         bypassed = type(self._transport).__name__ if self._opaque else None
-        return routing.open_exchange(provider, outline, url, request.headers, timeouts, bypassed)
+        headers = dict(request.headers.items())  # httpx decodes all its headers to look one up.
+        return routing.open_exchange(provider, outline, url, headers, timeouts, bypassed)
 
     def _connect_retries(self) -> list[float]:
         """The waits that httpcore makes for `HTTPTransport(retries=...)`, beneath where we are."""

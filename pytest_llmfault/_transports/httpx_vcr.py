@@ -20,6 +20,8 @@ __tracebackhide__ = True
 
 def cassette(httpx: ModuleType) -> Any:
     """The vcrpy cassette that is in use for this library, or None."""
+    if "vcr" not in sys.modules:
+        return None
     core = sys.modules.get(httpx.__name__.replace("httpx", "httpcore"))
     for method in (
         httpx.HTTPTransport.handle_request,

@@ -46,7 +46,7 @@ def open_exchange(
 ) -> Exchange | None:
     """Returns None for anything but a model's or a service's request.
 
-    `headers` must ignore case.
+    `headers` must find a header by its name in lower case.
     """
     method, host, path, body = request
     asked: Request | None

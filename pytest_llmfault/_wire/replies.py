@@ -28,7 +28,7 @@ def synthesize(request: Request, stamp: str, *, call_tool: bool = False) -> Repl
     if request.schema is not None:
         value = example(request.schema or _ANY_OBJECT, "the reply", stamp)
         return Reply(parts=pieces(api.write_value(request, value)))
-    return Reply(parts=tuple(part.format(stamp=stamp) for part in _PROSE))
+    return Reply(parts=tuple([part.replace("{stamp}", stamp) for part in _PROSE]))
 
 
 def _call(request: Request, stamp: str) -> ToolCall:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
 
 from pytest_llmfault._model.messages import Request
 from pytest_llmfault._model.responses import Chunk, Response
@@ -18,6 +19,7 @@ _AWS_ATTEMPT = re.compile(r"attempt=([1-9]\d{0,8})")
 _DEPLOYMENT = re.compile(r"/deployments/([^/]+)/")
 
 
+@lru_cache(maxsize=256)
 def may_be_llm(method: str, path: str) -> bool:
     """Whether the body is worth reading."""
     method, path = method.upper(), path.rstrip("/")
@@ -28,14 +30,15 @@ def may_be_llm(method: str, path: str) -> bool:
     )
 
 
-def apis_at(path: str) -> list[Api]:
+@lru_cache(maxsize=256)
+def apis_at(path: str) -> tuple[Api, ...]:
     """The APIs whose requests for a reply may have this path."""
     path = path.rstrip("/")
-    return [
+    return tuple(
         api
         for api in APIS.values()
         if path.endswith(api.paths) and api.serves(path) and not path.endswith(api.counting_paths)
-    ]
+    )
 
 
 def recognize(method: str, host: str, path: str, body: bytes, hosts: Hosts) -> Request | None:

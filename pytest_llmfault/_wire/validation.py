@@ -87,10 +87,11 @@ class Validator:
         given = request.body.get(api.turns_key)
         turns = list(map(as_object, given)) if isinstance(given, list) else []
         key = request.host, request.provider, api.name, request.model, request.messages[:2]
+        is_conversation = len(turns) > 2
         sent = Sent(
             request,
             turns,
-            _first_to_judge(self._accepted.get(key, []), turns),
+            _first_to_judge(self._accepted.get(key, []), turns) if is_conversation else 0,
             via_server or _OFFICIAL.is_guarded(request.host),
             self._issuer,
             api.parts_key,
@@ -102,7 +103,7 @@ class Validator:
                 continue
             for facts in rule.check(sent):
                 return _response(sent, rule, facts)
-        if len(turns) > 2:
+        if is_conversation:
             self._accepted[key] = turns
         return None
 

@@ -49,21 +49,18 @@ class Sent:
     issuer: Callable[[object], Attempt | None]  # Finds the attempt whose reply had this id.
     parts_key: str
 
-    @property
-    def body(self) -> Mapping[str, Any]:
-        return self.request.body
-
-    @cached_property
-    def new_turns(self) -> list[tuple[int, Json]]:
-        return list(enumerate(self.turns[self.start :], self.start))
-
-    @cached_property
-    def new_parts(self) -> list[tuple[int, int, Json]]:
-        return [
+    def __post_init__(self) -> None:
+        self.new_turns = list(enumerate(self.turns[self.start :], self.start))
+        self.new_parts = [
             (index, position, part)
             for index, turn in self.new_turns
             for position, part in enumerate(as_objects(turn.get(self.parts_key)))
         ]
+        self.tools = as_objects(self.body.get("tools"))
+
+    @property
+    def body(self) -> Mapping[str, Any]:
+        return self.request.body
 
     @cached_property
     def new_runs(self) -> list[tuple[int, str, list[Json]]]:
@@ -86,7 +83,9 @@ def request_where(is_wrong: Callable[[Request], object]) -> Check:
 
 
 def any_field(*names: str) -> Check:
-    return lambda sent: [{"field": name} for name in names if sent.body.get(name) is not None]
+    return lambda sent: [
+        {"field": name} for name in names if sent.request.body.get(name) is not None
+    ]
 
 
 def turn_where(is_wrong: Callable[[Json], object]) -> Check:
@@ -125,11 +124,7 @@ def part_where(is_wrong: Callable[[Json], object]) -> Check:
 
 
 def tool_where(is_wrong: Callable[[Json], object]) -> Check:
-    return lambda sent: (
-        {"tool": index}
-        for index, tool in enumerate(as_objects(sent.body.get("tools")))
-        if is_wrong(tool)
-    )
+    return lambda sent: ({"tool": index} for index, tool in enumerate(sent.tools) if is_wrong(tool))
 
 
 def foreign_model(sent: Sent) -> Iterator[Facts]:
