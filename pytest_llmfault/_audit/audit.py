@@ -133,9 +133,8 @@ def audit(
                     raise SearchStopped
                 prober = Prober(explorer, progress)
                 inferred = infer_policy(prober, profiles, tabulator.by_model(), tier, call)
-        if not budget.is_interrupted:
-            finish(leaks.check())
         found = ranked([*(refused or ()), *_cases(explorer)])
+        finish(leaks.check_before_report(budget))
 
     observations = [trial.observation for trial in explorer.trials.values()]
     records = [simulation.provider.record(), *(observation.record for observation in observations)]

@@ -21,7 +21,7 @@ from pytest_llmfault._model.libraries import LIBRARIES, library_named
 from pytest_llmfault._model.owners import Owners
 from pytest_llmfault._model.scenarios import Ask, Scenario
 from pytest_llmfault._simulation.forking.children import ChildLost
-from pytest_llmfault._simulation.forking.warming import Imports, Warmer
+from pytest_llmfault._simulation.forking.warming import FirstUses, Loaded, Warmer
 from pytest_llmfault._simulation.forking.work import in_fork
 from pytest_llmfault._simulation.simulation import Simulation
 from pytest_llmfault._subjects.program import finish
@@ -106,7 +106,7 @@ def settle(simulation: Simulation, factory: str, prompt: str, at_import: Lookups
         except ChildLost:
             return set()  # The first scenario will be lost in the same way, and say where.
         seen.add(trial.lookups)
-        warmer.warm(trial.imports, trial.attempts)
+        warmer.warm(trial.first_uses, trial.attempts)
         return {attempt.provider for attempt in trial.attempts}
 
     keys, seen = Keys(), at_import
@@ -129,20 +129,20 @@ def settle(simulation: Simulation, factory: str, prompt: str, at_import: Lookups
 class _Trial(NamedTuple):
     attempts: Sequence[Attempt]  # of a call that worked, or that failed only for a bad request
     lookups: Lookups
-    imports: Imports
+    first_uses: FirstUses
 
 
 def _try(simulation: Simulation, factory: str, prompt: str, keys: Keys) -> _Trial:
     attempts: Sequence[Attempt] = ()
     seen = Lookups()
     with keys.applied(factory):
-        module_count = len(sys.modules)
+        loaded = Loaded()
         with suppress(Exception, SystemExit), watching(seen):
             with Executor(startup.load(factory), Conditions(simulation)) as executor:
                 record = finish(executor.observe(Play(Scenario((Ask(prompt),))))).record
             if not record.calls[-1].raised or any(attempt.defect for attempt in record.attempts):
                 attempts = record.attempts
-        return _Trial(attempts, seen, Imports.after(module_count, simulation.provider.sources))
+        return _Trial(attempts, seen, loaded.take_new(simulation.provider.sources))
 
 
 def _without_optional(

@@ -12,6 +12,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from pytest_llmfault import faults
 from pytest_llmfault._audit import keys, startup
 from pytest_llmfault._audit.audit import Audit, AuditOptions, audit
 from pytest_llmfault._audit.progress import Progress
@@ -19,10 +20,11 @@ from pytest_llmfault._explorer import prompts as prompting
 from pytest_llmfault._explorer.forks import ForkExecutor
 from pytest_llmfault._explorer.leaks import may_come_from_leaked_state
 from pytest_llmfault._model.errors import HarnessError
-from pytest_llmfault._model.scenarios import Ask, Scenario
+from pytest_llmfault._model.scenarios import Ask, Inject, Scenario
 from pytest_llmfault._reports.baseline import Searched
 from pytest_llmfault._simulation.forking.work import in_fork, obstacle_to_forking
 from pytest_llmfault._simulation.simulation import Simulation
+from pytest_llmfault._subjects.program import Program
 from pytest_llmfault._subjects.subject import Play
 from pytest_llmfault._workspace import has_own_files, leave_network
 
@@ -55,7 +57,7 @@ def audit_named(
     prompt = prompting.checked(options.prompts or None)[0]
     options = replace(options, keys=keys.settle(simulation, factory, prompt, lookups))
     with options.keys.applied(factory):
-        startup.load(factory)
+        program = startup.load(factory)
         after_import()
         count, notes = _count_workers(simulation, workers)
 
@@ -67,13 +69,23 @@ def audit_named(
             return replace(found, notes=[*found.notes, *notes])
 
         try:
-            return run(Play(Scenario((Ask(prompt),))))
+            return run(_opening(program, prompt))
         except Exception as error:
             if not (isinstance(error, startup.Unauditable) or may_come_from_leaked_state(error)):
                 raise
         if known := simulation.project.known:
             known.searched = Searched()
         return run(None)
+
+
+def _opening(program: Program, prompt: str) -> Play:
+    """What a shared fork plays first, so that the application builds what it builds on first use.
+
+    A function keeps all that this leaves behind. So its call is aborted at the first request,
+    before anything can depend on a reply or an error.
+    """
+    abort = () if program.starts_afresh else (Inject((faults.crash(),)),)
+    return Play(Scenario((*abort, Ask(prompt))))
 
 
 def _count_workers(simulation: Simulation, wanted: int | None) -> tuple[int, list[str]]:

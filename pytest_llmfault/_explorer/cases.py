@@ -10,6 +10,7 @@ from pytest_llmfault._explorer.forks import ForkExecutor
 from pytest_llmfault._explorer.leaks import may_come_from_leaked_state
 from pytest_llmfault._explorer.reproduction import checking_test
 from pytest_llmfault._explorer.trials import Trial
+from pytest_llmfault._model.errors import StateLeak
 from pytest_llmfault._model.findings import IMPACTS, Bug, Finding
 from pytest_llmfault._model.observations import Observation
 from pytest_llmfault._model.scenarios import Action, Ask, Scenario
@@ -63,6 +64,8 @@ async def _notes(explorer: Explorer, finding: Finding) -> tuple[str, ...]:
             "baseline accepts. The test below shows this finding only once that is fixed."
         )
     if not explorer.budget.is_interrupted and not await explorer.recurs(finding.bug):
+        if explorer.executor.can_isolate:
+            raise StateLeak(f"{finding.rule} may have come from an earlier scenario.")
         notes.append(
             "The scenario did not fail again when replayed. The application draws on "
             "randomness other than the `random` module's, or on state that outlives make_app()."

@@ -63,9 +63,9 @@ class _SharedFork:
 class ForkExecutor(Executor):
     """Plays up to `workers` scenarios side by side, each in a fork of its own.
 
-    A fork costs several times as much as a scenario. With an `opening`, which is a healthy call,
-    each worker is one fork, which plays that and then many scenarios. The caller must then watch
-    its `processes` for leaked state. The very first scenario still has a fork of its own.
+    A fork costs several times as much as a scenario. So, given an `opening`, each worker is one
+    fork, which plays that and then many scenarios. The caller must then watch its `processes` for
+    leaked state. The very first scenario still has a fork of its own.
     """
 
     def __init__(
@@ -138,7 +138,7 @@ class ForkExecutor(Executor):
         self.subject.learned.add(report.learned)
         self.subject.learned.changes_files |= bool(self._changed_files)
         observation, verdict = result_of(report.ending)
-        self._warmer.warm(report.imports, observation.record.attempts)
+        self._warmer.warm(report.first_uses, observation.record.all_attempts)
         self.project.listener.run_ended(observation.record, [])
         if job.judge and not task.is_judged:
             verdict = job.judge(observation)

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from pytest_llmfault import faults
+from pytest_llmfault._explorer.budget import SearchBudget
 from pytest_llmfault._explorer.executor import Executor, Process
 from pytest_llmfault._model.errors import HarnessError, StateLeak
 from pytest_llmfault._model.events import Attempt, Call
@@ -21,6 +22,7 @@ _TRIES = 50
 _TRIES_BEFORE_ISOLATING = 10  # A mistake then costs only time.
 FAILED_CALLS = 10
 _SCENARIOS_BETWEEN_CHECKS = 40
+_SCENARIOS_BETWEEN_OUTAGES = 120
 _ENDING, _WELL = (0, "ending"), "ended well"
 _INSIDE = (
     "Something outlives make_app(): a breaker, cache, counter or conversation at module or class "
@@ -56,21 +58,28 @@ class LeakWatch:
 
 
 class Canaries(LeakWatch):
-    """Replays the very first scenario, whose application was surely fresh, and compares."""
+    """Replays the very first scenario, whose application was surely fresh, and compares.
+
+    State that may soon pass, such as an open breaker, changes a healthy call. So the short canary,
+    which is one such call, is replayed often. The long one has an outage, which costs far more. It
+    is replayed now and then, and by `check_before_report`.
+    """
 
     def __init__(self, executor: Executor, prompts: Sequence[str]) -> None:
         self._executor = executor
         first, last = Ask(prompts[0]), Ask(prompts[-1])
         down = Inject((faults.unavailable(times=40),))
         # The short canary takes no time, so an open breaker stays open while it is replayed.
-        self._canaries = Scenario((first,)), Scenario((first, down, last, Heal(), last))
+        self._short = Scenario((first,))
+        self._long = Scenario((first, down, last, Heal(), last))
         self._fresh: dict[tuple[int, str], str] = {}
         self._replies: set[str] = set()
-        self._checked_at: dict[Process, int] = {}  # how many scenarios each had played by then
+        # How many scenarios a process had played when it last passed a canary.
+        self._passed_at: dict[tuple[Process, Scenario], int] = {}
         self._unchecked = 0  # the explorer's scenarios since the last check
 
     async def start(self) -> None:
-        observation = await self._executor.observe(Play(self._canaries[-1]))
+        observation = await self._executor.observe(Play(self._long))
         self._replies = {
             a.reply.text for a in observation.record.attempts if a.reply and a.reply.text
         }
@@ -78,50 +87,68 @@ class Canaries(LeakWatch):
         if self._fresh[_ENDING] != _WELL:  # The outage may be why, and the short canary has none.
             del self._fresh[_ENDING]
         try:
-            await self.check()
+            await self._check_fully()
         except HarnessError:
             # The application may make a table or a file on first use, and rely on it afterwards.
             if not self._executor.redo_first_changes():
                 raise
-            await self.check()
+            await self._check_fully()
 
     async def provoke(self, profile: AppProfile) -> None:
         """Fails enough calls to open a breaker, and looks whether it is still open."""
         new_calls = [*map(Ask, (profile.prompts * FAILED_CALLS)[-FAILED_CALLS:])]
-        for target in (profile.endpoints[0].target, None):
+        first, *others = profile.endpoints
+        for target in (first.target, None) if others else (None,):
             await self._executor.observe(
                 Play(Scenario((Outage(faults.unavailable(), target), *new_calls)))
             )
-            await self.check()
+            await self._check_fully()
 
     async def before_scenario(self) -> None:
         """Some state leaks only after a rare fault, and should not wait for the end to show."""
         self._unchecked += 1
-        due = _SCENARIOS_BETWEEN_CHECKS * len(self._executor.processes())
-        if self._unchecked >= due and not self._executor.is_isolated:
+        if self._unchecked >= _SCENARIOS_BETWEEN_CHECKS * len(self._executor.processes()):
             await self.check()
 
     async def check(self) -> None:
+        # State outside the process does not pass with simulated time, so it will show in the end.
+        if not self._executor.is_isolated:
+            await self._check(long_after=_SCENARIOS_BETWEEN_OUTAGES)
+
+    async def check_before_report(self, budget: SearchBudget) -> None:
+        """An interrupted scenario may leave any state behind, so nothing is checked after one."""
+        if not budget.is_interrupted:
+            with budget.until_stopped("the check for leaked state"):
+                await self._check_fully()
+
+    async def _check_fully(self) -> None:
+        await self._check(long_after=1)
+
+    async def _check(self, long_after: int) -> None:
         self._unchecked = 0
         for process in self._executor.processes():
-            if self._checked_at.get(process) != process.played:
-                await self._check(process)
-                self._checked_at[process] = process.played
+            due = [
+                canary
+                for canary, interval in ((self._short, 1), (self._long, long_after))
+                if process.played >= self._passed_at.get((process, canary), 0) + interval
+            ]
+            for canary in due:
+                await self._replay(canary, process)
+            self._passed_at |= {(process, canary): process.played for canary in due}
 
-    async def _check(self, process: Process) -> None:
-        for canary in self._canaries:
-            changed: dict[tuple[int, str], str] | None = None
-            for _ in range(_TRIES_BEFORE_ISOLATING if self._executor.can_isolate else _TRIES):
-                traits = self._traits(await process.observe(Play(canary)))
-                changed = {
-                    key: value
-                    for key, value in traits
-                    if value != self._fresh.get(key, value) and (changed is None or key in changed)
-                }
-                if not changed:
-                    break
-            if changed:
-                raise self._leak(*next(iter(changed.items())))
+    async def _replay(self, canary: Scenario, process: Process) -> None:
+        changed: dict[tuple[int, str], str] | None = None
+        for _ in range(_TRIES_BEFORE_ISOLATING if self._executor.can_isolate else _TRIES):
+            traits = self._traits(await process.observe(Play(canary)))
+            changed = {
+                key: value
+                for key, value in traits
+                if value != self._fresh.get(key, value) and (changed is None or key in changed)
+            }
+            if not changed:
+                return
+        assert changed
+        raise self._leak(*next(iter(changed.items())))
 
     def _traits(self, observation: Observation) -> Iterator[tuple[tuple[int, str], str]]:
         record = observation.record

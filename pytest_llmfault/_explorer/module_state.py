@@ -24,7 +24,7 @@ _MOST_OBJECTS = 20_000  # Looking at more would take longer than a fork.
 _VALUES = frozenset({str, bytes, int, float, bool, type(None)})
 # These change as they are used, in ways that no call depends on.
 _INERT: tuple[type, ...] = (ModuleType, CodeType, logging.Logger, type(vars(abc.ABC)["_abc_impl"]))
-_INERT_OWNERS = ("sdk", "plumbing", "ours")
+_INERT_OWNERS = ("sdk", "ours")
 _FILES = (io.TextIOWrapper, io.BufferedWriter, io.BufferedReader)  # A workspace restores these.
 # Python cannot see how far an iterator has got, or what a database holds.
 _OPAQUE = (Iterator, sqlite3.Connection)

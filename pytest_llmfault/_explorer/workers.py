@@ -1,7 +1,6 @@
 """What a fork does: it plays one scenario, or one after another as they are sent to it."""
 
 import pickle
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -10,7 +9,7 @@ from typing import NamedTuple
 from pytest_llmfault._explorer.executor import Executor, Job
 from pytest_llmfault._explorer.module_state import ModuleState
 from pytest_llmfault._simulation.forking.messages import message_from
-from pytest_llmfault._simulation.forking.warming import Imports
+from pytest_llmfault._simulation.forking.warming import FirstUses, Loaded
 from pytest_llmfault._simulation.project import Listener
 from pytest_llmfault._subjects.program import finish
 from pytest_llmfault._subjects.subject import Learned, Play
@@ -24,7 +23,7 @@ class ForkReport(NamedTuple):
 
     ending: bytes  # the message that holds the observation and the verdict, or an exception
     learned: Learned
-    imports: Imports
+    first_uses: FirstUses
     changed_files: set[str]  # those that it has restored itself, and that other forks could see
     has_left_state: bool  # A later scenario in this fork might not start as this one did.
 
@@ -46,15 +45,14 @@ class InFork(Executor):
         self.readers = parent.readers
         # The parent tells its own listener of each run.
         self.conditions.simulation.project = replace(self.project, listener=Listener())
-        self._module_count = len(sys.modules)
+        self._loaded = Loaded()
         self._changed_files: set[str] = set()
 
     def _report(self, job: Job, has_left_state: Callable[[], bool] = bool) -> bytes:
         ending = message_from(lambda: finish(self.run(job)))
-        imports = Imports.after(self._module_count, self.conditions.simulation.provider.sources)
+        first_uses = self._loaded.take_new(self.conditions.simulation.provider.sources)
         changed, self._changed_files = self._changed_files, set()
-        self._module_count = len(sys.modules)
-        report = ForkReport(ending, self.subject.learned, imports, changed, has_left_state())
+        report = ForkReport(ending, self.subject.learned, first_uses, changed, has_left_state())
         return pickle.dumps(report, pickle.HIGHEST_PROTOCOL)
 
 

@@ -83,7 +83,7 @@ class Sources:
         if known is None:
             if len(_known_paths) >= _MOST_KNOWN_PATHS:
                 _known_paths.clear()
-            known = _known_paths[key] = tuple(map(_with_source, _path_of(frames, origin))), codes
+            known = _known_paths[key] = tuple(map(with_source, _path_of(frames, origin))), codes
         return known[0]
 
     def frames_on_path(self) -> list[tuple[FrameType, Owner]]:
@@ -156,7 +156,7 @@ def _frame_at(owner: Owner, code: CodeType, line: int) -> Frame:
 
 
 @lru_cache(maxsize=4096)
-def _with_source(frame: Frame) -> Frame:
+def with_source(frame: Frame) -> Frame:
     if frame.role == "sdk":
         return frame
     return frame._replace(source=source_facts(frame.site, frame.first_line))

@@ -111,14 +111,13 @@ async def verify(
         await explore(explorer, profiles, settings, saved.fetch())
         with explorer.budget.until_stopped("the check for jitter"):
             cases += await jitter.check(explorer, profiles[0])
-        if not explorer.budget.is_interrupted:
-            await leaks.check()
     await explorer.drop_known()
     if known := executor.project.known:
         cases = [case for case in cases if not known.accepts_case(_MODE.name, case)]
     if hypothesis.Phase.shrink in settings.phases:
         await explorer.shrink_failures()
     cases += await cases_of(explorer)
+    await leaks.check_before_report(explorer.budget)
     failing = [trial.observation.scenario for trial in explorer.failing_examples().values()]
     saved.replace(failing if explorer.budget.is_complete else [*failing, *saved.fetch()])
     return conclusion.conclude(explorer, cases, profiles)

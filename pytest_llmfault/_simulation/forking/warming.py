@@ -1,13 +1,16 @@
 """Does once, in the parent, the slow first-time work that every fork would repeat.
 
-Only libraries are warmed. None of the application's code runs, so its state stays as it was.
+Only libraries and our own caches are warmed. None of the application's code runs, so its state
+stays as it was.
 """
 
 import asyncio
 import importlib
 import os
+import re
 import sys
-from collections.abc import Iterable, Mapping
+import warnings
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import reduce
 from types import FunctionType
@@ -15,11 +18,12 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 from pytest_llmfault import faults
+from pytest_llmfault._model.code import Frame, SourceFacts
 from pytest_llmfault._model.events import Attempt
 from pytest_llmfault._model.keys import DUMMY_KEY
 from pytest_llmfault._model.messages import Request
 from pytest_llmfault._model.targets import Target
-from pytest_llmfault._provider.sites import Sources
+from pytest_llmfault._provider.sites import Sources, with_source
 from pytest_llmfault._simulation.project import Project
 from pytest_llmfault._simulation.simulation import Options, Simulation
 
@@ -32,39 +36,62 @@ _METHODS = {
 }
 
 
-class Imports(NamedTuple):
-    """The libraries' modules that a fork imported, and the environment that it had by then."""
+class FirstUses(NamedTuple):
+    """What a fork had to load, and the environment that it had by then."""
 
-    modules: tuple[str, ...]
+    modules: tuple[str, ...]  # only those of libraries
     environment: Mapping[str, str]
+    patterns: tuple[tuple[str | bytes, int], ...]  # regular expressions, each with its flags
 
-    @classmethod
-    def after(cls, count: int, sources: Sources) -> "Imports":
-        """`count` is how many modules there were before."""
-        if len(sys.modules) == count:
-            return cls((), {})
+
+class Loaded:
+    """What a fork has loaded so far."""
+
+    def __init__(self) -> None:
+        self._module_count = len(sys.modules)
+        self._patterns = _compiled_patterns()
+
+    def take_new(self, sources: Sources) -> FirstUses:
         modules = []
-        for name, module in list(sys.modules.items())[count:]:
-            # An entry under another name is an alias, which cannot be imported by itself.
-            if module and vars(module).get("__name__") == name:
-                owner = sources.owners.of(vars(module).get("__file__") or "")
-                if not owner.is_the_users:
-                    modules.append(name)
-        return cls(tuple(modules), dict(os.environ) if modules else {})
+        if len(sys.modules) > self._module_count:
+            for name, module in list(sys.modules.items())[self._module_count :]:
+                # An entry under another name is an alias, which cannot be imported by itself.
+                if module and vars(module).get("__name__") == name:
+                    owner = sources.owners.of(vars(module).get("__file__") or "")
+                    if not owner.is_the_users:
+                        modules.append(name)
+        earlier, self._patterns = self._patterns, _compiled_patterns()
+        self._module_count = len(sys.modules)
+        environment = dict(os.environ) if modules else {}
+        return FirstUses(tuple(modules), environment, tuple(self._patterns - earlier))
+
+
+def _compiled_patterns() -> set[tuple[str | bytes, int]]:
+    keys = list(getattr(re, "_cache", ()))
+    return {(pattern, flags) for kind, pattern, flags in keys if kind in (str, bytes)}
 
 
 class Warmer:
     def __init__(self) -> None:
         self._sent: set[object] = set()
         self._tried: set[str] = set()
+        self._paths: set[tuple[Frame, ...]] = set()
 
-    def warm(self, imports: Imports, attempts: Iterable[Attempt]) -> None:
-        if modules := [name for name in imports.modules if name not in self._tried]:
+    def warm(self, first_uses: FirstUses, attempts: Sequence[Attempt]) -> None:
+        if modules := [name for name in first_uses.modules if name not in self._tried]:
             self._tried.update(modules)
-            with mock.patch.dict(os.environ, imports.environment, clear=True):
+            with mock.patch.dict(os.environ, first_uses.environment, clear=True):
                 for name in modules:
                     with suppress(Exception):
                         importlib.import_module(name)
+        with warnings.catch_warnings(action="ignore"):
+            for pattern, flags in first_uses.patterns:
+                re.compile(pattern, flags)
+        paths = {path for attempt in attempts for path in (attempt.path, attempt.reader_path)}
+        for path in paths - self._paths:
+            for frame in path:
+                with_source(frame._replace(source=SourceFacts()))
+        self._paths |= paths
         for request in (attempt.request for attempt in attempts):
             shape = request.api, request.stream, frozenset(request.body)
             if request.api in _METHODS and shape not in self._sent:
