@@ -1,19 +1,23 @@
-"""How cost grows: `load` with the number of callers, and `check` with the length of the history."""
+"""How cost grows: `load` with the number of callers, and `check` with the size of the history."""
 
 import asyncio
 import multiprocessing
 import random
 import resource
+import time
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from functools import partial
 
+import httpx2
 import openai
 
 from benchmarks.measuring import cpu_seconds, judge, peak_bytes, side_by_side
 from fixtures import hardened_agent
 from pytest_llmfault import LLMFault, _specs, faults
 from tests.offline import block_network
+
+CHAT_URL = "https://api.openai.com/v1/chat/completions"
 
 
 def fleet(clients):
@@ -92,6 +96,75 @@ def check():
     judge("check: memory on 100,000 attempts over 10,000", large / small, detail, at_most=12)
 
 
+def conversation(turns):
+    """One user's chat, in which each request holds all earlier turns and each tenth is retried."""
+    client, messages = httpx2.Client(timeout=30), []
+
+    def ask(prompt):
+        messages.append({"role": "user", "content": prompt})
+        body = {"model": "gpt-4o", "messages": messages}
+        while (response := client.post(CHAT_URL, json=body)).is_error:
+            time.sleep(1)
+        messages.append(response.json()["choices"][0]["message"])
+        return messages[-1]["content"]
+
+    with LLMFault() as harness:
+        for number in range(turns):
+            if number % 10 == 5:
+                harness.inject(faults.unavailable())
+            harness.run(ask, f"Question {number}")
+    return harness._simulation.provider.record()
+
+
+def fan_out(parts, fault):
+    """One call that sends all its requests at once, in an outage and with a control."""
+    client = openai.AsyncOpenAI(api_key="dummy", max_retries=1, timeout=30)
+
+    def ask_about(part):
+        messages = [{"role": "user", "content": f"Summarize part {part}."}]
+        return client.chat.completions.create(model="gpt-4o", messages=messages)
+
+    async def ask():
+        return await asyncio.gather(*map(ask_about, range(parts)), return_exceptions=True)
+
+    with LLMFault() as harness:
+        with harness.control():
+            harness.run(ask)
+        harness.outage(fault)
+        harness.run(ask)
+    return harness._simulation.provider.record()
+
+
+def seconds_to_judge(*records):
+    """Each round judges fresh copies, since a record keeps what has been derived from it."""
+
+    def verdict(record):
+        _specs.judge(replace(record, control=record.control and replace(record.control)), ())
+
+    timings = (partial(cpu_seconds, partial(verdict, record)) for record in records)
+    return side_by_side(*timings, rounds=3)
+
+
+def long_conversation():
+    records = conversation(250), conversation(1000)
+    sizes = [sum(len(each.request.messages) for each in record.attempts) for record in records]
+    small, large = seconds_to_judge(*records)
+    detail = f"{large:.2f} s for {sizes[1]:,} turns sent, against {small:.2f} s for {sizes[0]:,}"
+    ratio = (large / sizes[1]) / (small / sizes[0])
+    judge("check: time for each turn sent, 1,000 calls over 250", ratio, detail, at_most=1.2)
+
+
+def wide_call():
+    for fault in faults.unavailable(), faults.max_tokens():
+        small, large = seconds_to_judge(fan_out(250, fault), fan_out(1000, fault))
+        detail = f"{large:.2f} s against {small:.2f} s"
+        judge(
+            f"check: 1,000 requests at once over 250, {fault!r}", large / small, detail, at_most=6
+        )
+
+
 def main():
     load()
     check()
+    long_conversation()
+    wide_call()

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Hashable, Iterable
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from pytest_llmfault import faults
@@ -104,8 +105,13 @@ def is_trouble(event: Event) -> bool:
 
 def error_text_of(attempt: Attempt) -> str:
     """The provider's message, which is the longest string in the body of its error."""
+    return _longest_string(attempt.error_body)
+
+
+@lru_cache(maxsize=256)  # The scenarios of a search meet the same errors.
+def _longest_string(body: bytes) -> str:
     try:
-        found = leaves(json.loads(attempt.error_body))
+        found = leaves(json.loads(body))
     except ValueError:
         return ""
     return max((leaf.value for leaf in found if isinstance(leaf.value, str)), key=len, default="")

@@ -3,11 +3,13 @@
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from itertools import pairwise
+from typing import Any
 
 from pytest_llmfault._analysis import Analysis
 from pytest_llmfault._analysis.attempts import Destination, fault_met, is_embedding, scope_of
+from pytest_llmfault._analysis.control import Stage
 from pytest_llmfault._analysis.steps import RetrySequence
-from pytest_llmfault._model.events import Attempt
+from pytest_llmfault._model.events import Attempt, Call
 from pytest_llmfault._model.faults import has_trait
 from pytest_llmfault._model.targets import Target
 
@@ -26,6 +28,7 @@ class FallbackChain:
         self.by_conversation: dict[int, dict[int, RetrySequence]] = defaultdict(dict)
         # By rank: the order at which the target first had a permanent fault of its own.
         self.failed_permanently: dict[int, int] = {}
+        self._first_stages: dict[int, dict[Stage, Attempt]] = {}  # by call
         self._rank_requests()
         self._find_openings()
 
@@ -80,12 +83,20 @@ class FallbackChain:
         stage = control.stage_of(attempt, call)
         if call is None or stage is None:
             return False
-        opening = {known: sent[0] for known, sent in control.stages(call).items()}
-        firsts = {known: sent for known, sent in opening.items() if self.rank_of(sent) == 0}
+        firsts, opening = self._stages_of_first_target(call), control.stages(call)[stage][0]
         # Each provider may have its own system prompt, so a difference in that alone marks another
         # job only if the job comes before the first target's.
         return stage not in firsts and any(
             stage.question != first.question
-            or (stage.system != first.system and opening[stage].start_order < sent.start_order)
+            or (stage.system != first.system and opening.start_order < sent.start_order)
             for first, sent in firsts.items()
         )
+
+    def _stages_of_first_target(self, call: Call[Any]) -> dict[Stage, Attempt]:
+        """Each stage that the control opens on the chain's first target, with that request."""
+        if call.number not in self._first_stages:
+            stages = self._analysis.control.stages(call)
+            self._first_stages[call.number] = {
+                stage: sent[0] for stage, sent in stages.items() if self.rank_of(sent[0]) == 0
+            }
+        return self._first_stages[call.number]

@@ -40,18 +40,6 @@ class Stage(NamedTuple):
     destination: Destination
     site: Site | None
 
-    @classmethod
-    def of(cls, attempt: Attempt, call: Call[Any], noise: Noise) -> "Stage":
-        def template(text: str) -> str:
-            text = noise.learned_removed_from(text)  # The word before it may be an argument's.
-            for argument in filter(None, text_arguments(call)):
-                text = text.replace(argument, "")
-            return noise.removed_from(without_markers(text))
-
-        system, question = "\n".join(system_prompt_of(attempt)), last_prompt_of(attempt)
-        where = destination_of(attempt), attempt.site
-        return cls(is_embedding(attempt), template(system), template(question), *where)
-
     def likeness(self, other: "Stage") -> tuple[int, bool, bool]:
         """The wording counts most, because a fallback keeps that and changes the model."""
         wording = [self.system == other.system, self.question == other.question].count(True)
@@ -95,6 +83,7 @@ class Control:
         self._ranked: dict[Hashable, list[Call[Any]]] = {}
         self._stages: dict[Hashable, dict[Stage, list[Attempt]]] = {}
         self._finders: dict[Hashable, _StageFinder] = {}
+        self._templates: dict[Hashable, str] = {}
         self._sent_once: dict[Hashable, bool] = {}
 
     @cached_property
@@ -165,17 +154,32 @@ class Control:
                 known = {(stage.destination, stage.site) for stage in stages}
                 for attempt in self.record.attempts_of(sample, dependency):
                     if (destination_of(attempt), attempt.site) not in known:
-                        stages.setdefault(Stage.of(attempt, sample, self.noise), []).append(attempt)
+                        stages.setdefault(self._own_stage(attempt, sample), []).append(attempt)
         return self._stages[key]
 
     def stage_of(self, attempt: Attempt, call: Call[Any] | None) -> Stage | None:
         """The stage whose place the attempt takes. None if the control cannot tell."""
         if call is None:
             return None
-        own = Stage.of(attempt, call, self.noise)
+        own = self._own_stage(attempt, call)
         if (key := (call.number, attempt.dependency)) not in self._finders:
             self._finders[key] = _StageFinder(self.stages(call, attempt.dependency))
         return self._finders[key].likest(own)
+
+    def _own_stage(self, attempt: Attempt, call: Call[Any]) -> Stage:
+        arguments = text_arguments(call)
+        system = self._template("\n".join(system_prompt_of(attempt)), arguments)
+        question = self._template(last_prompt_of(attempt), arguments)
+        return Stage(is_embedding(attempt), system, question, destination_of(attempt), attempt.site)
+
+    def _template(self, text: str, arguments: tuple[str, ...]) -> str:
+        """What is left of a prompt without the call's arguments, noise and markers."""
+        if (key := (text, arguments)) not in self._templates:
+            text = self.noise.learned_removed_from(text)  # The word before it may be an argument's.
+            for argument in filter(None, arguments):
+                text = text.replace(argument, "")
+            self._templates[key] = self.noise.removed_from(without_markers(text))
+        return self._templates[key]
 
     def may_replace(self, later: Attempt, failed: Attempt, call: Call[Any] | None) -> bool:
         """Whether `later` may be doing the job of `failed`, and not the next one."""

@@ -2,9 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator
-from functools import cache, cached_property, reduce
-from operator import or_
-from typing import Any, Literal
+from functools import cache, cached_property
+from itertools import chain
+from typing import Any, Literal, NamedTuple
 
 from pytest_llmfault._analysis import Analysis, cached
 from pytest_llmfault._analysis.attempts import (
@@ -28,6 +28,28 @@ _MOST_UNMARKED = 64
 _FEWEST_WORDS = 4
 
 
+class _Source(NamedTuple):
+    """The request that a reply answered."""
+
+    known: set[str]  # the prompts that it knew of
+    quoted: list[str]  # the stamps of the replies that it held, the latest first
+
+
+def _known_through(stamps: list[str], sources: dict[str, _Source]) -> set[str]:
+    """The prompts that these replies know of, of which the latest comes first.
+
+    A reply knows all that the replies in its request knew. To join those too would take cubic time
+    over a long conversation.
+    """
+    known: set[str] = set()
+    covered: set[str] = set()
+    for stamp in stamps:
+        if stamp not in covered and stamp in sources:
+            known.update(sources[stamp].known)
+            covered.update(sources[stamp].quoted)
+    return known
+
+
 class Conversations:
     """A prompt is its own marker: we look for its words, which outlive a template or a tidy-up."""
 
@@ -37,8 +59,7 @@ class Conversations:
         healthy = analysis.control.record.calls if analysis.control.is_exact else ()
         self._inputs = split_inputs(analysis.record.calls, healthy)
         self.prompts = {number: inputs.prompt_words for number, inputs in self._inputs.items()}
-        distinct = dict.fromkeys(filter(None, self.prompts.values()))
-        self._known = {prompt: position for position, prompt in enumerate(distinct)}
+        self._known = set(filter(None, self.prompts.values()))
         self._lengths: dict[str, set[int]] = defaultdict(set)
         for prompt in self._known:
             self._lengths[prompt.partition(" ")[0]].add(prompt.count(" ") + 1)
@@ -71,33 +92,23 @@ class Conversations:
 
     def held_by(self, attempt: Attempt) -> set[str]:
         """The prompts that a request holds, or knows of through a reply such as a summary."""
-        digits = reversed(f"{self._knowledge[attempt.number]:b}")
-        return {prompt for prompt, digit in zip(self._known, digits, strict=False) if digit == "1"}
+        return self._knowledge[attempt.number]
 
     @cached_property
-    def _knowledge(self) -> dict[int, int]:
-        """By attempt, a set of prompts as bits.
-
-        Each reply in a long conversation knows of all the earlier prompts, and each request holds
-        all the earlier replies. Joining that many ordinary sets would take cubic time.
-        """
-        knowledge: dict[int, int] = {}
-        by_stamp: dict[str, int] = {}
-        by_text: dict[str, int] = {}
-
-        @cache
-        def known_from(turn: str) -> int:
-            held = (1 << self._known[prompt] for prompt in self.held_in(turn))
-            quoted = (by_stamp.get(marker.stamp, 0) for marker in find_markers(turn))
-            return reduce(or_, (*held, *quoted), 0)
-
+    def _knowledge(self) -> dict[int, set[str]]:
+        knowledge: dict[int, set[str]] = {}
+        by_stamp: dict[str, _Source] = {}
+        by_text: dict[str, set[str]] = {}
+        stamps_in = cache(lambda turn: [marker.stamp for marker in find_markers(turn)[::-1]])
         for attempt in self._record.attempts:
-            turns = [turn.content for turn in attempt.request.messages]
-            known = reduce(or_, map(known_from, turns), 0)
+            turns = [turn.content for turn in reversed(attempt.request.messages)]
+            quoted = list(dict.fromkeys(chain.from_iterable(map(stamps_in, turns))))
+            known = knowledge[attempt.number] = _known_through(quoted, by_stamp)
+            known.update(chain.from_iterable(map(self.held_in, turns)))
             if by_text:
                 sent = "\0".join(turns)
-                known = reduce(or_, (held for text, held in by_text.items() if text in sent), known)
-            knowledge[attempt.number] = by_stamp[attempt.stamp] = known
+                known.update(*(held for text, held in by_text.items() if text in sent))
+            by_stamp[attempt.stamp] = _Source(known, quoted)
             text = "" if attempt.source == "synthetic" else text_of(attempt).strip()
             if len(words(text).split()) >= _FEWEST_WORDS:
                 # A reply that several conversations got says nothing about any one of them.

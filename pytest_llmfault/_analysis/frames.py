@@ -1,7 +1,9 @@
 """The text that an application puts around and between the replies in a result."""
 
+from collections import defaultdict
 from collections.abc import Iterator
-from typing import NamedTuple
+from dataclasses import dataclass
+from functools import cached_property
 
 from pytest_llmfault._analysis import Analysis, cached
 from pytest_llmfault._analysis.attempts import text_of
@@ -14,7 +16,8 @@ from pytest_llmfault._model.markers import find_markers, without_markers
 from pytest_llmfault._model.values import Leaf
 
 
-class ResultFrame(NamedTuple):
+@dataclass(frozen=True)
+class ResultFrame:
     """A result cut into replies and the gaps beside them, so there is one more gap than replies.
 
     Gaps are squeezed, and leave out noise.
@@ -27,9 +30,17 @@ class ResultFrame(NamedTuple):
     def ends(self) -> tuple[str, str]:
         return self.gaps[0], self.gaps[-1]
 
-    @property
+    @cached_property
     def joints(self) -> set[str]:
         return set(self.gaps[1:-1])
+
+    @cached_property
+    def gaps_after(self) -> dict[int, list[str]]:
+        """By attempt number, the gap that follows each place where its reply stands."""
+        after = defaultdict(list)
+        for reply, gap in zip(self.replies, self.gaps[1:], strict=True):
+            after[reply.number].append(gap)
+        return after
 
     def readings(self, traced: TracedResult) -> "tuple[ResultFrame, ResultFrame]":
         """As it is, and without the call's arguments, which a frame may quote or merely contain."""

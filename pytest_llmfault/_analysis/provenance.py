@@ -35,9 +35,14 @@ def _question(attempt: Attempt) -> str:
     return words(last_prompt_of(attempt))
 
 
+def trace_of(source: Attempt) -> str:
+    """What a text holds if it quotes the reply that `source` got. Empty if that had no text."""
+    return source.stamp if has_marker(text_of(source)) else text_of(source).strip()
+
+
 def quotes(attempt: Attempt, source: Attempt) -> bool:
     """Whether the request of `attempt` holds the reply that `source` got."""
-    trace = source.stamp if has_marker(text_of(source)) else text_of(source).strip()
+    trace = trace_of(source)
     return bool(trace) and any(trace in turn.content for turn in attempt.request.messages)
 
 

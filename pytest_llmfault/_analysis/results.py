@@ -62,7 +62,10 @@ def is_plain_text(call: Call[Any]) -> bool:
 
 def text_arguments(call: Call[Any]) -> tuple[str, ...]:
     """The text among the call's arguments."""
-    return tuple(text for given in call.inputs.values() for text in given.strings)
+    texts: tuple[str, ...] = ()
+    for given in call.inputs.values():
+        texts += given.strings
+    return texts
 
 
 def repeats_an_item(call: Call[Any]) -> bool:

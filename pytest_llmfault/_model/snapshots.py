@@ -87,7 +87,7 @@ class Snapshot:
         """The plain values in it, and the class of each object. For a response, its body's."""
         return tuple(leaves(self.original.get(), classes=True))
 
-    @property
+    @cached_property
     def strings(self) -> tuple[str, ...]:
         return tuple(leaf.value for leaf in self.leaves if isinstance(leaf.value, str))
 

@@ -199,12 +199,20 @@ def copy_of(item: Any, depth: int, made: dict[int, Any]) -> Any:
             copies = (copy_of(child, depth + 1, made) for _, child in pairs)
             made[id(item)] = kind(item if _as_vectors(item) else copies)
         elif not hasattr(kind, "__del__"):  # a copy's finalizer would close what they share
-            twin = object.__new__(kind)
+            twin, namespaces = object.__new__(kind), list(map(vars, type.mro(kind)))
             for name, child in pairs:
                 kept = child if name.startswith("_") else copy_of(child, depth + 1, made)
-                if isinstance(getattr_static(kind, name, None), MemberDescriptorType):
+                if _is_slot(name, namespaces):
                     object.__setattr__(twin, name, kept)
                 else:
                     object.__getattribute__(twin, "__dict__")[name] = kept
             made[id(item)] = twin
     return made[id(item)]
+
+
+def _is_slot(name: str, namespaces: Iterable[Mapping[str, object]]) -> bool:
+    """`getattr_static` tells the same, but would be most of what a copy costs."""
+    for namespace in namespaces:
+        if name in namespace:
+            return type(namespace[name]) is MemberDescriptorType
+    return False

@@ -94,9 +94,10 @@ def judge(
     for spec in specs:
         evidence = list(spec.judge(analysis, excused))
         found += (item for item in evidence if isinstance(item, Finding))
-        clauses[repr(spec)] = frozenset(item for item in evidence if isinstance(item, str))
+        name = repr(spec)
+        clauses[name] = frozenset(item for item in evidence if isinstance(item, str))
         if not evidence:
-            unexercised[repr(spec)] = spec.advice(record)
+            unexercised[name] = spec.advice(record)
     found += (finding for finding in defaults.check(analysis) if not excused(finding))
     reported = _unexplained([finding for finding in found if finding.rule not in ignored])
     rules = all_rules()

@@ -187,11 +187,7 @@ class _ErrorTexts:
     def __init__(self, analysis: Analysis) -> None:
         self.by_opening: dict[str, Attempt] = {}
         self._first_quoted: dict[str, Attempt | None] = {}  # A turn is sent again and again.
-        first_with_body: dict[bytes, Attempt] = {}
-        for event in analysis.troubles:
-            if isinstance(event, Attempt):
-                first_with_body.setdefault(event.error_body, event)
-        for attempt in first_with_body.values():
+        for attempt in (each for each in analysis.troubles if isinstance(each, Attempt)):
             opening = words(error_text_of(attempt)).split()[:_ERROR_WORDS]
             if len(opening) > 2:  # fewer could be anybody's words
                 self.by_opening.setdefault(" ".join(opening), attempt)

@@ -1,8 +1,9 @@
 """Default rules on what a call's result holds."""
 
-from collections.abc import Iterator
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from string import punctuation
 
 from pytest_llmfault._analysis import Analysis
@@ -16,7 +17,7 @@ from pytest_llmfault._analysis.attempts import (
 from pytest_llmfault._analysis.conversations import all_overlapping
 from pytest_llmfault._analysis.frames import ResultFrame, chunks_of, frame_of, usual_frames
 from pytest_llmfault._analysis.marks import is_blank, is_readable, mark_of, may_be_blank
-from pytest_llmfault._analysis.provenance import TracedResult, quotes, squeeze
+from pytest_llmfault._analysis.provenance import TracedResult, squeeze, trace_of
 from pytest_llmfault._analysis.results import is_plain_text
 from pytest_llmfault._analysis.wording import describe_failure, excerpt
 from pytest_llmfault._model.events import Attempt
@@ -196,36 +197,55 @@ def _fragment_passed_off(traced: TracedResult, analysis: Analysis) -> Attempt | 
     result, attempts = traced.result, traced.call.attempts
     frame, pieces = frame_of(traced, analysis.noise), set(map(squeeze, result.pieces))
     held = {source.number: source for source in (*traced.fresh, *frame.replies)}
+    sequels, readings = _Sequels(held.values()), frame.readings(traced)
     for source in filter(is_cut_off, attempts):
         if source.number not in held:
             continue
-        sequels = (analysis.next_in_call(source), *held.values())
-        if any(later and _continues(later, source) for later in sequels):
+        following = _Sequels(filter(None, [analysis.next_in_call(source)]))
+        if following.go_on_from(source) or sequels.go_on_from(source):
             continue
         # In a list of strings, a stream's fragment may be one chunk, with a notice in the next.
         if squeeze(text_of(source)) in pieces and not (source.stream and result.is_text):
             return source
         usual = usual_frames(analysis)
-        if any(_gives_no_notice(each, source, usual) for each in frame.readings(traced)):
+        if any(_gives_no_notice(each, source, usual) for each in readings):
             return source
     return None
 
 
-def _continues(later: Attempt, fragment: Attempt) -> bool:
-    """Whether `later` asks the model to go on from the fragment, by its text or by its id."""
-    if later.number <= fragment.number or fragment.reply is None:
-        return False
-    end = fragment.reply.text.strip()[-_QUOTED_END:]
-    return (
-        quotes(later, fragment)
-        or any(end in turn.content for turn in later.request.messages)
-        or (bool(fragment.reply.id) and fragment.reply.id in later.request.body.values())
-    )
+class _Sequels:
+    """Requests that may ask the model to go on from a fragment, by its text or by its id.
+
+    A call may have a thousand of each, so the requests are searched as one text.
+    """
+
+    def __init__(self, attempts: Iterable[Attempt]) -> None:
+        in_order = sorted(attempts, key=lambda attempt: attempt.number)
+        self._numbers = [attempt.number for attempt in in_order]
+        texts = [
+            "".join(f"{turn.content}\0" for turn in each.request.messages) for each in in_order
+        ]
+        self._text = "".join(texts)
+        self._starts = [0, *accumulate(map(len, texts))]
+        self._last_with_value = {
+            value: attempt.number
+            for attempt in in_order
+            for value in attempt.request.body.values()
+            if isinstance(value, str) and value
+        }
+
+    def go_on_from(self, fragment: Attempt) -> bool:
+        assert fragment.reply is not None
+        start = self._starts[bisect_right(self._numbers, fragment.number)]
+        quotations = trace_of(fragment), fragment.reply.text.strip()[-_QUOTED_END:]
+        if any(self._text.find(each, start) >= 0 for each in quotations):
+            return True
+        return self._last_with_value.get(fragment.reply.id, 0) > fragment.number
 
 
 def _gives_no_notice(frame: ResultFrame, fragment: Attempt, usual: list[ResultFrame]) -> bool:
     """Whether the result holds the fragment, and nothing that whole replies do not come with."""
-    after = [gap for i, gap in enumerate(frame.gaps[1:]) if frame.replies[i] is fragment]
+    after = frame.gaps_after.get(fragment.number)
     if not after:
         return False
     if not any(frame.gaps):
