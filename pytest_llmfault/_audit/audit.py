@@ -29,7 +29,9 @@ from pytest_llmfault._specs.verdict import Policy
 from pytest_llmfault._subjects.program import Program, finish
 from pytest_llmfault._subjects.subject import Conditions
 
-_MODE = SearchMode(name="audit", most_bugs_per_rule=3, reports_warnings_in_full=True)
+_MODE = SearchMode(
+    name="audit", most_bugs_per_rule=3, reports_warnings_in_full=True, spares_the_recorder=True
+)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -45,7 +45,7 @@ class Controls:
         """Plays the controls of these scenarios, side by side if the executor can."""
         healthy = dict.fromkeys(Scenario(without_faults(each.actions)) for each in scenarios)
         lacking = [each for each in healthy if each not in self._records]
-        self._executor.expect(Job(Play(each)) for each in lacking)
+        self._executor.expect(Job(_unrecorded(each)) for each in lacking)
         for each in lacking:
             if self._budget.has_stopped:
                 raise SearchStopped
@@ -55,7 +55,7 @@ class Controls:
         """None if the calls cannot be made, as when a cassette holds no reply to them."""
         healthy = Scenario(without_faults(actions), seed)
         if healthy not in self._records:
-            record = await self._record_of(Play(healthy))
+            record = await self._record_of(_unrecorded(healthy))
             if record:
                 record = replace(record, control=await self._second_run_for(healthy, record))
             self._records[healthy] = record
@@ -74,7 +74,7 @@ class Controls:
                 return second
         if len(self._second_runs) == _MOST_SECOND_RUNS:
             return self._second_runs[0]
-        again = Play(replace(healthy, seed=healthy.seed + 1), delay=SECOND_RUN_DELAY)
+        again = _unrecorded(replace(healthy, seed=healthy.seed + 1), SECOND_RUN_DELAY)
         # A run that cannot be played counts too, so that it is not tried for every control.
         self._second_runs.append(replace(await self._record_of(again) or Record(), control=first))
         return self._second_runs[-1]
@@ -86,6 +86,10 @@ class Controls:
             return None
         self._budget.requests += len(record.all_attempts)
         return record
+
+
+def _unrecorded(healthy: Scenario, delay: float = 0) -> Play:
+    return Play(healthy, delay=delay, recording="nothing")
 
 
 def _senders(record: Record) -> set[Hashable]:

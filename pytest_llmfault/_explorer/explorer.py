@@ -43,6 +43,7 @@ class SearchMode:
     name: str  # A baseline keeps the findings of each mode apart.
     most_bugs_per_rule: int | None = None  # to report
     draws_scenarios: bool = False  # Those without a clause were drawn by Hypothesis.
+    spares_the_recorder: bool = False  # A scenario is recorded only if it shows something new.
     tries_recovery: bool = True  # An epilogue follows each scenario.
     shrinks_to_other_faults: bool = True  # A milder kind of fault may replace the one found.
     # A warning gets a reproduction and a place in the baseline, as an error does.
@@ -69,7 +70,12 @@ class Explorer:
         self.budget = budget or SearchBudget(executor.conditions)
         self.trials = Trials()
         self.player = Player(
-            executor, self.budget, leaks, judge or self._judge_by_policy, policy.answer
+            executor,
+            self.budget,
+            leaks,
+            judge or self._judge_by_policy,
+            policy.answer,
+            records_all=executor.conditions.exhaustive or not mode.spares_the_recorder,
         )
         self.controls, self.reach = self.player.controls, self.player.reach
         self.prompts: Sequence[str] = ()  # those that an epilogue may use, once they are known
@@ -108,7 +114,7 @@ class Explorer:
             self.budget.leave_unfinished("finding what the application can do")
             return Record()
         try:
-            record = (await self.executor.observe(Play(scenario))).record
+            record = (await self.executor.observe(Play(scenario, recording="nothing"))).record
         except HarnessError:
             return Record()
         self.budget.requests += len(record.all_attempts)

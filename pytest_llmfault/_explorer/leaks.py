@@ -79,7 +79,7 @@ class Canaries(LeakWatch):
         self._unchecked = 0  # the explorer's scenarios since the last check
 
     async def start(self) -> None:
-        observation = await self._executor.observe(Play(self._long))
+        observation = await self._executor.observe(Play(self._long, recording="nothing"))
         self._replies = {
             a.reply.text for a in observation.record.attempts if a.reply and a.reply.text
         }
@@ -99,9 +99,8 @@ class Canaries(LeakWatch):
         new_calls = [*map(Ask, (profile.prompts * FAILED_CALLS)[-FAILED_CALLS:])]
         first, *others = profile.endpoints
         for target in (first.target, None) if others else (None,):
-            await self._executor.observe(
-                Play(Scenario((Outage(faults.unavailable(), target), *new_calls)))
-            )
+            outage = Scenario((Outage(faults.unavailable(), target), *new_calls))
+            await self._executor.observe(Play(outage, recording="nothing"))
             await self._check_fully()
 
     async def before_scenario(self) -> None:
@@ -139,7 +138,7 @@ class Canaries(LeakWatch):
     async def _replay(self, canary: Scenario, process: Process) -> None:
         changed: dict[tuple[int, str], str] | None = None
         for _ in range(_TRIES_BEFORE_ISOLATING if self._executor.can_isolate else _TRIES):
-            traits = self._traits(await process.observe(Play(canary)))
+            traits = self._traits(await process.observe(Play(canary, recording="nothing")))
             changed = {
                 key: value
                 for key, value in traits

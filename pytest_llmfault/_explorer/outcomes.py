@@ -34,10 +34,12 @@ def handling_of(aim: Aim, trial: Trial) -> Handling:
     """Reads the trial of one fault that lasts from one stage on."""
     record = trial.observation.body.record
     traffic = tuple(
-        (*_event_shape(event), getattr(event, "sdk_retry", 0)) for event in record.events
+        (_place_of(event), event.outcome, _has_stalled(event), getattr(event, "sdk_retry", 0))
+        for event in record.events
     )
-    outcome = _path(record), traffic, tuple(map(_ending, record.calls)), frozenset(trial.bugs)
-    return Handling((meaning_of(aim.fault), outcome), _layers(record, aim))
+    path = _path(record), tuple(map(_ending, record.calls))
+    outcome = meaning_of(aim.fault), path, traffic
+    return Handling(outcome, path, _layers(record, aim))
 
 
 def state_after(record: Record) -> int:
@@ -46,15 +48,32 @@ def state_after(record: Record) -> int:
     The order and the number of retries leave nothing behind. The number of failed calls may.
     """
     troubles = [event for event in record.events if event.outcome != "ok"]
-    met, endings = frozenset(map(_event_shape, troubles)), frozenset(map(_ending, record.calls))
-    return hash((_path(record), met, endings, len({event.call for event in troubles})))
+    # Without the lines, nothing shows that two kinds of fault have been handled alike.
+    describe = lasting_effect if record.lines else _kind_and_wait
+    met = frozenset((_place_of(each), each.outcome, describe(each.fault)) for each in troubles)
+    failed_calls = len({event.call for event in troubles})
+    return hash((_path(record), met, call_shapes(record), failed_calls))
+
+
+def call_shapes(record: Record) -> frozenset[Hashable]:
+    """For each call, how each of its stages and tools ended up, and how the call itself did."""
+    shapes = set()
+    for call in record.calls:
+        last = {_place_of(event): event.outcome for event in record.events_of(call)}
+        shapes.add((frozenset(last.items()), _ending(call)))
+    return frozenset(shapes)
+
+
+def faults_behind(finding: Finding) -> Hashable:
+    faulted = (attempt for attempt in finding.attempts if attempt.fault)
+    return frozenset((_place_of(attempt), _kind_and_wait(attempt.fault)) for attempt in faulted)
 
 
 def reached_by(trial: Trial) -> set[Hashable]:
     """A scenario that reaches any of this for the first time is worth varying."""
     record = trial.observation.record
     clauses = ((spec, name) for spec, names in trial.verdict.clauses.items() for name in names)
-    return {*record.lines, *_handlers(record), *trial.bugs, *clauses}
+    return {*record.lines, *_handlers(record), *call_shapes(record), *trial.bugs, *clauses}
 
 
 def evidence_in(trial: Trial) -> Iterator[Hashable]:
@@ -76,10 +95,23 @@ def _handlers(record: Record) -> frozenset[Hashable]:
     return frozenset((run.site, run.kind, run.outcome) for run in record.handlers)
 
 
-def _event_shape(event: Event) -> tuple[Hashable, ...]:
-    stage = stage_of(event) if isinstance(event, Attempt) else None
-    has_stalled = event.ended is None or event.ended - event.started >= 1
-    return event.target, stage, event.outcome, meaning_of(event.fault), has_stalled
+def _place_of(event: Event) -> Hashable:
+    return event.target, stage_of(event) if isinstance(event, Attempt) else None
+
+
+def _has_stalled(event: Event) -> bool:
+    return event.ended is None or event.ended - event.started >= 1
+
+
+def _kind_and_wait(fault: Fault | None) -> Hashable:
+    return fault and (fault.kind, fault.retry_after)
+
+
+def lasting_effect(fault: Fault | None) -> Hashable:
+    """Beside the lines that ran: the data that was delivered, and what recovery may be expected."""
+    if fault is None or isinstance(fault.effect, ReplyEdit | StreamBreak):
+        return meaning_of(fault)
+    return fault.severity == "permanent", fault.resend == "wrong", fault.retry_after
 
 
 def _ending(call: Call[Any]) -> Hashable:
@@ -90,19 +122,17 @@ def _ending(call: Call[Any]) -> Hashable:
 
 def _finding_shape(finding: Finding) -> Hashable:
     """All that a baseline or a report tells the findings of one bug apart by."""
-    met = frozenset(
-        (attempt.target, stage_of(attempt), attempt.outcome, attempt.fault and attempt.fault.kind)
-        for attempt in finding.attempts
-    )
     how_bad = finding.level, finding.impact, finding.explained_by
-    return finding.bug, finding.site, finding.path, how_bad, met
+    began = [attempt.outcome for attempt in finding.attempts[:1]]
+    return finding.bug, finding.site, finding.path, how_bad, faults_behind(finding), *began
 
 
 def _layers(record: Record, aim: Aim) -> tuple[int, ...]:
-    """A request is another layer's if it re-enters more or fewer frames than any before it."""
+    """A request is another layer's if it takes a new path, or re-enters another part of one."""
     target = Target.parse(aim.target)
     failed = [a for a in record.all_attempts if a.fault and target.matches(a.request)]
     firsts: dict[Hashable, int] = {}
     for count, attempt in enumerate(failed[1:], 1):
-        firsts.setdefault("sdk" if attempt.sdk_retry else (attempt.path, attempt.new_frames), count)
+        if not attempt.sdk_retry:  # The application never learns of those.
+            firsts.setdefault((attempt.path, attempt.new_frames), count)
     return tuple(firsts.values())[:_MOST_LAYERS]

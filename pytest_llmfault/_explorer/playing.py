@@ -12,6 +12,7 @@ from pytest_llmfault._explorer.executor import Executor, Job, Judge
 from pytest_llmfault._explorer.leaks import LeakWatch
 from pytest_llmfault._explorer.outcomes import state_after
 from pytest_llmfault._explorer.reach import ReachTally
+from pytest_llmfault._explorer.recording import RecordedRuns, recording_for
 from pytest_llmfault._explorer.trials import Trial
 from pytest_llmfault._model.errors import HarnessError, Inapplicable
 from pytest_llmfault._model.events import Record
@@ -38,11 +39,15 @@ class Player:
         leaks: LeakWatch,
         judge: Judge,
         answer: Reader | None,
+        *,
+        records_all: bool,
     ) -> None:
         self._executor, self._budget, self._leaks = executor, budget, leaks
         self._judge, self._answer = judge, answer
         self.controls = Controls(executor, budget)
         self.reach = ReachTally(executor.project.root)
+        self._records_all = records_all
+        self._recorded = RecordedRuns(self.reach)
         self.lacks_epilogue = False  # a cassette or a mock had no replies for one
         self.has_run_away = False
         # Once a baseline is applied, this takes out of each trial what it accepts.
@@ -54,18 +59,21 @@ class Player:
 
     def job(self, scenario: Scenario, epilogue_prompts: Sequence[str] | None = None) -> Job:
         """With prompts, an epilogue follows, unless one has followed the same state before."""
-        played = _bounded(scenario) if self.has_run_away else scenario
+        play = Play(
+            _bounded(scenario) if self.has_run_away else scenario,
+            recording="lines" if self._records_all else recording_for(scenario),
+        )
         if epilogue_prompts is None:
-            return self._job(Play(played))
+            return self._job(play)
         epilogue = epilogue_for(scenario.actions, epilogue_prompts)
         calls = calls_in(scenario.followed_by(epilogue))
         if epilogue and self._budget.most_calls(calls) < calls:
             self._budget.leave_unfinished("the calls that show whether the application recovers")
-            return self._job(Play(played))
+            return self._job(play)
         if self._executor.conditions.exhaustive:
-            return self._job(Play(played, epilogue))
+            return self._job(play._replace(epilogue=epilogue))
         is_new = partial(_is_new_state, frozenset(self._recoveries))  # A worker gets it pickled.
-        return self._job(Play(played, epilogue, needs_epilogue=is_new))
+        return self._job(play._replace(epilogue=epilogue, needs_epilogue=is_new))
 
     async def play(self, job: Job) -> Trial:
         trial = await self._play_to_recovery(job)
@@ -111,9 +119,34 @@ class Player:
             control = self.controls.played(play.scenario.actions + play.epilogue)
             return self._judge(observation.compared_with(control))
 
-        return Job(play._replace(records_lines=True), judge)
+        return Job(play, judge)
 
     async def _play(self, job: Job) -> Trial:
+        play, trial = job.play, await self._play_once(job)
+        if play.recording != "nothing":
+            self._recorded.add(trial)
+        elif self._recorded.explain(trial):
+            trial = self._recorded.placed(trial)
+        else:
+            trial = await self._play_recorded(play, trial)
+        trial = self.without_known(trial)
+        if new_bugs := [bug for bug in trial.bugs if bug not in self._confirmed]:
+            if trial.observation.skipped_rounds:  # A worker that counts its rounds may be behind.
+                return await self._play(self._job(play._replace(every_round=True)))
+            self._confirmed.update(dict.fromkeys(new_bugs, trial))
+        return trial
+
+    async def _play_recorded(self, play: Play, unrecorded: Trial) -> Trial:
+        """A handler may excuse a finding, but a run that goes another way by chance does not."""
+        seen = unrecorded.observation
+        again = play._replace(recording="lines", needs_epilogue=None)
+        trial = await self._play_once(self._job(again))
+        if _traffic(trial.observation.body.record) != _traffic(seen.body.record):
+            trial = max(trial, unrecorded, key=lambda each: len(each.bugs))
+        self._recorded.add(trial)
+        return trial
+
+    async def _play_once(self, job: Job) -> Trial:
         play = job.play
         control = await self.controls.of(play.scenario.actions + play.epilogue)
         await self._leaks.before_scenario()
@@ -122,18 +155,14 @@ class Player:
         except HarnessError as error:
             if not play.epilogue or isinstance(error, Inapplicable):
                 raise
-            trial = await self.replay(play.scenario)  # This raises if the epilogue was no cause.
+            # This raises if the epilogue was not the cause.
+            trial = await self._play_once(self._job(play._replace(epilogue=())))
             self.lacks_epilogue = True
             return trial
         self._budget.requests += len(observation.record.all_attempts)
         self._leaks.after_scenario(observation)
         self.reach.add(observation.record)
-        trial = self.without_known(Trial(observation.compared_with(control), verdict))
-        if new_bugs := [bug for bug in trial.bugs if bug not in self._confirmed]:
-            if observation.skipped_rounds:  # A worker that counts its rounds may only be behind.
-                return await self._play(self._job(play._replace(every_round=True)))
-            self._confirmed.update(dict.fromkeys(new_bugs, trial))
-        return trial
+        return Trial(observation.compared_with(control), verdict)
 
     async def _play_to_recovery(self, job: Job) -> Trial:
         """A short pause comes first, because hours of a worker's polling are slow to simulate."""
@@ -141,7 +170,8 @@ class Player:
         seen = trial.observation
         if PAUSE in seen.played and not self._has_recovered(seen.record, PAUSE.seconds):
             longer = replace(play.scenario, actions=with_long_pause(play.scenario.actions))
-            trial = await self._play(self._job(Play(longer, with_long_pause(play.epilogue))))
+            epilogue = with_long_pause(play.epilogue)
+            trial = await self._play(self._job(Play(longer, epilogue, recording=play.recording)))
             seen = trial.observation
         if LONG_PAUSE in seen.played and not self._has_recovered(seen.record, LONG_PAUSE.seconds):
             # An application that picks its models by chance differs from most of its controls.
@@ -157,6 +187,10 @@ class Player:
 
 def _is_new_state(known: frozenset[int], record: Record) -> bool:
     return state_after(record) not in known
+
+
+def _traffic(record: Record) -> list[tuple[str, str]]:
+    return [(event.target, event.outcome) for event in record.events]
 
 
 def _bounded(scenario: Scenario) -> Scenario:

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from pytest_llmfault._explorer.budget import SearchStopped, calls_in
 from pytest_llmfault._explorer.explorer import Explorer
-from pytest_llmfault._explorer.outcomes import handling_of, meaning_of, reached_by
+from pytest_llmfault._explorer.outcomes import handling_of, lasting_effect, meaning_of, reached_by
 from pytest_llmfault._explorer.trials import Trial
 from pytest_llmfault._model.profiles import AppProfile, Handling
 from pytest_llmfault._model.scenarios import Aim, Scenario
@@ -90,7 +90,10 @@ class Search:
     def _informed_profile(self) -> AppProfile:
         handlings = dict(self._handlings)
         if self._is_exhaustive:
-            handlings = {aim: each._replace(outcome=aim.fault) for aim, each in handlings.items()}
+            handlings = {
+                aim: each._replace(outcome=aim.fault, path=aim.fault)
+                for aim, each in handlings.items()
+            }
         return replace(self._profile, handlings=handlings)
 
     def _longer_scenarios(self) -> list[Scenario]:
@@ -102,7 +105,7 @@ class Search:
 
 
 def _guess(aim: Aim) -> Handling:
-    return Handling(meaning_of(aim.fault))
+    return Handling(outcome=meaning_of(aim.fault), path=None)
 
 
 def _most_different_first(scenarios: Sequence[Scenario]) -> tuple[list[Scenario], list[Scenario]]:
@@ -111,8 +114,7 @@ def _most_different_first(scenarios: Sequence[Scenario]) -> tuple[list[Scenario]
     for scenario in scenarios:
         assert scenario.aim
         target, stage, fault = scenario.aim
-        effect = type(fault.effect).__name__ if fault else None
-        firsts.setdefault((target, stage, meaning_of(fault), effect), scenario)
+        firsts.setdefault((target, stage, lasting_effect(fault)), scenario)
     chosen = set(firsts.values())
     return list(firsts.values()), [each for each in scenarios if each not in chosen]
 

@@ -49,7 +49,8 @@ class Handling(NamedTuple):
     """How the application handled one fault that lasted from one stage on."""
 
     outcome: Hashable  # Faults with equal outcomes are equivalent at that stage.
-    # After so many failures, another layer of retries or another stage sent the next request.
+    path: Hashable  # the part of the outcome that says which code ran, and how the call ended
+    # After so many failures, one of the application's retries or stages sent the next request.
     layers: tuple[int, ...] = ()
 
 
@@ -150,6 +151,11 @@ class AppProfile:
             known = (self.handlings.get(stage.aim(fault)) for stage in stages)
             firsts.setdefault(tuple(each.outcome if each else fault for each in known), fault)
         return list(firsts.values())
+
+    def one_of_each_path(self, faults: Iterable[Fault], endpoint: Endpoint) -> list[Fault]:
+        """For what depends only on the code that runs, such as whether a permit is released."""
+        by_path = {aim: each._replace(outcome=each.path) for aim, each in self.handlings.items()}
+        return replace(self, handlings=by_path).one_of_each_class(faults, endpoint)
 
     def bursts(self, stage: StageProfile, fault: Fault) -> list[Fault]:
         """The fault as often as it takes to exhaust each layer of retries at the stage."""

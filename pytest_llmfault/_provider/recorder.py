@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from functools import lru_cache
 from itertools import takewhile
 from types import CodeType, FrameType
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from pytest_llmfault._model.code import Frame
 from pytest_llmfault._model.events import Attempt
@@ -46,6 +46,7 @@ class Recorder(execution.ExecutionListener):
         self._owners = journal.sources.owners
         self._handlers = HandlerLog(journal)
         self._lines: LineLog | None = None
+        self._listens_from: Literal["a plan", "a failure", "never"] = "a plan"
         self._is_wanted = False
         self._open_calls = 0
         self._traced_requests = 0
@@ -68,13 +69,18 @@ class Recorder(execution.ExecutionListener):
         self.pause()
 
     def expect_failures(self) -> None:
-        self._is_wanted = True
+        self._is_wanted |= self._listens_from == "a plan"
 
-    def record_lines(self) -> None:
+    def record_lines(self, *, waits_for_a_fault: bool = False) -> None:
         """Also records the application's lines, and a library's on the way to a request."""
         self.pause()
         self._lines = LineLog(self._owners, self._journal.lines)
-        self.starts, self._is_wanted = None, True
+        self.starts, self._is_wanted = None, not waits_for_a_fault
+        self._listens_from = "a failure"
+
+    def switch_off(self) -> None:
+        self._is_wanted, self._listens_from = False, "never"
+        self.pause()
 
     def join_thread(self) -> None:
         """The current thread is about to start work whose failure it may have to handle."""
@@ -143,8 +149,9 @@ class Recorder(execution.ExecutionListener):
         self.join_thread()
 
     def _note_failure(self, attempt: Attempt) -> None:
-        self._handlers.note_failure(attempt)
-        self.expect_failures()
+        if self._listens_from != "never":
+            self._handlers.note_failure(attempt)
+            self._is_wanted = True
 
     def _follow_lines_of(self, frames: list[tuple[FrameType, Owner]]) -> None:
         if self._lines is None:

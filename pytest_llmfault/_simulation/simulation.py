@@ -120,8 +120,8 @@ class Simulation:
             root=self.project.root,
             confinement=self.project.confinement,
         )
-        self._recorder = Recorder(provider.journal)
-        self.caller = Caller(provider, self._recorder)
+        self.recorder = Recorder(provider.journal)
+        self.caller = Caller(provider, self.recorder)
         self.coroutines: list[Any] = []  # those that the harness's async methods returned
         self._findings: list[Finding] = []
         self._plan_seed: int | None = None
@@ -140,7 +140,7 @@ class Simulation:
             if self.project.confinement:
                 programs.install()
             exits.enter_context(provider.clock)
-            exits.enter_context(self._recorder)
+            exits.enter_context(self.recorder)
             exits.callback(self.caller.close)
             for step in self._setup:
                 step(self)
@@ -158,9 +158,6 @@ class Simulation:
         """This is one of an explorer's hundreds of runs, and must not do what cannot be undone."""
         programs.install()
         self.provider.outside.is_repeated = True
-
-    def record_lines(self) -> None:
-        self._recorder.record_lines()
 
     def confine(self, confinement: Confinement) -> None:
         programs.install()
@@ -288,7 +285,7 @@ class Simulation:
 
     def _plan_failure(self, step: SetupStep) -> None:
         self.set_up(step)
-        self.set_up(lambda run: run._recorder.expect_failures())
+        self.set_up(lambda run: run.recorder.expect_failures())
 
     def run(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Call[Any]:
         call = self.caller.run(fn, args, kwargs)
@@ -329,7 +326,7 @@ class Simulation:
         return printing.markers(scripts, keywords)
 
     def check(self, record: Record, policy: _specs.Policy) -> list[Finding]:
-        self._recorder.pause_if_idle()  # Judging under a trace function would be slow.
+        self.recorder.pause_if_idle()  # Judging under a trace function would be slow.
         verdict = policy.ignoring(self.project.ignore).judge(record)
         if known := self.project.known:
             known.note_search("check")

@@ -37,6 +37,11 @@ def attributed(finding: Finding, rule: Rule, analysis: Analysis) -> Finding:
     )
 
 
+def needs_handlers(rule: Rule) -> bool:
+    """Whether the line to fix can be told only from the handlers that were recorded."""
+    return rule.is_about_retries or rule.points_at in ("second reply", "handler", "turn loop")
+
+
 def _place(finding: Finding, rule: Rule, analysis: Analysis) -> _Place:
     record = analysis.record
     if rule.points_at == "blocking call":

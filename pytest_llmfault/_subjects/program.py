@@ -15,11 +15,12 @@ from pytest_llmfault._model.observations import Observation
 from pytest_llmfault._model.scenarios import Action
 from pytest_llmfault._model.targets import Target
 from pytest_llmfault._provider.exceptions import as_raised
+from pytest_llmfault._provider.recorder import Recorder
 from pytest_llmfault._reports.source import SourceWriter
 from pytest_llmfault._simulation.simulation import Simulation
 from pytest_llmfault._subjects import actions
 from pytest_llmfault._subjects.actions import Invoke
-from pytest_llmfault._subjects.subject import Conditions, OpenWorkspace, Play, Subject
+from pytest_llmfault._subjects.subject import Conditions, OpenWorkspace, Play, Recording, Subject
 from pytest_llmfault._workspace import Workspace, uninterrupted
 
 __tracebackhide__ = True
@@ -145,8 +146,7 @@ class Program(Subject):
                 simulation.mark_repeated()
                 if conditions.usual_requests:
                     simulation.provider.runaways.expect(conditions.usual_requests)
-                if play.records_lines:
-                    simulation.record_lines()
+                _set_up_recorder(simulation.recorder, play.recording)
                 if play.prepare:
                     play.prepare()
                 if play.delay and simulation.options.virtual_time:
@@ -206,6 +206,8 @@ class Program(Subject):
                 progress.before_epilogue = Observation(
                     scenario=scenario, played=tuple(progress.played), record=record
                 )
+                if progress.play.recording == "lines after a fault":
+                    simulation.recorder.switch_off()
                 if needs_epilogue and not needs_epilogue(record):
                     progress.play = progress.play._replace(epilogue=())
                     return
@@ -235,6 +237,13 @@ class Program(Subject):
 
         watched.__name__ = getattr(invoke, "__name__", type(invoke).__name__)
         return watched
+
+
+def _set_up_recorder(recorder: Recorder, recording: Recording) -> None:
+    if recording == "nothing":
+        recorder.switch_off()
+    elif recording != "handlers":
+        recorder.record_lines(waits_for_a_fault=recording == "lines after a fault")
 
 
 def _refuse_running_loop() -> None:

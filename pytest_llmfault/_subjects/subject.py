@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from pytest_llmfault._model.events import Record
 from pytest_llmfault._model.observations import Observation
@@ -12,6 +12,10 @@ from pytest_llmfault._model.scenarios import Action, Scenario
 from pytest_llmfault._model.services import Undeclared
 from pytest_llmfault._simulation.simulation import Simulation
 from pytest_llmfault._workspace import Workspace
+
+# What the recorder keeps. A test has it keep "handlers". With "lines" it keeps those too, and with
+# "lines after a fault" it listens only from the first faulted request to the epilogue.
+Recording = Literal["nothing", "handlers", "lines", "lines after a fault"]
 
 
 class Play(NamedTuple):
@@ -22,7 +26,7 @@ class Play(NamedTuple):
     # This is called in the scenario's simulation, before the subject is started.
     prepare: Callable[[], object] | None = None
     delay: float = 0  # the simulated seconds that pass before the subject is started
-    records_lines: bool = False
+    recording: Recording = "handlers"
     every_round: bool = False  # Workers that only poll miss none of their rounds in a long wait.
     # Given the history so far, says whether the epilogue is to be played. None always plays it.
     needs_epilogue: Callable[[Record], bool] | None = None

@@ -39,7 +39,9 @@ __tracebackhide__ = True
 _REFUSALS = {rule.id for rule in requests.RULES}
 
 
-_MODE = SearchMode(name="verify", most_bugs_per_rule=1, draws_scenarios=True)
+_MODE = SearchMode(
+    name="verify", most_bugs_per_rule=1, draws_scenarios=True, spares_the_recorder=True
+)
 
 
 def executor_for(

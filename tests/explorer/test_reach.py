@@ -68,7 +68,7 @@ class Application:
         injects = [each if isinstance(each, Inject) else Inject((each,)) for each in scripts]
         with executor_for(self.llmfault, make_app) as executor:
             for actions in [(), *((inject,) for inject in injects)]:
-                play = Play(Scenario((*actions, Ask("Hi"))), records_lines=True)
+                play = Play(Scenario((*actions, Ask("Hi"))), recording="lines")
                 tally.add(finish(executor.observe(play)).record)
         return tally.reach()
 

@@ -50,7 +50,7 @@ def test_no_line_is_recorded_unless_that_is_asked_for(llmfault):
 
 
 def test_a_branch_on_a_reply_is_recorded(llmfault):
-    simulation_of(llmfault).record_lines()
+    simulation_of(llmfault).recorder.record_lines()
     llmfault.run(ask, "Hello")
     assert ran(llmfault, text_of, "whole")
     assert not ran(llmfault, text_of, "cut off")
@@ -60,7 +60,7 @@ def test_a_branch_on_a_reply_is_recorded(llmfault):
 
 
 def test_a_busy_loop_is_left_alone_unless_its_function_goes_on_to_send_a_request(llmfault):
-    simulation_of(llmfault).record_lines()
+    simulation_of(llmfault).recorder.record_lines()
     llmfault.run(ask, "Hello")
     assert not ran(llmfault, busy, "after the loop")
     assert ran(llmfault, ask, "after the reply")

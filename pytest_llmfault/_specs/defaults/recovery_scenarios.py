@@ -147,9 +147,9 @@ def _many_failures(profile: AppProfile) -> Iterator[Scenario]:
     ]
     last = healthy[-1]
     fitting = (fault for fault in _WAYS_TO_FAIL if fault in last.faults)
-    ways += [(last.outage(f),) for f in profile.one_of_each_class(fitting, last) if f != DOWN]
+    ways += [(last.outage(f),) for f in profile.one_of_each_path(fitting, last) if f != DOWN]
     for service in profile.healthy_services:
-        failures = profile.one_of_each_class((DOWN, faults.connect_error()), service)
+        failures = profile.one_of_each_path((DOWN, faults.connect_error()), service)
         ways += [(service.outage(fault),) for fault in failures]
     if profile.tools:
         ways.append((Outage(faults.tool_error(), TOOL), *profile.tool_setup))

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from pytest_llmfault import faults
-from pytest_llmfault._model.faults import Fault
+from pytest_llmfault._model.faults import Fault, ReplyEdit, StreamBreak
 from pytest_llmfault._model.profiles import AppProfile, Endpoint, StageProfile
 from pytest_llmfault._model.scenarios import (
     Ask,
@@ -79,8 +79,9 @@ def _faults_that_pass(
     """What a failure leaves behind may damage the reply that the next layer or stage gets."""
     for fault in _classes(stage, profile):
         bursts = profile.bursts(stage, fault)
-        if fault == DOWN:  # The next layer then meets a failure too, and has to retry as well.
-            bursts += [replace(each, times=(each.times or 0) + 1) for each in bursts[1:]]
+        if fault == DOWN:  # With one more, the next layer meets a failure too, and has to retry.
+            longer = [replace(each, times=each.times + 1) for each in bursts if each.times]
+            bursts = [fault, *bursts, *longer]
         for burst in bursts:
             script = _after(stage.positions[0], endpoint, burst)
             yield endpoint.scenario("a fault that passes", script, profile.ask)
@@ -95,9 +96,10 @@ def _later_turns(
     second, last = stage.positions[1], stage.positions[-1]
     for fault in _classes(stage, profile):
         troubles = [_lasting(done, endpoint, fault) for done in (second, last)]
-        troubles += (
-            _after(last, endpoint, each) for each in (fault, *profile.bursts(stage, fault))
-        )
+        passing = profile.bursts(stage, fault)
+        if fault == DOWN or isinstance(fault.effect, StreamBreak | ReplyEdit):
+            passing.append(fault)  # What it leaves behind may damage the next reply.
+        troubles += (_after(last, endpoint, burst) for burst in passing)
         if fault == DOWN:
             troubles.append(_after(second, endpoint, fault))
         for trouble in troubles:
