@@ -193,6 +193,12 @@ def test_a_reader_sees_the_real_result_in_the_fork(llmfault):
     )
 
 
+def test_a_request_to_a_service_may_have_no_body(llmfault):
+    llmfault.service("orders", "https://orders.internal", reply={"status": "sent"})
+    record = played(llmfault, lambda: lambda prompt: httpx2.get("https://orders.internal/1").text)
+    assert "sent" in record.calls[0].snapshot.text
+
+
 def test_an_error_of_the_factory_is_raised_here(llmfault):
     with pytest.raises(ZeroDivisionError) as caught:
         llmfault.verify(lambda: 1 / 0, isolate=True)

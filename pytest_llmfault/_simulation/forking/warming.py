@@ -93,8 +93,10 @@ class Warmer:
                 with_source(frame._replace(source=SourceFacts()))
         self._paths |= paths
         for request in (attempt.request for attempt in attempts):
+            if request.api not in _METHODS:
+                continue
             shape = request.api, request.stream, frozenset(request.body)
-            if request.api in _METHODS and shape not in self._sent:
+            if shape not in self._sent:
                 self._sent.add(shape)
                 _send(request)
 
