@@ -183,6 +183,14 @@ def _live(
         os._exit(1)
 
 
+def _load_per_core() -> float:
+    """On a machine with more work than cores, a child needs that many times as long."""
+    try:
+        return os.getloadavg()[0] / (os.cpu_count() or 1)
+    except OSError:
+        return 1
+
+
 class Children:
     """Some children that do work of one kind, so that each should take about as long."""
 
@@ -228,7 +236,9 @@ class Children:
             how = f"with the exit code {code}" if code >= 0 else f"of {signal.Signals(-code).name}"
             return ChildLost(f"died {how}", stacks)
         limit = max(PATIENCE, _TIMES_LONGEST * self._longest)
-        if self._kills_slow and age > (limit if self._longest else _FIRST_PATIENCE_FACTOR * limit):
+        if not self._longest:
+            limit *= _FIRST_PATIENCE_FACTOR
+        if self._kills_slow and age > limit and age > limit * _load_per_core():
             child.dump_stacks()
             how = f"hung, and was killed after {age:.0f} real seconds"
             return ChildLost(how, self.end(child)[1])
