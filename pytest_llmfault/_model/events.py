@@ -377,10 +377,8 @@ class Record:
         # An argument may be the user's function, which need not have a hash.
         key = derive, *(arg if isinstance(arg, int) else id(arg) for arg in args)
         if key not in self._derived:
-            self._derived[key] = (
-                derive(self, *args),
-                args,
-            )  # This keeps their ids from being reused.
+            # Holding the arguments keeps their ids from being reused.
+            self._derived[key] = derive(self, *args), args
         return cast(T, self._derived[key][0])
 
     @cached_property
