@@ -70,6 +70,7 @@ class Application:
             for actions in [(), *((inject,) for inject in injects)]:
                 play = Play(Scenario((*actions, Ask("Hi"))), recording="lines")
                 tally.add(finish(executor.observe(play)).record)
+                tally.reach()  # A search asks on its way too, which must not fix the answer.
         return tally.reach()
 
     def marked(self):
@@ -637,6 +638,15 @@ def test_a_tool_that_the_application_refuses_to_run_is_not_called(app):
     app.write(AGENT + "TOOLS.clear()")
     reach = app.reach(faults.tool_loop())
     assert reasons(reach)["search"] == "which a reply asked for, but whose code never ran"
+
+
+def test_a_run_without_the_recorder_does_not_overrule_one_with_it(app):
+    app.write(AGENT + "TOOLS.clear()")
+    scenario, tally = Scenario((Inject((faults.tool_loop(),)), Ask("Hi"))), ReachTally()
+    with executor_for(app.llmfault, importlib.import_module("reached_app").make_app) as executor:
+        for recording, is_called in ("nothing", True), ("lines", False), ("nothing", False):
+            tally.add(finish(executor.observe(Play(scenario, recording=recording))).record)
+            assert tally.reach().tools[0][:2] == ("search", is_called)
 
 
 def test_a_damaged_call_does_not_count(app):

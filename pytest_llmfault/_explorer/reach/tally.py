@@ -34,16 +34,23 @@ class _Arrival(NamedTuple):
 class ReachTally:
     """Adding a history is cheap. The source is read only when `reach` is asked for."""
 
-    def __init__(self, root: str | None = None) -> None:
-        """Files are named from `root`, or else from the working folder."""
+    def __init__(self, root: str | None = None, is_test: IsTest | None = None) -> None:
+        """Files are named from `root`, or else from the working folder.
+
+        By default, the test is the code that is waiting for this search.
+        """
         self._root = Path(root) if root else None
         self._sources = Sources(root)
+        self._is_test = is_test or self._is_waiting
+        self._waiting: set[Site] = set()  # the lines on the stack of whoever asks for the reach
         self._stages: set[tuple[StageKey, str]] = set()  # each with a model that it asked
         self._request_paths: set[tuple[Frame, ...]] = set()
         self._tool_paths: set[tuple[Frame, ...]] = set()
         self._arrivals: set[_Arrival] = set()
         self._lines: set[tuple[str, int]] = set()
         self._tools = ToolTally()
+        # The sets only grow, so their sizes tell whether the source has to be read again.
+        self._handlers_by_sizes: dict[tuple[int, ...], tuple[HandlerReach, ...]] = {}
 
     def add(self, record: Record) -> None:
         self._stages.update((stage_of(attempt), attempt.model) for attempt in record.attempts)
@@ -60,56 +67,55 @@ class ReachTally:
         self._lines |= record.lines
         self._tools.add(record)
 
-    def reach(self, is_test: IsTest | None = None) -> Reach:
-        """By default, the test is the code that is waiting for this search."""
-        is_test = is_test or self._is_on_this_stack()
+    def reach(self) -> Reach:
+        self._waiting = {frame.site for frame in self._sources.current_path()}
         sites = {
             frame.site
             for path in self._request_paths | self._tool_paths
             for frame in path
-            if frame.role == "application" and not is_test(frame.site)
+            if frame.role == "application" and not self._is_test(frame.site)
         }
         files = {site.file for site in sites}
         # The recorder also hears of a library's lines, while an exception passes through them.
         ran = filter(self._sources.source_of, {file for file, _ in self._lines})
         functions = Functions(files.union(ran), self._lines)
         tools = self._tools.tools(functions)
+        sizes = len(self._request_paths), len(sites), len(self._arrivals), len(self._lines)
+        if sizes not in self._handlers_by_sizes:
+            self._handlers_by_sizes = {sizes: tuple(self._handlers(sites, functions))}
         found = Reach(
-            stages=tuple(self._stages_reached(is_test)),
+            stages=tuple(self._stages_reached()),
             tools=tuple(tool._replace(name=plain(tool.name)) for tool in tools),
-            handlers=tuple(self._handlers(sites, functions, is_test)),
+            handlers=self._handlers_by_sizes[sizes],
             unreadable=tuple(self._shown(file) for file in files if not module_of(file).node.body),
         )
         return merged([found])  # This sorts it.
 
-    def _is_on_this_stack(self) -> IsTest:
-        waiting = {frame.site for frame in self._sources.current_path()}
-        return lambda site: site in waiting
+    def _is_waiting(self, site: Site) -> bool:
+        return site in self._waiting
 
-    def _stages_reached(self, is_test: IsTest) -> Iterator[StageReach]:
+    def _stages_reached(self) -> Iterator[StageReach]:
         for stage, model in self._stages:
             own = [site for site in stage if self._sources.source_of(site.file)]
             through = [self._shown_site(site) for site in stage if site not in own]
             # If a test calls the SDK itself, its line is the only place there is.
-            own = [site for site in own if not is_test(site)] or own[-1:]
+            own = [site for site in own if not self._is_test(site)] or own[-1:]
             *callers, place = [*map(self._shown_site, own)] or [Site("", 0, "")]
             yield StageReach(place.file, place.line, plain(model), tuple(callers), tuple(through))
 
-    def _handlers(
-        self, on_paths: set[Site], functions: Functions, is_test: IsTest
-    ) -> Iterator[HandlerReach]:
+    def _handlers(self, on_paths: set[Site], functions: Functions) -> Iterator[HandlerReach]:
         places = {(scope, site.line) for site in on_paths if (scope := scope_at(site))}
         places |= reading_lines(self._senders(on_paths), functions)
         listed = {
             clause
             for function, line in places
-            if not is_test(Site(function.file, line, function.name))
+            if not self._is_test(Site(function.file, line, function.name))
             for clause in clauses.guarding(function, line, functions)
         }
         entered: set[Clause] = set()
         for arrival in self._arrivals:
             clause = clauses.clause_at(arrival.site, is_finally=arrival.is_finally)
-            if clause is None or is_test(arrival.site):
+            if clause is None or self._is_test(arrival.site):
                 continue
             # A failure may come by a way that the source does not show, such as a queue.
             if arrival.is_from_request:

@@ -13,23 +13,25 @@ class ToolTally:
         self._offered: set[str] = set()
         self._allowed: set[str] = set()  # by the `tool_choice` of some request
         self._asked_for: set[str] = set()
-        # Those that were seen to run, and those asked for in a run whose lines were not recorded.
-        self._called: set[str] = set()
+        self._asked_with_lines: set[str] = set()  # asked for in a run whose lines were recorded
+        self._ran: set[str] = set()  # This is known only of those given to `llmfault.tool`.
 
     def add(self, record: Record) -> None:
-        self._called.update(run.name for run in record.tool_runs)
-        asked_for = self._asked_for if record.lines else self._called
+        self._ran.update(run.name for run in record.tool_runs)
         for attempt in record.attempts:
             request = attempt.request
             self._offered.update(request.tools)
             if not request.tools_forbidden:
                 self._allowed.update(request.required_tools or request.tools)
             if attempt.reply and _has_sound_calls(attempt):
-                asked_for.update(call.name for call in attempt.reply.tool_calls)
+                names = [call.name for call in attempt.reply.tool_calls]
+                self._asked_for.update(names)
+                if record.lines:
+                    self._asked_with_lines.update(names)
 
     def tools(self, functions: Functions) -> Iterator[ToolReach]:
-        for name in sorted(self._offered | self._called):
-            reason = "" if name in self._called else self._why_not_called(name, functions)
+        for name in sorted(self._offered | self._ran):
+            reason = "" if name in self._ran else self._why_not_called(name, functions)
             yield ToolReach(name, not reason, reason)
 
     def _why_not_called(self, name: str, functions: Functions) -> str:
@@ -37,6 +39,8 @@ class ToolTally:
             if name not in self._allowed:
                 return NEVER_ALLOWED
             return NEVER_ASKED_FOR
+        if name not in self._asked_with_lines:
+            return ""
         # A class of that name is the schema of an answer, and has nothing to run.
         written = [each for each in functions.named(name) if not each.is_class]
         if written and not any(map(functions.has_run, written)):
