@@ -1,13 +1,14 @@
 """The audit from start to end: survey, observe, and gather the findings."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 
 from pytest_llmfault._audit import dead_ends, outside, readers, searching, startup
 from pytest_llmfault._audit.behaviour import Behaviour, with_tiers
 from pytest_llmfault._audit.inference.policy import InferredPolicy, VerifyCall, infer_policy
+from pytest_llmfault._audit.inference.prober import Prober
 from pytest_llmfault._audit.keys import Keys
-from pytest_llmfault._audit.prober import Prober
 from pytest_llmfault._audit.progress import Progress
 from pytest_llmfault._explorer import prompts as prompting
 from pytest_llmfault._explorer import survey
@@ -105,7 +106,9 @@ def audit(
             finish(survey.provoke_leaks(explorer, leaks, profiles[0]))
 
         surveyed = explorer.scenarios
-        tabulator = searching.search(explorer, profiles, progress)
+        prober = Prober(explorer, leaks, progress)
+        with explorer.observed_by(prober.note) if options.infers_policy else nullcontext():
+            tabulator = searching.search(explorer, profiles, progress)
         behaviours = tabulator.by_stage()
         if (
             options.only
@@ -133,7 +136,6 @@ def audit(
             with budget.until_stopped("inferring the policy"):
                 if not budget.is_complete:
                     raise SearchStopped
-                prober = Prober(explorer, progress)
                 inferred = infer_policy(prober, profiles, tabulator.by_model(), tier, call)
         found = ranked([*(refused or ()), *_cases(explorer)])
         finish(leaks.check_before_report(budget))
@@ -153,8 +155,8 @@ def audit(
         notes=list(dict.fromkeys([*notes, *refusals, *executor.notes()])),
         reach=explorer.reach.reach(),
         shortfall=budget.shortfall(),
-        scenarios=explorer.scenarios,
-        requests=explorer.requests,
+        scenarios=explorer.scenarios + prober.scenarios,
+        requests=explorer.requests + prober.requests,
         known=known.searched if (known := simulation.project.known) else Searched(),
     )
 

@@ -11,7 +11,6 @@ from pytest_llmfault._analysis.marks import is_blank
 from pytest_llmfault._analysis.provenance import TracedResult
 from pytest_llmfault._analysis.results import gave_items_before_failing, has_failed, label_of
 from pytest_llmfault._analysis.tiers import TIERS, inferred_tier
-from pytest_llmfault._audit.prober import attempts_on
 from pytest_llmfault._explorer.explorer import Explorer
 from pytest_llmfault._explorer.trials import Trial
 from pytest_llmfault._model.code import Raised
@@ -123,6 +122,11 @@ def with_tiers(behaviour: Behaviour, tier: Callable[[Any], object]) -> Behaviour
         return replace(reaction, outcome=f"{reaction.outcome} (tier {label[:40]})")
 
     return replace(behaviour, reactions=[*map(labelled, behaviour.reactions)])
+
+
+def attempts_on(target: str, attempts: Iterable[Attempt]) -> list[Attempt]:
+    aim = Target.parse(target)
+    return [attempt for attempt in attempts if aim.matches(attempt.request)]
 
 
 def _read(

@@ -69,7 +69,7 @@ def argument(source: str) -> str:
     lines = [", ".join(map(ast.unparse, node.args))] if node.args else []
     for keyword in node.keywords:
         text = ast.unparse(keyword)
-        if keyword.arg == "on":  # Only these values are sure to hold no space, and so can wrap.
+        if keyword.arg in ("on", "waits"):  # Only these are sure to hold no string with a space.
             text = "\n".join(wrap(f"{text},", _ARGUMENT_WIDTH - 4, subsequent_indent="    "))[:-1]
         lines.append(text)
     return call(ast.unparse(node.func), lines, width=0) + ","

@@ -1,6 +1,6 @@
 """The `Retry` spec."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Literal, final
 
@@ -27,6 +27,7 @@ from pytest_llmfault._model.targets import Target
 from pytest_llmfault._model.validation import check_count, check_flag, check_seconds
 from pytest_llmfault._specs.backoff import Backoff, wait_range, with_jitter_past_the_cap
 from pytest_llmfault._specs.defaults import behaviour, retries
+from pytest_llmfault._specs.ranges import Range, Seconds, as_range, checked_list, checked_seconds
 from pytest_llmfault._specs.retry_scenarios import around_max_attempts, around_time_limits
 from pytest_llmfault._specs.rules import Rule
 from pytest_llmfault._specs.spec import (
@@ -37,6 +38,7 @@ from pytest_llmfault._specs.spec import (
     Omission,
     Spec,
     check_given,
+    set_fields,
     set_triggers,
 )
 
@@ -107,9 +109,11 @@ NO_JITTER = Rule(
     "retry-no-jitter",
     "The waits are declared random, and are the same under every seed.",
     "Add jitter from a generator that has no fixed seed, or clients that failed together will"
-    " retry together. If the waits are meant to be fixed, drop jitter= and scale=.",
+    " retry together. If the waits are meant to be fixed, drop jitter= and scale=, or the ranges"
+    " in waits=.",
     points_at="retry wait",
 )
+_RESTORE_THE_WAIT = "Change this wait back, or if the new one is meant, put it in waits=."
 _REPLACED = {retries.PERMANENT_RETRIED.id, retries.RETRY_STORM.id, retries.STACKED_RETRIES.id}
 
 
@@ -120,15 +124,19 @@ class Retry(Spec):
 
     Faults that are "expected" to be resent, or those in `on`, must be retried, and "wrong" ones
     must not be. A wait lasts as long as Retry-After asks, unless `retry_after` is false, and
-    otherwise fits `backoff`. The application may give up rather than wait past `deadline`.
+    otherwise fits `backoff`, or its entry in `waits`. The application may give up rather than wait
+    past `deadline`, or for a Retry-After above `max_retry_after`. The deadline and each of the
+    waits is a number of seconds, or a pair of the least and the most that it may be.
     """
 
     max_attempts: int
     _: KW_ONLY
     backoff: Backoff | None = None
-    deadline: float | None = None
+    waits: Sequence[Seconds] = ()
+    deadline: Seconds | None = None
     on: str | Iterable[str] | None = None
     retry_after: bool = True
+    max_retry_after: float | None = None
     target: str | None = None
 
     rules = (
@@ -148,7 +156,12 @@ class Retry(Spec):
         check_count("max_attempts", self.max_attempts)
         if not isinstance(self.backoff, Backoff | None):
             raise TypeError(f"backoff={self.backoff!r} must be a specs.Backoff(...).")
-        check_given(check_seconds, deadline=self.deadline)
+        set_fields(self, waits=checked_list("waits", self.waits))
+        if self.backoff and self.waits:
+            raise ValueError("backoff= and waits= both describe the waits. Give only one of them.")
+        if self.deadline is not None:
+            set_fields(self, deadline=checked_seconds("deadline", self.deadline))
+        check_given(check_seconds, max_retry_after=self.max_retry_after)
         check_flag("retry_after", self.retry_after)
         set_triggers(self, self.on)
         Target.parse(self.target)
@@ -156,7 +169,9 @@ class Retry(Spec):
     def scenarios(self, profile: AppProfile) -> Iterator[Scenario]:
         for endpoint in profile.matching(self.target):
             yield from around_max_attempts(self.max_attempts, endpoint, profile)
-            yield from around_time_limits(self.backoff, self.deadline, endpoint, profile)
+            yield from around_time_limits(
+                self._longest_retry_after, self.deadline, endpoint, profile
+            )
 
     def how_to_exercise(self) -> str:
         where = f", target={self.target!r}" if self.target else ""
@@ -172,7 +187,7 @@ class Retry(Spec):
             rule in _REPLACED
             or (rule == retries.TRANSIENT_UNHANDLED.id and not triggers(self.on, attempts[0]))
             or (rule == retries.RETRY_AFTER_IGNORED.id and not self.retry_after)
-            or (rule == retries.NO_BACKOFF.id and self.backoff is not None)
+            or (rule == retries.NO_BACKOFF.id and bool(self.backoff or self.waits))
             or (rule == retries.SDK_RETRIED_PERMANENT.id and triggers(self.on, attempts[0]))
         )
         return replaced and self._target.matches(attempts[0].request)
@@ -191,7 +206,7 @@ class Retry(Spec):
             yield from judge.waits(sequence)
 
     def random_waits(self, analysis: Analysis) -> list[Resend]:
-        """The retries whose waits `backoff` describes, and leaves room to vary."""
+        """The retries whose waits the spec describes, and leaves room to vary."""
         sequences = analysis.sequences_on(self._target)
         left_to_the_sdk = self._left_to_the_sdk(sequences)
         found = []
@@ -200,10 +215,23 @@ class Retry(Spec):
                 r for r in sequence.resends if r.by_sdk == (sequence.destination in left_to_the_sdk)
             ]
             for n, resend in enumerate(ours):
-                low, high = wait_range(self.backoff, n) if self.backoff else (0, 0)
+                low, high = self._wait_range(n) or (0, 0)
                 if resend.wait is not None and high - low > analysis.tolerance:
                     found.append(resend)
         return found
+
+    def _wait_range(self, n: int) -> Range | None:
+        """The least and the most that wait `n` may be, or None if the spec does not say."""
+        if self.backoff:
+            return wait_range(self.backoff, n)
+        return as_range(self.waits[n]) if n < len(self.waits) else None
+
+    @property
+    def _longest_retry_after(self) -> float | None:
+        """The longest Retry-After that must be waited for, or None if the spec does not say."""
+        if self.max_retry_after is None and self.backoff:
+            return self.backoff.max
+        return self.max_retry_after
 
     def _left_to_the_sdk(self, sequences: list[RetrySequence]) -> set[Destination]:
         """The targets whose backoff is the SDK's, since `max_attempts` allows it only one round."""
@@ -250,13 +278,14 @@ class _RetryJudge:
             )
         if self.spec.deadline is None:
             return
+        _, deadline = as_range(self.spec.deadline)
         for resend in own:
             spent = self.analysis.let_go(resend.failed).time - sequence.first.started
-            if spent > self.analysis.at_most(self.spec.deadline):
+            if spent > self.analysis.at_most(deadline):
                 yield PAST_DEADLINE.broken(
                     (resend.failed, resend.attempt),
                     ruled_out=behaviour.loop_ran_freely(self.analysis),
-                    expected=f"no retry after the deadline of {seconds(self.spec.deadline)}",
+                    expected=f"no retry after the deadline of {seconds(deadline)}",
                     observed=f"{describe_failure(resend.failed)} ended {seconds(spent)} after"
                     " the first attempt began, and was retried",
                 )
@@ -304,20 +333,18 @@ class _RetryJudge:
         fault, asked = fault_met(last), retry_after_of(last) or 0
         if fault and header_of(fault, "x-should-retry") == "false":
             return "obeys x-should-retry"
-        longest = spec.backoff.max if spec.backoff else None
+        longest = spec._longest_retry_after
         if spec.retry_after and asked > (LONGEST_WAIT if longest is None else longest):
             return "gives up on a long Retry-After"
-        # With no backoff declared, the next wait may be twice the longest so far, and 2 s more.
+        # If the next wait is not declared, it may be twice the longest so far, and 2 s more.
         waited = max((resend.wait or 0 for resend in sequence.resends), default=0)
-        wait = (
-            wait_range(spec.backoff, len(sequence.resends))[1] if spec.backoff else 2 * waited + 2
-        )
+        _, wait = spec._wait_range(len(sequence.resends)) or (0, 2 * waited + 2)
         until = self.analysis.moved_on(last)
         due = max(end_of(last).time + max(wait, asked), until.time)
         if spec.deadline is not None:
             call = self.analysis.call_of(last)
             began = call.started if call else sequence.first.started
-            if self.analysis.at_most(due - began) >= spec.deadline:
+            if self.analysis.at_most(due - began) >= as_range(spec.deadline)[0]:
                 return "gives up at the deadline"
         return "yields to another spec" if self._is_excused("retry", last, until, due) else None
 
@@ -339,9 +366,9 @@ class _RetryJudge:
             if resend.by_sdk != by_sdk:
                 continue
             if self._follows_backoff(resend, asked):
-                if self.spec.backoff and not sequence.maybe_longer:
+                if self.spec._wait_range(most) and not sequence.maybe_longer:
                     yield "backs off"
-                    if finding := self._misfit(resend, self.spec.backoff, fewest, most):
+                    if finding := self._misfit(resend, fewest, most):
                         yield finding
                         return
                 fewest += 1
@@ -354,9 +381,10 @@ class _RetryJudge:
             return True
         return not self.spec.retry_after and resend.wait < asked - self.analysis.tolerance
 
-    def _misfit(self, resend: Resend, backoff: Backoff, fewest: int, most: int) -> Finding | None:
+    def _misfit(self, resend: Resend, fewest: int, most: int) -> Finding | None:
         assert resend.wait is not None
-        low, high = wait_range(backoff, fewest)[0], wait_range(backoff, most)[1]
+        ranges = [*filter(None, map(self.spec._wait_range, range(fewest, most + 1)))]
+        low, high = min(least for least, _ in ranges), max(longest for _, longest in ranges)
         if resend.wait < low - self.analysis.tolerance:
             rule = WAIT_TOO_SHORT
         elif resend.wait > self.analysis.at_most(high):
@@ -373,7 +401,9 @@ class _RetryJudge:
             expected=f"a wait of {span} after {describe_failure(resend.failed)}",
             observed=f"{resend.sender} waited {seconds(resend.wait)}",
         )
-        wider = with_jitter_past_the_cap(backoff)
+        if self.spec.backoff is None:
+            return replace(finding, fix=_RESTORE_THE_WAIT)
+        wider = with_jitter_past_the_cap(self.spec.backoff)
         if rule is WAIT_TOO_LONG and resend.wait <= wait_range(wider, most)[1]:
             fix = "max= bounds the jitter too. Apply the cap after the jitter, or if waits may"
             return replace(finding, fix=f"{fix} pass it, declare {wider!r}.")

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pytest_llmfault import faults
 from pytest_llmfault._model.profiles import AppProfile, Endpoint
 from pytest_llmfault._model.scenarios import Heal, Scenario
-from pytest_llmfault._specs.backoff import Backoff
+from pytest_llmfault._specs.ranges import Seconds, as_range
 from pytest_llmfault._specs.spec import DOWN, LONGEST_WAIT
 
 
@@ -28,13 +28,18 @@ def around_max_attempts(
 
 
 def around_time_limits(
-    backoff: Backoff | None, deadline: float | None, endpoint: Endpoint, profile: AppProfile
+    longest: float | None, deadline: Seconds | None, endpoint: Endpoint, profile: AppProfile
 ) -> Iterator[Scenario]:
-    """A Retry-After at the cap, one that fits the deadline only once, and one just past it."""
-    longest = backoff.max if backoff else None
+    """The longest Retry-After, one that fits the deadline only once, and one just past it."""
     waits = [longest] if longest else []
-    if deadline:
-        waits += min(round(deadline * 0.6, 3), longest or LONGEST_WAIT), deadline + 1
+    earliest, latest = as_range(deadline or 0)
+    if latest:
+        waits += min(round(latest * 0.6, 3), longest or LONGEST_WAIT), latest + 1
     for wait in waits:
         outage = endpoint.outage(faults.rate_limit(retry_after=wait))
         yield endpoint.scenario("Retry-After near a limit", outage, profile.ask)
+    if latest:
+        # The Retry-After uses up the time, and the next failure shows whether any is left.
+        for wait in (round(earliest * 0.8, 3), latest + 1):
+            script = endpoint.inject(faults.rate_limit(retry_after=wait), DOWN)
+            yield endpoint.scenario("a failure on either side of the deadline", script, profile.ask)

@@ -44,7 +44,7 @@ async def _without_jitter(explorer: Explorer, spec: Retry, scenario: Scenario) -
     waits = ", ".join(seconds(resend.wait or 0) for resend in resends)
     finding = NO_JITTER.broken(
         [resend.attempt for resend in resends],
-        expected=f"waits that vary, as {spec.backoff!r} declares",
+        expected=f"waits that vary, as {spec.backoff or spec.waits!r} declares",
         observed=f"{waits}, under each of {_SEEDS} seeds",
     )
     positions = [analysis.timed_resends.index(resend) for resend in resends]

@@ -42,6 +42,17 @@ linear = waiting(tenacity.wait_incrementing(1, 1), 6)
 before_delay = waiting(tenacity.wait_exponential(0.5), 5, tenacity.stop_before_delay(70))
 own_generator = waiting(lambda s: random.SystemRandom().uniform(0.5, 1) * 2**s.attempt_number, 4)
 whole_seconds = waiting(lambda state: random.randint(1, 5), 3)
+milliseconds = waiting(lambda state: state.attempt_number + random.randint(0, 1000) / 1000, 3)
+folded = waiting(lambda state: 1 + abs(random.uniform(-3, 3)), 2)
+after_delay = waiting(tenacity.wait_fixed(2), 4, tenacity.stop_after_delay(30))
+only_a_deadline = waiting(tenacity.wait_fixed(10), 10**6, tenacity.stop_after_delay(30))
+
+# Each of these differs from one above in one part of its policy.
+fixed_but_longer = waiting(tenacity.wait_fixed(2.6), 4)
+less_jitter = waiting(tenacity.wait_fixed(4), 3)
+more_jitter = waiting(tenacity.wait_fixed(3) + tenacity.wait_random(0, 3), 3)
+earlier_deadline = waiting(tenacity.wait_fixed(2), 4, tenacity.stop_after_delay(20))
+later_deadline = waiting(tenacity.wait_fixed(2), 4, tenacity.stop_after_delay(40))
 
 
 def default_stamina():
@@ -66,6 +77,16 @@ def own_deadline():
         return None
 
     return ask
+
+
+def impatient():
+    """Only timeouts can use up its deadline, since it gives up on any Retry-After."""
+
+    def should_retry(error):
+        return isinstance(error, openai.APIError) and is_transient(error) and not retry_after(error)
+
+    app, stop = App(), tenacity.stop_after_attempt(4) | tenacity.stop_after_delay(30)
+    return retrying(tenacity.wait_fixed(5), stop, lambda p: app.complete(GPT, p), should_retry)
 
 
 def no_retries():
@@ -108,6 +129,18 @@ class Guarded(App):
 class RateLimitsDoNotCount(Guarded):
     def is_excused(self, error):
         return isinstance(error, openai.RateLimitError) or not is_transient(error)
+
+
+class LongerReset(Guarded):
+    def __init__(self):
+        super().__init__()
+        self.breaker.reset_timeout = 39
+
+
+class RandomReset(Guarded):
+    def __init__(self):
+        super().__init__()
+        self.breaker.reset_timeout = random.uniform(30.5, 44.5)
 
 
 class OneBreakerForTwoModels(Guarded):

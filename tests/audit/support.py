@@ -11,6 +11,7 @@ from pytest_llmfault._audit.audit import AuditOptions, audit
 from pytest_llmfault._audit.startup import load
 from pytest_llmfault._model.targets import Target
 from pytest_llmfault._specs.backoff import wait_range
+from pytest_llmfault._specs.ranges import as_range
 
 
 @contextmanager
@@ -27,11 +28,11 @@ def audited(factory):
         return audit(llmfault._simulation, load(factory), factory, AuditOptions(infers_policy=True))
 
 
-def run_printed(source, examples):
+def run_printed(source, examples, seed=0):
     """Runs the printed test as pytest would, with so many drawn scenarios."""
     namespace = {}
     exec(str(source), namespace)
-    with without_logs(), LLMFault() as llmfault, pytest.MonkeyPatch.context() as patch:
+    with without_logs(), LLMFault(seed=seed) as llmfault, pytest.MonkeyPatch.context() as patch:
         verify, settings = (
             llmfault.verify,
             hypothesis.settings(database=None, max_examples=examples),
@@ -56,24 +57,38 @@ def assert_recovers(found, declared):
 
 def _retry(declared, inferred, models):
     (spec,) = (each for each in inferred if declared.target in (None, each.target))
-    for name in ("max_attempts", "deadline", "on", "retry_after", "target"):
+    for name in ("max_attempts", "on", "retry_after", "target"):
         assert getattr(spec, name) == getattr(declared, name)
-    # A cap that no wait reaches cannot be seen, so the waits are compared and not the fields.
-    for n in range(declared.max_attempts - 1) if declared.backoff else ():
-        assert wait_range(spec.backoff, n) == pytest.approx(wait_range(declared.backoff, n))
+    assert declared.max_retry_after in (None, spec.max_retry_after)
+    waits = [*map(as_range, declared.waits)]
+    if declared.backoff:
+        waits = [wait_range(declared.backoff, n) for n in range(declared.max_attempts - 1)]
+    if waits:
+        assert [*map(as_range, spec.waits)] == [pytest.approx(each, abs=1e-3) for each in waits]
+    if declared.deadline is None:
+        assert spec.deadline is None
+    else:
+        # Observation cannot tell whether a deadline counts the wait that is to come.
+        _assert_encloses(spec.deadline, declared.deadline, slack=2 * waits[-1][1] + 3)
+
+
+def _assert_encloses(found, declared, slack):
+    (least, most), (low, high) = found, as_range(declared)
+    assert low - slack <= least <= low <= high <= most <= high + slack
 
 
 def _timeouts(declared, inferred, models):
     (spec,) = inferred
     assert spec.read == declared.read
     assert declared.connect in (None, spec.connect)
-    assert declared.total is None or spec.total <= declared.total
+    assert spec.total in (None, declared.total)
 
 
 def _breaker(declared, inferred, models):
     (spec,) = (each for each in inferred if models(each.target) == models(declared.target))
-    for name in ("fail_max", "reset_timeout", "success_threshold", "counts", "on"):
+    for name in ("fail_max", "success_threshold", "counts", "on"):
         assert getattr(spec, name) == getattr(declared, name)
+    _assert_encloses(spec.reset_timeout, declared.reset_timeout, slack=1)
 
 
 def _fallback(declared, inferred, models):

@@ -66,6 +66,14 @@ def test_a_policy_is_inferred_only_on_request(audit, project):
     assert [section["title"] for section in sections][:-1] == ["Notes"]
 
 
+@pytest.mark.slow
+def test_the_findings_and_the_tables_do_not_depend_on_the_policy(audit):
+    source = "from tests.audit.apps import only_a_deadline as make_app"
+    plain, with_policy = audit(source), audit(source, "--policy")
+    assert plain[0] == with_policy[0]
+    assert plain[1].startswith(with_policy[1].partition("== Inferred policy")[0])
+
+
 def test_findings_come_with_a_fix_and_a_test_that_fails(audit, project):
     status, output, errors = audit(NAIVE, "--policy")
     assert status == 1

@@ -64,7 +64,6 @@ def test_one_careless_loop_is_one_finding(audit, project):
     assert re.findall(r"^medium +(.*)", output, re.M) == ["retry-storm at app.py:13 in ask"]
     also = re.findall(r"This line breaks (\S+) too", output)
     assert {"permanent-retried", "retry-after-ignored", "no-backoff"} <= set(also)
-    assert "# Ignores Retry-After, except in the SDK's retries." in output
     assert_pasted_policy_breaks_only_what_it_says(output, project)
 
 
@@ -76,7 +75,8 @@ def test_a_deadline_around_the_sdk_is_inferred(audit, project, compared):
         wait="time.sleep(4 * 2**n)",
     )
     _, output, _ = audit(source, "--policy")
-    assert "Retry(max_attempts=12, backoff=specs.Backoff(initial=4), deadline=60)" in output
+    printed = re.search(r"max_attempts=12, waits=\[4, 8, 16\], deadline=\((\d+), (\d+)\)", output)
+    assert 58 <= int(printed[1]) <= 60 <= int(printed[2]) <= 60 + 16 + 2
     if compared == ">=":
         assert_pasted_policy_breaks_only_what_it_says(output, project)
 

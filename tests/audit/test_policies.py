@@ -24,22 +24,24 @@ NOT_429 = (
 OTHERS = {
     "fixed": ([Retry(4, backoff=Backoff(2.5, factor=1))], ""),
     "fixed_with_jitter": ([Retry(3, backoff=Backoff(3, factor=1, jitter=2))], ""),
-    "late_jitter": (
-        [Retry(6, backoff=Backoff(1, max=4, jitter=1, scale=(1, 1.25)))],
-        "added after the cap",
-    ),
+    "late_jitter": ([Retry(6, waits=[(1, 2), (2, 3), (4, 5), (4, 5), (4, 5)])], ""),
     "floor": ([Retry(7, backoff=Backoff(1, min=4, max=10))], ""),
     "cookbook": ([Retry(7, backoff=Backoff(1, min=1, max=20, scale=(0, 1)))], ""),
-    "linear": ([Retry(6)], "no exponential curve gives 1 s, 2 s, 3 s, 4 s and 5 s"),
-    "before_delay": ([Retry(5, backoff=Backoff(0.5), deadline=70)], "states none"),
+    "linear": ([Retry(6, waits=[1, 2, 3, 4, 5])], ""),
+    "before_delay": ([Retry(5, backoff=Backoff(0.5), deadline=70)], ""),
     "own_deadline": ([Retry(4, backoff=Backoff(1), deadline=25)], ""),
-    "own_generator": ([Retry(4)], "a loose fit"),
-    "whole_seconds": ([Retry(3)], "a loose fit"),
+    "own_generator": ([Retry(4)], "states no waits"),
+    "whole_seconds": ([Retry(3)], "states no waits"),
+    "milliseconds": ([Retry(3)], "states no waits"),
+    "folded": ([Retry(2)], "demands less in waits="),
+    "after_delay": ([Retry(4, waits=[2, 2, 2], deadline=30)], ""),
+    "impatient": ([Retry(4, waits=[5, 5, 5], deadline=(10, 35), max_retry_after=0)], ""),
+    "only_a_deadline": ([Retry(31, waits=[10, 10, 10], deadline=30)], ""),
     "default_stamina": ([Retry(10, backoff=Backoff(0.1, max=5, jitter=1), deadline=45)], ""),
     "no_retries": ([Retry(1), Timeouts(connect=20, read=20)], "no lesser answer"),
     "only_rate_limits": (
         [Retry(3, on=["rate_limit", "token_rate_limit"])],
-        "does not demand retries",
+        "demands less in on=",
     ),
     "Guarded": (
         [
@@ -50,14 +52,18 @@ OTHERS = {
         ],
         f"No breaker opened on {CLAUDE}",
     ),
-    "RateLimitsDoNotCount": ([Breaker(GPT, **ODD_BREAKER, on=NOT_429)], "never open it"),
+    "RateLimitsDoNotCount": (
+        [Breaker(GPT, **ODD_BREAKER, on=NOT_429)],
+        "does not count rate_limit",
+    ),
+    "RandomReset": ([Breaker(GPT, **ODD_BREAKER | {"reset_timeout": (30.5, 44.5)})], ""),
     "OneBreakerForTwoModels": ([Breaker("openai", **ODD_BREAKER, counts="sdk_calls")], ""),
     "OneDeadline": ([Timeouts(connect=8, read=8, total=40), Fallback(CLAUDE, GPT)], ""),
     "AsyncStream": (
         [Retry(5, backoff=SDK), Timeouts(connect=15, read=15)],
         "Nothing limits a whole call",
     ),
-    "InAThread": ([Retry(1), Timeouts(connect=7, read=7, total=7)], ""),
+    "InAThread": ([Retry(1), Timeouts(connect=7, read=7)], "states no total time"),
     "Voting": ([Retry(3, backoff=SDK)], ""),
     "Balancing": ([Degradation("full", "static")], "healthy calls pass it by"),
     "TakingTurns": ([Degradation("full", "static")], "is left out, since it would fail"),
@@ -68,6 +74,10 @@ OTHERS = {
 
 def cases(names):
     return [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in names]
+
+
+def factory_of(name):
+    return f"tests.audit.apps:{name}.make_app" if name[0].isupper() else f"tests.audit.apps:{name}"
 
 
 def assert_holds(found, declared, name):
@@ -84,22 +94,41 @@ def test_recovers_the_corpus(module):
 
 @pytest.mark.parametrize("name", cases(OTHERS))
 def test_recovers_applications_outside_the_corpus(name):
-    found = audited(f"tests.audit.apps:{name}" + ".make_app" * name[0].isupper())
+    found = audited(factory_of(name))
     declared, note = OTHERS[name]
     assert note in "\n".join(found.policy.notes)
     assert_holds(found, declared, name)
 
 
 @pytest.mark.parametrize(
-    ("mistake", "rule"), [("floor", "retry-too-many"), ("fixed_with_jitter", "retry-wait")]
+    ("name", "changes"),
+    [
+        ("fixed", {"floor": "retry-too-many", "fixed_but_longer": "retry-wait-too-long"}),
+        (
+            "fixed_with_jitter",
+            {"less_jitter": "retry-no-jitter", "more_jitter": "retry-wait-too-long"},
+        ),
+        (
+            "after_delay",
+            {"earlier_deadline": "retry-(missing|too-few)", "later_deadline": "past-deadline"},
+        ),
+        ("Guarded", {"LongerReset": "breaker-probe-missing"}),
+    ],
 )
 @pytest.mark.slow
-def test_the_printed_test_notices_a_changed_policy(mistake, rule):
-    test = str(audited("tests.audit.apps:fixed").policy.test).replace(
-        "import fixed", f"import {mistake} as fixed"
-    )
-    with pytest.raises(SpecViolation, match=rule):
-        run_printed(test, examples=1)
+def test_the_printed_test_notices_a_changed_policy(name, changes):
+    test = str(audited(factory_of(name)).policy.test)
+    for changed, rule in changes.items():
+        with pytest.raises(SpecViolation, match=rule):
+            run_printed(test.replace(f"import {name}", f"import {changed} as {name}"), examples=1)
+
+
+@pytest.mark.slow
+def test_the_printed_test_passes_under_other_seeds():
+    test = audited(factory_of("fixed_with_jitter")).policy.test
+    assert "waits=[(3, 5), (3, 5)]" in str(test)
+    for seed in (1, 2):
+        run_printed(test, examples=5, seed=seed)
 
 
 @pytest.mark.slow

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 from pytest_llmfault._audit.behaviour import Behaviour
 from pytest_llmfault._audit.inference import breakers, fallbacks, retries, tiers, timeouts
-from pytest_llmfault._audit.inference.drafts import Draft, confirm, join_names
-from pytest_llmfault._audit.prober import Prober
+from pytest_llmfault._audit.inference.confirming import confirm
+from pytest_llmfault._audit.inference.kinds import join_names
+from pytest_llmfault._audit.inference.prober import Prober
 from pytest_llmfault._model.profiles import AppProfile
 from pytest_llmfault._model.snapshots import Reader
 from pytest_llmfault._model.targets import Target
@@ -53,31 +54,31 @@ def infer_policy(
 ) -> InferredPolicy:
     prober.progress.begin("Inferring its policy")
     models = [each for each in behaviours if not Target.parse(each.target).is_service]
-    patterns = {model.target: retries.pattern_of(prober, model) for model in models}
-    retrying = retries.drafts(prober, patterns)
-    excusing = timeouts.drafts(prober, models, patterns) + breakers.drafts(prober, models)
-    falling_back = fallbacks.drafts(prober, profiles, models)
-    drafts = excusing + retrying + falling_back + tiers.drafts(prober, models, tier)
-
+    # A timeout or a breaker may excuse a missing retry or fallback, so they are confirmed first.
+    inferred: list[Spec] = [
+        *timeouts.infer(prober, models),
+        *breakers.infer(prober, models),
+        *retries.infer(prober, models),
+        *fallbacks.infer(prober, profiles, models),
+        *tiers.infer(prober, models, tier),
+    ]
     prober.progress.begin("Running the policy as a test")
-    drafts, test_breaks = confirm(prober, drafts, profiles)
-    drafts.sort(key=lambda draft: _SPEC_ORDER.index(type(draft.spec).__name__))
+    specs = confirm(prober, inferred, profiles)
+    specs.sort(key=lambda spec: _SPEC_ORDER.index(type(spec).__name__))
     return InferredPolicy(
-        specs=[draft.spec for draft in drafts],
-        test=_test(call, drafts),
-        test_breaks=test_breaks,
+        specs=specs,
+        test=_test(call, specs),
+        test_breaks=sorted(set(prober.failures_under(tuple(specs)))),
         notes=list(dict.fromkeys(prober.notes)),
     )
 
 
-def _test(call: VerifyCall, drafts: Sequence[Draft]) -> PrintedTest:
+def _test(call: VerifyCall, specs: Sequence[Spec]) -> PrintedTest:
     module, _, name = call.factory.partition(":")
     source = SourceWriter()
     source.imports.add(Import(module, name.partition(".")[0]))
     arguments = [f"{call.program.as_argument(name)},"]
-    for draft in drafts:
-        arguments += (f"# {line}" for line in draft.remark.splitlines())
-        arguments.append(argument(source.write(draft.spec, "spec")))
+    arguments += (argument(source.write(spec, "spec")) for spec in specs)
     arguments += (
         f"{key}={source.write(value, key)}," for key, value in call.keywords.items() if value
     )

@@ -1,273 +1,172 @@
-"""Infers `Retry`: the attempts, the backoff, Retry-After and a deadline."""
+"""Infers `Retry`: the attempts, the waits, the deadline and the longest Retry-After."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
 
 from pytest_llmfault import faults
-from pytest_llmfault._analysis import Analysis
+from pytest_llmfault._analysis.attempts import retry_after_of
+from pytest_llmfault._analysis.steps import Resend, RetrySequence
 from pytest_llmfault._analysis.wording import seconds
 from pytest_llmfault._audit.behaviour import Behaviour
-from pytest_llmfault._audit.inference import curves
-from pytest_llmfault._audit.inference.drafts import (
-    Draft,
-    WeakerSpec,
-    causes_of,
-    causing_kinds,
-    join_names,
-    without,
-)
-from pytest_llmfault._audit.inference.limits import (
-    LONGEST,
-    bisecting,
-    digits,
-    find_limit,
-    round_off,
-)
-from pytest_llmfault._audit.prober import Prober, RandomEnd, longest_sequence
+from pytest_llmfault._audit.inference.kinds import join_names
+from pytest_llmfault._audit.inference.limits import LONGEST, find_limit, round_off
+from pytest_llmfault._audit.inference.pins import Pin
+from pytest_llmfault._audit.inference.prober import Prober
 from pytest_llmfault._model.faults import Fault
-from pytest_llmfault._model.findings import Finding
-from pytest_llmfault._model.scenarios import Action, Inject
-from pytest_llmfault._specs import retry as rules
-from pytest_llmfault._specs.backoff import Backoff, wait_range
+from pytest_llmfault._model.scenarios import Inject
+from pytest_llmfault._model.targets import Target
+from pytest_llmfault._specs.ranges import Range, Seconds
 from pytest_llmfault._specs.retry import Retry
 from pytest_llmfault._specs.spec import DOWN, LONGEST_WAIT
-from pytest_llmfault._wire import asks_to_wait
 
 _MOST_ATTEMPTS = 200
-_SPOT_CHECKS = 3
-# A range seen in 60 samples is widened by 17% at each end. A uniformly random wait then falls
-# outside it in about one audit in ten thousand.
-_SAMPLES, _WIDENING = 60, 0.17
-_BRIEF = 0.05  # This time is shorter than any real wait or deadline.
-_SLACK = 1e-3  # Waits that differ by less than this many seconds are equal.
+_SEEDS = 8  # Random waits are also sampled, with this many seeds.
+_BRIEF = 0.001  # This time is shorter than any real wait.
+
+# Returns faults that take more time the larger the number is.
+_Script = Callable[[int], list[Fault]]
 
 
-@dataclass(frozen=True)
-class RetryPattern:
-    """How one model's requests are retried."""
-
-    spec: Retry
-    remark: str
-    notes: tuple[str, ...]
-    longest_wait: float
-
-
-def pattern_of(prober: Prober, behaviour: Behaviour) -> RetryPattern | None:
-    """Returns None if the application retries without limit."""
-    return None if behaviour.is_endless else _RetryExperiment(prober, behaviour).pattern()
-
-
-def drafts(prober: Prober, patterns: dict[str, RetryPattern | None]) -> list[Draft]:
-    if unlimited := [target for target, pattern in patterns.items() if pattern is None]:
+def infer(prober: Prober, behaviours: Sequence[Behaviour]) -> list[Retry]:
+    found = {
+        each.target: None if each.is_endless else _RetryExperiment(prober, each).spec()
+        for each in behaviours
+    }
+    if unlimited := [target for target, spec in found.items() if spec is None]:
         prober.notes.append(f"No limit was found to the attempts on {join_names(unlimited)}.")
-    known = {target: pattern for target, pattern in patterns.items() if pattern}
-    prober.notes += (note for pattern in known.values() for note in pattern.notes)
-    alike = {pattern.spec for pattern in known.values()}
-    if not unlimited and len(alike) == 1:
-        remarks = {f"{name}: {pattern.remark}": pattern.remark for name, pattern in known.items()}
-        distinct = set(remarks.values())
-        lines = distinct if len(distinct) == 1 else [line for line in remarks if remarks[line]]
-        return [Draft(alike.pop(), _loosen, "\n".join(lines))]
-    return [Draft(replace(h.spec, target=name), _loosen, h.remark) for name, h in known.items()]
+    if len(distinct := set(found.values())) == 1:
+        return list(filter(None, distinct))
+    return [replace(spec, target=target) for target, spec in found.items() if spec]
 
 
 class _RetryExperiment:
     def __init__(self, prober: Prober, behaviour: Behaviour) -> None:
         self._prober, self._behaviour = prober, behaviour
-        self._notes: list[str] = []
         # The experiment uses the fault that is retried most, and prefers one that takes no time.
         plain = (r for r in behaviour.reactions if r.fault.resend == "expected")
-        best = max(plain, key=lambda r: (r.attempts, r.fault == DOWN, -r.seconds))
-        self._fault, self._seen = best.fault, best.attempts
-        # If the application retries around the SDK, each of its tries makes this many attempts.
-        rounds = best.attempts - best.by_sdk
-        self._inner = behaviour.endpoint.sdk_attempts if best.by_sdk and rounds > 1 else 1
-        self._lasting = replace(best.fault, times=_MOST_ATTEMPTS)
+        self._most_retried = max(plain, key=lambda r: (r.attempts, r.fault == DOWN, -r.seconds))
+        self._lasting = replace(self._most_retried.fault, times=_MOST_ATTEMPTS)
+        # Whether the application retries around an SDK that retries too.
+        self._is_stacked = 0 < self._most_retried.by_sdk < self._most_retried.attempts - 1
 
-    def pattern(self) -> RetryPattern | None:
-        quickest = self._pinned("lowest", self._lasting)
-        attempts = max(self._attempts(quickest), self._seen)
+    def spec(self) -> Retry | None:
+        """Returns None if the application retries without limit."""
+        if self._most_retried.attempts <= 1:
+            return Retry(1)
+        # Short waits let the most attempts fit within a deadline.
+        hurried = faults.rate_limit(retry_after=_BRIEF, times=_MOST_ATTEMPTS)
+        quickest = [self._play(fault, pin="lowest") for fault in (self._lasting, hurried)]
+        attempts = max(self._most_retried.attempts, *map(_attempts_in, quickest))
         if attempts >= _MOST_ATTEMPTS:
             return None
-        if attempts <= 1:
-            return RetryPattern(Retry(1), "", (), 0)
-        backoff = self._backoff(self._waits(quickest))
-        honoured, remark = self._longest_wait()
-        deadline = self._deadline(attempts, honoured, self._waits(quickest))
-        highest = wait_range(backoff, attempts)[1] if backoff else math.inf
-        if backoff and backoff.max is None:
-            highest = wait_range(backoff, len(self._waits(quickest)) - 1)[1]
-            if highest <= honoured < min(LONGEST_WAIT, deadline or math.inf):
-                # With this cap, the spec lets the application give up on a longer Retry-After.
-                backoff = replace(backoff, max=honoured)
-            elif backoff.factor > 1:
-                self._notes.append(
-                    "The attempts run out before the waits reach a cap, so the policy states none."
-                )
-        spec = Retry(attempts, backoff=backoff, deadline=deadline)
-        return RetryPattern(spec, remark, tuple(self._notes), max(highest, honoured))
+        longest = self._longest_retry_after()
+        retries = max(len(self._own_retries(each)) for each in quickest)
+        scripts = self._delaying_scripts(attempts, longest)
+        deadline = next(filter(None, (self._deadline(retries, each) for each in scripts)), None)
+        # The spec lets the application give up beyond either of these anyway.
+        is_implied = longest >= LONGEST_WAIT or (deadline is not None and longest >= deadline[0])
+        return Retry(
+            attempts,
+            waits=self._waits(),
+            deadline=deadline,
+            max_retry_after=None if is_implied else longest,
+        )
 
-    def _actions(self, *script: Fault) -> tuple[Action, ...]:
+    def _play(self, *script: Fault, seed: int = 0, pin: Pin | None = None) -> RetrySequence | None:
+        """Returns the request to the model that was sent most often, with its retries."""
         behaviour = self._behaviour
-        return *behaviour.endpoint.setup, Inject(script, behaviour.target), behaviour.profile.ask
+        actions = *behaviour.endpoint.setup, Inject(script, behaviour.target), behaviour.profile.ask
+        analysis = self._prober.play(*actions, seed=seed, pin=pin)
+        sequences = analysis.sequences_on(Target.parse(behaviour.target))
+        return max(sequences, key=_attempts_in, default=None)
 
-    def _pinned(self, end: RandomEnd, *script: Fault) -> Analysis:
-        return self._prober.play_pinned(end, *self._actions(*script))
+    def _waits(self) -> list[Seconds]:
+        """Returns the least and the most that each wait can be, if both could be brought about.
 
-    def _attempts(self, analysis: Analysis) -> int:
-        sequence = longest_sequence(self._behaviour.target, analysis)
-        return len(sequence.attempts) if sequence else 0
-
-    def _waits(self, analysis: Analysis) -> list[float]:
-        """Returns the application's own waits, or the SDK's if only the SDK retries."""
-        sequence = longest_sequence(self._behaviour.target, analysis)
-        resends = sequence.resends if sequence else []
-        resends = [resend for resend in resends if not resend.by_sdk] or resends
-        return [resend.wait for resend in resends if resend.wait is not None and resend.direct]
-
-    def _sample(self, seeds: range) -> list[list[float]]:
-        actions = self._actions(self._lasting)
-        return [self._waits(self._prober.play(*actions, seed=seed)) for seed in seeds]
-
-    def _backoff(self, lowest: list[float]) -> Backoff | None:
-        highest = self._waits(self._pinned("highest", self._lasting))
-        ranges = [(min(pair), max(pair)) for pair in zip(lowest, highest, strict=False)]
-        samples = self._sample(range(_SPOT_CHECKS))
-        if not any(wait > _SLACK for series in (highest, *samples) for wait in series):
-            return None
-        uses_random = all(
-            low - _SLACK <= wait <= high + _SLACK
-            for series in samples
-            for wait, (low, high) in zip(series, ranges, strict=False)
-        )
-        if uses_random and ranges and (curve := curves.exact_curve(ranges)):
-            return curve
-        if uses_random and ranges and (curve := curves.curve_with_late_jitter(ranges)):
-            self._notes.append(
-                "Jitter is added after the cap, and the policy's scale= makes room for that."
-            )
-            return curve
-        if all(series == lowest for series in (highest, *samples)):
-            waits = join_names([seconds(wait) for wait in lowest])
-            self._notes.append(
-                f"The policy states no backoff, as no exponential curve gives {waits}."
-            )
-            return None
-        self._notes.append(
-            f"The backoff is a loose fit around {_SAMPLES} samples. Put in the true values."
-        )
-        series = [lowest, highest, *self._sample(range(_SAMPLES))]
-        columns = ([s[n] for s in series if n < len(s)] for n in range(max(map(len, series))))
-        return curves.enclosing_curve([_widened(min(each), max(each)) for each in columns])
-
-    def _longest_wait(self) -> tuple[float, str]:
-        """Returns the longest Retry-After that the application waits for, and a remark on it."""
-
-        def waits_after(retry_after: float) -> list[float]:
-            """One wait of each layer, since a loop around the SDK may not read the header."""
-            told = faults.rate_limit(retry_after=retry_after, times=self._inner)
-            sequence = longest_sequence(self._behaviour.target, self._pinned("lowest", told))
-            return [resend.wait or 0 for resend in sequence.resends] if sequence else []
-
-        def wait_after(retry_after: float) -> float | None:
-            return min(waits_after(retry_after), default=None)
-
-        plain_waits = waits_after(_BRIEF)
-        if not plain_waits or not asks_to_wait(self._behaviour.endpoint.request):
-            return 0, ""
-        limit = find_limit(bisecting(lambda asked: (wait_after(asked) or 0) < asked - _SLACK))
-        if limit is None:
-            return math.inf, "Honours any Retry-After."
-        if wait_after(LONGEST) is None and wait_after(limit + 1) is None:
-            return limit, f"Honours Retry-After up to {seconds(limit)}, and gives up beyond."
-        if limit <= max(plain_waits) + 0.1:  # Its usual wait alone is about this long.
-            if self._inner > 1:
-                return 0, "Ignores Retry-After, except in the SDK's retries."
-            return 0, "Ignores Retry-After."
-        return limit, f"Ignores a Retry-After above {seconds(limit)}."
-
-    def _deadline(self, attempts: int, honoured: float, waits: list[float]) -> float | None:
-        """Uses up time with a slow reply or a Retry-After, and sees whether retries still come."""
-        if self._inner > 1:
-            return self._deadline_around_the_sdk(waits)
-        if (limit := self._time_limit(faults.trickle, attempts=2)) is not None:
-            return min(limit, round_off(limit + sum(waits[:1]), 1), key=_roundest)
-        if attempts <= 2 or not honoured:
-            return None
-        limit = self._time_limit(lambda t: faults.rate_limit(retry_after=min(t, honoured)), 3)
-        if limit is None:
-            return None
-        with_wait = round_off(limit + sum(waits[1:2]), 1)
-        best = min(limit, with_wait, key=_roundest)
-        # Retry-After is sent in whole seconds, so a deadline of 30 that excludes its end reads as
-        # 29. Above 10 seconds, the round number is far more likely to be the one in the code.
-        if best > 10 and not _is_round(best) and _is_round(with_wait + 1):
-            return with_wait + 1
-        return best
-
-    def _deadline_around_the_sdk(self, waits: list[float]) -> float | None:
-        """The SDK knows of no deadline, so only the application's first retry can show one."""
-
-        def gives_up(time: float) -> bool:
-            """The SDK spends the time on Retry-After, which is sent in whole seconds."""
-            retries = self._inner - 1
-            whole = min(max(int(time), retries), retries * LONGEST_WAIT)
-            shares = ((whole + n) // retries for n in range(retries))
-            script = *(faults.rate_limit(retry_after=each) for each in shares), self._fault
-            return self._attempts(self._pinned("lowest", *script)) <= self._inner
-
-        if not gives_up(LONGEST) or gives_up(0) or not (limit := find_limit(bisecting(gives_up))):
-            return None
-        # The deadline may include its end, or count the wait that is to come.
-        near = (limit, limit - 1, *(round(limit + n + sum(waits[:1])) for n in (0, -1)))
-        return next(filter(_is_round, near), limit)
-
-    def _time_limit(self, delay: Callable[[float], Fault], attempts: int) -> float | None:
-        """Finds how long `delay` must last before fewer than `attempts` are made.
-
-        Some libraries count the coming wait against the deadline, so it may be that much longer.
+        Samples alone would give ranges that are too narrow, and a test that fails now and then.
         """
+        lowest = self._waits_in(self._play(self._lasting, pin="lowest"))
+        highest = self._waits_in(self._play(self._lasting, pin="highest"))
+        if lowest == highest:
+            return list(lowest) if any(lowest) else []
+        # A wait need not rise or fall with the draws. The samples show that when it is confirmed.
+        samples = [self._waits_in(self._play(self._lasting, seed=seed)) for seed in range(_SEEDS)]
+        if highest == self._waits_in(self._play(self._lasting, pin="highest floats")):
+            pairs = zip(lowest, highest, strict=False)
+            return [
+                one if one == other else (min(one, other), max(one, other)) for one, other in pairs
+            ]
+        if seen := [wait for waits in (lowest, highest, *samples) for wait in waits]:
+            self._prober.notes.append(
+                f"The policy states no waits on {self._behaviour.target}. Those seen lasted from "
+                f"{seconds(min(seen))} to {seconds(max(seen))}, but their bounds can be found only "
+                "if they come from random.random() or random.uniform()."
+            )
+        return []
 
-        def gives_up(time: float) -> bool:
-            script = delay(time), replace(self._fault, times=attempts - 1)
-            return self._attempts(self._pinned("lowest", *script)) < attempts
+    def _delaying_scripts(self, attempts: int, longest_retry_after: int) -> list[_Script]:
+        """Ways to use up time, the most exact first. Not every application retries after each."""
+        retries = attempts - 1
 
-        if gives_up(LONGEST) and not gives_up(_BRIEF):
-            return find_limit(bisecting(gives_up)) or LONGEST
-        return None
+        def trickling(total: int) -> list[Fault]:
+            return [faults.trickle(total / retries + _BRIEF, times=_MOST_ATTEMPTS)]
+
+        def told_to_wait(most: int, total: int) -> list[Fault]:
+            shares = (min((total + n) // retries, most) for n in range(retries))  # whole seconds
+            told = (faults.rate_limit(retry_after=share or _BRIEF) for share in shares)
+            return [*told, self._lasting]
+
+        def hanging(times: int) -> list[Fault]:
+            return [*[faults.hang()] * min(times, attempts), self._lasting]
+
+        # A long Retry-After takes no time if the SDK gives up and the application ignores it.
+        limits = dict.fromkeys([min(longest_retry_after, LONGEST_WAIT), longest_retry_after])
+        return [trickling, *(partial(told_to_wait, most) for most in limits), hanging]
+
+    def _deadline(self, retries: int, script: _Script) -> Range | None:
+        """Delays the attempts by more and more, until the last retry is left out."""
+
+        def delayed_by(amount: int) -> RetrySequence | None:
+            return self._play(*script(amount))
+
+        limit = find_limit(lambda amount: len(self._own_retries(delayed_by(amount))) < retries)
+        whole, cut_short = map(delayed_by, limit) if limit else (None, None)
+        if not whole or not cut_short or cut_short.last.ended is None:
+            return None
+        retry = self._own_retries(whole)[-1]
+        went_on = (retry.failed.ended or retry.attempt.started) - whole.first.started
+        # An application may count from the start of the call, which includes the models before.
+        gave_up = cut_short.last.ended
+        # Some libraries count the coming wait against the deadline, so it may be that much later.
+        coming = max(retry.wait or 0, retry_after_of(cut_short.last) or 0)
+        return math.floor(went_on), math.ceil(max(went_on, gave_up) + coming)
+
+    def _longest_retry_after(self) -> int:
+        """The longest Retry-After that gets a retry."""
+        # If the application retries around the SDK, the SDK's own retries must be used up first.
+        times = self._behaviour.endpoint.sdk_attempts if self._is_stacked else 1
+
+        def gives_up(asked: int) -> bool:
+            told = faults.rate_limit(retry_after=asked, times=times)
+            return _attempts_in(self._play(told)) <= times
+
+        limit = find_limit(gives_up)
+        return limit[0] if limit else LONGEST
+
+    def _own_retries(self, sequence: RetrySequence | None) -> list[Resend]:
+        """Returns the retries of the outermost layer, which are those that `Retry` times."""
+        resends = sequence.resends if sequence else []
+        return [resend for resend in resends if not (self._is_stacked and resend.by_sdk)]
+
+    def _waits_in(self, sequence: RetrySequence | None) -> list[float]:
+        """Stops at the first wait that could not be timed, or in which another model was asked."""
+        resends = self._own_retries(sequence)
+        timed = itertools.takewhile(lambda each: each.direct and each.wait is not None, resends)
+        return [round_off(resend.wait or 0) for resend in timed]
 
 
-def _is_round(number: float) -> bool:
-    """People mostly choose deadlines that are multiples of five seconds."""
-    return number % 5 == 0
-
-
-def _roundest(number: float) -> tuple[int, bool]:
-    return digits(number), not _is_round(number)
-
-
-def _widened(low: float, high: float) -> tuple[float, float]:
-    margin = (high - low) * _WIDENING
-    return max(low - margin, 0), high + margin
-
-
-def _loosen(spec: Retry, findings: Sequence[Finding]) -> WeakerSpec:
-    broken = {finding.rule for finding in findings}
-    where = f" on {spec.target}" if spec.target else ""
-    if rules.PAST_DEADLINE.id in broken:
-        note = f"Some retries{where} stop after {seconds(spec.deadline or 0)}, and others go on."
-        return replace(spec, deadline=None), note
-    misfits = [b for b in findings if b.rule in (rules.WAIT_TOO_LONG.id, rules.WAIT_TOO_SHORT.id)]
-    if misfits:
-        note = (
-            f"The policy states no backoff, as the waits{where} differ after {causes_of(misfits)}."
-        )
-        return replace(spec, backoff=None), note
-    lacking = [b for b in findings if b.rule in (rules.MISSING.id, rules.TOO_FEW.id)]
-    if on := without(spec.on, causing_kinds(lacking)):
-        return replace(spec, on=on), (
-            f"Fewer than {spec.max_attempts} attempts{where} follow {causes_of(lacking)}, so the "
-            "policy does not demand retries after those faults."
-        )
-    return None
+def _attempts_in(sequence: RetrySequence | None) -> int:
+    return len(sequence.attempts) if sequence else 0

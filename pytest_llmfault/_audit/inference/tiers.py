@@ -6,19 +6,18 @@ from typing import get_args
 from pytest_llmfault._analysis.results import has_failed, label_of
 from pytest_llmfault._analysis.tiers import Tier
 from pytest_llmfault._audit.behaviour import Behaviour
-from pytest_llmfault._audit.inference.drafts import Draft, WeakerSpec
-from pytest_llmfault._audit.prober import Prober
-from pytest_llmfault._model.findings import Finding
+from pytest_llmfault._audit.inference.prober import Prober
 from pytest_llmfault._model.scenarios import Outage
 from pytest_llmfault._model.snapshots import Reader
-from pytest_llmfault._specs.degradation import rules
 from pytest_llmfault._specs.degradation.spec import Degradation
 from pytest_llmfault._specs.spec import DOWN
 
 _TIERS: tuple[Tier, ...] = get_args(Tier)
 
 
-def drafts(prober: Prober, behaviours: Sequence[Behaviour], field: Reader | None) -> list[Draft]:
+def infer(
+    prober: Prober, behaviours: Sequence[Behaviour], field: Reader | None
+) -> list[Degradation]:
     if any(behaviour.is_endless for behaviour in behaviours):
         return []
     new_calls = behaviours[0].profile.new_calls()
@@ -32,12 +31,10 @@ def drafts(prober: Prober, behaviours: Sequence[Behaviour], field: Reader | None
     if not repeated.failed and (repeated.reused or is_as_before):
         seen.add("cached")
 
-    results = [
-        c.snapshot for each in prober.evidence() for c in each.record.calls if not has_failed(c)
-    ]
     reduced = []
     if field:
-        seen |= {label_of(result.read(field), _TIERS) for result in results}
+        calls = (call for analysis in prober.evidence() for call in analysis.record.calls)
+        seen |= {label_of(c.snapshot.read(field), _TIERS) for c in calls if not has_failed(c)}
         for behaviour in behaviours:
             *_, call = prober.play(*behaviour.endpoint.setup, behaviour.profile.ask).record.calls
             if (
@@ -59,15 +56,4 @@ def drafts(prober: Prober, behaviours: Sequence[Behaviour], field: Reader | None
             "the policy does not check how a result is labelled. Name such a field with --tier."
         )
     tiers = (tier for tier in _TIERS if tier in seen)
-    return [Draft(Degradation(*tiers, tier=field, reduced=reduced), _loosen)]
-
-
-def _loosen(spec: Degradation, findings: Sequence[Finding]) -> WeakerSpec:
-    untrue = [b for b in findings if b.rule in (rules.WRONG_TIER.id, rules.UNDECLARED_TIER.id)]
-    if spec.tier is None or not untrue:
-        return None
-    note = (
-        f"The policy does not check how a result is labelled, since {untrue[0].observed}. "
-        f"Expected: {untrue[0].expected}."
-    )
-    return Degradation(*spec.tiers, reduced=spec.reduced), note
+    return [Degradation(*tiers, tier=field, reduced=reduced)]

@@ -21,6 +21,7 @@ from pytest_llmfault._model.scenarios import (
     Wait,
     scenario_for,
 )
+from pytest_llmfault._specs.ranges import Seconds, as_range
 from pytest_llmfault._specs.spec import DOWN
 
 
@@ -30,7 +31,7 @@ class Settings:
 
     target: str
     fail_max: int
-    reset_timeout: float
+    reset_timeout: Seconds
     success_threshold: int
     counts: Counts
     on: Iterable[str] | None
@@ -67,9 +68,11 @@ class _Driver:
         self.counted_classes = profile.one_of_each_class(self.counted, endpoint)
         self.can_cancel = profile.can_cancel
         self._new_calls = profile.new_calls()
-        margin = min(0.1, spec.reset_timeout / 10)
-        self.almost = Wait(round(spec.reset_timeout - margin, 6), since=spec.target)
-        self.reset = Wait(round(spec.reset_timeout + margin, 6), since=spec.target)
+        earliest, latest = as_range(spec.reset_timeout)
+        margin = min(0.1, latest / 10)
+        self.almost = Wait(round(max(earliest - margin, 0), 6), since=spec.target)
+        self.reset = Wait(round(latest + margin, 6), since=spec.target)
+        self.halfway = round(earliest / 2, 6)
 
     def ask(self, times: int = 1) -> _Actions:
         return list(itertools.islice(self._new_calls, times))
@@ -159,7 +162,7 @@ def _overlaps(driver: _Driver) -> Iterator[tuple[str, _Actions]]:
     def recovery() -> _Actions:
         return [*driver.ask(), driver.reset, *driver.ask(spec.success_threshold + 1)]
 
-    slow = faults.latency(min(0.5, spec.reset_timeout / 2), times=callers)
+    slow = faults.latency(min(0.5, driver.halfway), times=callers)
     actions = half_open()
     # Each round is a new chance to let too many through, until enough probes have succeeded.
     for _ in range(min(spec.success_threshold, 2)):
@@ -174,7 +177,7 @@ def _overlaps(driver: _Driver) -> Iterator[tuple[str, _Actions]]:
             [*half_open(), *slow_probe, Heal(spec.target), *recovery()],
         )
     # The first call is still out when the failures of the others open the breaker.
-    for late in (faults.latency(round(spec.reset_timeout / 2, 6)), faults.hang()):
+    for late in (faults.latency(driver.halfway), faults.hang()):
         actions = [*driver.together(spec.fail_max + 1, late, down), *recovery()]
         yield "a slow call that overlaps the trip", actions
 

@@ -21,9 +21,10 @@ from pytest_llmfault._model.findings import Finding
 from pytest_llmfault._model.profiles import AppProfile
 from pytest_llmfault._model.scenarios import Scenario
 from pytest_llmfault._model.targets import Target
-from pytest_llmfault._model.validation import check_choice, check_count, check_seconds
+from pytest_llmfault._model.validation import check_choice, check_count
 from pytest_llmfault._specs.breaker import rules, scenarios
 from pytest_llmfault._specs.breaker.states import Inference
+from pytest_llmfault._specs.ranges import Seconds, as_range, checked_seconds
 from pytest_llmfault._specs.spec import (
     Complaint,
     Evidence,
@@ -32,6 +33,7 @@ from pytest_llmfault._specs.spec import (
     Spec,
     check_given,
     required_target,
+    set_fields,
     set_triggers,
 )
 
@@ -44,13 +46,14 @@ class Breaker(Spec):
     It opens on the `fail_max`-th failure in a row, lets a probe through after `reset_timeout`
     seconds, reopens if that fails, and closes after `success_threshold` successes. It counts
     `"steps"` if it lies outside the retries, `"sdk_calls"` if inside them, or `"attempts"`.
-    While it is half-open, at most `probes` requests are out at once.
+    While it is half-open, at most `probes` requests are out at once. `reset_timeout` may be a
+    pair of the least and the most that it lasts.
     """
 
     target: str
     _: KW_ONLY
     fail_max: int
-    reset_timeout: float
+    reset_timeout: Seconds
     success_threshold: int = 1
     counts: Counts = "steps"
     on: str | Iterable[str] | None = None
@@ -63,7 +66,7 @@ class Breaker(Spec):
     def __post_init__(self) -> None:
         required_target(self.target)
         check_count("fail_max", self.fail_max)
-        check_seconds("reset_timeout", self.reset_timeout)
+        set_fields(self, reset_timeout=checked_seconds("reset_timeout", self.reset_timeout))
         check_count("success_threshold", self.success_threshold)
         check_choice("counts value", self.counts, get_args(Counts))
         check_given(check_count, probes=self.probes)
@@ -140,7 +143,7 @@ class Breaker(Spec):
             )
         state = max(seen.states, key=lambda state: (state.earliest, state))
         elapsed = event.at.time - state.earliest.time
-        if seen.refused_since_failure or elapsed > self.reset_timeout / 2:
+        if seen.refused_since_failure or elapsed > seen.earliest_reset / 2:
             rule, why = rules.PROBED_EARLY, "the breaker opened"
         elif state.reason == "threshold":
             rule, why = rules.OPENED_LATE, f"{count(self.fail_max, 'failure')} in a row"
@@ -160,7 +163,7 @@ class Breaker(Spec):
         return rule.broken(
             (*self._evidence(seen), event.attempt),
             ruled_out=ruled_out,
-            expected=f"no request to {self.target} for {seconds(self.reset_timeout)} after {why}",
+            expected=f"no request to {self.target} for {seconds(seen.earliest_reset)} after {why}",
             observed=f"#{event.attempt.number} was sent after {seconds(elapsed)}",
         )
 
@@ -168,7 +171,7 @@ class Breaker(Spec):
         who = f"call {event.call.number}" if event.call else "the application"
         skipped = f"{who} did not try {self.target}"
         if any(state.mode != "closed" for state in seen.states):
-            rule, expected = rules.PROBE_MISSING, f"a probe after {seconds(self.reset_timeout)}"
+            rule, expected = rules.PROBE_MISSING, f"a probe after {seconds(seen.latest_reset)}"
             observed = f"{skipped}, {seconds(event.at.time - seen.streak[-1].at.time)} after its"
             observed += " last request"
         else:
@@ -233,9 +236,8 @@ class Breaker(Spec):
 
 @cached
 def _infer(analysis: Analysis, spec: Breaker, target: Target) -> Inference:
-    seen = Inference(
-        spec.fail_max, spec.reset_timeout, spec.success_threshold, spec.probes, analysis
-    )
+    earliest, latest = as_range(spec.reset_timeout)
+    seen = Inference(spec.fail_max, earliest, latest, spec.success_threshold, spec.probes, analysis)
     seen.observe(find_events(analysis, target, spec.counts, spec.on))
     return seen
 

@@ -39,7 +39,8 @@ class Inference:
     """What the traffic showed, up to the first event that no state explains."""
 
     fail_max: int
-    reset_timeout: float
+    earliest_reset: float  # The reset timeout lies between these two.
+    latest_reset: float
     success_threshold: int
     probes: int | None
     analysis: Analysis
@@ -103,7 +104,7 @@ class Inference:
             yield state  # The request may have passed before the breaker opened.
             if state.mode != "open":
                 return
-        since = event.at.time - self.reset_timeout + self.analysis.tolerance
+        since = event.at.time - self.earliest_reset + self.analysis.tolerance
         if state.mode == "open":
             if state.earliest.time > since:
                 return
@@ -119,7 +120,7 @@ class Inference:
     def _refuse(self, event: Refused) -> bool:
         if CLOSED in self.states and len(self.states) == 1:
             return True  # nothing has failed, so the application had another reason
-        timeout = self.analysis.at_most(self.reset_timeout)
+        timeout = self.analysis.at_most(self.latest_reset)
         states = {
             state
             for state in self.states
