@@ -60,6 +60,8 @@ async def shrink(scenario: Scenario, still_fails: Callable[[Scenario], Awaitable
         candidate = replace(scenario, actions=actions, seed=scenario.seed if seed is None else seed)
         if candidate in tried or len(tried) > _MOST_TRIES or size(candidate) >= size(scenario):
             return False
+        if not any(map(prompts_of, actions)):
+            return False  # It could show nothing that the first healthy run has not shown.
         if _stops_at_a_cancel(actions) and not _stops_at_a_cancel(scenario.actions):
             return False
         tried.add(candidate)

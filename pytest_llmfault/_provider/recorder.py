@@ -24,7 +24,8 @@ from pytest_llmfault._provider.lines import LineLog
 
 # Under a trace function, a load or an endless loop would be slow, and by then shows nothing new.
 _MOST_TRACED_REQUESTS = 100
-# Between calls, so many new tasks with no request can only be the rounds of idle workers.
+# Between calls, or while a request waits, so many new tasks with no other request can only be the
+# rounds of idle workers.
 _MOST_IDLE_TASKS = 50
 
 _recorders: dict[Journal, "Recorder"] = {}  # those of the simulations that are running
@@ -49,6 +50,7 @@ class Recorder(execution.ExecutionListener):
         self._listens_from: Literal["a plan", "a failure", "never"] = "a plan"
         self._is_wanted = False
         self._open_calls = 0
+        self._open_requests: set[int] = set()
         self._traced_requests = 0
         self._idle_tasks = 0
         self._new_frames: dict[tuple[Frame, ...], int] = {}  # as last counted for each path
@@ -91,9 +93,12 @@ class Recorder(execution.ExecutionListener):
 
     def note_new_work(self) -> None:
         """The current thread starts a task, a thread or a job, or takes up such a job."""
-        self._idle_tasks = 0 if self._open_calls else self._idle_tasks + 1
+        is_at_work = self._open_calls and not self._open_requests
+        self._idle_tasks = 0 if is_at_work else self._idle_tasks + 1
         if self._idle_tasks < _MOST_IDLE_TASKS:
             self.join_thread()
+        elif self._open_calls:
+            execution.spare_thread()  # Whatever ends the request makes it listen again.
         elif self._idle_tasks == _MOST_IDLE_TASKS:
             self.pause()
 
@@ -123,6 +128,7 @@ class Recorder(execution.ExecutionListener):
         if attempt.via_server:
             return len(attempt.path)  # The code that sent it is not on this stack.
         self._idle_tasks = 0
+        self._open_requests.add(attempt.number)
         if attempt.fault:
             self._note_failure(attempt)
         self.join_thread()
@@ -143,6 +149,7 @@ class Recorder(execution.ExecutionListener):
     def note_end(self, attempt: Attempt) -> None:
         if attempt.via_server:
             return
+        self._open_requests.discard(attempt.number)
         if attempt.outcome != "ok" and not attempt.had_enough:
             self._note_failure(attempt)
         self._idle_tasks = 0
@@ -185,7 +192,8 @@ class Recorder(execution.ExecutionListener):
             execution.spare_thread()  # The SDK is about to retry, and no other task can run.
 
     def met_exception(self, frame: FrameType, error: BaseException) -> None:
-        self._handlers.met_exception(frame, error)
+        if self._idle_tasks < _MOST_IDLE_TASKS:
+            self._handlers.met_exception(frame, error)
 
     def reached_line(self, frame: FrameType) -> None:
         self._handlers.reached_line(frame)
