@@ -9,6 +9,7 @@ from pytest_llmfault._model.markers import find_markers
 
 _CONVERSATION_LIMIT = 500
 _MOST_TRIES = 50  # of each request of a batch
+_USUAL_TRIES = 12  # More than this is a storm of retries, whether or not it ends.
 # This limit stops a loop that takes a new task, thread or prompt each time round.
 _OVERALL_LIMIT = 20_000
 # A conversation that grows costs more with each turn, so it is stopped sooner.
@@ -28,10 +29,13 @@ class RunawayWatch:
         self._streaks: dict[Hashable, _Streak] = {}
         self._overall = 0
         self._overall_limit = _OVERALL_LIMIT
+        self._streak_limit = _CONVERSATION_LIMIT
 
     def expect(self, requests: int) -> None:
-        """Lowers the overall limit to fit an application whose healthy call makes `requests`."""
+        """Fits the limits to an application whose healthy call makes `requests`."""
         self._overall_limit = max(_CONVERSATION_LIMIT, _MOST_TRIES * requests)
+        # All the requests of a wide call may share a turn, and so count as one loop.
+        self._streak_limit = max(_CONVERSATION_LIMIT, _USUAL_TRIES * requests)
 
     def note_progress(self) -> None:
         """A call has returned, so whatever came before was not endless."""
@@ -62,7 +66,7 @@ class RunawayWatch:
                 return None
             streak.attempts += 1
             streak.weight += 1 + max(size - streak.first_size, 0) // _MESSAGES_PER_EXTRA_ATTEMPT
-            if streak.weight >= _CONVERSATION_LIMIT:
+            if streak.weight >= self._streak_limit:
                 return streak.attempts
         if streaks[0].attempts == 1:
             self._overall += 1

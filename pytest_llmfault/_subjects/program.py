@@ -20,6 +20,7 @@ from pytest_llmfault._reports.source import SourceWriter
 from pytest_llmfault._simulation.simulation import Simulation
 from pytest_llmfault._subjects import actions
 from pytest_llmfault._subjects.actions import Invoke
+from pytest_llmfault._subjects.leftovers import LeftoverTasks
 from pytest_llmfault._subjects.subject import Conditions, OpenWorkspace, Play, Recording, Subject
 from pytest_llmfault._workspace import Workspace, uninterrupted
 
@@ -94,6 +95,7 @@ class Program(Subject):
         # One loop for all scenarios: a module's semaphore or client is tied to the first it meets.
         self._loop_runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
         self._is_interrupted = False
+        self._leftovers = LeftoverTasks(self.learned.tasks_per_instance)
         # This workspace is for what the application does between scenarios, or as its loop closes.
         with Workspace(lambda: self.shared_objects(conditions), is_search=True):
             try:
@@ -153,8 +155,9 @@ class Program(Subject):
                     await actions.wait(play.delay, simulation, on_loop)
                 earlier_tasks = asyncio.all_tasks() if on_loop else set()
                 await self._start_and_use(progress)
-                if on_loop and asyncio.all_tasks() - earlier_tasks:
+                if on_loop and (left := asyncio.all_tasks() - earlier_tasks):
                     record = simulation.provider.record()
+                    self._leftovers.add(left, play.scenario.actions)
                     await _let_tasks_settle(simulation)
         except (HarnessError, Stuck):
             if simulation.provider.record().halt is None:

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from pytest_llmfault._model.code import Definition
 from pytest_llmfault._model.events import Record
 from pytest_llmfault._model.observations import Observation
 from pytest_llmfault._model.scenarios import Action, Scenario
@@ -43,6 +44,7 @@ class Learned:
     refused_hosts: set[str] = field(default_factory=set)
     refused_programs: set[str] = field(default_factory=set)
     undeclared: dict[str, Undeclared] = field(default_factory=dict)  # by origin
+    tasks_per_instance: set[Definition] = field(default_factory=set)
 
     def add(self, other: "Learned") -> None:
         self.starts_async, self.calls_async = other.starts_async, other.calls_async
@@ -50,6 +52,7 @@ class Learned:
         self.changes_files |= other.changes_files
         self.refused_hosts |= other.refused_hosts
         self.refused_programs |= other.refused_programs
+        self.tasks_per_instance |= other.tasks_per_instance
         self.undeclared = other.undeclared | self.undeclared
 
 

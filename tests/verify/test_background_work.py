@@ -60,3 +60,44 @@ def test_it_sends_nothing_in_the_next_scenario(llmfault, prelude):
         second = record_of(executor, Scenario((Ask("Second"), Wait(60))))
     sent = [attempt.request.messages[0].content for attempt in second.attempts]
     assert (sent, llmfault.history.attempts) == (["Second", "A title for: Second"], [])
+
+
+async def serve(queue):
+    while True:
+        prompt, reply = await queue.get()
+        reply.set_result(await achat(prompt))
+
+
+async def ask_through(queue, prompt):
+    reply = asyncio.get_running_loop().create_future()
+    queue.put_nowait((prompt, reply))
+    return await reply
+
+
+def test_the_workers_of_earlier_instances_do_not_pile_up(llmfault):
+    workers = []
+
+    async def make_app():
+        queue = asyncio.Queue()
+        workers.append(asyncio.create_task(serve(queue)))
+        return lambda prompt: ask_through(queue, prompt)
+
+    with executor_for(llmfault, make_app) as executor:
+        for prompt in ("First", "First", "Second", "Third"):
+            assert record_of(executor, Scenario((Ask(prompt),))).attempts
+        assert all(worker.cancelled() for worker in workers)
+
+
+def test_workers_that_a_module_starts_on_first_use_go_on(llmfault):
+    queues, workers = {}, []
+
+    async def ask(prompt):
+        if prompt not in queues:
+            queues[prompt] = asyncio.Queue()
+            workers.append(asyncio.create_task(serve(queues[prompt])))
+        return await ask_through(queues[prompt], prompt)
+
+    with executor_for(llmfault, lambda: ask) as executor:
+        for prompt in ("First", "Second", "Third", "First", "Second", "Third"):
+            assert record_of(executor, Scenario((Ask(prompt),))).attempts
+        assert not any(worker.done() for worker in workers)
