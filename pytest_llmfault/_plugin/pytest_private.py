@@ -20,6 +20,12 @@ def is_function_scoped(item: Any, name: str) -> bool:
     return bool(definitions) and definitions[-1].scope == "function"
 
 
+def is_plain_parameter(item: Any, name: str) -> bool:
+    """Whether `parametrize` hands the value over itself, with no fixture of the user's."""
+    definitions = private(item, "_fixtureinfo.name2fixturedefs").get(name)
+    return bool(definitions) and definitions[-1].func.__module__ == "_pytest.python"
+
+
 def set_up_first(item: Any, name: str) -> None:
     """Requests a fixture ahead of the other function-scoped ones, and after the wider ones."""
     names = [other for other in item.fixturenames if other != name]

@@ -5,18 +5,16 @@ from collections.abc import Callable, Sequence
 
 from pytest_llmfault._reports.entries import EntryBuilder
 from pytest_llmfault._reports.fault_table import FaultTally
-from pytest_llmfault._reports.findings import Case
 from pytest_llmfault._reports.history_data import Data
 from pytest_llmfault._safety.text import Mask
-from pytest_llmfault._sweep.results import SweepResult
-from pytest_llmfault._sweep.strikes import Strike
+from pytest_llmfault._sweep.results import Example, SweepResult
 from pytest_llmfault._sweep.sweeper import SweptTest
 
 
 def sweep_entry(
     swept: SweptTest,
     result: SweepResult,
-    examples: Sequence[tuple[Strike, Case]],
+    examples: Sequence[Example],
     *,
     name: str,
     outcome: str,
@@ -33,8 +31,9 @@ def sweep_entry(
         if run.outcome == "finding":
             tally.mark_broken(run.target, run.fault)
     entry = EntryBuilder(name, outcome, tally, mask, root=swept.test.own.root, sweep_of=result.test)
-    for strike, case in examples:
-        entry.show(f"With {strike}", case.record, [case.finding], command(strike.fault.kind))
+    for example in examples:
+        case, rerun = example.case, command(example.strike.fault.kind)
+        entry.show(example.heading, case.record, [case.finding], rerun)
     broken_rules: dict[str, set[str]] = defaultdict(set)
     for finding in result.findings:
         for kind in finding["faults"]:

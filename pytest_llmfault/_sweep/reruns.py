@@ -4,7 +4,7 @@ import itertools
 import random
 from abc import abstractmethod
 from collections import Counter, defaultdict
-from collections.abc import Collection, Hashable, Iterable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -21,9 +21,14 @@ from pytest_llmfault._provider.exceptions import as_raised
 from pytest_llmfault._provider.sites import Sources
 from pytest_llmfault._specs.defaults.behaviour import bug_in
 from pytest_llmfault._subjects.subject import Conditions, OpenWorkspace, Play, Subject
+from pytest_llmfault._sweep.alike.footprints import Footprint, FootprintRecorder
+from pytest_llmfault._sweep.alike.situations import Situation, SituationReader
 from pytest_llmfault._sweep.stacks import ITERATION, OwnCode, Stacks
 from pytest_llmfault._sweep.strikes import HEALTHY, Strike
 from pytest_llmfault._sweep.tracing import Entry, Trace, Tracer
+
+# To read a situation takes some milliseconds. A test's later requests get every run.
+_MOST_SITUATIONS = 100
 
 
 class TimedOut(Exception):
@@ -42,6 +47,10 @@ class Rerun(Observation):
     bugs: tuple[Raised, ...] = ()
     application_raised: bool = False  # one of `raised` came out of the application
     application_is_async: bool = False
+    last_entry: float = 0  # the order at which the test last called the application
+    # These two are recorded only where they are needed to tell which runs are alike.
+    situations: tuple[Situation | None, ...] = ()  # one for each request
+    footprint: Footprint | None = None
 
     @property
     def passed(self) -> bool:
@@ -77,7 +86,8 @@ class Rerun(Observation):
 class RunningTest:
     """Follows one run of a test, from the moment when its harness exists."""
 
-    def __init__(self, own: OwnCode, scenario: Scenario) -> None:
+    def __init__(self, own: OwnCode, scenario: Scenario, *, is_compared: bool) -> None:
+        """`is_compared` asks for a healthy run's situations, or for a faulted run's footprint."""
         self.raised: list[BaseException] = []
         self.harness_errors: list[BaseException] = []
         self.tracer: Tracer | None = None
@@ -85,6 +95,10 @@ class RunningTest:
         self._stacks = Stacks(own)
         self._sources = Sources(str(own.root))
         self._provider: Provider | None = None
+        is_healthy = Strike.of(scenario) is None
+        self._reader = SituationReader(own) if is_compared and is_healthy else None
+        self._recorder = FootprintRecorder(own) if is_compared and not is_healthy else None
+        self._situations: list[Situation | None] = []
 
     def attach(self, provider: Provider) -> None:
         self._provider = provider
@@ -97,11 +111,26 @@ class RunningTest:
         def on_request(request: Request) -> None:
             self._stacks.note_request()
             tracer.note_request()
+            if self._reader and len(self._situations) < _MOST_SITUATIONS:
+                self._situations.append(self._reader.read(request))
+            if self._recorder:
+                self._recorder.note_request()
             # The fault is added just in time, so that it shadows none of the test's own scripts.
             if strike and next(numbers) == strike.request:
                 provider.schedule.add_script([strike.fault], Target(), drawn=True)
+                if self._recorder:
+                    self._recorder.start()
 
         provider.on_request = on_request
+        if self._reader:
+            self._reader.start()
+
+    def detach(self) -> None:
+        """It comes after the test's teardown, in which the application may run too."""
+        if self._reader:
+            self._reader.stop()
+        if self._recorder:
+            self._recorder.stop()
 
     def observation(self) -> Rerun:
         # There is no provider if a wider fixture failed.
@@ -109,7 +138,8 @@ class RunningTest:
         harness_errors = [*self.harness_errors]
         if self._provider:
             harness_errors += self._provider.errors
-        asking = _asking_entries(record, self.tracer.trace if self.tracer else Trace())
+        trace = self.tracer.trace if self.tracer else Trace()
+        asking = _asking_entries(record, trace)
         traced = tuple(self._traced(number, *pair) for number, pair in enumerate(asking.items(), 1))
         raised = tuple(as_raised(error, self._sources) for error in self.raised)
         caught = (call.raised for call in (*record.calls, *traced))
@@ -126,6 +156,9 @@ class RunningTest:
             bugs=tuple(filter(self._is_the_applications, bugs.values())),
             application_raised=any(map(self._is_the_applications, _ungrouped(raised))),
             application_is_async=self._stacks.application_is_async,
+            last_entry=trace.last_entry,
+            situations=tuple(self._situations),
+            footprint=self._recorder.footprint() if self._recorder else None,
         )
 
     def _is_the_applications(self, error: Raised) -> bool:
@@ -154,10 +187,14 @@ class RerunnableTest(Subject):
 
     takes_prompts = can_overlap = can_cancel = False
 
-    def __init__(self, own: OwnCode, models: Collection[str]) -> None:
+    def __init__(self, own: OwnCode, models: Collection[str], family: Hashable | None) -> None:
         super().__init__()
         self.own = own
         self.models = models  # the models that the test asked in its ordinary run
+        # Cases of a parametrized test share this if only their function's arguments differ.
+        self.family = family
+        # Tells whether to record what it takes to compare a run with those of other tests.
+        self.is_compared: Callable[[Strike | None], bool] = lambda strike: False
         self.swept_requests: Collection[int] = ()  # by number: the requests to inject faults into
         self.delay: float = 0  # the simulated seconds that pass before each rerun
 
@@ -172,7 +209,7 @@ class RerunnableTest(Subject):
         is_healthy = play.scenario.actions == HEALTHY.actions
         if not is_healthy and not (strike and strike.request in self.swept_requests):
             raise Inapplicable("A test is run once, with one fault at most, at a swept request.")
-        running = RunningTest(self.own, play.scenario)
+        running = RunningTest(self.own, play.scenario, is_compared=self.is_compared(strike))
         self.run(running, open_workspace)
         return running.observation()
 

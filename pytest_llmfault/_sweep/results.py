@@ -2,14 +2,30 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
-from typing import Literal
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
 from pytest_llmfault._model.code import Site
 from pytest_llmfault._reports.baseline import BaselineEntry
+from pytest_llmfault._reports.findings import Case
 from pytest_llmfault._reports.history_data import Data
+from pytest_llmfault._sweep.strikes import Strike
 
 Rating = Literal["survived", "failed cleanly", "not judged", "known", "finding"]
+
+
+class Example(NamedTuple):
+    """The run that best shows a bug. It stays in the process that made it."""
+
+    strike: Strike
+    case: Case
+    seen_in: str  # the test whose run stands for this test's. Empty if it is its own.
+
+    @property
+    def heading(self) -> str:
+        if self.seen_in:
+            return f"With {self.strike}, in {self.seen_in}, which is alike"
+        return f"With {self.strike}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,8 +54,13 @@ class SweepResult:
     shortfall: str = ""  # This says why some or all of the runs are missing.
     hosts: Sequence[str] = ()  # The reruns really connected to these hosts.
     failed_at: str = ""  # A rerun without a fault failed at this line.
-    alike: int = 0  # the number of runs that were skipped, because another has the same outcome
     is_cut_short: bool = False
+    is_interrupted: bool = False  # It was cut short by Ctrl-C.
+
+    @property
+    def alike(self) -> int:
+        """The number of runs that were skipped, because another stands for them."""
+        return sum(run.is_inferred for run in self.runs)
 
     @property
     def is_included(self) -> bool:
@@ -51,7 +72,7 @@ class SweepResult:
         return not self.shortfall and all(run.outcome != "not judged" for run in self.runs)
 
     def to_json(self) -> str:
-        runs = [asdict(run) for run in self.runs]
+        runs = [vars(run) for run in self.runs]
         entries = [entry.to_data() for entry in self.baseline_entries]
         return json.dumps(vars(self) | {"runs": runs, "baseline_entries": entries})
 

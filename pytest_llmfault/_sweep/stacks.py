@@ -10,7 +10,7 @@ from types import CodeType
 from typing import Literal
 
 from pytest_llmfault._model.code import Site
-from pytest_llmfault._model.owners import REWRITTEN, Owners, rewritten_files
+from pytest_llmfault._model.owners import REWRITTEN, Owners, Role, rewritten_files
 from pytest_llmfault._transports.upstream import Upstream
 
 _ASYNC = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
@@ -43,6 +43,9 @@ class OwnCode:
     def is_the_users(self, file: str) -> bool:
         """Whether the file is the user's. An application may be written in a test's file."""
         return self._owners.of(file).is_the_users
+
+    def role_of(self, file: str) -> Role:
+        return self._owners.of(file).role
 
     def holds(self, site: Site | None) -> bool:
         return site is not None and any(

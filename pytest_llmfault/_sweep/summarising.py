@@ -2,8 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import replace
 
+from pytest_llmfault._explorer.shrinking import Size, size
 from pytest_llmfault._explorer.trials import Trial
 from pytest_llmfault._model.code import Site
 from pytest_llmfault._model.findings import Bug, Finding, worst_first
@@ -13,10 +13,10 @@ from pytest_llmfault._reports.known import KnownFindings, baseline_key, portable
 from pytest_llmfault._reports.stored import finding_data
 from pytest_llmfault._safety.text import plain
 from pytest_llmfault._sweep.reruns import Rerun
-from pytest_llmfault._sweep.results import SweepResult, SweptRun
+from pytest_llmfault._sweep.results import Example, SweepResult, SweptRun
 from pytest_llmfault._sweep.strikes import Strike
 from pytest_llmfault._sweep.sweeper import SweptTest
-from pytest_llmfault._sweep.verdicts import rate, struck_attempt
+from pytest_llmfault._sweep.verdicts import rate, record_to_show, struck_attempt
 
 
 class Summariser:
@@ -24,18 +24,22 @@ class Summariser:
 
     def __init__(self, swept: SweptTest, known: KnownFindings | None) -> None:
         self._swept, self._known = swept, known
-        self._new = {strike: self._new_in(trial) for strike, trial in swept.trials.items()}
+        self._places: dict[Site | None, Site] = {}
+        # A skipped run has the findings of the run that stands for it.
+        borrowed = {strike: each.trial for strike, each in swept.skipped.items() if each.trial}
+        self._trials = swept.trials | borrowed
+        self._new = {strike: self._new_in(trial) for strike, trial in self._trials.items()}
         # For each bug, the runs that show it, each with its worst finding of that bug.
         self._shown_by: dict[Bug, dict[Strike, Finding]] = defaultdict(dict)
         for strike, findings in self._new.items():
             for finding in findings:
                 self._shown_by[finding.bug].setdefault(strike, finding)
-        self.examples: list[tuple[Strike, Case]] = [*map(self._example_of, self._shown_by)]
+        self.examples: list[Example] = [*map(self._example_of, self._shown_by)]
 
     def result(self) -> SweepResult:
         """Its findings are in the order of `examples`."""
         swept, findings = self._swept, []
-        for strike, case in self.examples:
+        for strike, case, _ in self.examples:
             faults = dict.fromkeys(run.fault.kind for run in self._shown_by[case.finding.bug])
             added = {
                 "test": swept.test.name,
@@ -52,8 +56,8 @@ class Summariser:
             shortfall=swept.shortfall,
             failed_at=swept.failed_at,
             hosts=sorted(swept.hosts),
-            alike=0 if swept.is_cut_short else len(swept.skipped),
             is_cut_short=swept.is_cut_short,
+            is_interrupted=swept.is_interrupted,
         )
 
     def _new_in(self, trial: Trial) -> list[Finding]:
@@ -71,7 +75,7 @@ class Summariser:
             return []
         entries = (
             self._entry_for(error, trial)
-            for trial in self._swept.trials.values()
+            for trial in self._trials.values()
             for error in trial.verdict.failures
         )
         return list(dict.fromkeys(entries))
@@ -88,42 +92,55 @@ class Summariser:
         )
         return BaselineEntry(key, frozenset([_strike_of(trial).fault.kind]), plain(test.name))
 
-    def _example_of(self, bug: Bug) -> tuple[Strike, Case]:
+    def _example_of(self, bug: Bug) -> Example:
         """The explorer's smallest example, unless the baseline accepts the bug in that one."""
         swept = self._swept
-        strike, finding = min(self._shown_by[bug].items(), key=lambda pair: worst_first(pair[1]))
-        trial = swept.trials[strike]
+        strike, finding = min(
+            self._shown_by[bug].items(),
+            key=lambda pair: (worst_first(pair[1]), pair[0] in swept.skipped, _size(pair[0])),
+        )
+        trial = self._trials[strike]
+        seen_in = swept.skipped[strike].test if strike in swept.skipped else swept.test.name
         if smallest := swept.examples.get(bug):
             other = next((each for each in self._new_in(smallest) if each.bug == bug), None)
             if other and worst_first(other) == worst_first(finding):
-                trial, finding = smallest, other
-        assert swept.judge
-        record = swept.judge.record_to_show(_rerun_of(trial), trial.verdict)
-        return _strike_of(trial), Case(finding, record, fails=finding.level == "error")
+                trial, finding, seen_in = smallest, other, swept.test.name
+        record = record_to_show(_rerun_of(trial), trial.verdict)
+        case = Case(finding, record, fails=finding.level == "error")
+        return Example(_strike_of(trial), case, "" if seen_in == swept.test.name else seen_in)
 
     def _runs(self) -> Iterator[SweptRun]:
         swept = self._swept
-        for strike, trial in swept.trials.items():
-            rerun = _rerun_of(trial)
-            attempt = struck_attempt(rerun) or swept.control.attempts[strike.request - 1]
-            outcome, reason = rate(rerun, trial.verdict)
+        for strike in (*swept.trials, *swept.skipped):
+            attempt = swept.control.attempts[strike.request - 1]
+            if shown := swept.skipped.get(strike):
+                outcome, reason = shown.rating, ""
+            else:
+                trial = swept.trials[strike]
+                attempt = struck_attempt(_rerun_of(trial)) or attempt
+                outcome, reason = rate(_rerun_of(trial), trial.verdict)
             if outcome == "finding" and all(each.level != "error" for each in self._new[strike]):
                 outcome = "known"
-            run = SweptRun(
+            yield SweptRun(
                 site=self._place(attempt.site),
                 target=f"{attempt.provider}/{attempt.model}",
                 fault=strike.fault.kind,
                 is_lasting=strike.fault.times is None,
                 outcome=outcome,
                 reason=reason,
+                is_inferred=shown is not None,
             )
-            yield run
-            if swept.skipped.get(strike.lasting) == strike:
-                yield replace(run, is_lasting=True, is_inferred=True)
 
     def _place(self, site: Site | None) -> Site:
-        own = self._swept.test.own
-        return portable(site or Site(str(own.module), 0, "a library's thread or task"), own.root)
+        if site not in self._places:
+            own = self._swept.test.own
+            unknown = Site(str(own.module), 0, "a library's thread or task")
+            self._places[site] = portable(site or unknown, own.root)
+        return self._places[site]
+
+
+def _size(strike: Strike) -> Size:
+    return size(strike.scenario)
 
 
 def _strike_of(trial: Trial) -> Strike:

@@ -1,10 +1,11 @@
 """Reruns one test with each fault at each of its requests."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from pytest_llmfault import _wire, faults
+from pytest_llmfault._analysis.wording import count
 from pytest_llmfault._explorer.executor import Executor
 from pytest_llmfault._explorer.explorer import Explorer, SearchMode
 from pytest_llmfault._explorer.trials import Trial
@@ -19,10 +20,12 @@ from pytest_llmfault._simulation.simulation import Simulation
 from pytest_llmfault._specs import Policy
 from pytest_llmfault._subjects.program import finish
 from pytest_llmfault._subjects.subject import Conditions
-from pytest_llmfault._sweep.reruns import Rerun, RerunnableTest
+from pytest_llmfault._sweep.alike.precedents import Precedents, Shown
+from pytest_llmfault._sweep.alike.skipper import Skipper
+from pytest_llmfault._sweep.reruns import RerunnableTest
 from pytest_llmfault._sweep.state import RerunWatch, Unsweepable
 from pytest_llmfault._sweep.strikes import Strike
-from pytest_llmfault._sweep.verdicts import RerunJudge, rate
+from pytest_llmfault._sweep.verdicts import RerunJudge
 
 _MODE = SearchMode(name="sweep", tries_recovery=False, shrinks_to_other_faults=False)
 # The work grows with the square of a test's requests.
@@ -59,80 +62,99 @@ class SweptTest:
     """All that the sweep of one test has seen."""
 
     test: RerunnableTest
-    judge: RerunJudge | None = None  # None if the test could not be swept at all.
     control: Record = field(default_factory=Record)
-    trials: dict[Strike, Trial] = field(default_factory=dict)  # of the planned runs, in order
-    # Runs that were skipped, each with the one that has shown what it would.
-    skipped: dict[Strike, Strike] = field(default_factory=dict)
+    trials: dict[Strike, Trial] = field(default_factory=dict)  # of the planned runs that were made
+    skipped: dict[Strike, Shown] = field(default_factory=dict)  # with what stands for each
     examples: dict[Bug, Trial] = field(default_factory=dict)  # the smallest run for each bug
     shortfall: str = ""  # why some or all of the runs are missing
     failed_at: str = ""  # A rerun without a fault failed at this line.
     hosts: Collection[str] = ()
     is_cut_short: bool = False
+    is_interrupted: bool = False  # by Ctrl-C
 
 
 class Sweeper:
-    """Sweeps each test by itself, since any value may make another test fare differently."""
+    """Sweeps one test after another. The default sweep keeps what each shows, for those to come."""
 
     def __init__(
         self, chosen: Sequence[Fault], fail_on: Impact | None, *, skips_alike: bool
     ) -> None:
         self._faults = chosen
         self._fail_on = fail_on
-        self._skips_alike = skips_alike
+        self._precedents = Precedents() if skips_alike else None
+        self._confirmed: set[Bug] = set()  # Each has been shrunk, and has come again in a replay.
         self._last_end: float = 0
 
     def sweep(self, test: RerunnableTest, simulation: Simulation) -> SweptTest:
         executor = Executor(test, Conditions(simulation))
         watch = RerunWatch(executor, test, self._last_end)
+        swept = SweptTest(test, hosts=watch.hosts)
         try:
-            control = watch.find_control()
-            judge = RerunJudge(control, test.own, simulation.project.ignore, self._fail_on)
-            judge.returns.add_second_run(watch.second_healthy_rerun())
+            self._sweep(executor, watch, swept)
         except Unsweepable as error:
             return SweptTest(test, shortfall=error.reason, failed_at=error.line)
-        requests, shortfall = _requests_to_break(control.record)
-        test.swept_requests = requests
-        strikes = [each for number in requests for each in self._strikes(control.record, number)]
-        if requests and not strikes:
-            shortfall = "none of the chosen faults applies to its requests"
-        swept = SweptTest(test, judge, control.record, shortfall=shortfall, hosts=watch.hosts)
+        except KeyboardInterrupt:
+            swept.shortfall = f"it was interrupted after {count(len(swept.trials), 'run')}"
+            swept.is_cut_short = swept.is_interrupted = True
+        self._last_end = watch.last_end
+        return swept
+
+    def _sweep(self, executor: Executor, watch: RerunWatch, swept: SweptTest) -> None:
+        test = swept.test
+        test.is_compared = lambda strike: self._precedents is not None
+        control = watch.find_control()
+        test.is_compared = lambda strike: False
+        swept.control = control.record
+        judge = RerunJudge(control, test.own, executor.project.ignore, self._fail_on)
+        test.swept_requests, swept.shortfall = _requests_to_break(control.record)
+        strikes = [each for n in test.swept_requests for each in self._strikes(control.record, n)]
+        if test.swept_requests and not strikes:
+            swept.shortfall = "none of the chosen faults applies to its requests"
+        skipper = Skipper(self._precedents, test, control, judge)
+        if stand_ins := skipper.stand_ins_for_all(strikes):
+            swept.skipped = stand_ins
+            return
+        judge.returns.add_second_run(watch.second_healthy_rerun())
+        test.is_compared = skipper.needs_footprint
 
         def explore() -> None:
             explorer = Explorer(executor, Policy(), _MODE, watch, judge)
             explorer.controls.adopt(control)
-            self._explore(explorer, watch, strikes, swept)
+            _make_runs(explorer, skipper, strikes, swept)
+            self._confirm(explorer, watch)
+            swept.examples = explorer.trials.examples
 
         try:
-            _starting_again_if_state_leaks(explore, watch)
+            try:
+                explore()
+            except StateLeak:
+                # What the runs have shown depends on state, so they stand for no others.
+                skipper.compare_no_more()
+                if not watch.clear():
+                    raise
+                watch.carefully = True
+                explore()
         except StateLeak as leak:
             if len(swept.trials) + len(swept.skipped) < len(strikes):
                 done = f"it stopped after {len(swept.trials)} of {len(strikes)} runs"
                 swept.shortfall, swept.is_cut_short = f"{done}, because {leak}", True
-        self._last_end = watch.last_end
-        return swept
 
-    def _explore(
-        self, explorer: Explorer, watch: RerunWatch, strikes: Sequence[Strike], swept: SweptTest
-    ) -> None:
-        swept.trials, swept.skipped = {}, {}
-        for strike in strikes:
-            if strike in swept.skipped:
-                continue
-            trial = finish(explorer.attempt(strike.scenario))
-            assert trial
-            swept.trials[strike] = trial
-            if self._skips_alike and strike.fault.times and _is_last_request(strike, trial):
-                swept.skipped[strike.lasting] = strike
+    def _confirm(self, explorer: Explorer, watch: RerunWatch) -> None:
+        """Shrinks each bug, and shows that its own fault causes it, with no earlier one's help."""
+        examples = explorer.trials.examples
         watch.require_clean()
+        if self._precedents is not None:
+            for bug in self._confirmed & examples.keys():
+                del examples[bug]
         finish(explorer.shrink_failures())
-        for bug, example in explorer.trials.examples.items():
+        if explorer.budget.interrupt:  # The explorer takes it for the end of its own work only.
+            raise explorer.budget.interrupt
+        for bug, example in examples.items():
             watch.require_clean()
-            # A finding counts only once its own fault has shown it, with no earlier one's help.
             if not watch.carefully and not finish(explorer.recurs(bug)):
                 raise StateLeak(f"{Strike.of(example.observation.scenario)} depends on another.")
         watch.require_clean()
-        swept.examples = explorer.trials.examples
+        self._confirmed |= examples.keys()
 
     def _strikes(self, control: Record, number: int) -> Iterator[Strike]:
         request = control.attempts[number - 1].request
@@ -142,22 +164,18 @@ class Sweeper:
                 yield Strike(number, fault).lasting
 
 
-def _starting_again_if_state_leaks(explore: Callable[[], None], watch: RerunWatch) -> None:
-    try:
-        explore()
-    except StateLeak:
-        if not watch.clear():
-            raise
-        watch.carefully = True
-        explore()
-
-
-def _is_last_request(strike: Strike, trial: Trial) -> bool:
-    """If no request follows the faulted one, a fault that lasts would play out the same."""
-    rerun = trial.observation
-    assert isinstance(rerun, Rerun)
-    is_judged = rate(rerun, trial.verdict)[0] != "not judged"
-    return is_judged and len(rerun.record.attempts) == strike.request
+def _make_runs(
+    explorer: Explorer, skipper: Skipper, strikes: Sequence[Strike], swept: SweptTest
+) -> None:
+    swept.trials, swept.skipped = {}, {}
+    for strike in skipper.in_best_order(strikes):
+        if shown := skipper.stand_in(strike):
+            swept.skipped[strike] = shown
+        else:
+            trial = finish(explorer.attempt(strike.scenario))
+            assert trial
+            swept.trials[strike] = trial
+            skipper.note(strike, trial)
 
 
 def _requests_to_break(control: Record) -> tuple[list[int], str]:

@@ -10,13 +10,12 @@ from pytest_llmfault._model.code import Site
 from pytest_llmfault._model.findings import IMPACTS, Impact, is_at_least
 from pytest_llmfault._reports.blocks import Fact
 from pytest_llmfault._reports.facts import also_broken, cause_and_fix
-from pytest_llmfault._reports.findings import Case, explain, outside_warning
+from pytest_llmfault._reports.findings import explain, outside_warning
 from pytest_llmfault._reports.grouping import grouped
 from pytest_llmfault._reports.history_data import Data
 from pytest_llmfault._reports.terminal import WIDTH, fact_lines
 from pytest_llmfault._safety.text import plain
-from pytest_llmfault._sweep.results import SweepResult, SweptRun
-from pytest_llmfault._sweep.strikes import Strike
+from pytest_llmfault._sweep.results import Example, SweepResult, SweptRun
 
 # The outcomes run from best to worst. Where several runs share a symbol, it shows the worst.
 _SYMBOLS = {
@@ -44,18 +43,19 @@ class SweepText:
     fail_on: Impact = "low"
     is_verbose: bool = False
 
-    def failure(self, result: SweepResult, examples: Sequence[tuple[Strike, Case]]) -> str:
+    def failure(self, result: SweepResult, examples: Sequence[Example]) -> str:
         """Explains why the sweep of this test fails, or returns "" if it does not."""
         failing = [
-            (finding, strike, case)
-            for finding, (strike, case) in zip(result.findings, examples, strict=True)
-            if case.fails and is_at_least(case.finding.impact, self.fail_on)
+            (finding, example)
+            for finding, example in zip(result.findings, examples, strict=True)
+            if example.case.fails and is_at_least(example.case.finding.impact, self.fail_on)
         ]
         failing.sort(key=lambda item: _failure_order(item[0]))
         names, sections = [], []
-        for finding, strike, case in failing:
+        for finding, example in failing:
+            case = example.case
             names.append(f"{_name(finding)} at {_place(finding)}")
-            sections.append(f"With {strike}:\n{explain([case.finding], case.record)}")
+            sections.append(f"{plain(example.heading)}:\n{explain([case.finding], case.record)}")
             sections.append("\n".join(_lines(self._how_to_repeat([finding]), margin=0)))
         return "\n\n".join(["; ".join(names), *sections])
 
@@ -68,8 +68,8 @@ class SweepText:
         yield from self._gaps(results)
         if alike := sum(result.alike for result in results):
             yield fill(
-                f"The sweep skipped {count(alike, 'run')} as alike: where no request follows "
-                "a fault, it makes no difference whether that fault lasts.",
+                f"The sweep skipped {count(alike, 'run')} as alike: each has the findings of a run "
+                "that read the same values after the same fault. --llmfault-sweep=all makes them.",
                 WIDTH,
             )
         yield from _totals(results)

@@ -52,6 +52,12 @@ class Entry:
 class Trace:
     entries: list[Entry] = field(default_factory=list)
     senders: list[tuple[int, Entry | None]] = field(default_factory=list)  # One for each request.
+    is_whole: bool = True  # False if tracing gave up before the test ended
+
+    @property
+    def last_entry(self) -> float:
+        """The order at which the last entry began."""
+        return max((each.start_order for each in self.entries), default=0) if self.is_whole else inf
 
     def sender_of(self, attempt: Attempt) -> Entry | None:
         earlier = (entry for order, entry in reversed(self.senders) if order < attempt.start_order)
@@ -113,6 +119,7 @@ class Tracer(execution.ExecutionListener):
         is_looping = len(latest) == _LONGEST_LOOP and all(each.fault for each in latest)
         if is_looping and threading.get_ident() == self._thread:
             self.stop()
+            self.trace.is_whole = False
         self.trace.senders.append((self._journal.next_order(), self._surrounding_entry()))
 
     def wants(self, file: str) -> bool:

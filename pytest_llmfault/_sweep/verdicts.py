@@ -42,6 +42,11 @@ class RerunJudge:
         self._usual = {(finding.rule, finding.site) for finding in usual}
         self._usual |= {(UNEXPECTED_ERROR.id, error.site) for error in control.bugs}
 
+    @property
+    def excused(self) -> Hashable:
+        """What it lets pass in this test. Two tests that agree on it are judged alike."""
+        return frozenset(self._usual), frozenset(self._sampled)
+
     def __call__(self, rerun: Observation) -> Verdict:
         assert isinstance(rerun, Rerun)
         record = rerun.record
@@ -54,11 +59,6 @@ class RerunJudge:
             found += self.returns.judge(rerun)
         new = [self._levelled(each) for each in found if (each.rule, each.site) not in self._usual]
         return Verdict(new, [finding for finding in new if finding.level == "error"])
-
-    def record_to_show(self, rerun: Rerun, verdict: Verdict) -> Record:
-        if any(map(is_about_a_result, verdict.findings)):
-            return rerun.with_traced_calls()
-        return rerun.record
 
     def _levelled(self, finding: Finding) -> Finding:
         """A warning is an error to someone who has asked to fail on its impact."""
@@ -82,6 +82,12 @@ class RerunJudge:
         # A test's assertions are meant for a healthy run. `_unexpected_errors` reports the other
         # errors, once it has asked whose each is.
         return finding.rule in (UNEXPECTED_ERROR.id, ASSERTION_FAILED.id)
+
+
+def record_to_show(rerun: Rerun, verdict: Verdict) -> Record:
+    if any(map(is_about_a_result, verdict.findings)):
+        return rerun.with_traced_calls()
+    return rerun.record
 
 
 def rate(rerun: Rerun, verdict: Verdict) -> tuple[Rating, str]:

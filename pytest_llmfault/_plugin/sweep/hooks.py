@@ -151,6 +151,8 @@ class _SweepRunner:
         for report in setup, call, teardown:
             pytest_private.log_late_report(item, report)
         item.ihook.pytest_runtest_logfinish(nodeid=nodeid, location=location)
+        if swept and swept.is_interrupted:
+            raise KeyboardInterrupt
         return call.failed
 
     def _sweep(self, watched: Watched) -> SweptTest:
@@ -227,7 +229,8 @@ class _SweepReporter:
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         status = pytest.ExitCode
-        if missing := self._awaited - {result.test for result in self._results}:
+        finished = {result.test for result in self._results if not result.is_interrupted}
+        if missing := self._awaited - finished:
             self._notes.append(
                 f"The sweep was cut short, with {count(len(missing), 'test')} to go."
             )

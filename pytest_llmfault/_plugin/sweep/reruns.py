@@ -1,8 +1,9 @@
 """Runs a test again under a harness, out of sight of pytest's reports and of any provider."""
 
 import gc
+import inspect
 import warnings
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -31,6 +32,22 @@ def clean_up(session: pytest.Session) -> None:
         gc.collect()
 
 
+def _family_of(item: pytest.Function) -> Hashable | None:
+    """None for a test that has no other cases."""
+    if not (callspec := getattr(item, "callspec", None)):
+        return None
+    # A parameter that a fixture takes may change what no variable shows, such as a mock's replies.
+    fixtures = pytest_private.fixture_functions(item)
+    taken = {name for function in fixtures for name in inspect.signature(function).parameters}
+    indirect = {
+        name: index
+        for name, index in callspec.indices.items()
+        if name in taken or not pytest_private.is_plain_parameter(item, name)
+    }
+    marks = [mark for mark in item.iter_markers() if mark.name != "parametrize"]
+    return item.parent, item.originalname, repr(indirect), repr(marks)
+
+
 class Reruns(RerunnableTest):
     """A plugin that takes over the running of one test."""
 
@@ -39,7 +56,7 @@ class Reruns(RerunnableTest):
     ) -> None:
         functions = [item.function, *pytest_private.fixture_functions(item)]
         own = OwnCode(name_of(item), functions, item.path, item.config.rootpath)
-        super().__init__(own, watched.models)
+        super().__init__(own, watched.models, _family_of(item))
         # Tracing slows what it follows, so it begins as late as the ordinary run allows.
         self._traces_setup, self._asks_directly = watched.asks_in_setup, watched.asks_directly
         self._on_rerun = on_rerun
@@ -92,6 +109,7 @@ class Reruns(RerunnableTest):
                 if self._running.tracer:
                     self._running.tracer.stop()
                 self._phase(hooks.pytest_runtest_teardown, item=item, nextitem=item.parent)
+                self._running.detach()
                 try:
                     self._files.close()
                 except HarnessError as error:

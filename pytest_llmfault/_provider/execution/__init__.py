@@ -89,7 +89,8 @@ def follow_lines(frame: FrameType) -> None:
 
 def unfollow_lines(frame: FrameType) -> None:
     """Undoes `follow_lines`, perhaps for every frame of the same function."""
-    if backend := _backend:
+    backend = _backend
+    if backend and not any(listener.needs_every_line for listener in backend.listeners):
         backend.unfollow_lines(frame)
 
 

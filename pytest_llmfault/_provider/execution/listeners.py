@@ -26,6 +26,9 @@ class ExecutionListener:
     # so that it need not be filled again.
     unwanted_modules: set[str] | None = None
 
+    # While such a listener listens, no other can have a frame's lines go unreported again.
+    needs_every_line = False
+
     def wants(self, file: str) -> bool:
         """The answer for a file must not change."""
         return False
