@@ -12,7 +12,8 @@ from pytest_llmfault._subjects.subject import Conditions
 
 # The default bound counts simulated requests, so that the same search stops at the same place.
 MOST_REQUESTS = 20_000
-_SCENARIOS_AT_LEAST = 10  # One of several calls may not be expected to take more of the bound.
+# A scenario of several calls is left out if it would send more than this with no fault.
+MOST_REQUESTS_OF_A_SCENARIO = 2000
 
 
 class SearchStopped(Exception):
@@ -68,7 +69,7 @@ class SearchBudget:
         """How many of the wanted calls one scenario may make."""
         if self._most_requests is None:
             return wanted
-        return min(wanted, max(self._most_requests // _SCENARIOS_AT_LEAST // self._per_call, 1))
+        return min(wanted, max(MOST_REQUESTS_OF_A_SCENARIO // self._per_call, 1))
 
     def affords(self, *scenarios: Scenario) -> bool:
         calls = [calls_in(scenario) for scenario in scenarios]

@@ -31,7 +31,7 @@ __tracebackhide__ = True
 _REPLAYS = 10
 # A scenario's epilogue depends on what earlier batches have shown, and never on its own batch. So
 # it does not depend on how many workers play the batch.
-_BATCH = 48
+_BATCH = 24
 
 Observer = Callable[[Scenario, Trial], None]
 
@@ -90,7 +90,7 @@ class Explorer:
 
     @contextmanager
     def observed_by(self, observer: Observer) -> Iterator[None]:
-        """Meanwhile the observer gets each scenario that is asked for, with its trial."""
+        """Meanwhile the observer gets each scenario of `attempt_all`, with its trial."""
         self._observers.append(observer)
         try:
             yield
@@ -163,7 +163,9 @@ class Explorer:
                 return  # The rest will now be played in another form, if at all.
             if job in new or _planned(scenario, job) in self.trials:
                 with suppress(Inapplicable):
-                    await self._trial(scenario, job, is_kept=False)
+                    trial = await self._trial(scenario, job, is_kept=False)
+                    for observer in self._observers:
+                        observer(scenario, trial)
             del waiting[scenario]
 
     def judged(self, observation: Observation) -> Trial:
@@ -274,7 +276,7 @@ class Explorer:
             examples[bug] = trial
             return True
 
-        await shrink(examples[bug].observation.scenario, adopt)
+        await shrink(replace(examples[bug].observation.scenario, aim=None), adopt)
 
     def _job_for(self, scenario: Scenario, *, epilogue: bool = True) -> Job:
         tries_recovery = epilogue and self.mode.tries_recovery
@@ -295,8 +297,6 @@ class Explorer:
             if not is_kept and not is_an_example and evidence <= self._evidence:
                 del self.trials[key]
             self._evidence |= evidence
-        for observer in self._observers:
-            observer(scenario, trial)
         return trial
 
     async def _new_trial(self, scenario: Scenario, job: Job) -> Trial:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from pytest_llmfault import faults
-from pytest_llmfault._explorer.budget import SearchBudget
+from pytest_llmfault._explorer.budget import MOST_REQUESTS_OF_A_SCENARIO, SearchBudget
 from pytest_llmfault._explorer.executor import Executor, Process
 from pytest_llmfault._model.errors import HarnessError, StateLeak
 from pytest_llmfault._model.events import Attempt, Call
@@ -74,6 +74,7 @@ class Canaries(LeakWatch):
         self._long = Scenario((first, down, last, Heal(), last))
         self._fresh: dict[tuple[int, str], str] = {}
         self._replies: set[str] = set()
+        self._replays_long = True
         # How many scenarios a process had played when it last passed a canary.
         self._passed_at: dict[tuple[Process, Scenario], int] = {}
         self._unchecked = 0  # the explorer's scenarios since the last check
@@ -84,6 +85,8 @@ class Canaries(LeakWatch):
             a.reply.text for a in observation.record.attempts if a.reply and a.reply.text
         }
         self._fresh = dict(self._traits(observation))
+        if len(observation.record.all_attempts) > MOST_REQUESTS_OF_A_SCENARIO:
+            self._replays_long = self._executor.conditions.exhaustive  # No search could afford it.
         if self._fresh[_ENDING] != _WELL:  # The outage may be why, and the short canary has none.
             del self._fresh[_ENDING]
         try:
@@ -130,6 +133,7 @@ class Canaries(LeakWatch):
                 canary
                 for canary, interval in ((self._short, 1), (self._long, long_after))
                 if process.played >= self._passed_at.get((process, canary), 0) + interval
+                if canary is self._short or self._replays_long
             ]
             for canary in due:
                 await self._replay(canary, process)

@@ -19,9 +19,9 @@ from pytest_llmfault._subjects.subject import Recording
 
 
 def recording_for(scenario: Scenario) -> Recording:
-    if scenario.aim:
-        return "lines after a fault"
-    return "nothing" if has_trouble(scenario.actions) else "lines"
+    if not has_trouble(scenario.actions):
+        return "lines"
+    return "lines after a fault" if scenario.aim else "nothing"
 
 
 class RecordedRuns:

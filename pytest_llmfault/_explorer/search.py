@@ -60,7 +60,8 @@ class Search:
                 await explorer.attempt_all(scenarios)
             longer = self._longer_scenarios()
             self._calls_left = {each: calls_in(each) for each in longer}
-            await explorer.attempt_all(_each_clause_in_turn(longer))
+            # A search that is stopped early should have tried something of every kind.
+            await explorer.attempt_all(_in_turn(longer, lambda each: each.clause))
             if self._draw:
                 await self._vary(
                     self._draw(self._informed_profile(), [*self._single_faults, *longer])
@@ -109,21 +110,24 @@ def _guess(aim: Aim) -> Handling:
 
 
 def _most_different_first(scenarios: Sequence[Scenario]) -> tuple[list[Scenario], list[Scenario]]:
-    """The faults that probably stand for a class, and then the others, which need no epilogue."""
+    """The faults that probably stand for a class, and then the others."""
     firsts: dict[Hashable, Scenario] = {}
     for scenario in scenarios:
         assert scenario.aim
         target, stage, fault = scenario.aim
         firsts.setdefault((target, stage, lasting_effect(fault)), scenario)
     chosen = set(firsts.values())
-    return list(firsts.values()), [each for each in scenarios if each not in chosen]
+    others = [each for each in scenarios if each not in chosen]
+    return list(firsts.values()), _in_turn(others, lambda each: each.aim and each.aim[:2])
 
 
-def _each_clause_in_turn(scenarios: Sequence[Scenario]) -> list[Scenario]:
-    """A search that is stopped early should have tried something of every kind."""
-    taken: Counter[str] = Counter()
+def _in_turn(
+    scenarios: Sequence[Scenario], group: Callable[[Scenario], Hashable]
+) -> list[Scenario]:
+    """The first of each group, then the second of each, and so on. Short ones lead each round."""
+    taken: Counter[Hashable] = Counter()
     rounds = {}
     for scenario in scenarios:
-        rounds[scenario] = taken[scenario.clause]
-        taken[scenario.clause] += 1
+        rounds[scenario] = taken[group(scenario)]
+        taken[group(scenario)] += 1
     return sorted(scenarios, key=lambda scenario: (rounds[scenario], calls_in(scenario)))

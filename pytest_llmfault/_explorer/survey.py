@@ -23,6 +23,7 @@ from pytest_llmfault._model.messages import Request
 from pytest_llmfault._model.observations import Observation
 from pytest_llmfault._model.profiles import AppProfile, Endpoint, Turn, stages_among
 from pytest_llmfault._model.scenarios import (
+    Aim,
     Ask,
     AskTogether,
     Cancel,
@@ -31,6 +32,7 @@ from pytest_llmfault._model.scenarios import (
     Scenario,
     scenario_for,
 )
+from pytest_llmfault._model.stages import stage_of
 from pytest_llmfault._model.targets import TOOL
 from pytest_llmfault._simulation.evidence import requests_seen
 from pytest_llmfault._specs.spec import SLOW
@@ -264,9 +266,12 @@ async def _walk(play: _Observe, ask: Ask, name: Name) -> tuple[tuple[Endpoint, .
     seen: list[Request] = []
 
     async def explore(*setup: Outage) -> dict[str, list[Attempt]]:
-        observation = await play(
-            scenario_for("every fault on every model" if setup else "no fault", *setup, ask)
-        )
+        scenario = scenario_for("every fault on every model" if setup else "no fault", *setup, ask)
+        if setup:  # The search will ask for the same scenario, and then need not play it again.
+            target = setup[-1].target or ""
+            first = reached[target][1][0]
+            scenario = replace(scenario, aim=Aim(target, stage_of(first), setup[-1].fault))
+        observation = await play(scenario)
         attempts: dict[str, list[Attempt]] = {}
         calls = observation.record.calls
         last_attempts = calls[-1].attempts if calls else []

@@ -160,11 +160,11 @@ async def explore(
 ) -> None:
     """Plays the saved scenarios, then the directed ones, then drawn ones."""
     seed = explorer.executor.conditions.simulation.options.seed
-    # A scenario may have been saved before the prompts were changed.
-    prompts = set(profiles[0].prompts)
-    await explorer.attempt_all(
-        [s for s in saved if all(a.prompt in prompts for a in s.actions if isinstance(a, Ask))]
-    )
+    with explorer.budget.until_stopped("the scenarios that failed last time"):
+        for scenario in saved:
+            # It may have been saved before the prompts were changed.
+            if all(a.prompt in profiles[0].prompts for a in scenario.actions if isinstance(a, Ask)):
+                await explorer.attempt(scenario, epilogue=False)
 
     def propose(profile: AppProfile) -> Iterator[Scenario]:
         of_specs = (each for spec in explorer.policy.specs for each in spec.scenarios(profile))
