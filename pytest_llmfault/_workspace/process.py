@@ -19,6 +19,7 @@ from pytest_llmfault._workspace.undo_log import Layer, ProcessLog, Store
 __tracebackhide__ = True
 
 _STORE = ".llmfault-undo"
+_PYTEST_VARIABLES = ("PYTEST_VERSION", "PYTEST_CURRENT_TEST")  # Before 8.2 it sets only the second.
 
 
 class ProcessState:
@@ -73,7 +74,10 @@ class ProcessState:
         if self._open or self.lasting is None:
             return
         if self.lasting.saved:
-            self._idle_since = os.stat(self.lasting.run.folder).st_mtime_ns
+            # A program that is not a test session may go on to do real work with the files.
+            # That pytest has been imported tells nothing, since time-machine imports it.
+            if not any(name in os.environ for name in _PYTEST_VARIABLES):
+                self._idle_since = os.stat(self.lasting.run.folder).st_mtime_ns
         else:
             atexit.unregister(self._restore_at_exit)
             run, self.lasting = self.lasting.run, None
@@ -105,8 +109,7 @@ class ProcessState:
             saved = self.lasting.saved.values()
             inodes = {inode_of(original.path) for original in saved if not original.is_database}
             disconnect(fd for fd, inode in open_for_writing().items() if inode in inodes)
-            # A program that is not a test session may have gone on to do real work with the files.
-            self.lasting.run.close(None if "pytest" in sys.modules else self._idle_since)
+            self.lasting.run.close(self._idle_since)
 
 
 process = ProcessState()
