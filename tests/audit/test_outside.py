@@ -76,7 +76,7 @@ def test_an_allowed_host_is_reached(audit, outside):
 def test_the_audit_refuses_a_local_server_that_the_application_did_not_start(audit):
     with other_process() as port:
         url = f"http://127.0.0.1:{port}"
-        status, output, _ = audit(CAREFUL + LOGGING.format(url=url, caught="OSError"))
+        status, output, _ = audit(CAREFUL + LOGGING.format(url=url, caught="OSError"), "--policy")
     assert status == 0
     assert f"pass --allow-host localhost:{port}" in " ".join(output.split())
     assert "llmfault.confine()" in output
