@@ -1,16 +1,18 @@
 """What a fork does: it plays one scenario, or one after another as they are sent to it."""
 
 import pickle
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import NamedTuple
 
 from pytest_llmfault._explorer.executor import Executor, Job
 from pytest_llmfault._explorer.module_state import ModuleState
+from pytest_llmfault._model.observations import Observation
 from pytest_llmfault._simulation.forking.messages import message_from
 from pytest_llmfault._simulation.forking.warming import FirstUses, Loaded
 from pytest_llmfault._simulation.project import Listener
+from pytest_llmfault._specs import Verdict
 from pytest_llmfault._subjects.program import finish
 from pytest_llmfault._subjects.subject import Learned, Play
 from pytest_llmfault._workspace import Workspace, is_private
@@ -48,15 +50,22 @@ class InFork(Executor):
         self._loaded = Loaded()
         self._changed_files: set[str] = set()
 
-    def _report(self, job: Job, has_left_state: Callable[[], bool] = bool) -> bytes:
+    def _has_left_state(self) -> bool:
+        return False
+
+    def _report(self, job: Job) -> bytes:
         ending = message_from(lambda: finish(self.run(job)))
         first_uses = self._loaded.take_new(self.conditions.simulation.provider.sources)
         changed, self._changed_files = self._changed_files, set()
-        report = ForkReport(ending, self.subject.learned, first_uses, changed, has_left_state())
+        report = ForkReport(
+            ending, self.subject.learned, first_uses, changed, self._has_left_state()
+        )
         return pickle.dumps(report, pickle.HIGHEST_PROTOCOL)
 
 
 class OneScenario(InFork):
+    """Plays a job that it has inherited, and so can judge."""
+
     def answers(self, job: Job) -> Iterator[bytes]:
         yield self._report(job)
 
@@ -68,6 +77,11 @@ class OneScenario(InFork):
 
 
 class ManyScenarios(InFork):
+    """Plays the scenarios that are sent to it. Its parent judges them."""
+
+    _state: ModuleState | None = None  # as the opening left it, if no factory resets it
+    _has_started_a_program = False
+
     def answers(
         self, opening: Play, requests: Iterator[bytes], *, keeps_first_changes: bool
     ) -> Iterator[bytes]:
@@ -76,19 +90,26 @@ class ManyScenarios(InFork):
         report = self._report(Job(opening))
         if keeps_first_changes:
             self.redo_first_changes()
-        has_left_state = self._watch_state()
+        if not self.subject.starts_afresh:
+            owners = self.conditions.simulation.provider.sources.owners
+            self._state = ModuleState(owners, vars(self.subject).values())
         yield report
         for request in requests:
             play, settings, reader_ids = pickle.loads(request)
             vars(self.conditions).update(settings)
             self.readers = [readers[each] for each in reader_ids]
-            yield self._report(Job(play), has_left_state)
+            yield self._report(Job(play))
 
-    def _watch_state(self) -> Callable[[], bool]:
-        if self.subject.starts_afresh:
-            return lambda: False
-        owners = self.conditions.simulation.provider.sources.owners
-        return ModuleState(owners, vars(self.subject).values()).may_have_changed
+    async def run(self, job: Job) -> tuple[Observation, Verdict]:
+        observation, verdict = await super().run(job)
+        self._has_started_a_program |= bool(observation.record.programs)
+        return observation, verdict
+
+    def _has_left_state(self) -> bool:
+        """What a subprocess writes stays in the overlay for as long as the fork lives."""
+        if self._state is None:
+            return False
+        return self._has_started_a_program or self._state.may_have_changed()
 
     @contextmanager
     def _open_workspace(self) -> Iterator[Workspace]:

@@ -87,6 +87,24 @@ def test_state_that_no_canary_meets_hides_no_bug(root, cause):
     assert "bad-reply-accepted" in audit(root, "app:ask", "--workers", "1")[0]
 
 
+def test_what_a_functions_subprocess_writes_reaches_no_other_scenario(root):
+    require_overlay()
+    source = """
+    def ask(prompt):
+        try:
+            reply = client.chat.completions.create(model="gpt-4o", messages=user(prompt))
+        except openai.APIError as error:
+            if isinstance(error, openai.RateLimitError):
+                subprocess.run(["touch", "wary"])
+            return "Please call us."
+        if os.path.exists("wary") and reply.choices[0].finish_reason != "stop":
+            return "Please call us."
+        return reply.choices[0].message.content
+    """
+    write_app(root, f"    from tests.sdks import user{source}")
+    assert "bad-reply-accepted" in audit(root, "app:ask", "--workers", "1")[0]
+
+
 @pytest.mark.parametrize(
     ("back_end", "opening", "arguments", "reason"),
     [
