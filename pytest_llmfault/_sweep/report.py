@@ -39,4 +39,4 @@ def sweep_entry(
         for kind in finding["faults"]:
             broken_rules[kind].add(finding["rule"])
     broke = {kind: sorted(rules) for kind, rules in broken_rules.items()}
-    return entry.data(command=command("")) | {"broke": broke}
+    return entry.data(command=command(""), reach=result.reach) | {"broke": broke}

@@ -18,6 +18,7 @@ from pytest_llmfault._model.snapshots import Reader, Snapshot
 from pytest_llmfault._model.targets import Target
 from pytest_llmfault._provider import Provider
 from pytest_llmfault._provider.exceptions import as_raised
+from pytest_llmfault._provider.recorder import recorder_of
 from pytest_llmfault._provider.sites import Sources
 from pytest_llmfault._specs.defaults.behaviour import bug_in
 from pytest_llmfault._subjects.subject import Conditions, OpenWorkspace, Play, Subject
@@ -106,6 +107,8 @@ class RunningTest:
         if self._scenario.seed:  # The harness has just seeded `random` as the test asks.
             random.seed(random.getrandbits(32) + self._scenario.seed)
         strike = Strike.of(self._scenario)
+        if strike is None and (recorder := recorder_of(provider.journal)):
+            recorder.record_lines()  # They show which functions a reply may be passed to.
         numbers = itertools.count(1)  # `on_request` is not called for services, so none is swept.
 
         def on_request(request: Request) -> None:

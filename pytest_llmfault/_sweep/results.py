@@ -2,13 +2,14 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from pytest_llmfault._model.code import Site
 from pytest_llmfault._reports.baseline import BaselineEntry
 from pytest_llmfault._reports.findings import Case
 from pytest_llmfault._reports.history_data import Data
+from pytest_llmfault._reports.reach import Reach, reach_data, reach_from_data
 from pytest_llmfault._sweep.strikes import Strike
 
 Rating = Literal["survived", "failed cleanly", "not judged", "known", "finding"]
@@ -51,6 +52,7 @@ class SweepResult:
     # the `place` of the request, the `faults` that show the bug, and the `fault` of its example.
     findings: Sequence[Data] = ()
     baseline_entries: Sequence[BaselineEntry] = ()  # Together they would accept all its errors.
+    reach: Reach = field(default_factory=Reach)
     shortfall: str = ""  # This says why some or all of the runs are missing.
     hosts: Sequence[str] = ()  # The reruns really connected to these hosts.
     failed_at: str = ""  # A rerun without a fault failed at this line.
@@ -74,11 +76,13 @@ class SweepResult:
     def to_json(self) -> str:
         runs = [vars(run) for run in self.runs]
         entries = [entry.to_data() for entry in self.baseline_entries]
-        return json.dumps(vars(self) | {"runs": runs, "baseline_entries": entries})
+        reach = reach_data(self.reach)
+        return json.dumps(vars(self) | {"runs": runs, "baseline_entries": entries, "reach": reach})
 
     @classmethod
     def from_json(cls, text: str) -> "SweepResult":
         data = json.loads(text)
         data["runs"] = [SweptRun(**run | {"site": Site(*run["site"])}) for run in data["runs"]]
         data["baseline_entries"] = [*map(BaselineEntry.from_data, data["baseline_entries"])]
+        data["reach"] = reach_from_data(data["reach"])
         return cls(**data)

@@ -52,6 +52,11 @@ class OwnCode:
             (code.co_filename, code.co_name) == (site.file, site.function) for code in self.codes
         )
 
+    def is_part_of_the_test(self, site: Site) -> bool:
+        """A helper among the test files is, unless the application itself is written there."""
+        is_application_apart = "application" in map(self.role_of, self._sending_files)
+        return self.holds(site) or (is_application_apart and self.role_of(site.file) == "test")
+
     def kind_of(self, code: CodeType) -> CodeKind:
         """A function among the test files is the test's if it asserts, and otherwise a helper."""
         owner = self._owners.of(code.co_filename)

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
+from pytest_llmfault._explorer.reach import ReachTally
 from pytest_llmfault._explorer.shrinking import Size, size
 from pytest_llmfault._explorer.trials import Trial
 from pytest_llmfault._model.code import Site
@@ -10,6 +11,7 @@ from pytest_llmfault._model.findings import Bug, Finding, worst_first
 from pytest_llmfault._reports.baseline import BaselineEntry
 from pytest_llmfault._reports.findings import Case
 from pytest_llmfault._reports.known import KnownFindings, baseline_key, portable
+from pytest_llmfault._reports.reach import Reach
 from pytest_llmfault._reports.stored import finding_data
 from pytest_llmfault._safety.text import plain
 from pytest_llmfault._sweep.reruns import Rerun
@@ -53,12 +55,22 @@ class Summariser:
             runs=list(self._runs()),
             findings=findings,
             baseline_entries=self._baseline_entries(),
+            reach=self._reach(),
             shortfall=swept.shortfall,
             failed_at=swept.failed_at,
             hosts=sorted(swept.hosts),
             is_cut_short=swept.is_cut_short,
             is_interrupted=swept.is_interrupted,
         )
+
+    def _reach(self) -> Reach:
+        """What a skipped run would reach is counted with the test whose run stands for it."""
+        own = self._swept.test.own
+        tally = ReachTally(str(own.root), own.is_part_of_the_test)
+        tally.add(self._swept.control)
+        for trial in self._swept.trials.values():
+            tally.add(trial.observation.record)
+        return tally.reach()
 
     def _new_in(self, trial: Trial) -> list[Finding]:
         """The findings that the baseline does not accept, worst first."""

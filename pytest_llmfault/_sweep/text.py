@@ -13,6 +13,7 @@ from pytest_llmfault._reports.facts import also_broken, cause_and_fix
 from pytest_llmfault._reports.findings import explain, outside_warning
 from pytest_llmfault._reports.grouping import grouped
 from pytest_llmfault._reports.history_data import Data
+from pytest_llmfault._reports.reach import merged, reach_lines
 from pytest_llmfault._reports.terminal import WIDTH, fact_lines
 from pytest_llmfault._safety.text import plain
 from pytest_llmfault._sweep.results import Example, SweepResult, SweptRun
@@ -72,6 +73,8 @@ class SweepText:
                 "that read the same values after the same fault. --llmfault-sweep=all makes them.",
                 WIDTH,
             )
+        if any(result.runs for result in results):
+            yield from reach_lines(merged(result.reach for result in results))
         yield from _totals(results)
 
     def _findings(self, results: Sequence[SweepResult]) -> Iterator[str]:

@@ -25,6 +25,7 @@ from pytest_llmfault._plugin.reports.gathering import ENTRY
 from pytest_llmfault._plugin.state import NOTES, PROJECT, command_for, name_of
 from pytest_llmfault._plugin.sweep.reruns import Reruns, clean_up
 from pytest_llmfault._plugin.sweep.watch import RequestWatcher, Watched
+from pytest_llmfault._reports.reach import merged, why_too_low
 from pytest_llmfault._safety.text import plain, plain_lines
 from pytest_llmfault._sweep.offline import offline
 from pytest_llmfault._sweep.report import sweep_entry
@@ -250,6 +251,11 @@ class _SweepReporter:
         status = pytest.ExitCode
         if included_percent(self._results) < (least := self._config.option.llmfault_min_swept):
             self._notes.append(f"The run fails, because --llmfault-min-swept asks for {least:g}%.")
+            session.exitstatus = status.TESTS_FAILED
+        reach = merged(result.reach for result in self._results)
+        least = self._config.stash[PROJECT].min_reach
+        if too_low := why_too_low(reach, least, "--llmfault-min-reach"):
+            self._notes.append(too_low)
             session.exitstatus = status.TESTS_FAILED
         if self._keeper:
             searched = self._keeper.searched
