@@ -11,6 +11,7 @@ from pytest_llmfault._model.findings import Finding
 from pytest_llmfault._reports.facts import facts_of
 from pytest_llmfault._reports.grouping import by_bug
 from pytest_llmfault._reports.printing import PrintedTest
+from pytest_llmfault._reports.reach import Reach
 from pytest_llmfault._reports.stored import finding_data, short_file
 from pytest_llmfault._reports.terminal import WIDTH, fact_lines, heading
 from pytest_llmfault._reports.timeline import timeline
@@ -69,10 +70,11 @@ def violation_text(findings: Sequence[Finding], record: Record, reproduction: st
     return f"{summary}\n\n{explain(findings, record, reproduction)}"
 
 
-def cases_text(cases: Sequence[Case], scenarios: int) -> str:
-    """The message of a failed `verify`."""
+def cases_text(cases: Sequence[Case], scenarios: int, reach: Reach) -> str:
+    """The message of a failed `verify`. It ends in a test, which can be pasted as it stands."""
     rules = ", ".join(case.finding.rule for case in cases)
-    sections = [f"{count(len(cases), 'rule')} broken in {count(scenarios, 'scenario')}: {rules}"]
+    headline = f"{count(len(cases), 'rule')} broken in {count(scenarios, 'scenario')}: {rules}"
+    sections = [f"{headline}\n{reach}"]
     for number, case in enumerate(cases, 1):
         if len(cases) > 1:
             sections.append(f" {number} of {len(cases)} ".center(WIDTH, "-"))

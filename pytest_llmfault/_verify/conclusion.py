@@ -75,12 +75,10 @@ def conclude(explorer: Explorer, cases: Sequence[Case], profiles: Sequence[AppPr
     if shortfall:
         listener.search_stopped()
     if failures := [case for case in cases if case.fails]:
-        text = "\n\n".join([cases_text(failures, explorer.scenarios), *shortfall])
+        text = "\n\n".join([cases_text(failures, explorer.scenarios, reach), *shortfall])
         if budget.interrupt:
-            raise type(budget.interrupt)(f"{text}\n\n{reach}")
-        violation = SpecViolation(text, (case.finding for case in failures))
-        violation.add_note(f"\n{reach}")
-        raise violation
+            raise type(budget.interrupt)(text)
+        raise SpecViolation(text, (case.finding for case in failures))
     for case in cases:
         listener.warned(case.finding)
 

@@ -140,11 +140,11 @@ def test_verify_fails_below_the_share(project):
     result.stdout.fnmatch_lines(["E *NotExercised: The run reached 50% *", f"E *{MISSED}"])
 
 
-def test_a_failing_verify_shows_its_findings_and_then_its_reach(project):
+def test_a_failing_verify_shows_its_reach_and_then_its_findings(project):
     leaking = ANSWERING.replace("APIError:\n        raise", "APIError as e:\n        return str(e)")
     project.makepyfile(app=leaking, test_it=VERIFYING)
     result = project.runpytest("--llmfault-min-reach=51")
-    result.stdout.fnmatch_lines(["E *SpecViolation*", f"E *{HALF}", f"E *{MISSED}"])
+    result.stdout.fnmatch_lines(["E *SpecViolation*", f"E *{HALF}", f"E *{MISSED}", "E *ERROR*"])
 
 
 def test_a_report_from_before_reach_still_opens():
