@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from pytest_llmfault._explorer.reach import ReachTally
-from pytest_llmfault._explorer.shrinking import Size, size
 from pytest_llmfault._explorer.trials import Trial
 from pytest_llmfault._model.code import Site
 from pytest_llmfault._model.findings import Bug, Finding, worst_first
@@ -107,10 +106,14 @@ class Summariser:
     def _example_of(self, bug: Bug) -> Example:
         """The explorer's smallest example, unless the baseline accepts the bug in that one."""
         swept = self._swept
-        strike, finding = min(
-            self._shown_by[bug].items(),
-            key=lambda pair: (worst_first(pair[1]), pair[0] in swept.skipped, _size(pair[0])),
-        )
+        shown_by = self._shown_by[bug]
+
+        def rank(strike: Strike) -> tuple[object, ...]:
+            weight = self._trials[strike].weight(bug)
+            return worst_first(shown_by[strike]), strike in swept.skipped, weight
+
+        strike = min(shown_by, key=rank)
+        finding = shown_by[strike]
         trial = self._trials[strike]
         seen_in = swept.skipped[strike].test if strike in swept.skipped else swept.test.name
         if smallest := swept.examples.get(bug):
@@ -149,10 +152,6 @@ class Summariser:
             unknown = Site(str(own.module), 0, "a library's thread or task")
             self._places[site] = portable(site or unknown, own.root)
         return self._places[site]
-
-
-def _size(strike: Strike) -> Size:
-    return size(strike.scenario)
 
 
 def _strike_of(trial: Trial) -> Strike:
