@@ -87,7 +87,9 @@ class Rerun(Observation):
 class RunningTest:
     """Follows one run of a test, from the moment when its harness exists."""
 
-    def __init__(self, own: OwnCode, scenario: Scenario, *, is_compared: bool) -> None:
+    def __init__(
+        self, own: OwnCode, scenario: Scenario, *, is_compared: bool, has_other_cases: bool
+    ) -> None:
         """`is_compared` asks for a healthy run's situations, or for a faulted run's footprint."""
         self.raised: list[BaseException] = []
         self.harness_errors: list[BaseException] = []
@@ -96,9 +98,14 @@ class RunningTest:
         self._stacks = Stacks(own)
         self._sources = Sources(str(own.root))
         self._provider: Provider | None = None
-        is_healthy = Strike.of(scenario) is None
-        self._reader = SituationReader(own) if is_compared and is_healthy else None
-        self._recorder = FootprintRecorder(own) if is_compared and not is_healthy else None
+        self._reader: SituationReader | None = None
+        self._recorder: FootprintRecorder | None = None
+        if is_compared and (strike := Strike.of(scenario)):
+            may_be_absorbed = strike.fault.times == 1
+            past_retry = has_other_cases or not may_be_absorbed
+            self._recorder = FootprintRecorder(own, follows_past_retry=past_retry)
+        elif is_compared:
+            self._reader = SituationReader(own)
         self._situations: list[Situation | None] = []
 
     def attach(self, provider: Provider) -> None:
@@ -212,7 +219,12 @@ class RerunnableTest(Subject):
         is_healthy = play.scenario.actions == HEALTHY.actions
         if not is_healthy and not (strike and strike.request in self.swept_requests):
             raise Inapplicable("A test is run once, with one fault at most, at a swept request.")
-        running = RunningTest(self.own, play.scenario, is_compared=self.is_compared(strike))
+        running = RunningTest(
+            self.own,
+            play.scenario,
+            is_compared=self.is_compared(strike),
+            has_other_cases=bool(self.family),
+        )
         self.run(running, open_workspace)
         return running.observation()
 

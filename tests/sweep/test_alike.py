@@ -82,6 +82,16 @@ class Private:
         choice = choose()
         return whole(choice, choice.finish_reason != "stop" and self.__strict)
 
+class Options:
+    def __init__(self, strict):
+        self.strict = strict
+    def as_dict(self):
+        return vars(self)
+
+def by_options(options):
+    choice = choose()
+    return whole(choice, choice.finish_reason != "stop" and options.as_dict()["strict"])
+
 def by_closure(strict):
     def check(choice):
         return whole(choice, choice.finish_reason != "stop" and strict)
@@ -211,6 +221,7 @@ PAIRS = {
     ),
     "a subclass": ("bot = value()\n    bot.ask()", "app.Strict", "app.Lenient", *CUT),
     "a private attribute": ("bot = app.Private(value)\n    bot.ask()", "True", "False", *CUT),
+    "a whole object": ("app.by_options(app.Options(value))", "True", "False", *CUT),
     "a closure": ("app.by_closure(value)", "True", "False", *CUT),
     "a flag in another task": (
         "work = app.in_a_task(value)\n    asyncio.run(work)",

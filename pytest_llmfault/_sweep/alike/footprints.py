@@ -12,6 +12,7 @@ from pytest_llmfault._sweep.stacks import OwnCode
 
 # Hearing of a line costs many times what running it does, so a long computation is not followed.
 _MOST_LINES = 100_000
+_COMPREHENSIONS = ("<listcomp>", "<dictcomp>", "<setcomp>")
 _RESUME = dis.opmap["RESUME"]
 
 
@@ -24,6 +25,7 @@ class Footprint:
     # One of the application's earlier calls returned, so its caller got a result to work on.
     has_returned: bool
     is_silent_until_next_request: bool
+    is_whole: bool  # False if it ends at that request
     # The fault reached each of the application's earlier calls as an exception, and never as a
     # value, such as a response or an item of `gather`. The next two are whole only if so.
     met_only_exceptions: bool
@@ -34,8 +36,10 @@ class Footprint:
 class FootprintRecorder(execution.ExecutionListener):
     needs_every_line = True
 
-    def __init__(self, own: OwnCode) -> None:
-        self._own = own
+    def __init__(self, own: OwnCode, *, follows_past_retry: bool) -> None:
+        """What the application does after a retry that it never saw is slow to follow."""
+        self._own, self._follows_past_retry = own, follows_past_retry
+        self._is_whole = True
         # By the id of the code, which is slow to hash, the line, and whether the call is new.
         self._lines: dict[tuple[int, int, bool], CodeType] = {}
         self._new_frames: set[int] = set()
@@ -62,12 +66,15 @@ class FootprintRecorder(execution.ExecutionListener):
     def note_request(self) -> None:
         if self._has_started and self._count_at_next_request is None:
             self._count_at_next_request = self._count
+            if self._count == 0 and not self._follows_past_retry:
+                self._is_whole = False
+                self.stop()
 
     def stop(self) -> None:
         execution.stop_listening(self)
 
     def footprint(self) -> Footprint | None:
-        """None if it is not whole."""
+        """None if the fault never struck, or too much ran after it."""
         if not self._has_started or self._count > _MOST_LINES:
             return None
         places: dict[bool, set[Place]] = {False: set(), True: set()}
@@ -80,6 +87,7 @@ class FootprintRecorder(execution.ExecutionListener):
             of_the_test=frozenset(p for p in earlier if self._own.kind_of(p.code) == "test"),
             has_returned=self._has_returned,
             is_silent_until_next_request=self._count_at_next_request == 0,
+            is_whole=self._is_whole,
             met_only_exceptions=self._met_only_exceptions and not self._has_returned,
             given_errors=frozenset(self._given_errors),
             calling_lines=frozenset(self._calling_lines),
@@ -89,7 +97,8 @@ class FootprintRecorder(execution.ExecutionListener):
         return self._own.is_the_users(file)
 
     def entered(self, frame: FrameType) -> None:
-        if self._count > _MOST_LINES:
+        # The line that holds a comprehension names all that it reads.
+        if self._count > _MOST_LINES or frame.f_code.co_name in _COMPREHENSIONS:
             return
         if _is_starting(frame):
             self._new_frames.add(id(frame))

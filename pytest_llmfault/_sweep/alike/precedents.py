@@ -125,6 +125,8 @@ class SweptRequest:
         if footprint.is_silent_until_next_request and self._is_absorbed(rerun, later):
             course, by_application, unwinding = _ABSORBED, frozenset(), None
             can_be_probed, has_returned = True, False
+        elif not footprint.is_whole:
+            return
         # Another case's mock may have an answer to a request that no healthy run sends.
         answered = [_destination(each) for each in later if each.fault is None]
         is_as_planned = all(answered.count(each) <= self._planned.count(each) for each in answered)
@@ -132,7 +134,7 @@ class SweptRequest:
             shown=shown,
             course=course,
             seconds=max(each.ended or 0 for each in (struck, *later)) - struck.started,
-            read_by_all=by_all if is_as_planned else None,
+            read_by_all=by_all if is_as_planned and footprint.is_whole else None,
             read_by_application=by_application if can_be_probed else None,
             unwinding=unwinding,
             has_returned=has_returned,

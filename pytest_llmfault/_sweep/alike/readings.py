@@ -37,8 +37,12 @@ def read_by_lines(
             for reading in _read_by(place, callees.get(place, frozenset())):
                 if not isinstance(reading.key, tuple):
                     yield reading
-                elif is_earlier:  # A later call's variables come from what other lines read.
+                elif is_earlier:
                     yield reading if place.code in situation.unfinished else UNKNOWN
+                # A later call's variables come from what other lines read. But to call a method
+                # is to read only its name, and it may hand the whole object on, as to `asdict`.
+                elif reading.extent == "whole" and _is_self(reading, place):
+                    yield UNKNOWN
 
 
 def read_by_callers(callers: Iterable[Caller]) -> Iterator[Reading]:
@@ -69,6 +73,12 @@ def _read_by(place: Place, callees: frozenset[str]) -> Iterator[Reading]:
             yield UNKNOWN
         name = _mangled(use.name, code.co_qualname)
         yield Reading((code, name) if is_local else name, use.extent, use.is_passed_on)
+
+
+def _is_self(reading: Reading, place: Place) -> bool:
+    code = place.code
+    is_method = code.co_qualname.split(".")[-2:-1] not in ([], ["<locals>"])
+    return is_method and code.co_argcount > 0 and reading.key == (code, code.co_varnames[0])
 
 
 def _mangled(name: str, function: str) -> str:

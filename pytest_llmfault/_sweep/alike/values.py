@@ -36,7 +36,7 @@ _USERS: tuple[Role, ...] = ("application", "test")
 # A library's settings lie near the top of its objects. Further down is the state of its work.
 _LIBRARY_DEPTH = 4
 _DEEPEST = 40
-_MOST_ITEMS = 2000
+_MOST_ITEMS = 256
 _MOST_VALUES = 100_000
 
 _serial_numbers = itertools.count()
