@@ -7,14 +7,14 @@ from pytest_llmfault._reports.entries import EntryBuilder
 from pytest_llmfault._reports.fault_table import FaultTally
 from pytest_llmfault._reports.history_data import Data
 from pytest_llmfault._safety.text import Mask
-from pytest_llmfault._sweep.results import Example, SweepResult
+from pytest_llmfault._sweep.results import BugExample, SweepResult
 from pytest_llmfault._sweep.sweeper import SweptTest
 
 
 def sweep_entry(
     swept: SweptTest,
     result: SweepResult,
-    examples: Sequence[Example],
+    examples: Sequence[BugExample],
     *,
     name: str,
     outcome: str,

@@ -15,7 +15,7 @@ from pytest_llmfault._sweep.strikes import Strike
 Rating = Literal["survived", "failed cleanly", "not judged", "known", "finding"]
 
 
-class Example(NamedTuple):
+class BugExample(NamedTuple):
     """The run that best shows a bug. It stays in the process that made it."""
 
     strike: Strike

@@ -14,7 +14,7 @@ from pytest_llmfault._reports.reach import Reach
 from pytest_llmfault._reports.stored import finding_data
 from pytest_llmfault._safety.text import plain
 from pytest_llmfault._sweep.reruns import Rerun
-from pytest_llmfault._sweep.results import Example, SweepResult, SweptRun
+from pytest_llmfault._sweep.results import BugExample, SweepResult, SweptRun
 from pytest_llmfault._sweep.strikes import Strike
 from pytest_llmfault._sweep.sweeper import SweptTest
 from pytest_llmfault._sweep.verdicts import rate, record_to_show, struck_attempt
@@ -35,7 +35,7 @@ class Summariser:
         for strike, findings in self._new.items():
             for finding in findings:
                 self._shown_by[finding.bug].setdefault(strike, finding)
-        self.examples: list[Example] = [*map(self._example_of, self._shown_by)]
+        self.examples: list[BugExample] = [*map(self._example_of, self._shown_by)]
 
     def result(self) -> SweepResult:
         """Its findings are in the order of `examples`."""
@@ -103,7 +103,7 @@ class Summariser:
         )
         return BaselineEntry(key, frozenset([_strike_of(trial).fault.kind]), plain(test.name))
 
-    def _example_of(self, bug: Bug) -> Example:
+    def _example_of(self, bug: Bug) -> BugExample:
         """The explorer's smallest example, unless the baseline accepts the bug in that one."""
         swept = self._swept
         shown_by = self._shown_by[bug]
@@ -122,7 +122,7 @@ class Summariser:
                 trial, finding, seen_in = smallest, other, swept.test.name
         record = record_to_show(_rerun_of(trial), trial.verdict)
         case = Case(finding, record, fails=finding.level == "error")
-        return Example(_strike_of(trial), case, "" if seen_in == swept.test.name else seen_in)
+        return BugExample(_strike_of(trial), case, "" if seen_in == swept.test.name else seen_in)
 
     def _runs(self) -> Iterator[SweptRun]:
         swept = self._swept

@@ -16,7 +16,7 @@ from pytest_llmfault._reports.history_data import Data
 from pytest_llmfault._reports.reach import merged, reach_lines
 from pytest_llmfault._reports.terminal import WIDTH, fact_lines
 from pytest_llmfault._safety.text import plain
-from pytest_llmfault._sweep.results import Example, SweepResult, SweptRun
+from pytest_llmfault._sweep.results import BugExample, SweepResult, SweptRun
 
 # The outcomes run from best to worst. Where several runs share a symbol, it shows the worst.
 _SYMBOLS = {
@@ -44,7 +44,7 @@ class SweepText:
     fail_on: Impact = "low"
     is_verbose: bool = False
 
-    def failure(self, result: SweepResult, examples: Sequence[Example]) -> str:
+    def failure(self, result: SweepResult, examples: Sequence[BugExample]) -> str:
         """Explains why the sweep of this test fails, or returns "" if it does not."""
         failing = [
             (finding, example)

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
 from pytest_llmfault import _wire
@@ -12,7 +11,7 @@ from pytest_llmfault._model.events import Attempt
 from pytest_llmfault._model.faults import Fault
 from pytest_llmfault._provider.source_facts import parsed_module
 from pytest_llmfault._sweep.alike.footprints import Footprint
-from pytest_llmfault._sweep.alike.readings import Reading, agree, read_by_callers, read_by_lines
+from pytest_llmfault._sweep.alike.readings import ValueRead, agree, read_by_callers, read_by_lines
 from pytest_llmfault._sweep.alike.situations import Place, Situation
 from pytest_llmfault._sweep.alike.statements import is_inside_try
 from pytest_llmfault._sweep.alike.unwinding import clauses_if_only_unwinding
@@ -44,20 +43,20 @@ class _Unwinding(NamedTuple):
     """All that matters about a run in which the application only cleaned up after an exception."""
 
     clauses: frozenset[Place]
-    readings: frozenset[Reading]
+    readings: frozenset[ValueRead]
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Run:
+class _MadeRun:
     """A run that was made, with what it takes for another to go the same way."""
 
     shown: Shown
     course: _Course
     seconds: float  # simulated, from the fault to the end of the last request
     # All that was read after the fault. None if the run depends on more than that.
-    read_by_all: frozenset[Reading] | None
+    read_by_all: frozenset[ValueRead] | None
     # The application's part of that. None if a probe cannot vouch for the test's part.
-    read_by_application: frozenset[Reading] | None
+    read_by_application: frozenset[ValueRead] | None
     unwinding: _Unwinding | None
     has_returned: bool  # The application went on with a result, which its callers then used.
 
@@ -74,7 +73,7 @@ class SweptRequest:
         excused: Hashable,
     ) -> None:
         self.situation = situation
-        self.runs: dict[Fault, _Run] = {}
+        self.runs: dict[Fault, _MadeRun] = {}
         self._number = number
         attempts = control.record.attempts
         attempt = attempts[number - 1]
@@ -130,7 +129,7 @@ class SweptRequest:
         # Another case's mock may have an answer to a request that no healthy run sends.
         answered = [_destination(each) for each in later if each.fault is None]
         is_as_planned = all(answered.count(each) <= self._planned.count(each) for each in answered)
-        run = _Run(
+        run = _MadeRun(
             shown=shown,
             course=course,
             seconds=max(each.ended or 0 for each in (struck, *later)) - struck.started,
@@ -162,7 +161,8 @@ class _Comparison:
 
     def __init__(self, earlier: SweptRequest, present: SweptRequest) -> None:
         self.earlier, self._present = earlier, present
-        self._agreed: dict[Reading, bool] = {}
+        self._has_same_case = earlier.case == present.case
+        self._agreed: dict[ValueRead, bool] = {}
 
     def stand_in(self, fault: Fault) -> Shown | None:
         run = self.earlier.runs.get(fault)
@@ -170,16 +170,11 @@ class _Comparison:
             return run.shown
         return None
 
-    def _is_same_case(self, run: _Run) -> bool:
+    def _is_same_case(self, run: _MadeRun) -> bool:
         """The same test function gets the same replies, and nothing that the run read differs."""
-        return self._has_same_start and self._agrees_on(run.read_by_all)
+        return self._has_same_case and self._agrees_on(run.read_by_all)
 
-    @cached_property
-    def _has_same_start(self) -> bool:
-        earlier, present = self.earlier, self._present
-        return earlier.case == present.case
-
-    def _is_probed(self, run: _Run) -> bool:
+    def _is_probed(self, run: _MadeRun) -> bool:
         """A fault that fared like this one before has been run here too, and is its probe."""
         earlier, present = self.earlier, self._present
         # Which line a finding blames may depend on the callers.
@@ -204,7 +199,7 @@ class _Comparison:
                 spans[probe.course].append(seconds)
         return any(min(span) <= run.seconds <= max(span) for span in spans.values())
 
-    def _probes(self, run: _Run) -> Iterator[tuple[float, _Run]]:
+    def _probes(self, run: _MadeRun) -> Iterator[tuple[float, _MadeRun]]:
         """The present runs of faults that took this run's course before, with their times then."""
         for fault, probe in self._present.runs.items():
             before = self.earlier.runs.get(fault)
@@ -217,10 +212,10 @@ class _Comparison:
             ):
                 yield before.seconds, probe
 
-    def _agrees_on(self, readings: frozenset[Reading] | None) -> bool:
+    def _agrees_on(self, readings: frozenset[ValueRead] | None) -> bool:
         return readings is not None and all(map(self._agrees, readings))
 
-    def _agrees(self, reading: Reading) -> bool:
+    def _agrees(self, reading: ValueRead) -> bool:
         if reading not in self._agreed:
             situations = self.earlier.situation, self._present.situation
             self._agreed[reading] = agree(reading, *situations)
@@ -264,7 +259,7 @@ class StandIns:
         return min(seconds) < run.seconds < max(seconds), -run.seconds
 
 
-def _bugs(run: _Run) -> set[Hashable]:
+def _bugs(run: _MadeRun) -> set[Hashable]:
     return set(run.shown.trial.bugs) if run.shown.trial else set()
 
 

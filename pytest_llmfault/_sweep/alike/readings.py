@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterable, Iterator
 from typing import NamedTuple
 
 from pytest_llmfault._provider.source_facts import parsed_module
-from pytest_llmfault._sweep.alike.situations import Caller, Place, Situation
+from pytest_llmfault._sweep.alike.situations import Place, Situation, WaitingLine
 from pytest_llmfault._sweep.alike.statements import Extent, uses_in
 from pytest_llmfault._sweep.alike.values import Digest
 
@@ -16,19 +16,19 @@ _UNSEEN_SOURCES = frozenset(
 )
 
 
-class Reading(NamedTuple):
+class ValueRead(NamedTuple):
     key: Hashable  # of `Situation.values`
     extent: Extent = "whole"
     ignores_prompt: bool = False
 
 
 # It stands for anything whose value a situation does not hold, and so no two agree on it.
-UNKNOWN = Reading(None)
+UNKNOWN = ValueRead(None)
 
 
 def read_by_lines(
     earlier: Iterable[Place], later: Iterable[Place], situation: Situation
-) -> Iterator[Reading]:
+) -> Iterator[ValueRead]:
     """`earlier` and `later` are lines of calls that began before the fault, and after it."""
     callees = {caller.place: caller.callees for caller in situation.callers}
     for places, is_earlier in (earlier, True), (later, False):
@@ -45,14 +45,14 @@ def read_by_lines(
                     yield UNKNOWN
 
 
-def read_by_callers(callers: Iterable[Caller]) -> Iterator[Reading]:
+def read_by_callers(callers: Iterable[WaitingLine]) -> Iterator[ValueRead]:
     """What is left of the lines that wait for the request. They have passed their arguments on."""
     for caller in callers:
         readings = _read_by(caller.place, caller.callees)
         yield from (reading for reading in readings if not reading.ignores_prompt)
 
 
-def agree(reading: Reading, one: Situation, other: Situation) -> bool:
+def agree(reading: ValueRead, one: Situation, other: Situation) -> bool:
     ours, theirs = (
         [_seen(digest, reading) for digest in situation.values.get(reading.key, ())]
         for situation in (one, other)
@@ -60,7 +60,7 @@ def agree(reading: Reading, one: Situation, other: Situation) -> bool:
     return reading != UNKNOWN and ours == theirs
 
 
-def _read_by(place: Place, callees: frozenset[str]) -> Iterator[Reading]:
+def _read_by(place: Place, callees: frozenset[str]) -> Iterator[ValueRead]:
     code = place.code
     uses = uses_in(parsed_module(code.co_filename), place.line, callees)
     if uses is None:
@@ -72,10 +72,10 @@ def _read_by(place: Place, callees: frozenset[str]) -> Iterator[Reading]:
         if not is_local and use.name in _UNSEEN_SOURCES and not use.is_passed_on:
             yield UNKNOWN
         name = _mangled(use.name, code.co_qualname)
-        yield Reading((code, name) if is_local else name, use.extent, use.is_passed_on)
+        yield ValueRead((code, name) if is_local else name, use.extent, use.is_passed_on)
 
 
-def _is_self(reading: Reading, place: Place) -> bool:
+def _is_self(reading: ValueRead, place: Place) -> bool:
     code = place.code
     is_method = code.co_qualname.split(".")[-2:-1] not in ([], ["<locals>"])
     return is_method and code.co_argcount > 0 and reading.key == (code, code.co_varnames[0])
@@ -90,7 +90,7 @@ def _mangled(name: str, function: str) -> str:
     return f"_{classes[-1].lstrip('_')}{name}" if classes else name
 
 
-def _seen(digest: Digest, reading: Reading) -> int:
+def _seen(digest: Digest, reading: ValueRead) -> int:
     if reading.extent == "size" or (reading.extent == "attributes" and digest.is_the_users):
         return digest.outline
     return digest.without_prompt if reading.ignores_prompt else digest.exact

@@ -8,7 +8,7 @@ import sys
 import threading
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from traceback import walk_stack
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
@@ -30,7 +30,7 @@ class Place(NamedTuple):
     line: int
 
 
-class Caller(NamedTuple):
+class WaitingLine(NamedTuple):
     """A line that is waiting for the request."""
 
     place: Place
@@ -40,7 +40,7 @@ class Caller(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Situation:
-    callers: tuple[Caller, ...]  # the innermost first, and then those in other asyncio tasks
+    callers: tuple[WaitingLine, ...]  # the innermost first, and then those in other asyncio tasks
     unfinished: frozenset[CodeType]  # the functions whose local variables are among the values
     # By name. A local variable's key also holds the code of its function.
     values: Mapping[Hashable, Sequence[Digest]]
@@ -91,7 +91,7 @@ class SituationReader(execution.ExecutionListener):
             return None
 
     def _read(self, digester: Digester) -> Situation:
-        callers: list[Caller] = []
+        callers: list[WaitingLine] = []
         settings: list[Hashable] = []
         arguments: list[int] = []
         unfinished = dict(self._generators)
@@ -103,7 +103,7 @@ class SituationReader(execution.ExecutionListener):
                 if role in ("application", "test"):
                     is_the_tests = self._own.kind_of(code) == "test"
                     place = Place(code, frame.f_lineno)
-                    callers.append(Caller(place, is_the_tests, frozenset(callees)))
+                    callers.append(WaitingLine(place, is_the_tests, frozenset(callees)))
                     callees.clear()
                     unfinished[frame] = None
                 elif role in ("sdk", "retrier", "library"):
@@ -121,7 +121,7 @@ class SituationReader(execution.ExecutionListener):
         return Situation(
             callers=tuple(callers),
             unfinished=frozenset(frame.f_code for frame in unfinished),
-            values=dict(digester.named),
+            values={name: _shared(tuple(held)) for name, held in digester.named.items()},
             environment=_environment(),
             library_settings=hash(tuple(settings)),
             library_arguments=hash(tuple(arguments)),
@@ -157,6 +157,12 @@ def _frames_of(task: asyncio.Task[object] | None) -> list[FrameType]:
         frames.append(frame)
         awaited = getattr(awaited, "cr_await", None)
     return frames[::-1]
+
+
+@lru_cache(maxsize=65_536)
+def _shared(digests: tuple[Digest, ...]) -> tuple[Digest, ...]:
+    """Most globals are the same at every request, and one copy of their digests is enough."""
+    return digests
 
 
 def _environment() -> int:
