@@ -105,21 +105,11 @@ def audit(
             profiles = startup.survey(explorer, given, each_prompt=bool(options.prompts))
             finish(survey.provoke_leaks(explorer, leaks, profiles[0]))
 
-        surveyed = explorer.scenarios
         prober = Prober(explorer, leaks, progress)
         with explorer.observed_by(prober.note) if options.infers_policy else nullcontext():
             tabulator = searching.search(explorer, profiles, progress)
         behaviours = tabulator.by_stage()
-        if (
-            options.only
-            and budget.is_complete
-            and explorer.scenarios == surveyed
-            and not behaviours
-        ):
-            raise startup.Unauditable(
-                f"--only {','.join(options.only)} selects no fault that its requests can meet.",
-                shows_shape=False,
-            )
+        _require_a_fault(explorer, options.only)
         records = [reaction.record for each in behaviours for reaction in each.reactions]
         tier = tier or readers.field_that_names_a_tier(tier_fields, records)
         inferred = None
@@ -159,6 +149,21 @@ def audit(
         requests=explorer.requests + prober.requests,
         known=known.searched if (known := simulation.project.known) else Searched(),
     )
+
+
+def _require_a_fault(explorer: Explorer, only: Sequence[str]) -> None:
+    """An audit that has tried no fault must not look like one that has found nothing."""
+    wanted = (trial for scenario, trial in explorer.trials.items() if explorer.is_wanted(scenario))
+    events = (event for trial in wanted for event in trial.observation.record.events)
+    if explorer.budget.is_interrupted or any(event.fault for event in events):
+        return
+    if not explorer.budget.is_complete:
+        problem = "The budget was spent before any fault could be tried."
+    elif only:
+        problem = f"--only {','.join(only)} selects no fault that its requests can meet."
+    else:
+        return
+    raise startup.Unauditable(problem, shows_shape=False)
 
 
 def _refused_when_healthy(executor: Executor, leaks: Canaries, prompt: str) -> list[Case] | None:

@@ -11,7 +11,9 @@ from pytest_llmfault._model.scenarios import Scenario, prompts_of
 from pytest_llmfault._subjects.subject import Conditions
 
 # The default bound counts simulated requests, so that the same search stops at the same place.
-MOST_REQUESTS = 20_000
+MOST_REQUESTS = 50_000
+# The requests of a call this wide mostly repeat one another, and more of them would tell little.
+_WIDE_CALL, _MOST_REQUESTS_IF_WIDE = 100, 15_000
 # A scenario of several calls is left out if it would send more than this with no fault.
 MOST_REQUESTS_OF_A_SCENARIO = 2000
 
@@ -36,11 +38,12 @@ class SearchBudget:
     def __init__(
         self,
         conditions: Conditions,
-        most_requests: int | None = None,
         deadline: Deadline | None = None,
+        *,
+        is_bounded: bool = False,
     ) -> None:
-        self._conditions, self._deadline = conditions, deadline
-        self._most_requests = self._limit = most_requests
+        self._conditions, self._deadline, self._is_bounded = conditions, deadline, is_bounded
+        self._limit_for_shrinking = 0
         self.requests = 0  # that scenarios and controls have sent
         self.interrupt: KeyboardInterrupt | None = None  # Ctrl-C or SIGTERM, if either has come
         self._untried: Counter[str] = Counter()  # scenarios, by what they set out to test
@@ -49,7 +52,7 @@ class SearchBudget:
 
     @classmethod
     def for_search(cls, conditions: Conditions, deadline: Deadline | None) -> "SearchBudget":
-        return cls(conditions, None if conditions.exhaustive else MOST_REQUESTS, deadline)
+        return cls(conditions, deadline, is_bounded=not conditions.exhaustive)
 
     @property
     def is_complete(self) -> bool:
@@ -67,7 +70,7 @@ class SearchBudget:
 
     def most_calls(self, wanted: int) -> int:
         """How many of the wanted calls one scenario may make."""
-        if self._most_requests is None:
+        if not self._is_bounded:
             return wanted
         return min(wanted, max(MOST_REQUESTS_OF_A_SCENARIO // self._per_call, 1))
 
@@ -75,12 +78,12 @@ class SearchBudget:
         calls = [calls_in(scenario) for scenario in scenarios]
         if self.has_stopped or any(self.most_calls(wanted) < wanted for wanted in calls):
             return False
-        return self._limit is None or self.requests + sum(calls) * self._per_call <= self._limit
+        limit = self._limit_for_shrinking or self._most_requests
+        return not self._is_bounded or self.requests + sum(calls) * self._per_call <= limit
 
     def allow_for_shrinking(self) -> None:
         """A search that has spent its bound must still be able to shrink what it found."""
-        if self._most_requests is not None:
-            self._limit = self.requests + self._most_requests // 2
+        self._limit_for_shrinking = self.requests + self._most_requests // 2
 
     def leave_out(self, what: str) -> None:
         """Notes a scenario that was not tried."""
@@ -113,6 +116,10 @@ class SearchBudget:
             listed = "; ".join(f"{what} ({number})" for what, number in self._untried.items())
             lines.append(f"Not tried: {count(self._untried.total(), 'scenario')}: {listed}.")
         return lines
+
+    @property
+    def _most_requests(self) -> int:
+        return _MOST_REQUESTS_IF_WIDE if self._per_call > _WIDE_CALL else MOST_REQUESTS
 
     @property
     def _per_call(self) -> int:

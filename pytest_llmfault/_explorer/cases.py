@@ -26,15 +26,19 @@ _MOST_LISTED = 8
 
 
 async def cases_of(explorer: Explorer) -> list[Case]:
-    cases = []
-    for bug in explorer.reported_bugs():
-        case = explorer.trials.case_of(bug)
-        if case.fails:
-            case = replace(case, notes=await _notes(explorer, case.finding))
-        if case.fails or explorer.mode.reports_warnings_in_full:
-            case = replace(case, reproduction=await _reproduction(explorer, bug))
-        cases.append(case)
-    return cases
+    """Once the search has been interrupted, this replays nothing."""
+    with explorer.budget.until_stopped("replaying what was found"):
+        return [await _case_of(explorer, bug) for bug in explorer.reported_bugs()]
+    return [await _case_of(explorer, bug) for bug in explorer.reported_bugs()]
+
+
+async def _case_of(explorer: Explorer, bug: Bug) -> Case:
+    case = explorer.trials.case_of(bug)
+    if case.fails:
+        case = replace(case, notes=await _notes(explorer, case.finding))
+    if case.fails or explorer.mode.reports_warnings_in_full:
+        case = replace(case, reproduction=await _reproduction(explorer, bug))
+    return case
 
 
 def ranked(cases: Iterable[Case]) -> list[Case]:

@@ -136,7 +136,7 @@ def _trouble(profile: AppProfile, directed: Sequence[Scenario]) -> st.SearchStra
     met = [replace(fault, times=1) for fault in Scenario(tuple(of_models)).faults]
     met = [fault for fault in met if fault.hits_requests]
     every = dict.fromkeys([faults.ok(), faults.latency(1), *profile.faults, *met])
-    pool = profile.one_of_each_class(every, *profile.endpoints)
+    pool = profile.one_of_each_class(every, *profile.stages)
     # Faults that invite a retry lead furthest into an application, so they get a double share.
     fault = st.sampled_from(pool + [each for each in pool if each.resend == "expected"])
     targets = [endpoint.target for endpoint in profile.endpoints]

@@ -5,9 +5,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 
 from pytest_llmfault._explorer.budget import SearchBudget, SearchStopped
-from pytest_llmfault._explorer.epilogues import (
-    has_trouble,
-)
+from pytest_llmfault._explorer.epilogues import has_trouble
 from pytest_llmfault._explorer.executor import Executor, Job, Judge
 from pytest_llmfault._explorer.leaks import LeakWatch
 from pytest_llmfault._explorer.outcomes import evidence_in, reached_by
@@ -237,15 +235,15 @@ class Explorer:
 
     async def shrink_failures(self) -> None:
         self.budget.allow_for_shrinking()
-        with self.budget.until_stopped():
+        with self.budget.until_stopped("shrinking what was found"):
             # Shrinking one failure may turn up another.
             while bug := next(
                 (each for each in self.failing_examples() if each not in self._shrunk), None
             ):
                 self._shrunk.add(bug)
                 await self._shrink(bug)
+            examples = self.trials.examples
             for bug in self.reported_bugs():
-                examples = self.trials.examples
                 if not self.budget.has_stopped:
                     examples[bug] = await self.player.confirmed(bug, examples[bug])
 
@@ -303,8 +301,8 @@ class Explorer:
         if self.budget.has_stopped:
             raise SearchStopped
         trial = await self.player.play(job)
-        if not self.is_wanted(scenario):
-            return replace(trial, verdict=Verdict())
+        if self._only:
+            trial = replace(trial, verdict=self._narrowed(scenario, trial.verdict))
         if trial.observation.skipped_epilogue and any(
             self._is_better_example(trial, bug) for bug in trial.bugs
         ):
@@ -312,19 +310,31 @@ class Explorer:
             return await self.player.play_in_full(job)
         return trial
 
+    def _narrowed(self, scenario: Scenario, verdict: Verdict) -> Verdict:
+        """A scenario may need other faults too, as to reach a fallback. They have no findings."""
+
+        def is_of_others(finding: Finding) -> bool:
+            met = [attempt.fault for attempt in finding.attempts if attempt.fault]
+            return bool(met) and not any(is_selected(fault, self._only) for fault in met)
+
+        return (
+            verdict.without(is_of_others, warnings=True) if self.is_wanted(scenario) else Verdict()
+        )
+
     async def _remember(self, trial: Trial) -> None:
         examples, body = self.trials.examples, trial.observation.before_epilogue
         shorter = None
         for bug in trial.bugs:
-            if bug not in examples:
-                await self._leaks.check()
+            if bug not in examples and not self.budget.is_interrupted:
+                with self.budget.until_stopped("the check for leaked state"):
+                    await self._leaks.check()
             if self._is_better_example(trial, bug):
                 examples[bug] = trial
             if body and self._may_be_a_better_example(body, bug):
                 shorter = shorter or self.judged(body)
                 if bug in shorter.bugs and self._is_better_example(shorter, bug):
                     # The teardown now follows at once, and may end what the epilogue let go on.
-                    with suppress(SearchStopped):
+                    with self.budget.until_stopped("shrinking what was found"):
                         await self.attempt(body.scenario, epilogue=False)
 
     def _may_be_a_better_example(self, observation: Observation, bug: Bug) -> bool:

@@ -16,18 +16,25 @@ _MOST_LAYERS = 4
 
 
 def meaning_of(fault: Fault | None) -> Hashable:
-    """What two faults must agree in, since equal traffic is right for a 503 and wrong for a 401.
+    """What two faults must agree in, since equal traffic is right for a 503 and wrong for a 401."""
+    return fault and (fault.severity, fault.resend, fault.retry_after, _data_of(fault))
 
-    A damaged reply is data that the application may keep, and no two kinds of it are alike.
-    """
+
+def lasting_effect(fault: Fault | None) -> Hashable:
+    """Beside the lines that ran: the data that was delivered, and what recovery may be expected."""
     if fault is None:
         return None
-    match fault.effect:
-        case ReplyEdit():
-            return fault.kind
-        case StreamBreak(after=chunks):
-            return fault.severity, fault.resend, "has begun" if chunks else "has not begun"
-    return fault.severity, fault.resend, fault.retry_after
+    is_excuse = fault.severity == "permanent", fault.resend == "wrong"
+    return is_excuse, fault.retry_after, _data_of(fault)
+
+
+def _data_of(fault: Fault | None) -> Hashable:
+    """A damaged reply is data that the application may keep, and no two kinds of it are alike."""
+    if fault and isinstance(fault.effect, ReplyEdit):
+        return fault.kind
+    if fault and isinstance(fault.effect, StreamBreak):
+        return "part of a stream" if fault.effect.after else "an empty stream"
+    return None
 
 
 def handling_of(aim: Aim, trial: Trial) -> Handling:
@@ -37,7 +44,7 @@ def handling_of(aim: Aim, trial: Trial) -> Handling:
         (_place_of(event), event.outcome, _has_stalled(event), getattr(event, "sdk_retry", 0))
         for event in record.events
     )
-    path = _path(record), tuple(map(_ending, record.calls))
+    path = _path(record), tuple(map(_ending, record.calls)), _data_of(aim.fault)
     outcome = meaning_of(aim.fault), path, traffic
     return Handling(outcome, path, _layers(record, aim))
 
@@ -105,13 +112,6 @@ def _has_stalled(event: Event) -> bool:
 
 def _kind_and_wait(fault: Fault | None) -> Hashable:
     return fault and (fault.kind, fault.retry_after)
-
-
-def lasting_effect(fault: Fault | None) -> Hashable:
-    """Beside the lines that ran: the data that was delivered, and what recovery may be expected."""
-    if fault is None or isinstance(fault.effect, ReplyEdit | StreamBreak):
-        return meaning_of(fault)
-    return fault.severity == "permanent", fault.resend == "wrong", fault.retry_after
 
 
 def _ending(call: Call[Any]) -> Hashable:

@@ -70,11 +70,13 @@ def violation_text(findings: Sequence[Finding], record: Record, reproduction: st
     return f"{summary}\n\n{explain(findings, record, reproduction)}"
 
 
-def cases_text(cases: Sequence[Case], scenarios: int, reach: Reach) -> str:
+def cases_text(
+    cases: Sequence[Case], scenarios: int, reach: Reach, shortfall: Sequence[str] = ()
+) -> str:
     """The message of a failed `verify`. It ends in a test, which can be pasted as it stands."""
     rules = ", ".join(case.finding.rule for case in cases)
     headline = f"{count(len(cases), 'rule')} broken in {count(scenarios, 'scenario')}: {rules}"
-    sections = [f"{headline}\n{reach}"]
+    sections = ["\n".join([headline, str(reach), *shortfall])]
     for number, case in enumerate(cases, 1):
         if len(cases) > 1:
             sections.append(f" {number} of {len(cases)} ".center(WIDTH, "-"))

@@ -75,7 +75,7 @@ def conclude(explorer: Explorer, cases: Sequence[Case], profiles: Sequence[AppPr
     if shortfall:
         listener.search_stopped()
     if failures := [case for case in cases if case.fails]:
-        text = "\n\n".join([cases_text(failures, explorer.scenarios, reach), *shortfall])
+        text = cases_text(failures, explorer.scenarios, reach, shortfall)
         if budget.interrupt:
             raise type(budget.interrupt)(text)
         raise SpecViolation(text, (case.finding for case in failures))

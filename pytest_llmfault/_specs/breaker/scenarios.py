@@ -65,7 +65,7 @@ class _Driver:
         self.counted = [f for f in endpoint.faults if is_selected(f, on)]
         self.others = [f for f in endpoint.faults if f not in self.counted]
         self.failure = DOWN if DOWN in self.counted or not self.counted else self.counted[0]
-        self.counted_classes = profile.one_of_each_class(self.counted, endpoint)
+        self.counted_classes = profile.one_of_each_class(self.counted, *endpoint.stages)
         self.can_cancel = profile.can_cancel
         self._new_calls = profile.new_calls()
         earliest, latest = as_range(spec.reset_timeout)

@@ -86,8 +86,11 @@ def _in_a_conversation(turn: Turn, profile: AppProfile) -> Iterator[Scenario]:
     troubles = [*_tool_troubles(profile), *_after_a_tool(profile)]
     for endpoint, passed in _at_each_request(turn.endpoints):
         fitting = (each for each in (*_WAYS_TO_FAIL, *_TURN_DAMAGING) if each in endpoint.faults)
-        for fault in profile.one_of_each_class(fitting, endpoint):
-            troubles += [(endpoint.inject(*passed, replace(fault, times=n)),) for n in (1, None)]
+        (stage,) = endpoint.stages
+        for fault in profile.one_of_each_path(fitting, stage):
+            troubles.append((endpoint.inject(*passed, replace(fault, times=None)),))
+            if profile.may_ask_again(stage, fault):
+                troubles.append((endpoint.inject(*passed, fault),))
     troubles += [
         (*each.setup[:-1], Outage(DOWN, each.setup[-1].target))
         for each in profile.endpoints
@@ -147,9 +150,11 @@ def _many_failures(profile: AppProfile) -> Iterator[Scenario]:
     ]
     last = healthy[-1]
     fitting = (fault for fault in _WAYS_TO_FAIL if fault in last.faults)
-    ways += [(last.outage(f),) for f in profile.one_of_each_path(fitting, last) if f != DOWN]
+    ways += [
+        (last.outage(f),) for f in profile.one_of_each_path(fitting, *last.stages) if f != DOWN
+    ]
     for service in profile.healthy_services:
-        failures = profile.one_of_each_path((DOWN, faults.connect_error()), service)
+        failures = profile.one_of_each_path((DOWN, faults.connect_error()), *service.stages)
         ways += [(service.outage(fault),) for fault in failures]
     if profile.tools:
         ways.append((Outage(faults.tool_error(), TOOL), *profile.tool_setup))

@@ -67,17 +67,16 @@ def _every_fault(endpoint: Endpoint, stage: StageProfile, ask: Ask) -> Iterator[
         yield endpoint.scenario("Retry-After", trouble, ask, aim=stage.aim(fault))
 
 
-def _classes(stage: StageProfile, profile: AppProfile) -> list[Fault]:
-    """One fault of each class, with the commonest standing for its own."""
-    ordered = sorted(stage.faults, key=lambda fault: fault != DOWN)
-    return profile.one_of_each_class_at(ordered, stage)
+def _one_for_each_path(stage: StageProfile, profile: AppProfile) -> list[Fault]:
+    """The commonest fault stands for its own path."""
+    return profile.one_of_each_path(sorted(stage.faults, key=lambda fault: fault != DOWN), stage)
 
 
 def _faults_that_pass(
     endpoint: Endpoint, stage: StageProfile, profile: AppProfile
 ) -> Iterator[Scenario]:
     """What a failure leaves behind may damage the reply that the next layer or stage gets."""
-    for fault in _classes(stage, profile):
+    for fault in _one_for_each_path(stage, profile):
         bursts = profile.bursts(stage, fault)
         if fault == DOWN:  # With one more, the next layer meets a failure too, and has to retry.
             longer = [replace(each, times=each.times + 1) for each in bursts if each.times]
@@ -94,7 +93,7 @@ def _later_turns(
     if len(stage.positions) == 1:
         return
     second, last = stage.positions[1], stage.positions[-1]
-    for fault in _classes(stage, profile):
+    for fault in _one_for_each_path(stage, profile):
         troubles = [_lasting(done, endpoint, fault) for done in (second, last)]
         passing = profile.bursts(stage, fault)
         if fault == DOWN or isinstance(fault.effect, StreamBreak | ReplyEdit):
@@ -120,7 +119,7 @@ def _like_faults(endpoint: Endpoint, profile: AppProfile) -> Iterator[Scenario]:
     new_calls = profile.new_calls()
     ask, other = next(new_calls), next(new_calls)
     for group in (group for family, group in families.items() if family):
-        usual, *similar = profile.one_of_each_class_at(group, endpoint.stages[0])
+        usual, *similar = profile.one_of_each_class(group, endpoint.stages[0])
         for fault in similar:
             first = endpoint.outage(fault), ask, Heal(endpoint.target)
             yield endpoint.scenario(_LIKE_FAULTS, *first, endpoint.outage(usual), other)

@@ -42,7 +42,7 @@ def _troubles(service: ServiceEndpoint, profile: AppProfile) -> Iterator[tuple[s
         if done == 0:
             continue
         ways = DOWN, faults.connect_error(), faults.hang()
-        for fault in profile.one_of_each_class(ways, service):
+        for fault in profile.one_of_each_class(ways, *service.stages):
             yield "a service that fails in mid-call", after(done, replace(fault, times=None))
     for done in service.writes[:_MOST_POSITIONS]:
         for fault in (faults.response_lost(), faults.stream_cut()):

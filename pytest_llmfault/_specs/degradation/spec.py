@@ -104,7 +104,7 @@ class Degradation(Spec):
                 "each model's answer is served", *known, Heal(), *endpoint.setup, third
             )
         answered = (ask,) if "cached" in self.tiers else ()
-        for fault in profile.one_of_each_class(_ERRORS, *profile.endpoints):
+        for fault in profile.one_of_each_class(_ERRORS, *profile.stages):
             yield scenario_for("every model fails in the same way", *answered, Outage(fault), ask)
         for fault in _BAD_REPLIES:
             if fault in profile.faults:
