@@ -27,11 +27,7 @@ _STEPS = (LONGEST, 600, 60, 10, 1)  # The reset timeout is narrowed down in thes
 def infer(prober: Prober, behaviours: Sequence[Behaviour]) -> list[Breaker]:
     found: list[Breaker] = []
     unguarded: list[str] = []
-    limited = [each for each in behaviours if not each.is_endless]
-    if len(limited) == len(behaviours) > 1:
-        unguarded = _always_asked(prober, limited)
-    candidates = [each for each in limited if each.target not in unguarded]
-    providers = {each.target: Target.parse(each.target).provider for each in candidates}
+    providers = {c.target: Target.parse(c.target).provider for c in behaviours if not c.is_endless}
     for provider in dict.fromkeys(providers.values()):
         models = [each for each in behaviours if providers.get(each.target) == provider]
         probes = [_BreakerExperiment(prober, each, each.target) for each in models]
@@ -45,15 +41,6 @@ def infer(prober: Prober, behaviours: Sequence[Behaviour]) -> list[Breaker]:
         calls = count(min(_MOST_FAILURES, len(behaviours[0].profile.prompts) - 1), "failed call")
         prober.notes.append(f"No breaker opened on {join_names(unguarded)} within {calls}.")
     return found
-
-
-def _always_asked(prober: Prober, behaviours: Sequence[Behaviour]) -> list[str]:
-    """Rules out a breaker for several models at once, which saves an outage of each."""
-    profile = behaviours[0].profile
-    asks = itertools.islice(profile.new_calls(), min(_MOST_FAILURES + 1, len(profile.prompts)))
-    record = prober.play(Outage(DOWN), *asks).record
-    targets = [] if record.halt else [each.target for each in behaviours]
-    return [each for each in targets if all(attempts_on(each, c.attempts) for c in record.calls)]
 
 
 class _BreakerExperiment:
