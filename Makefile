@@ -18,12 +18,15 @@ lint: .venv/test.installed .venv/lint.installed
 	$(BIN)/lint-imports
 
 # The frameworks have an environment of their own, because they slow every start of pytest.
-# The audit of each application in the corpus, the field reports and the helpdesk are left to .ci/matrix.
+# The audit of each application in the corpus, the field reports and the exhaustive searches are left
+# to .ci/matrix. The helpdesk has two workers of its own.
 test-slow: .venv/test.installed .venv/lint.installed .venv-frameworks/installed
 	npm install --no-audit --no-fund --no-package-lock --prefix tests/transports/server/node
 	$(BIN)/pytest -n auto -m slow --ignore tests/frameworks --ignore tests/test_docs.py \
 		--deselect tests/audit/test_policies.py::test_recovers_ \
-		--ignore tests/verify/test_field.py --ignore tests/verify/test_helpdesk.py
+		--ignore tests/verify/test_field.py --ignore tests/verify/test_exhaustive.py \
+		--ignore tests/verify/test_helpdesk.py
+	$(BIN)/pytest tests/verify/test_helpdesk.py
 	.venv-frameworks/bin/pytest -n auto tests/frameworks tests/test_docs.py
 
 bench: .venv/test.installed .venv-llmock/installed .venv-aider/installed .venv-lightrag/installed

@@ -75,10 +75,12 @@ def test_a_correct_application_passes(seeded, name):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", BUGS)
 def test_a_planted_bug_is_found_and_reproduced(seeded, name, monkeypatch):
+    attempt_all = Explorer.attempt_all
+
     async def attempt_until_found(explorer, scenarios):
-        for scenario in reversed(scenarios):  # The specs' own scenarios come last.
+        for start in range(0, len(scenarios), 8):
             if BUGS[name].rule not in explorer.trials.failing_rules():
-                await explorer.attempt(scenario)
+                await attempt_all(explorer, scenarios[start : start + 8])
 
     if "LLMFAULT_CORPUS_SEEDS" not in os.environ:
         monkeypatch.setattr(Explorer, "attempt_all", attempt_until_found)
