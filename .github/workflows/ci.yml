@@ -29,9 +29,7 @@ jobs:
     if: github.event_name == 'schedule' || github.event_name == 'workflow_dispatch'
     runs-on: ubuntu-latest
     container: python:3.11-bookworm
-    timeout-minutes: 180
-    env:
-      LLMFAULT_HELPDESK_WHOLE: "1"
+    timeout-minutes: 240
     steps:
       - uses: actions/checkout@v4
       - run: bash .ci/matrix

@@ -15,10 +15,10 @@ from pytest_llmfault._model.findings import Finding
 from pytest_llmfault._model.scenarios import Scenario
 from pytest_llmfault._specs import all_rules
 from pytest_llmfault._specs.blame import needs_handlers
-from pytest_llmfault._subjects.subject import Recording
+from pytest_llmfault._subjects.subject import RecorderMode
 
 
-def recording_for(scenario: Scenario) -> Recording:
+def recording_for(scenario: Scenario) -> RecorderMode:
     if not has_trouble(scenario.actions):
         return "lines"
     return "lines after a fault" if scenario.aim else "nothing"

@@ -21,7 +21,7 @@ from pytest_llmfault._simulation.simulation import Simulation
 from pytest_llmfault._subjects import actions
 from pytest_llmfault._subjects.actions import Invoke
 from pytest_llmfault._subjects.leftovers import LeftoverTasks
-from pytest_llmfault._subjects.subject import Conditions, OpenWorkspace, Play, Recording, Subject
+from pytest_llmfault._subjects.subject import Conditions, OpenWorkspace, Play, RecorderMode, Subject
 from pytest_llmfault._workspace import Workspace, uninterrupted
 
 __tracebackhide__ = True
@@ -242,7 +242,7 @@ class Program(Subject):
         return watched
 
 
-def _set_up_recorder(recorder: Recorder, recording: Recording) -> None:
+def _set_up_recorder(recorder: Recorder, recording: RecorderMode) -> None:
     if recording == "nothing":
         recorder.switch_off()
     elif recording != "handlers":

@@ -16,7 +16,7 @@ from pytest_llmfault._workspace import Workspace
 
 # What the recorder keeps. A test has it keep "handlers". With "lines" it keeps those too, and with
 # "lines after a fault" it listens only from the first faulted request to the epilogue.
-Recording = Literal["nothing", "handlers", "lines", "lines after a fault"]
+RecorderMode = Literal["nothing", "handlers", "lines", "lines after a fault"]
 
 
 class Play(NamedTuple):
@@ -27,7 +27,7 @@ class Play(NamedTuple):
     # This is called in the scenario's simulation, before the subject is started.
     prepare: Callable[[], object] | None = None
     delay: float = 0  # the simulated seconds that pass before the subject is started
-    recording: Recording = "handlers"
+    recording: RecorderMode = "handlers"
     every_round: bool = False  # Workers that only poll miss none of their rounds in a long wait.
     # Given the history so far, says whether the epilogue is to be played. None always plays it.
     needs_epilogue: Callable[[Record], bool] | None = None

@@ -21,9 +21,10 @@ from pytest_llmfault._specs.defaults.services import service_scenarios
 from pytest_llmfault._specs.spec import DOWN
 
 _LIKE_FAULTS = "faults that mean the same"
-# These lie on either side of the limits at which SDKs and applications ignore the header.
+# These lie on either side of the limits at which SDKs and applications ignore the header. The
+# shortest makes a storm of a loop that only time bounds.
 _TOLD_TO_WAIT = (
-    *(faults.rate_limit(retry_after=seconds) for seconds in (30, 90, 300)),
+    *(faults.rate_limit(retry_after=seconds) for seconds in (30, 90, 300, 1)),
     faults.unavailable(retry_after=30),
 )
 
