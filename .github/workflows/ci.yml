@@ -17,7 +17,7 @@ jobs:
     runs-on: ubuntu-latest
     # Debian packages Chromium as a program; Ubuntu only as a snap.
     container: python:3.11-bookworm
-    timeout-minutes: 45
+    timeout-minutes: 75
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-node@v4

@@ -21,7 +21,8 @@ from pytest_llmfault._audit.starting import audit_named
 from pytest_llmfault._audit.startup import Unauditable, checked_name
 from pytest_llmfault._audit.text import audit_lines, to_document
 from pytest_llmfault._cli.baseline import AuditBaseline
-from pytest_llmfault._cli.console import Exit, ProgressLine, UsageError, paint, writing
+from pytest_llmfault._cli.console import Exit, UsageError, paint, writing
+from pytest_llmfault._cli.progress_line import ProgressLine
 from pytest_llmfault._cli.worker import in_worker
 from pytest_llmfault._explorer.budget import Deadline
 from pytest_llmfault._explorer.prompts import checked
