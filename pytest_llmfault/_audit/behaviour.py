@@ -104,10 +104,8 @@ class Tabulator:
         for fault in (*stage.faults, *TOLD_TO_WAIT):
             if trial := self._trials.get(stage.aim(fault)):
                 seen = trial.observation
-                later = self._explorer.player.findings_of_like_epilogue(seen)
                 analysis = Analysis(seen.body.record, self._explorer.policy.answer)
-                findings = [*trial.verdict.findings, *later]
-                if reaction := _read(seen.body, analysis, findings, fault, behaviour):
+                if reaction := _read(seen.body, analysis, trial.verdict.findings, fault, behaviour):
                     yield reaction
 
 

@@ -133,7 +133,8 @@ class SearchBudget:
         else:
             self._cause = (
                 f"a healthy call sends {count(self._per_call, 'request')}, and only an exhaustive "
-                f"search goes beyond {self._most_requests:,} in all"
+                f"search goes beyond {MOST_REQUESTS_OF_A_SCENARIO:,} in a scenario of several "
+                f"calls or {self._most_requests:,} in all"
             )
 
 

@@ -301,13 +301,13 @@ class Explorer:
         if self.budget.has_stopped:
             raise SearchStopped
         trial = await self.player.play(job)
-        if self._only:
-            trial = replace(trial, verdict=self._narrowed(scenario, trial.verdict))
         if trial.observation.skipped_epilogue and any(
             self._is_better_example(trial, bug) for bug in trial.bugs
         ):
             # An example must make the same calls as its control, which has made the epilogue's.
-            return await self.player.play_in_full(job)
+            trial = await self.player.play_in_full(job)
+        if self._only:
+            trial = replace(trial, verdict=self._narrowed(scenario, trial.verdict))
         return trial
 
     def _narrowed(self, scenario: Scenario, verdict: Verdict) -> Verdict:

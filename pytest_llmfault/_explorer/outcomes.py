@@ -1,5 +1,6 @@
 """What makes two runs alike, and what makes a run worth keeping or varying."""
 
+from collections import Counter
 from collections.abc import Hashable, Iterator
 from typing import Any
 
@@ -20,14 +21,6 @@ def meaning_of(fault: Fault | None) -> Hashable:
     return fault and (fault.severity, fault.resend, fault.retry_after, _data_of(fault))
 
 
-def lasting_effect(fault: Fault | None) -> Hashable:
-    """Beside the lines that ran: the data that was delivered, and what recovery may be expected."""
-    if fault is None:
-        return None
-    is_excuse = fault.severity == "permanent", fault.resend == "wrong"
-    return is_excuse, fault.retry_after, _data_of(fault)
-
-
 def _data_of(fault: Fault | None) -> Hashable:
     """A damaged reply is data that the application may keep, and no two kinds of it are alike."""
     if fault and isinstance(fault.effect, ReplyEdit):
@@ -44,22 +37,22 @@ def handling_of(aim: Aim, trial: Trial) -> Handling:
         (_place_of(event), event.outcome, _has_stalled(event), getattr(event, "sdk_retry", 0))
         for event in record.events
     )
-    path = _path(record), tuple(map(_ending, record.calls)), _data_of(aim.fault)
-    outcome = meaning_of(aim.fault), path, traffic
-    return Handling(outcome, path, _layers(record, aim))
+    code = record.lines, _handlers(record), record.halt and record.halt.reason
+    endings = tuple(map(_ending, record.calls))
+    outcome = meaning_of(aim.fault), code, traffic, endings, frozenset(trial.bugs)
+    return Handling(outcome, _layers(record, aim))
 
 
 def state_after(record: Record) -> int:
     """A hash that is equal for two runs that should leave the application in the same state.
 
-    The order and the number of retries leave nothing behind. The number of failed calls may.
+    The very same faults must have struck as often. Two that run the same lines may still leave
+    different data behind, such as the length of a pause.
     """
-    troubles = [event for event in record.events if event.outcome != "ok"]
-    # Without the lines, nothing shows that two kinds of fault have been handled alike.
-    describe = lasting_effect if record.lines else _kind_and_wait
-    met = frozenset((_place_of(each), each.outcome, describe(each.fault)) for each in troubles)
+    troubles = [event for event in record.events if event.fault or event.outcome != "ok"]
+    met = Counter((_place_of(each), each.outcome, _kind_and_wait(each.fault)) for each in troubles)
     failed_calls = len({event.call for event in troubles})
-    return hash((_path(record), met, call_shapes(record), failed_calls))
+    return hash((frozenset(met.items()), call_shapes(record), failed_calls))
 
 
 def call_shapes(record: Record) -> frozenset[Hashable]:
@@ -92,10 +85,6 @@ def evidence_in(trial: Trial) -> Iterator[Hashable]:
     yield from ((event.target, event.fault and event.fault.kind) for event in record.events)
     yield from (("ended", call.raised is None) for call in record.calls)
     yield record.reached_hosts, record.refused_hosts, record.programs, record.services
-
-
-def _path(record: Record) -> Hashable:
-    return record.lines, _handlers(record), record.halt and record.halt.reason
 
 
 def _handlers(record: Record) -> frozenset[Hashable]:

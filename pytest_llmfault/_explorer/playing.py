@@ -16,7 +16,7 @@ from pytest_llmfault._explorer.recording import RecordedRuns, recording_for
 from pytest_llmfault._explorer.trials import Trial
 from pytest_llmfault._model.errors import HarnessError, Inapplicable
 from pytest_llmfault._model.events import Record
-from pytest_llmfault._model.findings import Bug, Finding
+from pytest_llmfault._model.findings import Bug
 from pytest_llmfault._model.observations import Observation
 from pytest_llmfault._model.scenarios import Action, Inject, Outage, Scenario
 from pytest_llmfault._model.snapshots import Reader
@@ -52,8 +52,7 @@ class Player:
         self.has_run_away = False
         # Once a baseline is applied, this takes out of each trial what it accepts.
         self.without_known: Callable[[Trial], Trial] = lambda trial: trial
-        # What the epilogue found, for each state that it has followed.
-        self._recoveries: dict[int, list[Finding]] = {}
+        self._states_tried: set[int] = set()  # An epilogue has followed each of these.
         # For each bug, a trial that shows it although no poller missed a round.
         self._confirmed: dict[Bug, Trial] = {}
 
@@ -70,9 +69,9 @@ class Player:
         if epilogue and self._budget.most_calls(calls) < calls:
             self._budget.leave_unfinished("the calls that show whether the application recovers")
             return self._job(play)
-        if self._executor.conditions.exhaustive:
+        if scenario.aim or self._executor.conditions.exhaustive:
             return self._job(play._replace(epilogue=epilogue))
-        is_new = partial(_is_new_state, frozenset(self._recoveries))  # A worker gets it pickled.
+        is_new = partial(_is_new_state, frozenset(self._states_tried))  # A worker gets it pickled.
         return self._job(play._replace(epilogue=epilogue, needs_epilogue=is_new))
 
     async def play(self, job: Job) -> Trial:
@@ -81,9 +80,7 @@ class Player:
         halt = seen.record.halt
         self.has_run_away |= halt is not None and halt.reason == "runaway"
         if body and not seen.skipped_epilogue:
-            calls = len(body.record.calls)
-            later = [each for each in trial.verdict.findings if (each.call or 0) > calls]
-            self._recoveries.setdefault(state_after(body.record), later)
+            self._states_tried.add(state_after(body.record))
         return trial
 
     async def play_in_full(self, job: Job) -> Trial:
@@ -93,12 +90,6 @@ class Player:
     async def replay(self, scenario: Scenario) -> Trial:
         """Plays the scenario exactly as a reproduction would."""
         return await self._play(self._job(Play(scenario)))
-
-    def findings_of_like_epilogue(self, observation: Observation) -> list[Finding]:
-        """What the epilogue that was skipped would have found."""
-        if not observation.skipped_epilogue:
-            return []
-        return self._recoveries[state_after(observation.body.record)]
 
     async def confirmed(self, bug: Bug, example: Trial) -> Trial:
         """A reproduction plays every round of a poller, so other faults must be confirmed anew."""

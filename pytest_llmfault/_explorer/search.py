@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from pytest_llmfault._explorer.budget import SearchStopped, calls_in
 from pytest_llmfault._explorer.explorer import Explorer
-from pytest_llmfault._explorer.outcomes import handling_of, lasting_effect, meaning_of, reached_by
+from pytest_llmfault._explorer.outcomes import handling_of, meaning_of, reached_by
 from pytest_llmfault._explorer.trials import Trial
 from pytest_llmfault._model.profiles import AppProfile, Handling
 from pytest_llmfault._model.scenarios import Aim, Scenario
@@ -56,11 +56,9 @@ class Search:
         explorer = self._explorer
         explorer.prompts = self._profile.prompts
         with explorer.observed_by(self._learn):
-            for scenarios in _most_different_first(self._single_faults):
-                await explorer.attempt_all(scenarios)
+            await explorer.attempt_all(_in_turn(self._single_faults, _likely_class))
             longer = self._longer_scenarios()
             self._calls_left = {each: calls_in(each) for each in longer}
-            # A search that is stopped early should have tried something of every kind.
             await explorer.attempt_all(_in_turn(longer, lambda each: each.clause))
             if self._draw:
                 await self._vary(
@@ -91,10 +89,7 @@ class Search:
     def _informed_profile(self) -> AppProfile:
         handlings = dict(self._handlings)
         if self._is_exhaustive:
-            handlings = {
-                aim: each._replace(outcome=aim.fault, path=aim.fault)
-                for aim, each in handlings.items()
-            }
+            handlings = {aim: each._replace(outcome=aim.fault) for aim, each in handlings.items()}
         return replace(self._profile, handlings=handlings)
 
     def _longer_scenarios(self) -> list[Scenario]:
@@ -106,25 +101,22 @@ class Search:
 
 
 def _guess(aim: Aim) -> Handling:
-    return Handling(outcome=meaning_of(aim.fault), path=None)
+    return Handling(meaning_of(aim.fault))
 
 
-def _most_different_first(scenarios: Sequence[Scenario]) -> tuple[list[Scenario], list[Scenario]]:
-    """The faults that probably stand for a class, and then the others."""
-    firsts: dict[Hashable, Scenario] = {}
-    for scenario in scenarios:
-        assert scenario.aim
-        target, stage, fault = scenario.aim
-        firsts.setdefault((target, stage, lasting_effect(fault)), scenario)
-    chosen = set(firsts.values())
-    others = [each for each in scenarios if each not in chosen]
-    return list(firsts.values()), _in_turn(others, lambda each: each.aim and each.aim[:2])
+def _likely_class(scenario: Scenario) -> Hashable:
+    assert scenario.aim
+    target, stage, fault = scenario.aim
+    return target, stage, meaning_of(fault)
 
 
 def _in_turn(
     scenarios: Sequence[Scenario], group: Callable[[Scenario], Hashable]
 ) -> list[Scenario]:
-    """The first of each group, then the second of each, and so on. Short ones lead each round."""
+    """The first of each group, then the second of each, and so on. Short ones lead each round.
+
+    A search that is stopped early has then tried something of every kind.
+    """
     taken: Counter[Hashable] = Counter()
     rounds = {}
     for scenario in scenarios:

@@ -1,6 +1,6 @@
 """What an explorer has learned of an application, so that scenarios can be aimed."""
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -49,7 +49,6 @@ class Handling(NamedTuple):
     """How the application handled one fault that lasted from one stage on."""
 
     outcome: Hashable  # Faults with equal outcomes are equivalent at that stage.
-    path: Hashable  # the part of the outcome that says which code ran, and on what data
     # After so many failures, one of the application's retries or stages sent the next request.
     layers: tuple[int, ...] = ()
 
@@ -147,34 +146,17 @@ class AppProfile:
 
     def one_of_each_class(self, faults: Iterable[Fault], *stages: StageProfile) -> list[Fault]:
         """Leaves out each fault that is equivalent to an earlier one, at all of these stages."""
-        return self._one_of_each(faults, stages, lambda handling: handling.outcome)
-
-    def one_of_each_path(self, faults: Iterable[Fault], *stages: StageProfile) -> list[Fault]:
-        """Leaves out more, for what does not depend on a fault's meaning, such as a lost permit."""
-        return self._one_of_each(faults, stages, lambda handling: handling.path)
-
-    def _one_of_each(
-        self,
-        faults: Iterable[Fault],
-        stages: Sequence[StageProfile],
-        key: Callable[[Handling], Hashable],
-    ) -> list[Fault]:
         firsts: dict[Hashable, Fault] = {}
         for fault in faults:
             # A fault that has not been tried is in a class of its own.
             known = (self.handlings.get(stage.aim(fault)) for stage in stages)
-            firsts.setdefault(tuple(key(each) if each else fault for each in known), fault)
+            firsts.setdefault(tuple(each.outcome if each else fault for each in known), fault)
         return list(firsts.values())
 
     def bursts(self, stage: StageProfile, fault: Fault) -> list[Fault]:
         """The fault as often as it takes to exhaust each layer of retries at the stage."""
         handling = self.handlings.get(stage.aim(fault))
         return [replace(fault, times=count) for count in handling.layers] if handling else []
-
-    def may_ask_again(self, stage: StageProfile, fault: Fault) -> bool:
-        """If not, a fault that strikes once there does just what one that lasts does."""
-        handling = self.handlings.get(stage.aim(fault))
-        return handling is None or bool(handling.layers)
 
     def new_calls(self) -> Iterator[Ask]:
         """Yields calls without end. A prompt is repeated only when all have been used."""

@@ -157,7 +157,7 @@ class Program(Subject):
                 await self._start_and_use(progress)
                 if on_loop and (left := asyncio.all_tasks() - earlier_tasks):
                     record = simulation.provider.record()
-                    self._leftovers.add(left, play.scenario.actions)
+                    self._leftovers.add(left, play.scenario.actions, record.now)
                     await _let_tasks_settle(simulation)
         except (HarnessError, Stuck):
             if simulation.provider.record().halt is None:

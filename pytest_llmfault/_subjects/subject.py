@@ -1,12 +1,11 @@
 """What an executor needs of anything that it plays scenarios on."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from pytest_llmfault._model.code import Definition
 from pytest_llmfault._model.events import Record
 from pytest_llmfault._model.observations import Observation
 from pytest_llmfault._model.scenarios import Action, Scenario
@@ -44,7 +43,7 @@ class Learned:
     refused_hosts: set[str] = field(default_factory=set)
     refused_programs: set[str] = field(default_factory=set)
     undeclared: dict[str, Undeclared] = field(default_factory=dict)  # by origin
-    tasks_per_instance: set[Definition] = field(default_factory=set)
+    tasks_per_instance: dict[Hashable, int] = field(default_factory=dict)  # by kind
 
     def add(self, other: "Learned") -> None:
         self.starts_async, self.calls_async = other.starts_async, other.calls_async

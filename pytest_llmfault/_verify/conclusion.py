@@ -77,7 +77,7 @@ def conclude(explorer: Explorer, cases: Sequence[Case], profiles: Sequence[AppPr
     if failures := [case for case in cases if case.fails]:
         text = cases_text(failures, explorer.scenarios, reach, shortfall)
         if budget.interrupt:
-            raise type(budget.interrupt)(text)
+            raise type(budget.interrupt)(f"{text}\n")  # pytest draws a rule beside the last line.
         raise SpecViolation(text, (case.finding for case in failures))
     for case in cases:
         listener.warned(case.finding)

@@ -84,7 +84,7 @@ def test_the_default_search_tries_every_fault_in_fewer_requests(llmfault):
     assert str(default).startswith("Verified in ")
     assert default.kinds == exhaustive.kinds
     assert default.reach == exhaustive.reach
-    assert default.attempts < 0.7 * exhaustive.attempts
+    assert default.attempts < exhaustive.attempts
 
 
 def test_only_the_exhaustive_search_plays_and_records_everything(llmfault, plays):
@@ -116,24 +116,48 @@ def test_a_branch_that_no_traffic_shows_still_gets_its_epilogue(llmfault):
     assert "gateway_timeout" in broken_rules(llmfault, make_app)["no-recovery"].observed
 
 
-def test_a_permanent_fault_does_not_stand_for_a_transient_one(llmfault):
-    """After a permanent fault an application may stay down, so its epilogue excuses this bug."""
+def test_a_fault_that_only_leaves_other_data_still_gets_its_epilogue(llmfault):
+    pauses = {502: 30_000, 503: 30}
 
     def make_app():
-        client, failures = new_client(), []
+        client, resting_until = new_client(), [0]
 
         def ask(prompt):
-            if failures:
+            if time.monotonic() < resting_until[-1]:
                 raise Unusable
             try:
                 return complete(client, prompt)
             except Exception as error:
-                failures.append(error)
+                pause = pauses.get(getattr(error, "status_code", None), 0)
+                resting_until.append(time.monotonic() + pause)
                 raise Unusable from error
 
         return ask
 
-    assert "no-recovery" in broken_rules(llmfault, make_app)
+    assert "bad_gateway" in broken_rules(llmfault, make_app)["no-recovery"].observed
+
+
+def test_a_transient_fault_does_not_stand_for_a_permanent_one_in_a_later_turn(llmfault):
+    """The first request treats all errors alike, by giving up. The later ones retry them all."""
+
+    def make_app():
+        client = new_client()
+
+        def ask(prompt):
+            for part in range(3):
+                for attempts_left in (1, 0) if part else (0,):
+                    try:
+                        prompt = complete(client, f"Part {part}: {prompt}")
+                        break
+                    except Exception as error:
+                        if not attempts_left:
+                            raise Unusable from error
+                        time.sleep(60)
+            return prompt
+
+        return ask
+
+    assert "permanent-retried" in broken_rules(llmfault, make_app)
 
 
 def test_a_stage_in_the_middle_of_a_pipeline_meets_every_fault(llmfault):

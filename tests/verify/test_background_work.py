@@ -84,7 +84,7 @@ def test_the_workers_of_earlier_instances_do_not_pile_up(llmfault):
 
     with executor_for(llmfault, make_app) as executor:
         for prompt in ("First", "First", "Second", "Third"):
-            assert record_of(executor, Scenario((Ask(prompt),))).attempts
+            assert record_of(executor, Scenario((Ask(prompt), Wait(90)))).attempts
         assert all(worker.cancelled() for worker in workers)
 
 
@@ -99,5 +99,48 @@ def test_workers_that_a_module_starts_on_first_use_go_on(llmfault):
 
     with executor_for(llmfault, lambda: ask) as executor:
         for prompt in ("First", "Second", "Third", "First", "Second", "Third"):
-            assert record_of(executor, Scenario((Ask(prompt),))).attempts
+            assert record_of(executor, Scenario((Ask(prompt), Wait(90)))).attempts
         assert not any(worker.done() for worker in workers)
+
+
+def test_a_modules_worker_goes_on_although_each_instance_has_one_like_it(llmfault):
+    class Batcher:
+        worker = None
+
+        async def ask(self, prompt):
+            if self.worker is None:
+                self.queue = asyncio.Queue()
+                self.worker = asyncio.create_task(serve(self.queue))
+            return await ask_through(self.queue, prompt)
+
+    shared, own = Batcher(), []
+
+    def make_app():
+        own.append(Batcher())
+
+        async def ask(prompt):
+            return [await batcher.ask(prompt) for batcher in (shared, own[-1])]
+
+        return ask
+
+    with executor_for(llmfault, make_app) as executor:
+        for _ in range(4):
+            assert len(record_of(executor, Scenario((Ask("First"), Wait(90)))).attempts) == 2
+        assert not shared.worker.done()
+        assert all(batcher.worker.cancelled() for batcher in own[-3:])
+
+
+def test_a_task_that_would_end_by_itself_is_left_to_do_so(llmfault):
+    timers = []
+
+    async def give_back_a_permit():
+        await asyncio.sleep(60)
+
+    async def ask(prompt):
+        timers.append(asyncio.create_task(give_back_a_permit()))
+        return await achat(prompt)
+
+    with executor_for(llmfault, lambda: ask) as executor:
+        for wait in (1, 1, 1, 90):
+            record_of(executor, Scenario((Ask("First"), Wait(wait))))
+        assert [timer.done() and not timer.cancelled() for timer in timers] == [True] * 4

@@ -87,10 +87,11 @@ def _in_a_conversation(turn: Turn, profile: AppProfile) -> Iterator[Scenario]:
     for endpoint, passed in _at_each_request(turn.endpoints):
         fitting = (each for each in (*_WAYS_TO_FAIL, *_TURN_DAMAGING) if each in endpoint.faults)
         (stage,) = endpoint.stages
-        for fault in profile.one_of_each_path(fitting, stage):
-            troubles.append((endpoint.inject(*passed, replace(fault, times=None)),))
-            if profile.may_ask_again(stage, fault):
-                troubles.append((endpoint.inject(*passed, fault),))
+        for fault in profile.one_of_each_class(fitting, stage):
+            lengths = [replace(fault, times=None), *profile.bursts(stage, fault)[:1]]
+            if fault == DOWN or fault in _TURN_DAMAGING:
+                lengths.append(fault)  # With a history to rewrite, the call may now ask again.
+            troubles += [(endpoint.inject(*passed, each),) for each in lengths]
     troubles += [
         (*each.setup[:-1], Outage(DOWN, each.setup[-1].target))
         for each in profile.endpoints
@@ -151,10 +152,10 @@ def _many_failures(profile: AppProfile) -> Iterator[Scenario]:
     last = healthy[-1]
     fitting = (fault for fault in _WAYS_TO_FAIL if fault in last.faults)
     ways += [
-        (last.outage(f),) for f in profile.one_of_each_path(fitting, *last.stages) if f != DOWN
+        (last.outage(f),) for f in profile.one_of_each_class(fitting, *last.stages) if f != DOWN
     ]
     for service in profile.healthy_services:
-        failures = profile.one_of_each_path((DOWN, faults.connect_error()), *service.stages)
+        failures = profile.one_of_each_class((DOWN, faults.connect_error()), *service.stages)
         ways += [(service.outage(fault),) for fault in failures]
     if profile.tools:
         ways.append((Outage(faults.tool_error(), TOOL), *profile.tool_setup))

@@ -68,16 +68,16 @@ def _every_fault(endpoint: Endpoint, stage: StageProfile, ask: Ask) -> Iterator[
         yield endpoint.scenario("Retry-After", trouble, ask, aim=stage.aim(fault))
 
 
-def _one_for_each_path(stage: StageProfile, profile: AppProfile) -> list[Fault]:
-    """The commonest fault stands for its own path."""
-    return profile.one_of_each_path(sorted(stage.faults, key=lambda fault: fault != DOWN), stage)
+def _one_of_each_class(stage: StageProfile, profile: AppProfile) -> list[Fault]:
+    """The commonest fault stands for its own class."""
+    return profile.one_of_each_class(sorted(stage.faults, key=lambda fault: fault != DOWN), stage)
 
 
 def _faults_that_pass(
     endpoint: Endpoint, stage: StageProfile, profile: AppProfile
 ) -> Iterator[Scenario]:
     """What a failure leaves behind may damage the reply that the next layer or stage gets."""
-    for fault in _one_for_each_path(stage, profile):
+    for fault in _one_of_each_class(stage, profile):
         bursts = profile.bursts(stage, fault)
         if fault == DOWN:  # With one more, the next layer meets a failure too, and has to retry.
             longer = [replace(each, times=each.times + 1) for each in bursts if each.times]
@@ -94,7 +94,7 @@ def _later_turns(
     if len(stage.positions) == 1:
         return
     second, last = stage.positions[1], stage.positions[-1]
-    for fault in _one_for_each_path(stage, profile):
+    for fault in _one_of_each_class(stage, profile):
         troubles = [_lasting(done, endpoint, fault) for done in (second, last)]
         passing = profile.bursts(stage, fault)
         if fault == DOWN or isinstance(fault.effect, StreamBreak | ReplyEdit):

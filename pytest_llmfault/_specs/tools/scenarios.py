@@ -44,7 +44,7 @@ def _failures_after_a_tool(
     """Any layer of retries may start the work again, and each class of fault may have its own."""
     for stage in endpoint.stages:
         failures = [DOWN, faults.unavailable(times=endpoint.attempts), faults.tool_loop()]
-        for fault in profile.one_of_each_path(stage.faults, stage):
+        for fault in profile.one_of_each_class(stage.faults, stage):
             failures += profile.bursts(stage, fault)
         for done in (position for position in stage.positions if position >= first_turn):
             before = (faults.ok(times=done),) if done else ()
