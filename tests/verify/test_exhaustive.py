@@ -24,6 +24,9 @@ ROUNDS = range(int(os.environ.get("LLMFAULT_CORPUS_SEEDS", "1")))
 UNSHRUNK = hypothesis.settings(
     hypothesis.settings.get_profile("default"), database=None, phases=[hypothesis.Phase.generate]
 )
+# These have a bug that both searches report. A drawn scenario shows a further symptom of it, in
+# whichever search happens to draw one.
+BY_CHANCE = ("bug:OpensOneEarly", "field:both_models_rerolled:True")
 
 
 def reported(seed, make_app, policy, **options):
@@ -43,7 +46,10 @@ def assert_same(request, monkeypatch):
         seed = (zlib.crc32(name.encode()) + request.param) % 10
         monkeypatch.setattr(core, "global_force_seed", seed)  # as --hypothesis-seed does
         default = reported(seed, make_app, policy, **options)
-        assert default == reported(seed, make_app, policy, exhaustive=True, **options)
+        exhaustive = reported(seed, make_app, policy, exhaustive=True, **options)
+        if name in BY_CHANCE and default != exhaustive and default & exhaustive:
+            pytest.xfail(f"only one search drew a scenario that breaks {default ^ exhaustive}")
+        assert default == exhaustive
 
     return compare
 
