@@ -98,11 +98,11 @@ def audit_lines(audit: Audit, paint: Paint) -> Iterator[str]:
         yield from _behaviour(audit, paint)
     if audit.policy:
         yield from ("", *_policy(audit.policy, paint))
+    elif not audit.shortfall:
+        yield "Add --policy to get a test that keeps its retries, timeouts, breakers and fallbacks."
     if notes := [*(audit.policy.notes if audit.policy else ()), *audit.notes]:
         yield from ("", *_notes(notes))
     yield from ("", *_summary(audit, groups, paint))
-    if not audit.policy:
-        yield "Add --policy to get a test that keeps its retries, timeouts, breakers and fallbacks."
 
 
 def _title(text: str, paint: Paint) -> str:

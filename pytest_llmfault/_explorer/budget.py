@@ -41,8 +41,11 @@ class SearchBudget:
         deadline: Deadline | None = None,
         *,
         is_bounded: bool = False,
+        takes_interrupts: bool = False,
     ) -> None:
+        """Only a caller that will report on a stopped search may have it take interrupts."""
         self._conditions, self._deadline, self._is_bounded = conditions, deadline, is_bounded
+        self._takes_interrupts = takes_interrupts
         self._limit_for_shrinking = 0
         self.requests = 0  # that scenarios and controls have sent
         self.interrupt: KeyboardInterrupt | None = None  # Ctrl-C or SIGTERM, if either has come
@@ -52,7 +55,9 @@ class SearchBudget:
 
     @classmethod
     def for_search(cls, conditions: Conditions, deadline: Deadline | None) -> "SearchBudget":
-        return cls(conditions, deadline, is_bounded=not conditions.exhaustive)
+        return cls(
+            conditions, deadline, is_bounded=not conditions.exhaustive, takes_interrupts=True
+        )
 
     @property
     def is_complete(self) -> bool:
@@ -101,6 +106,8 @@ class SearchBudget:
             yield
         except (SearchStopped, KeyboardInterrupt) as stop:
             if isinstance(stop, KeyboardInterrupt):
+                if not self._takes_interrupts:
+                    raise
                 self.interrupt = stop.with_traceback(None)
             if work:
                 self.leave_unfinished(work)

@@ -147,8 +147,6 @@ class Sweeper:
             for bug in self._confirmed & examples.keys():
                 del examples[bug]
         finish(explorer.shrink_failures())
-        if explorer.budget.interrupt:  # The explorer takes it for the end of its own work only.
-            raise explorer.budget.interrupt
         for bug, example in examples.items():
             watch.require_clean()
             if not watch.carefully and not finish(explorer.recurs(bug)):

@@ -61,7 +61,7 @@ def test_a_policy_is_inferred_only_on_request(audit, project):
     assert "Inferred policy" not in output
     assert "policy" not in errors
     assert "Notes:\n  - ACME_API_KEY was given a dummy value" in output
-    assert output.splitlines()[-1].startswith("Add --policy to get a test ")
+    assert "\nAdd --policy to get a test " in output
     sections = json.loads((project.path / "audit.json").read_text())["sections"]
     assert [section["title"] for section in sections][:-1] == ["Notes"]
 
@@ -274,5 +274,6 @@ def test_ctrl_c_ends_it_quietly(project):
         assert any("Trying every fault" in line for line in run.stderr)
         run.send_signal(signal.SIGINT)
         output, errors = run.communicate(timeout=60)
-    assert (run.returncode, output) == (130, "")
+    assert run.returncode == 130
+    assert "The search is not complete, since it was interrupted." in output
     assert "Traceback" not in errors

@@ -50,7 +50,7 @@ def test_a_bare_sdk_has_only_low_findings():
 def test_dspy_is_audited_through_its_own_http_stack():
     found = audited(f"{__name__}:with_dspy")
     assert [case.finding.rule for case in found.cases if case.finding.impact != "low"] == []
-    assert found.specs[0].max_attempts == 4
+    assert found.policy.specs[0].max_attempts == 4
 
 
 @pytest.mark.parametrize(

@@ -77,7 +77,8 @@ def test_in_a_clean_environment(tmp_path, monkeypatch, source, sdk):
     assert re.search(r"retry-after-ignored.*1 failed", tested.stdout, re.DOTALL), tested.stdout
 
     (tmp_path / "app.py").write_text(APPS[sdk])
-    audited = run("env/bin/llmfault", "audit", "app:make_app", "--html", "a.html", cwd=tmp_path)
+    command = "env/bin/llmfault audit app:make_app --policy --html a.html"
+    audited = run(*command.split(), cwd=tmp_path)
     assert audited.returncode == 0, audited.stdout + audited.stderr
     assert "specs.Retry(max_attempts=3" in audited.stdout
     assert "<style" in (tmp_path / "a.html").read_text()

@@ -38,7 +38,7 @@ def audited_and_swept(folder):
     (folder / "app.py").write_text(APP)
     (folder / "test_app.py").write_text("import app\ndef test_it(llmfault): app.ask('Hi')")
     commands = {
-        "audit": "pytest_llmfault audit app:make_app --json audit.json",
+        "audit": "pytest_llmfault audit app:make_app --policy --json audit.json",
         "sweep": "pytest --llmfault-sweep --llmfault-json=sweep.json",
     }
     environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}

@@ -70,9 +70,9 @@ def test_it_passes_with_known_findings_and_fails_on_a_new_one(project):
     project.makepyfile(app=WORSE)
     done, summary = run_workflow()
     assert [step.returncode for step in done.values()] == [1, 1, 0]
-    for name in ("tests", "audit"):
-        assert re.search(r"`app.py:\d+ in label`", Path(f"reports/{name}.md").read_text("utf-8"))
-    assert "def test_policy" in summary
+    assert re.search(r"`app.py:\d+ in label`", Path("reports/tests.md").read_text("utf-8"))
+    assert "def test_unexpected_error" in Path("reports/audit.md").read_text("utf-8")
+    assert "def test_bad_reply_accepted" in summary
 
 
 @pytest.mark.parametrize(

@@ -29,7 +29,7 @@ def broken(llmfault, make_app, *policy):
 
 
 @pytest.mark.parametrize(
-    ("status", "rules"), [(408, []), (520, ["retry-missing", "classifier-wrong-retry"])]
+    ("status", "rules"), [(408, []), (520, ["classifier-wrong-retry", "retry-missing"])]
 )
 @pytest.mark.slow
 def test_only_statuses_that_providers_send_must_be_retried(llmfault, status, rules):

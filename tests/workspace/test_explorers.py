@@ -30,7 +30,8 @@ from pytest_llmfault._audit import searching, served
 from pytest_llmfault._cli import main
 from pytest_llmfault._workspace import overlay
 
-searching.default_scenarios = lambda profile: ()
+every = searching.default_scenarios
+searching.default_scenarios = lambda profile: (each for each in every(profile) if each.aim)
 served._faults_for = lambda healthy: [served.faults.max_tokens()]
 if sys.argv.pop(1) == "undo log":
     overlay.mount_over = lambda folders, kept: []
