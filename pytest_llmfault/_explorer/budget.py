@@ -9,6 +9,7 @@ from pytest_llmfault._analysis.wording import count, seconds
 from pytest_llmfault._clock import real_monotonic
 from pytest_llmfault._model.scenarios import Scenario, prompts_of
 from pytest_llmfault._subjects.subject import Conditions
+from pytest_llmfault._workspace import received_interrupt
 
 # The default bound counts simulated requests, so that the same search stops at the same place.
 MOST_REQUESTS = 50_000
@@ -70,6 +71,8 @@ class SearchBudget:
     @property
     def has_stopped(self) -> bool:
         """Whether nothing more may be played, however small."""
+        if self._takes_interrupts:
+            self.interrupt = self.interrupt or received_interrupt()
         deadline = self._deadline
         return self.is_interrupted or (deadline is not None and real_monotonic() >= deadline.at)
 

@@ -21,6 +21,7 @@ __all__ = [
     "is_private",
     "leave_network",
     "listen",
+    "received_interrupt",
     "uninterrupted",
     "use_overlay",
 ]

@@ -56,6 +56,14 @@ class Interrupts:
             yield
 
 
+def received_interrupt() -> KeyboardInterrupt | None:
+    """The first that our handler has had. Python drops one that a finalizer or a fork hook gets."""
+    for handler in map(signal.getsignal, SIGNALS):
+        if isinstance(handler, Interrupts) and handler.received:
+            return handler.received[0]
+    return None
+
+
 @contextmanager
 def uninterrupted() -> Iterator[None]:
     """Holds back SIGTERM and one Ctrl-C until the block ends. A second Ctrl-C interrupts it."""

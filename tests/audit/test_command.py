@@ -71,7 +71,7 @@ def test_the_findings_and_the_tables_do_not_depend_on_the_policy(audit):
     source = "from tests.audit.apps import only_a_deadline as make_app"
     plain, with_policy = audit(source), audit(source, "--policy")
     assert plain[0] == with_policy[0]
-    assert plain[1].startswith(with_policy[1].partition("== Inferred policy")[0])
+    assert plain[1].startswith(with_policy[1].partition("\n== Inferred policy")[0])
 
 
 def test_findings_come_with_a_fix_and_a_test_that_fails(audit, project):

@@ -414,3 +414,13 @@ def test_an_interrupt_carries_the_partial_report(llmfault, number, make_app, fou
     interrupted = stopping_at_build(45, lambda: signal.raise_signal(number), make_app)
     with pytest.raises(KeyboardInterrupt, match=f"(?s){found}.*it was interrupted.*Not tried: "):
         llmfault.verify(interrupted, settings=SHRUNK)
+
+
+@pytest.mark.skipif(os.name != "posix", reason="sends signals")
+def test_a_signal_stops_the_search_although_its_exception_is_dropped(llmfault):
+    def signal_in_vain():
+        with contextlib.suppress(KeyboardInterrupt):  # as Python does in a finalizer
+            signal.raise_signal(signal.SIGTERM)
+
+    with pytest.raises(KeyboardInterrupt, match="it was interrupted"):
+        llmfault.verify(stopping_at_build(45, signal_in_vain, make_careful), settings=DIRECTED)
