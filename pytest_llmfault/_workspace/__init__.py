@@ -3,7 +3,7 @@
 from .audit_events import listen
 from .callers import is_importing
 from .handles import every_file_object, flush
-from .interrupts import SIGNALS, Interrupts, Terminated, uninterrupted
+from .interrupts import SIGNALS, Interrupts, Terminated, received_interrupt, uninterrupted
 from .overlay import leave_network
 from .process import has_own_files, is_overlaid, is_private, use_overlay
 from .workspace import Workspace
