@@ -19,14 +19,16 @@ lint: .venv/test.installed .venv/lint.installed
 
 # The frameworks have an environment of their own, because they slow every start of pytest.
 # The audit of each application in the corpus, the field reports and the exhaustive searches are left
-# to .ci/matrix. The helpdesk has two workers of its own.
+# to .ci/matrix. The helpdesk has two workers of its own. Its bugs run on fakeredis, because beside a
+# real connection it takes real time to tell that a call is stuck.
 test-slow: .venv/test.installed .venv/lint.installed .venv-frameworks/installed
 	npm install --no-audit --no-fund --no-package-lock --prefix tests/transports/server/node
 	$(BIN)/pytest -n auto -m slow --ignore tests/frameworks --ignore tests/test_docs.py \
 		--deselect tests/audit/test_policies.py::test_recovers_ \
 		--ignore tests/verify/test_field.py --ignore tests/verify/test_exhaustive.py \
 		--ignore tests/verify/test_helpdesk.py
-	$(BIN)/pytest tests/verify/test_helpdesk.py
+	$(BIN)/pytest tests/verify/test_helpdesk.py -k "not each_bug"
+	env -u LLMFAULT_TEST_REDIS $(BIN)/pytest tests/verify/test_helpdesk.py -k each_bug
 	.venv-frameworks/bin/pytest -n auto tests/frameworks tests/test_docs.py
 
 bench: .venv/test.installed .venv-llmock/installed .venv-aider/installed .venv-lightrag/installed
