@@ -60,7 +60,7 @@ def batches(
     most = settings.max_examples
     size = min(max(most // _BATCHES, _SMALLEST_BATCH), most)
     draws = _draws(profile, directed)
-    yield _drawn(draws, settings, size)  # Drawing takes time, and most searches end here.
+    yield _drawn(draws, settings, size)  # Drawing takes time, and a search may end here.
     rest = _drawn(draws, settings, most)[size:] if most > size else []
     for start in range(0, len(rest), size):
         yield rest[start : start + size]

@@ -16,7 +16,15 @@ from pytest_llmfault._model.profiles import AppProfile
 from pytest_llmfault._model.scenarios import Scenario
 from pytest_llmfault._model.services import ServiceRequest, is_write
 from pytest_llmfault._specs.rules import Rule
-from pytest_llmfault._specs.spec import DOWN, SETTLE, Evidence, Excused, Spec, required_target
+from pytest_llmfault._specs.spec import (
+    DOWN,
+    SETTLE,
+    Evidence,
+    Excused,
+    Spec,
+    inject_after,
+    required_target,
+)
 
 REPEATED = Rule(
     "once-repeated",
@@ -63,9 +71,8 @@ class Once(Spec):
                 )
         for model in profile.endpoints:
             for done in range(model.turns):
-                before = (faults.ok(times=done),) if done else ()
                 for fault in (replace(DOWN, times=model.attempts), faults.max_tokens()):
-                    failure = model.inject(*before, fault)
+                    failure = inject_after(done, model, fault)
                     yield model.scenario("a request that fails after a write", failure, profile.ask)
 
     def how_to_exercise(self) -> str:

@@ -10,9 +10,10 @@ from pytest_llmfault._analysis import Analysis
 from pytest_llmfault._analysis.attempts import Moment
 from pytest_llmfault._model.catalogue import selectors
 from pytest_llmfault._model.events import Attempt, Call, Record
+from pytest_llmfault._model.faults import Fault
 from pytest_llmfault._model.findings import Finding
-from pytest_llmfault._model.profiles import AppProfile
-from pytest_llmfault._model.scenarios import Outage, Scenario, Wait
+from pytest_llmfault._model.profiles import AppProfile, Endpoint
+from pytest_llmfault._model.scenarios import Inject, Outage, Scenario, Wait
 from pytest_llmfault._model.snapshots import Reader
 from pytest_llmfault._model.targets import Target
 from pytest_llmfault._specs.rules import Rule
@@ -27,6 +28,12 @@ PAUSE = Wait(90)
 SETTLE = Wait(20)
 # The longest Retry-After, in seconds, that the SDKs and most applications are willing to wait.
 LONGEST_WAIT = 60
+
+
+def inject_after(done: int, endpoint: Endpoint, *script: Fault) -> Inject:
+    """The script, once so many requests to the endpoint have gone well."""
+    healthy = [faults.ok(times=done)] if done else []
+    return endpoint.inject(*healthy, *script)
 
 
 @dataclass(frozen=True, slots=True)

@@ -18,9 +18,8 @@ from pytest_llmfault._model.scenarios import (
 from pytest_llmfault._specs.defaults.recovery_scenarios import recovery_scenarios
 from pytest_llmfault._specs.defaults.retries import family_of
 from pytest_llmfault._specs.defaults.services import service_scenarios
-from pytest_llmfault._specs.spec import DOWN
+from pytest_llmfault._specs.spec import DOWN, inject_after
 
-_LIKE_FAULTS = "faults that mean the same"
 # These lie on either side of the limits at which SDKs and applications ignore the header. The
 # shortest makes a storm of a loop that only time bounds.
 _TOLD_TO_WAIT = (
@@ -44,21 +43,17 @@ def default_scenarios(profile: AppProfile) -> Iterator[Scenario]:
     yield from recovery_scenarios(profile)
 
 
-def _after(done: int, endpoint: Endpoint, *script: Fault) -> Inject:
-    """The script, once so many requests have gone well."""
-    healthy = [faults.ok(times=done)] if done else []
-    return endpoint.inject(*healthy, *script)
-
-
 def _lasting(done: int, endpoint: Endpoint, fault: Fault) -> Inject | Outage:
-    return _after(done, endpoint, replace(fault, times=None)) if done else endpoint.outage(fault)
+    if not done:
+        return endpoint.outage(fault)
+    return inject_after(done, endpoint, replace(fault, times=None))
 
 
 def _every_fault(endpoint: Endpoint, stage: StageProfile, ask: Ask) -> Iterator[Scenario]:
     done = stage.positions[0]
     if len(stage.positions) >= len(stage.faults):
         # Calls this wide are dear, and a search may afford only a few. One can meet every fault.
-        script = _after(done, endpoint, *stage.faults)
+        script = inject_after(done, endpoint, *stage.faults)
         yield endpoint.scenario("every fault in one call", script, ask, aim=stage.aim(None))
     clause = "every fault at a later stage" if done else "every fault on every model"
     for fault in stage.faults:
@@ -83,7 +78,7 @@ def _faults_that_pass(
             longer = [replace(each, times=each.times + 1) for each in bursts if each.times]
             bursts = [fault, *bursts, *longer]
         for burst in bursts:
-            script = _after(stage.positions[0], endpoint, burst)
+            script = inject_after(stage.positions[0], endpoint, burst)
             yield endpoint.scenario("a fault that passes", script, profile.ask)
 
 
@@ -99,9 +94,9 @@ def _later_turns(
         passing = profile.bursts(stage, fault)
         if fault == DOWN or isinstance(fault.effect, StreamBreak | ReplyEdit):
             passing.append(fault)  # What it leaves behind may damage the next reply.
-        troubles += (_after(last, endpoint, burst) for burst in passing)
+        troubles += (inject_after(last, endpoint, burst) for burst in passing)
         if fault == DOWN:
-            troubles.append(_after(second, endpoint, fault))
+            troubles.append(inject_after(second, endpoint, fault))
         for trouble in troubles:
             yield endpoint.scenario("a fault in a later turn", trouble, profile.ask)
 
@@ -123,7 +118,9 @@ def _like_faults(endpoint: Endpoint, profile: AppProfile) -> Iterator[Scenario]:
         usual, *similar = profile.one_of_each_class(group, endpoint.stages[0])
         for fault in similar:
             first = endpoint.outage(fault), ask, Heal(endpoint.target)
-            yield endpoint.scenario(_LIKE_FAULTS, *first, endpoint.outage(usual), other)
+            yield endpoint.scenario(
+                "faults that mean the same", *first, endpoint.outage(usual), other
+            )
 
 
 def _several_calls(profile: AppProfile) -> Iterator[Scenario]:

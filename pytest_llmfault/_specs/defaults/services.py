@@ -4,10 +4,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from pytest_llmfault import faults
-from pytest_llmfault._model.faults import Fault
 from pytest_llmfault._model.profiles import AppProfile, ServiceEndpoint
 from pytest_llmfault._model.scenarios import Action, Ask, Scenario, scenario_for
-from pytest_llmfault._specs.spec import DOWN, SETTLE
+from pytest_llmfault._specs.spec import DOWN, SETTLE, inject_after
 
 # So many of a call's requests to one service each get scenarios of their own.
 _MOST_POSITIONS = 6
@@ -33,17 +32,16 @@ def _every_fault(service: ServiceEndpoint, ask: Ask) -> Iterator[Scenario]:
 
 
 def _troubles(service: ServiceEndpoint, profile: AppProfile) -> Iterator[tuple[str, Action]]:
-    def after(done: int, *script: Fault) -> Action:
-        healthy = [faults.ok(times=done)] if done else []
-        return service.inject(*healthy, *script)
-
     for done in range(min(service.turns, _MOST_POSITIONS)):
-        yield "a service's fault that passes", after(done, DOWN)
+        yield "a service's fault that passes", inject_after(done, service, DOWN)
         if done == 0:
             continue
         ways = DOWN, faults.connect_error(), faults.hang()
         for fault in profile.one_of_each_class(ways, *service.stages):
-            yield "a service that fails in mid-call", after(done, replace(fault, times=None))
+            yield (
+                "a service that fails in mid-call",
+                inject_after(done, service, replace(fault, times=None)),
+            )
     for done in service.writes[:_MOST_POSITIONS]:
         for fault in (faults.response_lost(), faults.stream_cut()):
-            yield "a write whose response is lost", after(done, fault)
+            yield "a write whose response is lost", inject_after(done, service, fault)

@@ -9,6 +9,7 @@ from pytest_llmfault._model.scenarios import Action, Inject, Outage, Scenario, W
 from pytest_llmfault._model.targets import TOOL
 from pytest_llmfault._specs.spec import (
     DOWN,
+    inject_after,
 )
 
 
@@ -47,8 +48,7 @@ def _failures_after_a_tool(
         for fault in profile.one_of_each_class(stage.faults, stage):
             failures += profile.bursts(stage, fault)
         for done in (position for position in stage.positions if position >= first_turn):
-            before = (faults.ok(times=done),) if done else ()
-            yield from (endpoint.inject(*before, fault) for fault in failures)
+            yield from (inject_after(done, endpoint, fault) for fault in failures)
 
 
 def _troubles(
