@@ -1,7 +1,7 @@
 """The result of running one scenario."""
 
-from collections.abc import Collection
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 from pytest_llmfault._model.events import Record
@@ -20,6 +20,8 @@ class Observation:
     before_epilogue: "Observation | None" = None  # set if it had an epilogue, and reached it
     unjudgeable: str = ""  # why no rule can be applied, as when a call was stopped in real time
     skipped_rounds: bool = False  # Workers that only poll missed some rounds in a long wait.
+    # With `Play.reads_files`: the text of each file that the program wrote, by its absolute path.
+    written: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def skipped_epilogue(self) -> bool:

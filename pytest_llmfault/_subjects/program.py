@@ -22,7 +22,7 @@ from pytest_llmfault._subjects import actions
 from pytest_llmfault._subjects.actions import Invoke
 from pytest_llmfault._subjects.leftovers import LeftoverTasks
 from pytest_llmfault._subjects.subject import Conditions, OpenWorkspace, Play, RecorderMode, Subject
-from pytest_llmfault._workspace import Workspace, uninterrupted
+from pytest_llmfault._workspace import Workspace, WrittenFiles, uninterrupted
 
 __tracebackhide__ = True
 
@@ -53,6 +53,7 @@ class _PlayState:
     may_skip_rounds: bool
     played: list[Action] = field(default_factory=list)
     before_epilogue: Observation | None = None
+    written: dict[str, str] = field(default_factory=dict)
 
 
 class Program(Subject):
@@ -154,7 +155,8 @@ class Program(Subject):
                 if play.delay and simulation.options.virtual_time:
                     await actions.wait(play.delay, simulation, on_loop)
                 earlier_tasks = asyncio.all_tasks() if on_loop else set()
-                await self._start_and_use(progress)
+                with _reading_files(progress):
+                    await self._start_and_use(progress)
                 if on_loop and (left := asyncio.all_tasks() - earlier_tasks):
                     record = simulation.provider.record()
                     self._leftovers.add(left, play.scenario.actions, record.now)
@@ -176,6 +178,7 @@ class Program(Subject):
             record=replace(record, failed_assertion=failed_assertion),
             before_epilogue=progress.before_epilogue,
             skipped_rounds=simulation.provider.clock.has_skipped_rounds,
+            written=progress.written,
         )
 
     def _note_side_effects(self, simulation: Simulation, workspace: Workspace) -> None:
@@ -240,6 +243,18 @@ class Program(Subject):
 
         watched.__name__ = getattr(invoke, "__name__", type(invoke).__name__)
         return watched
+
+
+@contextmanager
+def _reading_files(progress: _PlayState) -> Iterator[None]:
+    if not progress.play.reads_files:
+        yield
+        return
+    with WrittenFiles() as files:
+        try:
+            yield
+        finally:
+            progress.written = files.read()
 
 
 def _set_up_recorder(recorder: Recorder, recording: RecorderMode) -> None:

@@ -30,6 +30,7 @@ class Play(NamedTuple):
     every_round: bool = False  # Workers that only poll miss none of their rounds in a long wait.
     # Given the history so far, says whether the epilogue is to be played. None always plays it.
     needs_epilogue: Callable[[Record], bool] | None = None
+    reads_files: bool = False  # Fills `Observation.written`.
 
 
 @dataclass

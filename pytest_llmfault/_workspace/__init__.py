@@ -7,12 +7,14 @@ from .interrupts import SIGNALS, Interrupts, Terminated, received_interrupt, uni
 from .overlay import leave_network
 from .process import has_own_files, is_overlaid, is_private, use_overlay
 from .workspace import Workspace
+from .written import WrittenFiles
 
 __all__ = [
     "SIGNALS",
     "Interrupts",
     "Terminated",
     "Workspace",
+    "WrittenFiles",
     "every_file_object",
     "flush",
     "has_own_files",

@@ -30,17 +30,20 @@ def is_inside(path: str, folders: Iterable[str]) -> bool:
     return any(f"{path}{os.sep}".startswith(os.path.join(folder, "")) for folder in folders)
 
 
-def mount_over(folders: Collection[str], kept: Collection[str] = ()) -> list[str]:
-    """Returns the folders that now have an overlay. The `kept` paths in them stay real."""
+def mount_over(folders: Collection[str], kept: Collection[str] = ()) -> dict[str, int]:
+    """Returns the folders that now have an overlay. The `kept` paths in them stay real.
+
+    With each comes a descriptor of its upper folder, which holds whatever is written there.
+    """
     if sys.platform != "linux":
-        return []
+        return {}
     try:
         _unshare_mounts()
         kept = [os.path.realpath(path) for path in kept if os.path.exists(path)]
         mount_points, working_folder = set(_mount_points()) - set(kept), os.getcwd()
     except OSError:
-        return []
-    mounted: list[str] = []
+        return {}
+    mounted: dict[str, int] = {}
     with ExitStack() as exits:
         handles = {path: _handle(path, exits) for path in kept}
         for folder in sorted(folders):
@@ -48,8 +51,7 @@ def mount_over(folders: Collection[str], kept: Collection[str] = ()) -> list[str
             hides_a_mount = any(p != folder and is_inside(p, [folder]) for p in mount_points)
             if not hides_a_mount and not is_inside(folder, mounted):
                 with suppress(OSError):
-                    _mount_overlay(folder)
-                    mounted.append(folder)
+                    mounted[folder] = _mount_overlay(folder)
         for path, handle in handles.items():
             if is_inside(path, mounted):
                 _mount(handle, path, flags=_MS_BIND)
@@ -131,7 +133,7 @@ def _handle(path: str, exits: ExitStack) -> str:
     return f"/proc/self/fd/{descriptor}"
 
 
-def _mount_overlay(folder: str) -> None:
+def _mount_overlay(folder: str) -> int:
     real = os.stat(folder)
     with ExitStack() as exits:
         lower = _handle(folder, exits)
@@ -142,8 +144,10 @@ def _mount_overlay(folder: str) -> None:
             os.chmod(upper, stat.S_IMODE(real.st_mode))
             # Before Linux 6.6 this fails, and the overlay could not replace a folder.
             os.setxattr(work, "user.llmfault", b"")
-            layers = f"upperdir={_handle(upper, exits)},workdir={_handle(work, exits)}"
+            upper = _handle(upper, exits)
+            layers = f"upperdir={upper},workdir={_handle(work, exits)}"
             _mount("overlay", folder, "overlay", options=f"lowerdir={lower},{layers},userxattr")
+            return os.open(upper, os.O_RDONLY)
         except OSError:
             _call("umount2", os.fsencode(folder), _MNT_DETACH)
             raise

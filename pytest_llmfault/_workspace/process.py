@@ -5,7 +5,7 @@ import os
 import sys
 import tempfile
 import uuid
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import suppress
 
 from pytest_llmfault._model.errors import HarnessError
@@ -34,6 +34,10 @@ class ProcessState:
         self.overlays: dict[str, str] = {}
         # The overlays that this process mounted, and did not inherit.
         self.own_overlays: list[str] = []
+        # For each overlay, a descriptor of the folder that holds what is written in it.
+        self.upper_folders: dict[str, int] = {}
+        # These are told of each path before it is changed.
+        self.followers: list[Callable[[str], None]] = []
         self.sockets: Collection[str] = ()
         # Folders that the application made in a workspace, and that we then removed.
         self.removed_folders: set[str] = set()
@@ -97,9 +101,9 @@ class ProcessState:
             return
         self.sockets = sockets
         # The store also holds originals of paths outside the overlay, so it must stay on the disk.
-        self.own_overlays = overlay.mount_over(
-            self.overlays or _folders(), kept=[self.store_path, *sockets]
-        )
+        mounted = overlay.mount_over(self.overlays or _folders(), kept=[self.store_path, *sockets])
+        self.own_overlays = list(mounted)
+        self.upper_folders |= mounted
         self.overlays |= dict.fromkeys(self.own_overlays, uuid.uuid4().hex)
 
     def _restore_at_exit(self) -> None:

@@ -161,6 +161,8 @@ class Workspace:
     def before(self, path: str, change: Change) -> None:
         if overlay.is_inside(path, (*_NOT_FILES, process.store_path)) or is_tooling():
             return
+        for follower in process.followers:
+            follower(path)
         layer = self._layer
         if is_importing() and not any(
             path in entered.saved for entered in process.entered.values()
