@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from pytest_llmfault import faults, specs, strategies
+    from pytest_llmfault import apps, faults, specs, strategies
     from pytest_llmfault._harness.harness import LLMFault
     from pytest_llmfault._model.errors import (
         HarnessError,
@@ -28,6 +28,7 @@ __all__ = [
     "Runaway",
     "SpecViolation",
     "ToolCall",
+    "apps",
     "faults",
     "specs",
     "strategies",

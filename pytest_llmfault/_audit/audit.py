@@ -53,7 +53,7 @@ class AuditOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class Audit:
-    factory: str
+    name: str  # of the subject
     behaviours: Sequence[Behaviour]
     cases: Sequence[Case]  # The worst comes first.
     policy: InferredPolicy | None
@@ -68,12 +68,12 @@ class Audit:
 def audit(
     simulation: Simulation,
     program: Program,
-    factory: str,
+    name: str,
     options: AuditOptions | None = None,
     progress: Progress | None = None,
     executor_for: Callable[[Program, Conditions], Executor] = Executor,
 ) -> Audit:
-    """`factory` says where a test finds the program, as `module:name`."""
+    """`name` is what the report calls the program."""
     options, progress = options or AuditOptions(), progress or Progress()
     given = prompting.checked(options.prompts or None)
     answer, tier = (
@@ -120,9 +120,7 @@ def audit(
                 "ignore": list(conditions.ignore),
                 "isolate": executor.is_isolated,
             }
-            call = VerifyCall(
-                factory=factory, program=program, replies=options.replies, keywords=keywords
-            )
+            call = VerifyCall(program=program, replies=options.replies, keywords=keywords)
             with budget.until_stopped("inferring the policy"):
                 if not budget.is_complete:
                     raise SearchStopped
@@ -138,7 +136,7 @@ def audit(
     )
     notes = [*warnings, *_narrowing_notes(options.only), *_key_notes(options.keys)]
     return Audit(
-        factory=factory,
+        name=name,
         behaviours=[with_tiers(each, tier) for each in behaviours] if tier else behaviours,
         cases=[opening.added_to_case(case) for case in found],
         policy=inferred and replace(inferred, test=opening.added_to(inferred.test)),

@@ -13,7 +13,9 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 from unittest import mock
 
-from pytest_llmfault._audit import startup
+from pytest_llmfault._audit.loading import load
+from pytest_llmfault._audit.loading.modules import reimporting
+from pytest_llmfault._audit.loading.named import NamedSubject
 from pytest_llmfault._explorer.executor import Executor
 from pytest_llmfault._model.events import Attempt
 from pytest_llmfault._model.keys import DUMMY_KEY
@@ -58,13 +60,13 @@ class Keys:
         return {name: _PREFIXES.get(name, "") + DUMMY_KEY for name in self.added}
 
     @contextmanager
-    def applied(self, factory: str) -> Iterator[None]:
+    def applied(self, module: str) -> Iterator[None]:
         """The application is imported anew under other keys, since it may read them as it loads."""
         withheld = {name: os.environ.pop(name) for name in self.withheld if name in os.environ}
         before = {name: os.environ.get(name) for name in self.added}
         os.environ.update(self.values)
         try:
-            with startup.reimporting(factory) if self != Keys() else nullcontext():
+            with reimporting(module) if self != Keys() else nullcontext():
                 yield
         finally:
             for name in self.added:
@@ -95,14 +97,14 @@ def watching(seen: Lookups) -> Iterator[None]:
         yield
 
 
-def settle(simulation: Simulation, factory: str, prompt: str, at_import: Lookups) -> Keys:
+def settle(simulation: Simulation, named: NamedSubject, prompt: str, at_import: Lookups) -> Keys:
     """Finds the keys by trial, each in a fork."""
     warmer = Warmer()
 
     def route(keys: Keys, seen: Lookups) -> set[str]:
         """The providers that a healthy call asks. Empty if the call fails before any answers."""
         try:
-            trial = in_fork(simulation, lambda: _try(simulation, factory, prompt, keys))
+            trial = in_fork(simulation, lambda: _try(simulation, named, prompt, keys))
         except ChildLost:
             return set()  # The first scenario will be lost in the same way, and say where.
         seen.add(trial.lookups)
@@ -132,13 +134,13 @@ class _Trial(NamedTuple):
     first_uses: FirstUses
 
 
-def _try(simulation: Simulation, factory: str, prompt: str, keys: Keys) -> _Trial:
+def _try(simulation: Simulation, named: NamedSubject, prompt: str, keys: Keys) -> _Trial:
     attempts: Sequence[Attempt] = ()
     seen = Lookups()
-    with keys.applied(factory):
+    with keys.applied(named.module):
         loaded = Loaded()
         with suppress(Exception, SystemExit), watching(seen):
-            with Executor(startup.load(factory), Conditions(simulation)) as executor:
+            with Executor(load(named), Conditions(simulation)) as executor:
                 record = finish(executor.observe(Play(Scenario((Ask(prompt),))))).record
             if not record.calls[-1].raised or any(attempt.defect for attempt in record.attempts):
                 attempts = record.attempts

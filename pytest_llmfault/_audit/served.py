@@ -10,6 +10,8 @@ from itertools import pairwise
 from pytest_llmfault import _wire, faults
 from pytest_llmfault._analysis.wording import count
 from pytest_llmfault._audit import outside, startup
+from pytest_llmfault._audit.loading import load
+from pytest_llmfault._audit.loading.named import NamedSubject
 from pytest_llmfault._audit.progress import Display
 from pytest_llmfault._explorer.cases import ranked
 from pytest_llmfault._explorer.executor import Executor
@@ -39,17 +41,21 @@ _REDUNDANT = (faults.connect_error(), faults.connect_timeout())
 
 @dataclass(frozen=True)
 class ServedAudit:
-    factory: str
+    name: str  # of the subject
     calls: dict[Fault, Record]  # A call that was stopped is missing from its record.
     cases: list[Case]
     notes: list[str]
 
 
 def audit_served(
-    simulation: Simulation, factory: str, prompt: str, ignore: Sequence[str], progress: Display
+    simulation: Simulation,
+    named: NamedSubject,
+    prompt: str,
+    ignore: Sequence[str],
+    progress: Display,
 ) -> ServedAudit:
     """Nothing is shrunk or replayed, and no leak looked for, since each call takes real time."""
-    subject = ServedProgram(simulation, lambda: startup.load(factory))
+    subject = ServedProgram(simulation, lambda: load(named))
     policy, confinement = Policy(ignore=tuple(ignore)), simulation.project.confinement
     calls: dict[Fault, Record] = {}
     with Executor(subject, Conditions(simulation, ignore=policy.ignore)) as executor:
@@ -66,7 +72,7 @@ def audit_served(
             calls[fault] = finish(explorer.observe(Scenario((trouble, Ask(prompt))))).record
     notes = outside.refusals([healthy, *calls.values()], confinement)
     cases = (explorer.trials.case_of(bug) for bug in explorer.reported_bugs())
-    return ServedAudit(factory, calls, ranked(cases), notes)
+    return ServedAudit(named.name, calls, ranked(cases), notes)
 
 
 def _require_healthy(record: Record, prompt: str, confinement: Confinement | None) -> None:
@@ -95,7 +101,7 @@ def _faults_for(healthy: Record) -> list[Fault]:
 
 
 def served_lines(audit: ServedAudit) -> Iterator[str]:
-    yield plain(f"== What {audit.factory} does through the server ").ljust(WIDTH, "=")
+    yield plain(f"== What {audit.name} does through the server ").ljust(WIDTH, "=")
     yield "One call for each fault, in real time. No policy is inferred."
     yield ""
     for fault, record in audit.calls.items():

@@ -15,6 +15,8 @@ from pathlib import Path
 from pytest_llmfault import faults
 from pytest_llmfault._audit import keys, startup
 from pytest_llmfault._audit.audit import Audit, AuditOptions, audit
+from pytest_llmfault._audit.loading import load
+from pytest_llmfault._audit.loading.named import NamedSubject
 from pytest_llmfault._audit.progress import Progress
 from pytest_llmfault._explorer import prompts as prompting
 from pytest_llmfault._explorer.forks import ForkExecutor
@@ -31,33 +33,33 @@ from pytest_llmfault._workspace import has_own_files, leave_network
 
 def audit_named(
     simulation: Simulation,
-    factory: str,
+    named: NamedSubject,
     options: AuditOptions,
     progress: Progress,
     *,
     workers: int | None,
     after_import: Callable[[], None],
 ) -> Audit:
-    """`factory` is `module:name`. With no number of `workers`, there is one for each core."""
-    progress.begin(f"Importing {factory.partition(':')[0]}")
+    """With no number of `workers`, there is one for each core."""
+    progress.begin(f"Importing {named.module or named.name}")
     lookups = keys.Lookups()
     with suppress(startup.Unauditable), keys.watching(lookups):  # It may only lack a key.
-        startup.load(factory)
+        load(named)
     after_import()
 
     if reason := obstacle_to_forking(simulation):
         note = f"The scenarios shared one process, since {reason}."
         try:
-            found = audit(simulation, startup.load(factory), factory, options, progress)
+            found = audit(simulation, load(named), named.name, options, progress)
         except HarnessError as error:
             error.add_note(note)
             raise
         return replace(found, notes=[*found.notes, note])
 
     prompt = prompting.checked(options.prompts or None)[0]
-    options = replace(options, keys=keys.settle(simulation, factory, prompt, lookups))
-    with options.keys.applied(factory):
-        program = startup.load(factory)
+    options = replace(options, keys=keys.settle(simulation, named, prompt, lookups))
+    with options.keys.applied(named.module):
+        program = load(named)
         after_import()
         count, notes = _count_workers(simulation, workers)
 
@@ -65,7 +67,7 @@ def audit_named(
             forks = functools.partial(
                 ForkExecutor, workers=count, opening=opening, own_networks=count > 1
             )
-            found = audit(simulation, startup.load(factory), factory, options, progress, forks)
+            found = audit(simulation, load(named), named.name, options, progress, forks)
             return replace(found, notes=[*found.notes, *notes])
 
         try:

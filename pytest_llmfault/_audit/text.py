@@ -56,7 +56,7 @@ def to_document(audit: Audit) -> Data:
         sections.append(Section(tables.heading(behaviour), [Table(tables.COLUMNS, rows, marked)]))
         for reaction in behaviour.reactions:
             report.add(_reaction_entry(behaviour, reaction, mask))
-    document = report.document(f"Audit of {audit.factory}", source="audit", sections=sections)
+    document = report.document(f"Audit of {audit.name}", source="audit", sections=sections)
     document["summary"] |= {"scenarios": audit.scenarios, "requests": audit.requests}
     document["summary"]["complete"] = not audit.shortfall
     document["notes"] += map(mask.text, audit.shortfall)
@@ -113,7 +113,7 @@ def _behaviour(audit: Audit, paint: Paint) -> Iterator[str]:
     groups = [(tables.heading(each), tables.grouped_rows(each)) for each in audit.behaviours]
     rows = [row for _, own in groups for row in own]
     widths = _widths([row.cells for row in rows])
-    yield _title(f"What {audit.factory} does", paint)
+    yield _title(f"What {audit.name} does", paint)
     yield "In each row, one fault hits the model for the rest of one call. Time is simulated."
     for title, own in groups:
         yield ""

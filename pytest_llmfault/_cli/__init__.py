@@ -19,7 +19,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = build_parser()
     if words and not words[0].startswith("-") and words[0] not in COMMANDS:
         parser.error(unknown("command", words[0], COMMANDS))
-    arguments = parser.parse_args(words)
+    # What follows `audit ... --` is the command to audit, with options of its own.
+    end = words.index("--") if words[:1] == ["audit"] and "--" in words else len(words)
+    arguments = parser.parse_args(words[:end])
+    arguments.argv = words[end + 1 :]
     if arguments.command is None:
         parser.print_help(sys.stderr)
         return Exit.USAGE

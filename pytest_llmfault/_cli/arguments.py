@@ -3,6 +3,7 @@
 import argparse
 import ast
 import inspect
+import json
 import math
 from contextlib import suppress
 from pathlib import Path
@@ -11,7 +12,7 @@ from pytest_llmfault import faults  # noqa: F401  (fills the catalogue)
 from pytest_llmfault._model.catalogue import KINDS, as_fault, selectors
 from pytest_llmfault._model.faults import Fault
 from pytest_llmfault._model.findings import IMPACTS
-from pytest_llmfault._model.validation import as_percent, check_choice
+from pytest_llmfault._model.validation import RECORD_MODES, as_percent, check_choice
 from pytest_llmfault._simulation.project import host_mapping
 
 
@@ -40,10 +41,55 @@ class _Version(argparse.Action):
 
 def _audit(parser: argparse.ArgumentParser) -> None:
     """Show what an application does under every fault."""
+    parser.usage = "%(prog)s [OPTIONS] [MODULE:NAME | -- COMMAND...]"
     parser.add_argument(
-        "factory",
-        metavar="MODULE:FACTORY",
-        help="ask(prompt), or a function that builds the application and returns it, as in app:ask",
+        "subject",
+        nargs="?",
+        metavar="MODULE:NAME",
+        help="a function, a method, a web application, or a factory of one, as in app:ask",
+    )
+    parser.add_argument(
+        "--args",
+        type=_call_arguments,
+        metavar="JSON",
+        help="the function's arguments: a list, or an object of keywords, with {prompt} in a text",
+    )
+    parser.add_argument(
+        "--route", metavar="ROUTE", help="the request to a web application, as in 'POST /chat'"
+    )
+    parser.add_argument("--body", type=_body, help="that request's body, as JSON or plain text")
+    parser.add_argument(
+        "--header",
+        action="append",
+        default=[],
+        type=_header,
+        metavar="'NAME: VALUE'",
+        help="a header of that request; repeat it for more",
+    )
+    parser.add_argument("--stdin", metavar="TEXT", help="the command's standard input")
+    parser.add_argument(
+        "--env",
+        action="append",
+        default=[],
+        type=_variable,
+        metavar="NAME=VALUE",
+        help="set a variable before the application is imported; repeat it for more",
+    )
+    parser.add_argument(
+        "--own",
+        action="append",
+        default=[],
+        metavar="PACKAGE",
+        help="treat this installed package as your own code; repeat it for more",
+    )
+    parser.add_argument(
+        "--cassette", type=Path, metavar="FILE", help="take healthy replies from this recording"
+    )
+    parser.add_argument(
+        "--record",
+        choices=RECORD_MODES,
+        metavar="MODE",
+        help="record one real call in the cassette: once, new_episodes or all (default: none)",
     )
     parser.add_argument(
         "--prompt",
@@ -147,6 +193,44 @@ def _audit(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--update-baseline", action="store_true", help="accept all findings, and write them there"
     )
+
+
+def _json(text: str) -> object:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        raise argparse.ArgumentTypeError(f"this is not valid JSON: {error}") from None
+    except RecursionError:
+        raise argparse.ArgumentTypeError("this JSON is nested too deeply") from None
+
+
+def _call_arguments(text: str) -> object:
+    if not isinstance(value := _json(text), list | dict):
+        raise argparse.ArgumentTypeError(
+            'write a JSON list or an object of keywords, as in ["{prompt}", 3]'
+        )
+    return value
+
+
+def _body(text: str) -> object:
+    is_json = text.lstrip().startswith(("{", "[")) and not text.lstrip().startswith("{prompt}")
+    return _json(text) if is_json else text
+
+
+def _header(text: str) -> tuple[str, str]:
+    """The text is not repeated in the error, since it may hold a secret."""
+    name, colon, value = text.partition(":")
+    if not colon or len(name.split()) != 1:
+        raise argparse.ArgumentTypeError("write 'NAME: VALUE', as in 'X-User: 1'")
+    return name.strip(), value.strip()
+
+
+def _variable(text: str) -> tuple[str, str]:
+    """The text is not repeated in the error, since it may hold a secret."""
+    name, equals, value = text.partition("=")
+    if not equals or name.split() != [name] or "\0" in text:
+        raise argparse.ArgumentTypeError("write NAME=VALUE, as in MODEL=gpt-4o")
+    return name, value
 
 
 def _seconds(text: str) -> float:

@@ -16,9 +16,10 @@ from textwrap import fill
 from typing import NamedTuple, TextIO
 
 from pytest_llmfault._audit.audit import AuditOptions
+from pytest_llmfault._audit.loading.named import NamedSubject, checked_name
 from pytest_llmfault._audit.progress import Progress
 from pytest_llmfault._audit.starting import audit_named
-from pytest_llmfault._audit.startup import Unauditable, checked_name
+from pytest_llmfault._audit.startup import Unauditable
 from pytest_llmfault._audit.text import audit_lines, to_document
 from pytest_llmfault._cli.baseline import AuditBaseline
 from pytest_llmfault._cli.console import Exit, UsageError, paint, writing
@@ -65,23 +66,24 @@ class _Outcome(NamedTuple):
 
 def run(arguments: argparse.Namespace) -> Exit:
     with _as_usage_errors():
-        factory = checked_name(arguments.factory)
+        named = _named_subject(arguments)
         _check_ignored(arguments.ignore)
         files = _files(arguments)
         if arguments.serve:
             _check_served(arguments)
         if arguments.policy and arguments.only:
             raise UsageError("--policy needs every fault, and cannot be used with --only.")
-        baseline = AuditBaseline(arguments, factory) if arguments.baseline else None
+        baseline = AuditBaseline(arguments, named.name) if arguments.baseline else None
 
         @_as_usage_errors()
         def work(interrupts: Interrupts) -> _Outcome:
             # The SDKs' classes and the histories live to the end, and rescanning them is slow.
             gc.set_threshold(200_000)
+            os.environ.update(arguments.env)
             if arguments.serve:
-                return _audit_served(factory, arguments)
+                return _audit_served(named, arguments)
             known = baseline.known if baseline else None
-            return _audit(factory, arguments, known, bool(files), interrupts)
+            return _audit(named, arguments, known, bool(files), interrupts)
 
         outcome, interrupt = in_worker(work, arguments.allow_host)
     notes = baseline.settle(outcome.known) if baseline and outcome.known and not interrupt else []
@@ -100,6 +102,25 @@ def run(arguments: argparse.Namespace) -> Exit:
     if interrupt:
         raise interrupt
     return Exit.FINDINGS if outcome.fails or outcome.shortfall else Exit.CLEAN
+
+
+def _named_subject(arguments: argparse.Namespace) -> NamedSubject:
+    if bool(arguments.subject) == bool(arguments.argv):
+        raise UsageError("Name one subject: either MODULE:NAME, or a command after `--`.")
+    named = NamedSubject(
+        path=checked_name(arguments.subject) if arguments.subject else "",
+        args=arguments.args,
+        route=arguments.route,
+        body=arguments.body,
+        headers=dict(arguments.header),
+        command=tuple(arguments.argv),
+        stdin=arguments.stdin,
+    )
+    if named.command and (named.has_request or named.args is not None):
+        raise UsageError("A command takes none of --args, --route, --body and --header.")
+    if named.stdin is not None and not named.command:
+        raise UsageError("--stdin is for a command, which is written after `--`.")
+    return named
 
 
 @contextmanager
@@ -175,7 +196,7 @@ def _check_served(arguments: argparse.Namespace) -> None:
         raise UsageError("--serve needs a system with interval timers, which Windows is not.")
 
 
-def _audit_served(factory: str, arguments: argparse.Namespace) -> _Outcome:
+def _audit_served(named: NamedSubject, arguments: argparse.Namespace) -> _Outcome:
     from pytest_llmfault._audit import served  # Few audits need the server.
 
     with (
@@ -187,7 +208,7 @@ def _audit_served(factory: str, arguments: argparse.Namespace) -> _Outcome:
         if arguments.reply is not None:
             llm.reply(arguments.reply)
         prompt = checked(arguments.prompt or None)[0]
-        found = served.audit_served(simulation_of(llm), factory, prompt, arguments.ignore, progress)
+        found = served.audit_served(simulation_of(llm), named, prompt, arguments.ignore, progress)
     return _Outcome(list(served.served_lines(found)), _fails(found.cases, arguments.fail_on))
 
 
@@ -197,7 +218,7 @@ def _print(text: str) -> None:
 
 
 def _audit(
-    factory: str,
+    named: NamedSubject,
     arguments: argparse.Namespace,
     known: KnownFindings | None,
     needs_document: bool,
@@ -227,7 +248,7 @@ def _audit(
         )
         found = audit_named(
             simulation_of(llm),
-            factory,
+            named,
             options,
             Progress(progress),
             workers=arguments.workers,

@@ -12,7 +12,7 @@ _FLAG = "--update-baseline"
 
 
 class AuditBaseline:
-    def __init__(self, arguments: argparse.Namespace, factory: str) -> None:
+    def __init__(self, arguments: argparse.Namespace, subject: str) -> None:
         # The application may change the working directory.
         self._root, self._path = Path.cwd(), arguments.baseline.resolve()
         self._name, self._updates = str(arguments.baseline), arguments.update_baseline
@@ -25,7 +25,7 @@ class AuditBaseline:
             with writing(self._path):
                 check_writable(self._path)
         self.known = KnownFindings(self._baseline, self._root, updates=self._updates)
-        self.known.begin(factory)
+        self.known.begin(subject)
 
     def settle(self, searched: Searched) -> list[str]:
         try:

@@ -48,6 +48,7 @@ from pytest_llmfault._transports.patches import active_provider
 if TYPE_CHECKING:
     import hypothesis
 
+    from pytest_llmfault._subjects.program import Program
     from pytest_llmfault._verify.conclusion import Coverage
 
 __tracebackhide__ = True
@@ -364,7 +365,7 @@ class LLMFault:
 
     def verify(
         self,
-        make_app: Callable[..., Any],
+        make_app: Callable[..., Any] | Program,
         *specs: Spec,
         prompts: Sequence[str] | None = None,
         settings: hypothesis.settings | None = None,
@@ -395,7 +396,7 @@ class LLMFault:
     @must_be_awaited
     async def averify(
         self,
-        make_app: Callable[..., Any],
+        make_app: Callable[..., Any] | Program,
         *specs: Spec,
         prompts: Sequence[str] | None = None,
         settings: hypothesis.settings | None = None,

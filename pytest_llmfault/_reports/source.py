@@ -49,6 +49,16 @@ class SourceWriter:
             self._placeholder(name, value)
             return name
 
+    def write_named(self, value: object, path: str | None, name: str) -> str:
+        """As `write`, but imports the value from `path`, a `module:name`, if there is one."""
+        if path is None:
+            return self.write(value, name)
+        module, _, attributes = path.partition(":")
+        first = attributes.partition(".")[0]
+        self.imports.add(Import(module, first))
+        self.names.setdefault(first, getattr(sys.modules.get(module), first, value))
+        return attributes
+
     def use(self, name: str) -> str:
         """Imports a name from this package, and returns it."""
         self.imports.add(Import("pytest_llmfault", name))

@@ -6,10 +6,11 @@ from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, AsyncExitStack
 from typing import Any, Literal
 
-from pytest_llmfault._reports.printing import Import, block
+from pytest_llmfault._reports.printing import block
 from pytest_llmfault._reports.source import SourceWriter
 from pytest_llmfault._simulation.simulation import Simulation
 from pytest_llmfault._subjects.actions import Invoke
+from pytest_llmfault._subjects.inputs import PROMPT, has_prompt, with_prompt
 from pytest_llmfault._subjects.program import NeedsLoop, Program
 
 __tracebackhide__ = True
@@ -37,36 +38,55 @@ def as_program(given: object) -> Program:
     return Factory(given)
 
 
-class NamedFunction(Program):
-    """A function that needs no building, and that `module` has under the dotted `path`."""
+class FunctionCall(Program):
+    """A function that needs no building, with the arguments that it is called with."""
 
     starts_afresh = False
 
-    def __init__(self, function: Invoke, module: str, path: str) -> None:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        path: str | None = None,
+    ) -> None:
+        """`path` is the `module:name` under which the command line has found the function."""
         super().__init__()
-        self._function, self._module, self._path = function, module, path
+        self._function, self._args, self._kwargs, self._path = function, args, kwargs, path
+        self.takes_prompts = has_prompt((args, kwargs))
 
     @property
     def name(self) -> str:
-        return f"{self._module}:{self._path}"
+        return self._path or _qualified_name(self._function)
 
     async def start(self, simulation: Simulation, exits: AsyncExitStack, on_loop: bool) -> Invoke:
-        return self._function
+        if self._takes_just_the_prompt():
+            return self._function
 
-    def as_argument(self, name: str) -> str:
-        return f"lambda: {name}"
+        def invoke(prompt: str) -> Any:
+            args, kwargs = with_prompt((self._args, self._kwargs), prompt)
+            return self._function(*args, **kwargs)
+
+        return invoke
+
+    def _takes_just_the_prompt(self) -> bool:
+        return (self._args, self._kwargs) == ((PROMPT,), {})
+
+    def as_argument(self, source: SourceWriter) -> str:
+        return f"lambda: {source.write_named(self._function, self._path, 'function')}"
 
     def printed(self, source: SourceWriter, statements: Callable[[str], list[str]]) -> list[str]:
-        source.imports.add(Import(self._module, self._path.partition(".")[0]))
-        return _assigned(self._path, source, statements)
+        function = source.write_named(self._function, self._path, "function")
+        return _assigned(function, source, statements)
 
 
 class Factory(Program):
     """The user's `make_app`, which returns or yields the function, and may be async."""
 
-    def __init__(self, make_app: Callable[..., Any]) -> None:
+    def __init__(self, make_app: Callable[..., Any], path: str | None = None) -> None:
+        """`path` is the `module:name` under which the command line has found the factory."""
         super().__init__()
-        self.make_app = make_app
+        self.make_app, self._path = make_app, path
         self._note_form("coroutine" if inspect.iscoroutinefunction(make_app) else "plain")
         self.takes_harness = False
         with contextlib.suppress(ValueError):  # a built-in has no signature
@@ -76,7 +96,10 @@ class Factory(Program):
 
     @property
     def name(self) -> str:
-        return ":".join(getattr(self.make_app, part, "") for part in ("__module__", "__qualname__"))
+        return _qualified_name(self.make_app)
+
+    def as_argument(self, source: SourceWriter) -> str:
+        return source.write_named(self.make_app, self._path, "make_app")
 
     def _note_form(self, form: _Form) -> None:
         self.learned.start_form, self.learned.starts_async = form, form in _ASYNC_FORMS
@@ -124,7 +147,7 @@ class Factory(Program):
         return [f"{keyword} {building} as {name}:", block(statements(name))]
 
     def _printed_call(self, source: SourceWriter) -> str:
-        form, function = self.learned.start_form, source.write(self.make_app, "make_app")
+        form, function = self.learned.start_form, self.as_argument(source)
         given = "llmfault=llmfault" if self.takes_harness else ""
         if form.endswith("generator"):
             wrap = "contextmanager" if form == "generator" else "asynccontextmanager"
@@ -134,6 +157,10 @@ class Factory(Program):
         if function.startswith("lambda "):
             return f"({function})({given})"
         return f"{function}({given})"
+
+
+def _qualified_name(function: object) -> str:
+    return ":".join(getattr(function, part, "") for part in ("__module__", "__qualname__"))
 
 
 def _assigned(

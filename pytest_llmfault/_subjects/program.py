@@ -79,9 +79,9 @@ class Program(Subject):
         `statements` takes an expression for what `start` returns, and gives the lines that use it.
         """
 
-    def as_argument(self, name: str) -> str:
-        """What a test gives to `verify`, if the command line knew this program by `name`."""
-        return name
+    def as_argument(self, source: SourceWriter) -> str:
+        """The expression that a printed test gives to `verify` for this program."""
+        return source.write(self, "make_app")
 
     def uses_loop(self, conditions: Conditions) -> bool:
         learned = self.learned

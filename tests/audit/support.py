@@ -8,7 +8,8 @@ import pytest
 
 from pytest_llmfault import LLMFault, specs
 from pytest_llmfault._audit.audit import AuditOptions, audit
-from pytest_llmfault._audit.startup import load
+from pytest_llmfault._audit.loading import load
+from pytest_llmfault._audit.loading.named import NamedSubject
 from pytest_llmfault._model.targets import Target
 from pytest_llmfault._specs.backoff import wait_range
 from pytest_llmfault._specs.ranges import as_range
@@ -25,7 +26,12 @@ def without_logs():
 
 def audited(factory):
     with without_logs(), LLMFault() as llmfault:
-        return audit(llmfault._simulation, load(factory), factory, AuditOptions(infers_policy=True))
+        return audit(
+            llmfault._simulation,
+            load(NamedSubject(path=factory)),
+            factory,
+            AuditOptions(infers_policy=True),
+        )
 
 
 def run_printed(source, examples, seed=0):

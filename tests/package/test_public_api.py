@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 import pytest_llmfault
-from pytest_llmfault import LLMFault, faults, specs, strategies
+from pytest_llmfault import LLMFault, apps, faults, specs, strategies
 from pytest_llmfault._analysis.metrics import Metrics
 from pytest_llmfault._cli.arguments import build_parser
 from pytest_llmfault._clock import Clock
@@ -88,7 +88,7 @@ def public_api():
     yield from (line for line in members(Clock) if line.startswith(("Clock.now", "Clock.advance")))
     yield from (signature(f"faults.{kind}", getattr(faults, kind)) for kind in KINDS)
     yield from (f"{fault.kind}: {fault.severity}, {fault.resend}" for fault in plain_faults())
-    for module in (specs, strategies):
+    for module in (apps, specs, strategies):
         for name in module.__all__:
             yield signature(f"{module.__name__.split('.')[-1]}.{name}", getattr(module, name))
     yield from (f"rule {rule.id}: {rule.level}" for rule in all_rules().values())

@@ -11,7 +11,7 @@ from pytest_llmfault._audit.inference.prober import Prober
 from pytest_llmfault._model.profiles import AppProfile
 from pytest_llmfault._model.snapshots import Reader
 from pytest_llmfault._model.targets import Target
-from pytest_llmfault._reports.printing import Import, PrintedTest, argument, block
+from pytest_llmfault._reports.printing import PrintedTest, argument, block
 from pytest_llmfault._reports.source import SourceWriter
 from pytest_llmfault._specs import Spec
 from pytest_llmfault._subjects.program import Program
@@ -24,7 +24,6 @@ _SPEC_ORDER = ("Retry", "Timeouts", "Breaker", "Fallback", "Degradation")
 class VerifyCall:
     """What the printed test gives to `verify` beside the specs, to run as the audit did."""
 
-    factory: str  # as `module:name`
     program: Program
     replies: Sequence[str]
     keywords: Mapping[str, object]  # Those with an empty value are not printed.
@@ -74,10 +73,8 @@ def infer_policy(
 
 
 def _test(call: VerifyCall, specs: Sequence[Spec]) -> PrintedTest:
-    module, _, name = call.factory.partition(":")
     source = SourceWriter()
-    source.imports.add(Import(module, name.partition(".")[0]))
-    arguments = [f"{call.program.as_argument(name)},"]
+    arguments = [f"{call.program.as_argument(source)},"]
     arguments += (argument(source.write(spec, "spec")) for spec in specs)
     arguments += (
         f"{key}={source.write(value, key)}," for key, value in call.keywords.items() if value

@@ -1,0 +1,59 @@
+"""What the user has named as the subject of an audit."""
+
+import os
+import shlex
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import PurePath
+from typing import Any
+
+from pytest_llmfault._audit.startup import Unauditable
+
+
+@dataclass(frozen=True, kw_only=True)
+class NamedSubject:
+    """What to audit, and how it is called. It has either a `path` or a `command`.
+
+    Any text in `args`, `body`, `headers`, `command` and `stdin` may hold `{prompt}`.
+    """
+
+    path: str = ""  # `module:name`, where both parts may have dots
+    args: list[Any] | dict[str, Any] | None = None  # positional arguments, or keywords
+    route: str | None = None  # as in "POST /chat"
+    body: Any = None  # a list or a dictionary to send as JSON, or a text to send as it is
+    headers: Mapping[str, str] = field(default_factory=dict)
+    command: tuple[str, ...] = ()
+    stdin: str | None = None
+
+    @property
+    def module(self) -> str:
+        """Empty for a command."""
+        return self.path.partition(":")[0]
+
+    @property
+    def name(self) -> str:
+        """What reports call it. Baselines store this, so its form must not change."""
+        if self.command:
+            return shlex.join(self.command)
+        return f"{self.path} {self.route}" if self.route else self.path
+
+    @property
+    def has_request(self) -> bool:
+        """Whether it is to be called as a web application."""
+        return bool(self.route or self.headers) or self.body is not None
+
+
+def checked_name(text: str) -> str:
+    """Returns `module:name`. A shell completes paths, so `pkg/app.py:name` is accepted too."""
+    module, _, name = text.rpartition(":")
+    if module.endswith(".py"):
+        path = PurePath(os.path.relpath(module))
+        if path.stem.isidentifier() and not all(map(str.isidentifier, path.parent.parts)):
+            raise Unauditable(
+                f"{module} cannot be imported from here. Run this in {path.parent}, as"
+                f" {path.stem}:{name}."
+            )
+        module = ".".join(path.with_suffix("").parts)
+    if not all(part.isidentifier() for part in f"{module}.{name}".split(".")):
+        raise Unauditable(f"Cannot read {text!r} as a module and a name in it.")
+    return f"{module}:{name}"
