@@ -12,6 +12,7 @@ from pytest_llmfault import faults  # noqa: F401  (fills the catalogue)
 from pytest_llmfault._model.catalogue import KINDS, as_fault, selectors
 from pytest_llmfault._model.faults import Fault
 from pytest_llmfault._model.findings import IMPACTS
+from pytest_llmfault._model.owners import check_package
 from pytest_llmfault._model.validation import RECORD_MODES, as_percent, check_choice
 from pytest_llmfault._simulation.project import host_mapping
 
@@ -79,6 +80,7 @@ def _audit(parser: argparse.ArgumentParser) -> None:
         "--own",
         action="append",
         default=[],
+        type=_package,
         metavar="PACKAGE",
         help="treat this installed package as your own code; repeat it for more",
     )
@@ -231,6 +233,13 @@ def _variable(text: str) -> tuple[str, str]:
     if not equals or name.split() != [name] or "\0" in text:
         raise argparse.ArgumentTypeError("write NAME=VALUE, as in MODEL=gpt-4o")
     return name, value
+
+
+def _package(text: str) -> str:
+    try:
+        return check_package(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def _seconds(text: str) -> float:

@@ -30,6 +30,7 @@ from pytest_llmfault._explorer.prompts import checked
 from pytest_llmfault._harness.harness import LLMFault, simulation_of
 from pytest_llmfault._model.errors import HarnessError
 from pytest_llmfault._model.findings import Impact, is_at_least
+from pytest_llmfault._model.owners import claimed_packages, owning
 from pytest_llmfault._provider.outside import Confinement
 from pytest_llmfault._reports import plain
 from pytest_llmfault._reports.baseline import Searched
@@ -76,6 +77,7 @@ def run(arguments: argparse.Namespace) -> Exit:
         baseline = AuditBaseline(arguments, named.name) if arguments.baseline else None
 
         @_as_usage_errors()
+        @owning(arguments.own)
         def work(interrupts: Interrupts) -> _Outcome:
             # The SDKs' classes and the histories live to the end, and rescanning them is slow.
             gc.set_threshold(200_000)
@@ -224,13 +226,8 @@ def _audit(
     needs_document: bool,
     interrupts: Interrupts,
 ) -> _Outcome:
-    hosts = dict(arguments.map_host)
     project = replace(_project(arguments), known=known)
     replies = [] if arguments.reply is None else [arguments.reply]
-    needs = [
-        f"The tests need `{host} = {name}` under llmfault_hosts in pytest's configuration."
-        for host, name in hosts.items()
-    ]
     # The harness comes first: a module may build clients, or use them, as it is imported.
     with closing(ProgressLine()) as progress, _silenced(), using(project), LLMFault() as llm:
         if replies:
@@ -254,11 +251,18 @@ def _audit(
             workers=arguments.workers,
             after_import=interrupts.install,
         )
-    found = replace(found, notes=[*needs, *found.notes])
+    found = replace(found, notes=[*_configuration_for_tests(project), *found.notes])
     lines = list(audit_lines(found, paint))
     document = to_document(found) if needs_document else None
     shortfall = why_too_low(found.reach, arguments.min_reach or 0, "--min-reach")
     return _Outcome(lines, _fails(found.cases, arguments.fail_on), document, found.known, shortfall)
+
+
+def _configuration_for_tests(project: Project) -> Iterator[str]:
+    for host, name in project.hosts.items():
+        yield f"The tests need `{host} = {name}` under llmfault_hosts in pytest's configuration."
+    for package in claimed_packages():
+        yield f"The tests need `{package}` under llmfault_own in pytest's configuration."
 
 
 def _fails(cases: Iterable[Case], least: Impact | None) -> bool:

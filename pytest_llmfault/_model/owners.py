@@ -2,6 +2,7 @@
 
 A library is what an installer has copied into `site-packages`. A package that is installed as
 editable is a checkout that the user works on, so it is the application's wherever it lies.
+So is an installed package that the user has claimed, as with `--own`.
 """
 
 import filecmp
@@ -9,9 +10,11 @@ import os
 import re
 import sys
 import sysconfig
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from functools import lru_cache
+from importlib.util import find_spec
 from pathlib import PurePath
 from types import FrameType, ModuleType
 from typing import Literal, NamedTuple
@@ -44,6 +47,47 @@ _STANDARD_LIBRARY = (
 _SCRIPTS = sysconfig.get_path("scripts") + os.sep
 _INSTALLED = re.compile(r"(.*(?:site|dist)-packages)[/\\](.*)")
 
+_claimed: list[str] = []  # the installed packages that are the user's, by their dotted names
+
+
+@contextmanager
+def owning(packages: Iterable[str]) -> Iterator[None]:
+    """Meanwhile these installed packages are the user's. It also ends claims that were added."""
+    before = list(_claimed)
+    _claimed.extend(packages)
+    try:
+        yield
+    finally:
+        _claimed[:] = before
+
+
+def claim_package_of(module: str) -> None:
+    """Makes the package of a subject the user's, if it is installed and not a known library."""
+    parts = module.split(".")
+    spec = None
+    with suppress(ValueError):  # A module that was made by hand has no spec.
+        spec = find_spec(parts[0])
+    if spec is None:
+        return
+    for path in spec.submodule_search_locations or [spec.origin or ""]:
+        owner = Owners().of(os.path.join(path, *parts[1:]))
+        if owner.role == "library" and owner.package not in LIBRARIES:
+            _claimed.append(owner.package)
+
+
+def claimed_packages() -> tuple[str, ...]:
+    return tuple(dict.fromkeys(_claimed))
+
+
+def check_package(name: str) -> str:
+    """Returns the name, if a package can be imported under it. Nothing is imported."""
+    parts = name.split(".")
+    if not all(part.isidentifier() for part in parts) or not find_spec(parts[0]):
+        raise ValueError(
+            f"No package {name!r} is installed. Give the name under which it is imported."
+        )
+    return name
+
 
 class Owner(NamedTuple):
     """Whose a file is."""
@@ -51,7 +95,7 @@ class Owner(NamedTuple):
     role: Role
     file: str  # for an installed copy of the application, its source in the project
     package: str = ""  # the name under which a library is imported
-    short_name: str = ""  # a library's file as it is on every machine, such as "openai/_client.py"
+    short_name: str = ""  # an installed file as it is on every machine, as "openai/_client.py"
 
     @property
     def is_the_users(self) -> bool:
@@ -64,10 +108,11 @@ class Owners:
 
     root: str | None = None  # the project's folder, which holds the source of what it installs
     tests: frozenset[str] = frozenset()  # the files and the folders that are known to hold tests
+    claimed: tuple[str, ...] = field(default_factory=claimed_packages)
 
     def of(self, file: str) -> Owner:
         """A test's file that `tests` does not list counts as the application's."""
-        owner = _owner_of(file, self.root)
+        owner = _owner_of(file, self.root, self.claimed)
         if self.tests and owner.role == "application" and _is_among(file, self.tests):
             return owner._replace(role="test")
         return owner
@@ -93,7 +138,7 @@ def _is_among(file: str, paths: frozenset[str]) -> bool:
 
 
 @lru_cache(maxsize=8192)
-def _owner_of(file: str, root: str | None) -> Owner:
+def _owner_of(file: str, root: str | None, claimed: tuple[str, ...]) -> Owner:
     if file.startswith(_OUR_FOLDER):
         return Owner("ours", file, _OUR_PACKAGE)
     # This comes before the standard library, whose folder may hold the installed packages.
@@ -101,7 +146,11 @@ def _owner_of(file: str, root: str | None) -> Owner:
         folder, relative = installed.groups()
         if source := _source_in_project(file, relative, root):
             return Owner("application", source)
-        return _library(file, folder, relative)
+        library = _library(file, folder, relative)
+        module = library.short_name.removesuffix(".py").replace("/", ".")
+        if any(f"{module}.".startswith(f"{package}.") for package in claimed):
+            return Owner("application", file, short_name=library.short_name)
+        return library
     if file.startswith(_STANDARD_LIBRARY):
         return Owner("standard library", file)
     if file.startswith(_SCRIPTS):  # The launcher of a command, such as `pytest`.

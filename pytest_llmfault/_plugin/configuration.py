@@ -76,6 +76,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         "more hosts of providers, one 'host = provider' or 'host:port = provider' a line",
         type="linelist",
     )
+    parser.addini("llmfault_own", "installed packages that are your own code", type="args")
     parser.addini("llmfault_ignore", "ids of rules that check() and verify() skip", type="args")
     parser.addini(
         "llmfault_dummy_keys",
@@ -116,8 +117,19 @@ def pytest_configure(config: pytest.Config) -> None:
         listener=config.stash.setdefault(EVENTS, Events()),
     )
     _enter(config, using(project))
+    _claim_packages(config)
     _configure_sweep(config)
     _configure_report(config)
+
+
+def _claim_packages(config: pytest.Config) -> None:
+    if names := config.getini("llmfault_own"):
+        from pytest_llmfault._model.owners import check_package, owning
+
+        try:
+            _enter(config, owning([check_package(name) for name in names]))
+        except ValueError as error:
+            raise pytest.UsageError(f"llmfault_own: {error}") from None
 
 
 def _hosts(config: pytest.Config) -> dict[str, str]:

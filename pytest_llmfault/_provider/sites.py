@@ -6,13 +6,13 @@ import sys
 import threading
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from traceback import StackSummary, walk_tb
 from types import CodeType, FrameType
 from weakref import WeakKeyDictionary
 
 from pytest_llmfault._model.code import Frame, Site
-from pytest_llmfault._model.owners import Owner, Owners
+from pytest_llmfault._model.owners import Owner, Owners, claimed_packages
 from pytest_llmfault._provider.source_facts import source_facts
 
 # A path leaves out all other code, since no finding ever points at a line of it.
@@ -33,14 +33,14 @@ _known_paths: dict[Hashable, tuple[tuple[Frame, ...], list[CodeType]]] = {}
 class Sources:
     root: str | None = None  # the project, which holds the source of an installed application
 
-    @cached_property
+    @property
     def owners(self) -> Owners:
-        return Owners(self.root)
+        return _owners(self.root, claimed_packages())
 
-    @cached_property
+    @property
     def _owner_of(self) -> Callable[[str], Owner]:
         """`owners.of` with no Python code in between, since a walk asks it of every frame."""
-        return _remembered_owners(self.root)
+        return _remembered_owners(self.root, claimed_packages())
 
     def source_of(self, file: str) -> str | None:
         """The application's file that code from `file` was written in. None for a library's."""
@@ -50,11 +50,12 @@ class Sources:
     def innermost_frame(self) -> FrameType | None:
         frame: FrameType | None = sys._getframe(1)
         generated = None  # such as an autospec's wrapper, which has no line to show
+        owner_of = self._owner_of
         while frame is not None:
             file = frame.f_code.co_filename
             if file == "<string>":
                 generated = generated or frame
-            elif self._owner_of(file).role in _ROLES_WITH_SOURCE:
+            elif owner_of(file).role in _ROLES_WITH_SOURCE:
                 return frame
             frame = frame.f_back
         return generated
@@ -78,7 +79,7 @@ class Sources:
         # Requests come from the same few places, and working a line's number out is slow. An id
         # is quicker to hash than its code, which the entry holds so that the id stays its own.
         codes = [frame.f_code for frame, _ in frames]
-        key = self.root, origin, *map(id, codes), *[frame.f_lasti for frame, _ in frames]
+        key = self._owner_of, origin, *map(id, codes), *[frame.f_lasti for frame, _ in frames]
         known = _known_paths.get(key)
         if known is None:
             if len(_known_paths) >= _MOST_KNOWN_PATHS:
@@ -142,8 +143,13 @@ def _path_of(frames: list[tuple[FrameType, Owner]], origin: tuple[Frame, ...]) -
 
 
 @lru_cache(maxsize=8)
-def _remembered_owners(root: str | None) -> Callable[[str], Owner]:
-    return lru_cache(maxsize=8192)(Owners(root).of)
+def _owners(root: str | None, claimed: tuple[str, ...]) -> Owners:
+    return Owners(root, claimed=claimed)
+
+
+@lru_cache(maxsize=8)
+def _remembered_owners(root: str | None, claimed: tuple[str, ...]) -> Callable[[str], Owner]:
+    return lru_cache(maxsize=8192)(_owners(root, claimed).of)
 
 
 @lru_cache(maxsize=4096)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import site
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -190,7 +191,9 @@ def _may_recur(old: BaselineEntry, searched: Searched) -> bool:
 
 
 def _is_still_in_source(key: BaselineKey, root: Path) -> bool:
-    return not key.code or _may_hold(root / key.file, key.code)
+    """The file of an installed package that is the user's is named from that package on."""
+    folders = root, *map(Path, site.getsitepackages())
+    return not key.code or any(_may_hold(folder / key.file, key.code) for folder in folders)
 
 
 def _may_hold(file: Path, code: str) -> bool:

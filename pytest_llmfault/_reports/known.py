@@ -9,6 +9,7 @@ from pytest_llmfault._analysis.attempts import fault_met
 from pytest_llmfault._model.code import Site
 from pytest_llmfault._model.events import Record
 from pytest_llmfault._model.findings import Finding
+from pytest_llmfault._model.owners import Owners
 from pytest_llmfault._reports.baseline import (
     Baseline,
     BaselineEntry,
@@ -17,13 +18,16 @@ from pytest_llmfault._reports.baseline import (
     code_of,
 )
 from pytest_llmfault._reports.findings import Case
-from pytest_llmfault._reports.stored import is_installed
+from pytest_llmfault._reports.stored import is_in_a_library
 from pytest_llmfault._safety.text import plain
 from pytest_llmfault._specs.defaults.behaviour import UNEXPECTED_ERROR
 
 
 def portable(site: Site, root: Path) -> Site:
     """Names the site's file in the same way on every machine."""
+    owner = Owners().of(site.file)
+    if owner.is_the_users and owner.short_name:
+        return site._replace(file=owner.short_name)
     try:
         file = Path(os.path.relpath(site.file, root) if os.path.isabs(site.file) else site.file)
     except ValueError:  # The file is on another drive.
@@ -72,7 +76,7 @@ def _error_name(finding: Finding, record: Record) -> str:
 
 def _callers(finding: Finding, root: Path, is_test: Callable[[Site], bool]) -> tuple[str, ...]:
     """The application's functions that lead to the finding's line. Many may share one wrapper."""
-    blamed = [site for site in finding.path if not is_installed(site)]
+    blamed = [site for site in finding.path if not is_in_a_library(site)]
     sending = (
         [frame.site for frame in attempt.path if frame.role == "application"]
         for attempt in reversed(finding.attempts)

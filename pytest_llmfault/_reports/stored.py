@@ -62,19 +62,20 @@ def bug_of(finding: Data) -> Bug:
 
 
 def short_file(file: str, root: Path | None = None) -> str:
-    """A library's file from its package on, and the application's from the project's root."""
+    """An installed file from its package on, and any other from the project's root."""
     return Owners().of(file).short_name or file.removeprefix(f"{root or Path.cwd()}{os.sep}")
 
 
-def is_installed(site: Site) -> bool:
-    return bool(Owners().of(site.file).short_name)
+def is_in_a_library(site: Site) -> bool:
+    owner = Owners().of(site.file)
+    return bool(owner.short_name) and not owner.is_the_users
 
 
 def _way_into_library(path: Sequence[Site]) -> tuple[Site | None, list[str]]:
     """If a path ends in a library: the application's last line, and the functions in between."""
     entered_from, in_library = None, list(path)
     for index, site in enumerate(path):
-        if not is_installed(site):
+        if not is_in_a_library(site):
             entered_from, in_library = site, list(path[index + 1 :])
     if not in_library:
         return None, []

@@ -10,6 +10,7 @@ from typing import Any
 
 from pytest_llmfault._audit.startup import Unauditable, describe
 from pytest_llmfault._model.errors import HarnessError
+from pytest_llmfault._model.owners import claim_package_of
 from pytest_llmfault._model.validation import unknown
 from pytest_llmfault._provider.sites import Sources
 from pytest_llmfault._simulation.forking.messages import raised_by
@@ -53,9 +54,12 @@ def reimporting(module: str) -> Iterator[None]:
         sys.modules.update(saved)
 
 
-def import_module(module: str) -> object:
+def import_module(module: str, *, is_subject: bool = False) -> object:
+    """The package of the audit's subject is the user's own, even if it is installed."""
     if os.getcwd() not in sys.path:  # `python -m` adds it, but a console script does not.
         sys.path.insert(0, os.getcwd())
+    if is_subject:
+        claim_package_of(module)
     before = set(sys.modules)
     try:
         return importlib.import_module(module)
