@@ -48,7 +48,7 @@ def has_stamp(text: str) -> bool:
 
 
 def vector_noise(text: str, size: int) -> list[float]:
-    """The direction of a text's synthetic embedding. Bytes run to 255, so this centres them."""
+    """The noise in a text's synthetic embedding. Bytes run to 255, so this centres them."""
     return [byte - 127.5 for byte in hashlib.shake_128(ascii(text).encode()).digest(size)]
 
 

@@ -8,7 +8,7 @@ from pytest_llmfault._wire import reasoning
 from pytest_llmfault._wire.apis import content
 from pytest_llmfault._wire.apis.base import Api, EventShape, ParsedRequest
 from pytest_llmfault._wire.apis.chat import parse_message, write_call
-from pytest_llmfault._wire.apis.embeddings import pack_vector, vector_for
+from pytest_llmfault._wire.apis.embeddings import pack_vector
 from pytest_llmfault._wire.apis.messages import tool_input
 from pytest_llmfault._wire.documents import (
     Json,
@@ -21,6 +21,7 @@ from pytest_llmfault._wire.documents import (
 )
 from pytest_llmfault._wire.framing import SSE, JsonLines
 from pytest_llmfault._wire.reading import Finish, Reading
+from pytest_llmfault._wire.vectors import vector_for
 
 _DONE = Chunk(SSE.frame(b"[DONE]"))
 _FINISHES: dict[str, Finish] = {

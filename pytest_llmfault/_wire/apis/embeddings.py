@@ -1,21 +1,18 @@
 """OpenAI's Embeddings."""
 
 import base64
-import math
 import struct
-from array import array
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from pytest_llmfault._model.markers import vector_noise
 from pytest_llmfault._model.messages import Message, Reply, Request
 from pytest_llmfault._wire.apis.base import Api, ParsedRequest
-from pytest_llmfault._wire.documents import Json, as_count, as_text, dump
+from pytest_llmfault._wire.documents import Json, as_text, dump
 from pytest_llmfault._wire.reading import Reading
+from pytest_llmfault._wire.vectors import vector_for
 
 _DIMENSIONS = {"text-embedding-3-large": 3072, "mistral-embed": 1024}
 _USUAL_DIMENSIONS = 1536
-_MAX_DIMENSIONS = 16384
 
 
 class Embeddings(Api):
@@ -70,11 +67,3 @@ def _embed(request: Request, text: str) -> list[float] | str:
 def pack_vector(vector: Sequence[float]) -> str:
     """A vector as the APIs pack it: 32-bit floats, little-endian."""
     return base64.b64encode(struct.pack(f"<{len(vector)}f", *vector)).decode()
-
-
-def vector_for(text: str, asked_size: object, usual_size: int) -> list[float]:
-    """A unit vector that depends on the text alone."""
-    asked = min(as_count(asked_size), _MAX_DIMENSIONS)
-    noise = vector_noise(text, asked if asked > 0 else usual_size)
-    length = math.hypot(*noise)
-    return array("f", [value / length for value in noise]).tolist()

@@ -9,7 +9,7 @@ from pytest_llmfault._wire import reasoning
 from pytest_llmfault._wire.apis import content
 from pytest_llmfault._wire.apis.base import Api, ParsedRequest
 from pytest_llmfault._wire.apis.chat import parse_message
-from pytest_llmfault._wire.apis.embeddings import inputs_of, vector_for
+from pytest_llmfault._wire.apis.embeddings import inputs_of
 from pytest_llmfault._wire.apis.messages import tool_input
 from pytest_llmfault._wire.documents import (
     Json,
@@ -19,6 +19,7 @@ from pytest_llmfault._wire.documents import (
 )
 from pytest_llmfault._wire.framing import JsonLines
 from pytest_llmfault._wire.reading import Reading
+from pytest_llmfault._wire.vectors import vector_for
 
 _CREATED = "2026-01-01T00:00:00Z"
 _DURATIONS = dict.fromkeys(
