@@ -17,6 +17,7 @@ from pytest_llmfault._provider.capacity import UNLIMITED, Capacity
 from pytest_llmfault._provider.exchange import Exchange
 from pytest_llmfault._provider.healthy import HealthyReplies
 from pytest_llmfault._provider.journal import Journal
+from pytest_llmfault._provider.model_names import models_named
 from pytest_llmfault._provider.outside import Confinement, Outside
 from pytest_llmfault._provider.runaway import RunawayWatch
 from pytest_llmfault._provider.schedule import Candidate, Schedule, ScheduledFault
@@ -87,6 +88,12 @@ class Provider:
     @property
     def may_go_live(self) -> bool:
         return self.upstream == "live" or bool(self.cassette and self.cassette.records)
+
+    def models_named(self) -> set[str]:
+        """The models that the application has asked so far, or that it names."""
+        requests = [attempt.request for attempt in self.journal.attempts]
+        asked = {each.model for each in requests if each.model and each.provider != SERVICE}
+        return asked | models_named(self.sources)
 
     def note_error(self, error: BaseException) -> None:
         if not any(error is known for known in self.errors):

@@ -144,7 +144,7 @@ def side_response(
         headers = decoded_headers(mocked.headers)
         return Response(status=mocked.status, headers=headers, chunks=(Chunk(mocked.body),))
     if provider.upstream != "live":
-        if side := _wire.side_response(*request.outline, provider.hosts):
+        if side := _wire.side_response(*request.outline, provider.hosts, provider.models_named):
             return side
         if provider.hosts.is_guarded(request.host):
             provider.refuse(

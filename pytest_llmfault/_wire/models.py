@@ -60,6 +60,18 @@ _MAKERS = {
     "openai": re.compile(r"gpt-(?!oss)|chatgpt-|o[134](-|$)"),
     "gemini": re.compile(r"gemini-"),
 }
+_FAMILIES = re.compile(
+    r"(^|[/:.])(o[134](-|$)|(chatgpt|gpt|claude|gemini|gemma|(meta-|code|tiny)?llama|llava|qwen|qwq"
+    r"|m[ai](s|x|nis|gis)tral|codestral|devstral|pixtral|deepseek|grok|kimi|glm|phi|granite|sonar"
+    r"|command-[ar]|text-embedding|(nomic|mxbai)-embed|embed-(english|multilingual|v)|rerank-|bge"
+    r"|all-minilm|whisper|tts|dall-e)([-:\d]|(?<=[-v])|$))",
+    re.IGNORECASE,
+)
+
+
+def is_of_known_family(name: str) -> bool:
+    """Whether a text is a model's name, to judge by how it begins."""
+    return _FAMILIES.search(name) is not None
 
 
 @lru_cache(maxsize=256)

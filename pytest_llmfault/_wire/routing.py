@@ -1,16 +1,17 @@
 """Tells requests to an LLM from all other traffic, and reads them."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 
 from pytest_llmfault._model.messages import Request
 from pytest_llmfault._model.responses import Chunk, Response
 from pytest_llmfault._wire.apis import APIS, content
 from pytest_llmfault._wire.apis.base import Api, ParsedRequest
-from pytest_llmfault._wire.dialects import dialect_named, speaks
+from pytest_llmfault._wire.dialects import speaks
 from pytest_llmfault._wire.documents import JSON_TYPE, Json, dump, load
 from pytest_llmfault._wire.hosts import Hosts
+from pytest_llmfault._wire.listing import LISTING_PATHS, model_list
 from pytest_llmfault._wire.tokens import estimate_tokens
 
 _POSTED = tuple(path for api in APIS.values() for path in api.paths + api.counting_paths)
@@ -24,7 +25,7 @@ def may_be_llm(method: str, path: str) -> bool:
     """Whether the body is worth reading."""
     method, path = method.upper(), path.rstrip("/")
     if method != "POST" or not path.endswith(_POSTED):
-        return method == "GET" and path.endswith("/models")
+        return method == "GET" and path.endswith(LISTING_PATHS)
     return any(
         path.endswith(api.paths + api.counting_paths) and api.serves(path) for api in APIS.values()
     )
@@ -46,13 +47,18 @@ def recognize(method: str, host: str, path: str, body: bytes, hosts: Hosts) -> R
     return _read(apis_at(path), host, path, body, hosts) if method.upper() == "POST" else None
 
 
-def side_response(method: str, host: str, path: str, body: bytes, hosts: Hosts) -> Response | None:
-    """The answer to a request that asks for no reply: a token count, or the list of models."""
+def side_response(
+    method: str,
+    host: str,
+    path: str,
+    body: bytes,
+    hosts: Hosts,
+    models: Callable[[], Iterable[str]] = tuple,
+) -> Response | None:
+    """The answer to a request that asks for no reply: a token count, or the list of `models`."""
     method, path = method.upper(), path.rstrip("/")
-    if method == "GET" and path.endswith("/models"):
-        provider = hosts.provider_of(host)
-        if hosts.is_guarded(host) or (provider and path == "/v1/models"):
-            return _plain(dialect_named(provider or "openai").model_list)
+    if method == "GET" and (listed := model_list(host, path, hosts, models)):
+        return _plain(listed)
     counters = [
         api for api in APIS.values() if path.endswith(api.counting_paths) and api.serves(path)
     ]

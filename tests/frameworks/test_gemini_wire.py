@@ -205,7 +205,9 @@ def test_automatic_function_calling(harness, client):
 
 def test_token_counts_and_the_model_list(harness, client):
     assert client.models.count_tokens(**QUESTION).total_tokens == 10
-    assert [model.name for model in client.models.list()] == ["models/simulated-model"]
+    listed = [model.name for model in client.models.list()]
+    assert listed[0] == "models/simulated-model"
+    assert "models/gemini-2.5-flash" in listed
 
 
 @pytest.mark.parametrize("call_tool", [False, True])

@@ -169,7 +169,7 @@ def test_token_counts_and_model_lists_are_answered_and_are_no_attempts(harness):
     question = {"model": "claude-test", "messages": BODIES["messages"]["messages"]}
     assert claude.messages.count_tokens(**question).input_tokens == 10
     assert gpt.responses.input_tokens.count(**BODIES["responses"]).input_tokens == 10
-    assert [m.id for m in claude.models.list()] == [m.id for m in gpt.models.list()] != []
+    assert claude.models.list().data[0].id == gpt.models.list().data[0].id == "simulated-model"
     assert not harness.history.attempts
 
 

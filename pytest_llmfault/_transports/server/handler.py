@@ -62,7 +62,7 @@ class Handler:
 
     def _answer(self, connection: Connection, incoming: Incoming) -> Break | None:
         try:
-            asked = reading.read(incoming, self._host, self._provider.hosts.providers)
+            asked = reading.read(incoming, self._host, self._provider)
             if isinstance(asked, Response):
                 _send(connection, asked)
                 return None

@@ -9,6 +9,7 @@ from pytest_llmfault._model.events import RequestTimeouts
 from pytest_llmfault._model.messages import Request
 from pytest_llmfault._model.responses import Response
 from pytest_llmfault._model.validation import unknown
+from pytest_llmfault._provider import Provider
 from pytest_llmfault._safety.urls import shown_path
 from pytest_llmfault._transports.server.connection import (
     MAX_BODY,
@@ -23,18 +24,20 @@ from pytest_llmfault._wire.apis import APIS
 _NAMELESS = "llmfault"
 
 
-def read(incoming: Incoming, host: str, providers: frozenset[str]) -> Request | Response:
+def read(incoming: Incoming, host: str, provider: Provider) -> Request | Response:
     """The request for a reply, or the answer to one that only lists models or counts tokens."""
     path = unquote(incoming.target.partition("?")[0])
     prefix = path.lstrip("/").partition("/")[0]
     # Without a provider's name in the path, the server acts as the provider that owns the API.
     owners = (api.owner for api in reversed(_wire.apis_at(path)))
     owner = next(owners, "anthropic" if "anthropic-version" in incoming.headers else "openai")
-    hosts = _wire.Hosts({_NAMELESS: prefix if prefix in providers else owner})
+    if path.endswith("/api/tags"):
+        owner = "ollama"
+    hosts = _wire.Hosts({_NAMELESS: prefix if prefix in provider.hosts.providers else owner})
     outline = incoming.method, _NAMELESS, path, _decoded(incoming)
     if request := _wire.recognize(*outline, hosts):
         return replace(request, host=host)
-    if side := _wire.side_response(*outline, hosts):
+    if side := _wire.side_response(*outline, hosts, provider.models_named):
         return side
     if _wire.may_be_llm(incoming.method, path):
         raise RequestError(

@@ -1,6 +1,6 @@
 """Anthropic's errors."""
 
-from pytest_llmfault._wire.dialects.base import EDGE, MODEL, ORPHAN, Dialect, Wording
+from pytest_llmfault._wire.dialects.base import EDGE, ORPHAN, Dialect, Wording
 from pytest_llmfault._wire.documents import Json
 
 _ANTHROPIC_TYPES = {
@@ -33,20 +33,6 @@ ANTHROPIC = Dialect(
     stream_error="overloaded",
     says_should_retry=True,
     limit_headers="anthropic",
-    model_list={
-        "data": [
-            {
-                "type": "model",
-                "id": MODEL,
-                "display_name": "Simulated model",
-                "created_at": "2026-01-01T00:00:00Z",
-                "lifecycle": "active",
-            }
-        ],
-        "has_more": False,
-        "first_id": MODEL,
-        "last_id": MODEL,
-    },
     wordings={
         **EDGE,
         "rate_limit": Wording(429, _WOULD_EXCEED + "requests per minute."),

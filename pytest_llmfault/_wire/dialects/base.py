@@ -32,7 +32,6 @@ class Dialect:
     apis: tuple[str, ...]
     wordings: Mapping[str, Wording]  # by "kind", or by "kind/api" where an API differs
     body: Callable[[Wording, str], Json]  # It is given the request's id.
-    model_list: Json
     id_header: str = "x-request-id"
     stream_error: str = "server_error"  # This kind of error breaks off a stream.
     event_shapes: Mapping[str, EventShape] = field(default_factory=dict)  # by API, where unusual
@@ -52,4 +51,3 @@ def page(status: int, title: str) -> Wording:
 
 
 EDGE = {"bad_gateway": page(502, "Bad Gateway")}
-MODEL = "simulated-model"

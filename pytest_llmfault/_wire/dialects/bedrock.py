@@ -2,7 +2,6 @@
 
 from pytest_llmfault._wire.dialects.anthropic import ANTHROPIC
 from pytest_llmfault._wire.dialects.base import EDGE, ORPHAN, Dialect, Wording
-from pytest_llmfault._wire.dialects.openai import OPENAI
 
 _FROM_THE_MODEL = "The model returned the following errors: "
 _NAMES = {
@@ -33,7 +32,6 @@ BEDROCK = Dialect(
     stream_error="overloaded",
     retry_after=None,
     limit_headers=None,
-    model_list=OPENAI.model_list,  # Only its OpenAI-compatible endpoint lists models at /models.
     wordings={
         **EDGE,
         "rate_limit": _throttled("requests"),

@@ -1,7 +1,6 @@
 """The errors of Cohere's own API, which are flat."""
 
-from pytest_llmfault._wire.dialects.base import EDGE, MODEL, ORPHAN, Dialect, Wording
-from pytest_llmfault._wire.dialects.openai import OPENAI
+from pytest_llmfault._wire.dialects.base import EDGE, ORPHAN, Dialect, Wording
 
 COHERE = Dialect(
     apis=("cohere-chat", "cohere-chat-v1", "cohere-embed", "cohere-rerank"),
@@ -11,7 +10,6 @@ COHERE = Dialect(
         **wording.extra,
     },
     limit_headers=None,
-    model_list={"models": [{"name": MODEL, "endpoints": ["chat"]}], **OPENAI.model_list},
     wordings={
         **EDGE,
         "quota_exhausted": Wording(402, "Please add or update your payment method to continue."),

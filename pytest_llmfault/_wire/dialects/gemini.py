@@ -1,7 +1,6 @@
 """Gemini's errors."""
 
-from pytest_llmfault._wire.dialects.base import EDGE, MODEL, ORPHAN, Dialect, Wording
-from pytest_llmfault._wire.dialects.openai import OPENAI
+from pytest_llmfault._wire.dialects.base import EDGE, ORPHAN, Dialect, Wording
 from pytest_llmfault._wire.documents import Json
 
 _GOOGLE_STATUSES = {
@@ -46,10 +45,6 @@ GEMINI = Dialect(
     stream_error="overloaded",
     retry_after="body",
     limit_headers=None,
-    model_list={
-        "models": [{"name": f"models/{MODEL}", "supportedGenerationMethods": ["generateContent"]}],
-        **OPENAI.model_list,  # for its OpenAI-compatible endpoint
-    },
     wordings={
         **EDGE,
         "rate_limit": _google_quota("GenerateRequestsPerMinutePerProjectPerModel"),

@@ -1,14 +1,12 @@
 """The errors of Ollama's own API, each of which is one string."""
 
 from pytest_llmfault._wire.dialects.base import EDGE, Dialect, Wording
-from pytest_llmfault._wire.dialects.openai import OPENAI
 
 OLLAMA = Dialect(
     apis=("ollama-chat", "ollama-generate", "ollama-embed"),
     body=lambda wording, request_id: {"error": wording.message},
     retry_after=None,
     limit_headers=None,
-    model_list=OPENAI.model_list,
     wordings={
         **EDGE,
         "quota_exhausted": Wording(402, "usage limit reached"),

@@ -2,8 +2,7 @@
 
 from dataclasses import replace
 
-from pytest_llmfault._wire.apis.base import CREATED
-from pytest_llmfault._wire.dialects.base import EDGE, MODEL, ORPHAN, Dialect, Wording, page
+from pytest_llmfault._wire.dialects.base import EDGE, ORPHAN, Dialect, Wording, page
 from pytest_llmfault._wire.documents import Json
 
 _TRY_AGAIN = " Please try again in {wait}."
@@ -29,10 +28,6 @@ def _openrouter_body(wording: Wording, request_id: str) -> Json:
 OPENAI = Dialect(
     apis=("chat", "responses", "embeddings"),
     body=_openai_body,
-    model_list={
-        "object": "list",
-        "data": [{"id": MODEL, "object": "model", "created": CREATED, "owned_by": "system"}],
-    },
     wordings={
         **EDGE,
         "rate_limit": Wording(

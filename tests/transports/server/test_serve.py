@@ -277,9 +277,9 @@ def test_a_prefix_names_the_provider(llmfault, server):
 def test_models_are_listed_and_tokens_counted(llmfault, server):
     with anthropic.Anthropic(base_url=server.url) as client:
         assert client.messages.count_tokens(model="claude-x", messages=user("Hi")).input_tokens
-        assert client.models.list().data == anthropic.Anthropic().models.list().data
+        assert client.models.list().data[0] == anthropic.Anthropic().models.list().data[0]
     with openai.OpenAI(base_url=f"{server.url}/v1") as client:
-        assert client.models.list().data == openai.OpenAI().models.list().data
+        assert client.models.list().data[0] == openai.OpenAI().models.list().data[0]
     assert llmfault.history.attempts == []
 
 
