@@ -9,7 +9,7 @@ from pytest_llmfault._explorer.executor import Executor, Job
 from pytest_llmfault._model.errors import HarnessError
 from pytest_llmfault._model.events import Record
 from pytest_llmfault._model.observations import Observation
-from pytest_llmfault._model.scenarios import Action, Ask, AskTogether, Scenario
+from pytest_llmfault._model.scenarios import Action, Ask, AskTogether, PlayAlong, Scenario
 from pytest_llmfault._model.stamps import SECOND_RUN_DELAY
 from pytest_llmfault._specs.spec import PAUSE, SLOW
 from pytest_llmfault._subjects.subject import Play
@@ -22,7 +22,7 @@ _MOST_SECOND_RUNS = 3
 def without_faults(actions: Sequence[Action]) -> tuple[Action, ...]:
     """The calls of a scenario. Most waits are left out, so that many scenarios share a control."""
     kept = (PAUSE, LONG_PAUSE, SLOW)
-    return tuple(a for a in actions if isinstance(a, Ask | AskTogether) or a in kept)
+    return tuple(a for a in actions if isinstance(a, Ask | AskTogether | PlayAlong) or a in kept)
 
 
 class Controls:

@@ -109,7 +109,7 @@ class Executor:
         if learned.refused_programs:
             advice.append(
                 f"What follows from starting {', '.join(sorted(learned.refused_programs))}. That "
-                "was refused after a tool call that the simulation had made up, since it could not "
+                "was refused after a reply that the simulation had made up, since it could not "
                 "be undone. If it is harmless, call llmfault.confine(allow_subprocess=True) first."
             )
         return advice

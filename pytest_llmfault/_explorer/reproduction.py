@@ -14,7 +14,9 @@ from pytest_llmfault._model.scenarios import (
     Heal,
     Inject,
     Outage,
+    PlayAlong,
     Wait,
+    replies_in,
 )
 from pytest_llmfault._reports.printing import Import, PrintedTest, block, call
 from pytest_llmfault._reports.source import SourceWriter
@@ -83,6 +85,7 @@ class _Writer:
         assert isinstance(executor.subject, Program)
         self._program = executor.subject
         self._simulation = executor.conditions.simulation
+        self._usual_replies = executor.conditions.replies
         self._uses_loop = self._program.uses_loop(executor.conditions)
         self.source = SourceWriter()
 
@@ -103,7 +106,7 @@ class _Writer:
     ) -> list[str]:
         if not actions:
             return []
-        setup, lines = list(self._setup()), []
+        setup, lines = [*self._setup(), *self._made_up_replies(actions)], []
         remarks = "the same calls, with no fault", "again, to show which values are noise"
         for control, remark in zip(controls, remarks, strict=False):
             lines.append(f"with llmfault.control():  # {remark}")
@@ -116,7 +119,8 @@ class _Writer:
 
     def _with_application(self, actions: Sequence[Action]) -> list[str]:
         def statements(invoke: str) -> list[str]:
-            return [self._statement(action, invoke) for action in actions]
+            steps = (action for action in actions if not isinstance(action, PlayAlong))
+            return [self._statement(action, invoke) for action in steps]
 
         return self._program.printed(self.source, statements)
 
@@ -133,6 +137,11 @@ class _Writer:
             arguments = [self.source.write(each, f"{method}_{n}") for n, each in enumerate(args, 1)]
             arguments += (f"{k}={self.source.write(v, k)}" for k, v in keywords.items() if v)
             yield call(f"llmfault.{method}", arguments)
+
+    def _made_up_replies(self, actions: Sequence[Action]) -> Iterator[str]:
+        for pattern, replies in replies_in(actions, self._usual_replies):
+            arguments = [self.source.write(each, "reply") for each in (pattern, *replies)]
+            yield call("llmfault.reply_when", arguments)
 
     def _statement(self, action: Action, ask: str) -> str:
         on_loop = self._uses_loop

@@ -11,6 +11,7 @@ import hypothesis
 
 from pytest_llmfault._model.catalogue import KINDS
 from pytest_llmfault._model.faults import Fault
+from pytest_llmfault._model.messages import ToolCall
 from pytest_llmfault._model.scenarios import Action, Scenario
 
 _ACTIONS = {kind.__name__: kind for kind in get_args(Action)}
@@ -45,19 +46,31 @@ def _encode(scenario: Scenario) -> bytes:
         [type(action).__name__, *(getattr(action, field.name) for field in fields(action))]
         for action in scenario.actions
     ]
-    return json.dumps([scenario.seed, actions], default=lambda f: {"fault": repr(f)}).encode()
+    return json.dumps([scenario.seed, actions], default=_as_data).encode()
+
+
+def _as_data(value: Fault | ToolCall) -> dict[str, str]:
+    if isinstance(value, ToolCall):
+        return {"tool": value.name, "arguments": json.dumps(value.arguments)}
+    return {"fault": repr(value)}
+
+
+def _from_data(data: dict[str, str]) -> Fault | ToolCall:
+    if "tool" in data:
+        return ToolCall(data["tool"], json.loads(data["arguments"]))
+    return _fault(data["fault"])
 
 
 def _decode(value: bytes) -> Scenario | None:
     try:
-        seed, actions = json.loads(value, object_hook=lambda saved: _fault(saved["fault"]))
+        seed, actions = json.loads(value, object_hook=_from_data)
         return Scenario(tuple(_ACTIONS[name](*map(_frozen, rest)) for name, *rest in actions), seed)
     except (LookupError, SyntaxError, TypeError, ValueError):
         return None  # another version wrote it, and the database is only a cache
 
 
 def _frozen(value: Any) -> Any:
-    return tuple(value) if isinstance(value, list) else value
+    return tuple(map(_frozen, value)) if isinstance(value, list) else value
 
 
 def _fault(source: str) -> Fault:

@@ -35,7 +35,7 @@ from pytest_llmfault._model.validation import (
 )
 from pytest_llmfault._provider.capacity import REFILLS
 from pytest_llmfault._provider.outside import Confinement
-from pytest_llmfault._provider.replies import GivenReply, as_reply
+from pytest_llmfault._provider.replies import Content, GivenReply, as_reply, as_rule_reply
 from pytest_llmfault._provider.services import Service
 from pytest_llmfault._simulation import tools
 from pytest_llmfault._simulation.project import current_project
@@ -204,6 +204,26 @@ class LLMFault:
         self._simulation.set_up(
             lambda run: run.provider.replies.set(replies, aim),
             MethodCall("reply", replies, {"target": target}),
+        )
+
+    def reply_when(self, pattern: str, *replies: Content | None) -> None:
+        """Sets the healthy replies for the requests in whose text the regular expression is found.
+
+        Each call gets them in order, from the first, and the last repeats. `None` stands for the
+        usual reply, and "{text}" within a reply for simulated text. The first match wins.
+        """
+        if not isinstance(pattern, str):
+            raise TypeError(f"reply_when() takes its pattern as a string: got {pattern!r}.")
+        try:
+            re.compile(pattern)
+        except re.error as error:
+            raise ValueError(f"{pattern!r} is not a regular expression: {error}.") from None
+        if not replies:
+            raise TypeError("reply_when() needs at least one reply.")
+        rule = pattern, tuple(map(as_rule_reply, replies))
+        self._simulation.set_up(
+            lambda run: run.provider.replies.rules.append(rule),
+            MethodCall("reply_when", (pattern, *replies), {}),
         )
 
     def service(self, name: str, url: str, *, reply: object = None) -> None:

@@ -13,6 +13,7 @@ from pytest_llmfault._model.messages import Request
 
 _STAMP = re.compile(r"sim\d+x[0-9a-f]{5}", re.IGNORECASE)
 _MARKER = re.compile(rf"({_STAMP.pattern})p(\d\d)", re.IGNORECASE)
+MOST_PARTS = 100  # A marker's part has two digits.
 
 
 class Marker(NamedTuple):
@@ -57,5 +58,5 @@ def vector_marker(vector: Sequence[float]) -> tuple[bool, ...]:
     return tuple(number > 0 for number in vector)
 
 
-def without_markers(text: str) -> str:
-    return _MARKER.sub("", text)
+def without_markers(text: str, replacement: str = "") -> str:
+    return _MARKER.sub(replacement, text)

@@ -1,10 +1,11 @@
 """Scenarios: what an explorer does to a fresh subject, as data. Each action is a harness call."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from pytest_llmfault._model.faults import Fault
+from pytest_llmfault._model.reply_rules import ReplyRules
 from pytest_llmfault._model.stages import StageKey
 
 
@@ -53,7 +54,14 @@ class Cancel:
     after: float
 
 
-Action = Ask | AskTogether | Wait | Inject | Outage | Heal | Cancel
+@dataclass(frozen=True, slots=True)
+class PlayAlong:
+    """Made-up healthy replies, in place of the search's usual ones, for the whole scenario."""
+
+    rules: ReplyRules
+
+
+Action = Ask | AskTogether | Wait | Inject | Outage | Heal | Cancel | PlayAlong
 
 
 class Aim(NamedTuple):
@@ -87,6 +95,11 @@ def prompts_of(action: Action) -> tuple[str, ...]:
     if isinstance(action, AskTogether):
         return action.prompts
     return (action.prompt,) if isinstance(action, Ask) else ()
+
+
+def replies_in(actions: Iterable[Action], usual: ReplyRules = ()) -> ReplyRules:
+    """The made-up replies that hold in a scenario with these actions."""
+    return next((action.rules for action in actions if isinstance(action, PlayAlong)), usual)
 
 
 def scenario_for(clause: str, *actions: Action) -> Scenario:

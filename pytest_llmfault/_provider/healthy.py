@@ -125,7 +125,7 @@ class HealthyReplies:
     def _given(self, attempt: Attempt, consume: bool) -> _SourcedResponse | None:
         request = attempt.request
         with self._lock:
-            given = self.given.take(request, consume=consume)
+            given = self.given.take(attempt, consume=consume)
         if given is None:
             return None
         if rejection := self._validator.rejection(request, via_server=attempt.via_server):
@@ -133,7 +133,9 @@ class HealthyReplies:
         content = given(request) if callable(given) else given
         if isinstance(content, Fault):
             return _faulted(attempt, content), "reply"
-        return _wire.render(request, as_reply(content), attempt.stamp), "reply"
+        reply = as_reply(content)
+        is_marked = attempt.stamp in reply.text  # It can be traced as a synthetic reply is.
+        return _wire.render(request, reply, attempt.stamp), "synthetic" if is_marked else "reply"
 
     def _recorded(self, attempt: Attempt, consume: bool) -> _SourcedResponse | None:
         if self._cassette and (played := self._cassette.play(attempt.request, consume=consume)):

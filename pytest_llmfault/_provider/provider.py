@@ -218,20 +218,20 @@ class Provider:
 
     def _watch_for_runaway(self, attempt: Attempt, fault_ends_at: float | None) -> None:
         if attempt.outcome == "ok":
-            self.runaways.note_success(attempt)
+            if rounds := self.runaways.note_success(attempt):
+                self._declare_runaway(f"{rounds} healthy replies each led to the same request")
         elif attempt.fault and (count := self.runaways.note_failure(attempt, fault_ends_at)):
-            self._declare_runaway(count, f"{attempt.fault!r} from {attempt.target}")
+            self._declare_runaway(_failures(count, f"{attempt.fault!r} from {attempt.target}"))
 
     def watch_tool_for_runaway(self, run: ToolRun, fault_ends_at: float | None) -> None:
         if count := self.runaways.note_tool_fault(run, fault_ends_at):
-            self._declare_runaway(count, f"{run.fault!r} in {run.label}")
+            self._declare_runaway(_failures(count, f"{run.fault!r} in {run.label}"))
 
-    def _declare_runaway(self, count: int, last: str) -> None:
+    def _declare_runaway(self, evidence: str) -> None:
         if self._runaway is None:
             self._runaway = Runaway(
-                f"Stopped an endless loop: {count} attempts in a row failed, the last with {last}. "
-                "Limit the application's attempts or turns, or give the fault an end (times=, "
-                "duration=)."
+                f"Stopped an endless loop: {evidence}. Limit the application's attempts or turns, "
+                "or give the fault an end (times=, duration=)."
             )
             self._halt = Halt("runaway", self.journal.next_order())
             self.note_error(self._runaway)
@@ -243,3 +243,7 @@ class Provider:
             self.clock.park()
         if not _CHANCES < self._attempts_since_runaway <= 2 * _CHANCES:
             raise Aborted(str(self._runaway))
+
+
+def _failures(count: int, last: str) -> str:
+    return f"{count} attempts in a row failed, the last with {last}"

@@ -1,11 +1,17 @@
-"""The healthy replies that a test gives to `reply(...)`."""
+"""The healthy replies that a test gives to `reply` and `reply_when`, or that a search makes up."""
 
+import itertools
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
+from pytest_llmfault._model.events import Attempt
 from pytest_llmfault._model.faults import Fault
+from pytest_llmfault._model.markers import MOST_PARTS, Marker
 from pytest_llmfault._model.messages import Reply, Request, ToolCall
+from pytest_llmfault._model.reply_rules import FREE_TEXT, ReplyRule, RuleReply, rule_for
 from pytest_llmfault._model.targets import Target
 from pytest_llmfault._wire import has_text
 
@@ -28,18 +34,63 @@ def as_reply(content: object) -> Reply:
     return Reply(tool_calls=tool_calls)
 
 
+def as_rule_reply(content: Content | None) -> RuleReply:
+    if content is None:
+        return None
+    if callable(content):
+        raise TypeError(f"reply_when() takes no function. Give {content!r} to reply().")
+    reply = as_reply(content)
+    return reply.tool_calls or reply.text
+
+
 class Replies:
+    """A reply for one target comes first, then the rules, and then a reply for every model."""
+
     def __init__(self) -> None:
         self._queues: dict[Target, list[GivenReply]] = {}
+        self.rules: list[ReplyRule] = []  # the test's own
+        self.made_up_rules: Sequence[ReplyRule] = ()
+        self.has_made_one_up = False  # One of the made-up rules has given a reply.
+        self._taken: Counter[tuple[int | None, int]] = Counter()  # by call and rule
 
     def set(self, replies: Sequence[GivenReply], target: Target) -> None:
         self._queues[target] = list(replies)
 
-    def take(self, request: Request, *, consume: bool) -> GivenReply | None:
-        if not self._queues or not has_text(request):
+    def take(self, attempt: Attempt, *, consume: bool) -> GivenReply | None:
+        request = attempt.request
+        if not (self._queues or self.rules or self.made_up_rules) or not has_text(request):
             return None
-        targets = [target for target in self._queues if target.matches(request)]
-        if not targets:
+        targets = (target for target in self._queues if target.matches(request))
+        target = max(targets, key=lambda target: target.specificity, default=None)
+        if target in (None, Target()) and (reply := self._by_rule(attempt, consume)) is not None:
+            return reply
+        if target is None:
             return None
-        queue = self._queues[max(targets, key=lambda target: target.specificity)]
+        queue = self._queues[target]
         return queue.pop(0) if consume and len(queue) > 1 else queue[0]
+
+    def _by_rule(self, attempt: Attempt, consume: bool) -> Content | None:
+        rules = [*self.rules, *self.made_up_rules]
+        if (index := rule_for(attempt.request, rules)) is None:
+            return None
+        _, replies = rules[index]
+        reply = replies[min(self._taken[attempt.call, index], len(replies) - 1)]
+        self._taken[attempt.call, index] += consume
+        self.has_made_one_up |= reply is not None and index >= len(self.rules)
+        markers = (str(Marker(attempt.stamp, n % MOST_PARTS)) for n in itertools.count())
+        marked: Content | None = _with_markers(reply, markers)
+        return marked
+
+
+def _with_markers(value: Any, markers: Iterator[str]) -> Any:
+    match value:
+        case str():
+            first, *others = value.split(FREE_TEXT)
+            return first + "".join(next(markers) + piece for piece in others)
+        case ToolCall():
+            return replace(value, arguments=_with_markers(value.arguments, markers))
+        case Mapping():
+            return {key: _with_markers(item, markers) for key, item in value.items()}
+        case list() | tuple():
+            return [_with_markers(item, markers) for item in value]
+    return value

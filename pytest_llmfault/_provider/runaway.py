@@ -5,7 +5,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 
 from pytest_llmfault._model.events import Attempt, ToolRun
-from pytest_llmfault._model.markers import find_markers
+from pytest_llmfault._model.markers import find_markers, without_markers
 
 _CONVERSATION_LIMIT = 500
 _MOST_TRIES = 50  # of each request of a batch
@@ -14,6 +14,7 @@ _USUAL_TRIES = 12  # More than this is a storm of retries, whether or not it end
 _OVERALL_LIMIT = 20_000
 # A conversation that grows costs more with each turn, so it is stopped sooner.
 _MESSAGES_PER_EXTRA_ATTEMPT = 50
+_END = 100  # characters at each end of a message, by which a loop's requests are known again
 
 
 @dataclass(slots=True)
@@ -30,6 +31,8 @@ class RunawayWatch:
         self._overall = 0
         self._overall_limit = _OVERALL_LIMIT
         self._streak_limit = _CONVERSATION_LIMIT
+        self.most_rounds: int | None = None  # of a healthy loop. Only an explorer sets a limit.
+        self._rounds: dict[Hashable, tuple[int, Attempt]] = {}  # each with its latest request
 
     def expect(self, requests: int) -> None:
         """Fits the limits to an application whose healthy call makes `requests`."""
@@ -41,11 +44,21 @@ class RunawayWatch:
         """A call has returned, so whatever came before was not endless."""
         self._overall = 0
 
-    def note_success(self, attempt: Attempt) -> None:
+    def note_success(self, attempt: Attempt) -> int | None:
+        """The rounds of a loop that healthy replies keep going, once it is past the limit."""
         self._overall = 0
         if self._streaks:
             for key in _loops_of(attempt):
                 self._streaks.pop(key, None)
+        is_in_a_call = attempt.call is not None and attempt.dependency == "model"
+        if self.most_rounds is None or not is_in_a_call or not attempt.request.messages:
+            return None
+        first, last = attempt.request.messages[0].content, attempt.request.messages[-1].content
+        key = attempt.call, attempt.site, _unmarked_ends(first), _unmarked_ends(last)
+        rounds, previous = self._rounds.get(key, (0, attempt))
+        rounds += _follows_from(attempt, previous)
+        self._rounds[key] = rounds, attempt
+        return rounds if rounds >= self.most_rounds else None
 
     def note_failure(self, attempt: Attempt, fault_ends_at: float | None) -> int | None:
         """The length of the loop, once it is past the limit."""
@@ -71,6 +84,20 @@ class RunawayWatch:
         if streaks[0].attempts == 1:
             self._overall += 1
         return self._overall if self._overall >= self._overall_limit else None
+
+
+def _unmarked_ends(text: str) -> tuple[str, str]:
+    """What stays the same in a message to which each round of a loop adds a reply."""
+    start, end = without_markers(text[: 4 * _END]), without_markers(text[-4 * _END :])
+    return start[:_END], end[-_END:]
+
+
+def _follows_from(attempt: Attempt, previous: Attempt) -> bool:
+    """Whether the request waited for the earlier reply, and asks the same or adds that reply."""
+    if previous.end_order is None or attempt.start_order < previous.end_order:
+        return False
+    now, before = attempt.request.messages, previous.request.messages
+    return now[: len(before)] == before or any(previous.stamp in each.content for each in now)
 
 
 def _loops_of(attempt: Attempt) -> list[Hashable]:

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from pytest_llmfault._clock import Stuck
 from pytest_llmfault._model.errors import HarnessError
 from pytest_llmfault._model.observations import Observation
-from pytest_llmfault._model.scenarios import Action
+from pytest_llmfault._model.scenarios import Action, replies_in
 from pytest_llmfault._model.targets import Target
 from pytest_llmfault._provider.exceptions import as_raised
 from pytest_llmfault._provider.recorder import Recorder
@@ -149,6 +149,9 @@ class Program(Subject):
                 simulation.mark_repeated()
                 if conditions.usual_requests:
                     simulation.provider.runaways.expect(conditions.usual_requests)
+                simulation.provider.runaways.most_rounds = play.most_rounds
+                made_up = replies_in(play.scenario.actions, conditions.replies)
+                simulation.provider.replies.made_up_rules = made_up
                 _set_up_recorder(simulation.recorder, play.recording)
                 if play.prepare:
                     play.prepare()

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 
 from pytest_llmfault._model.events import Record
 from pytest_llmfault._model.observations import Observation
+from pytest_llmfault._model.reply_rules import ReplyRules
 from pytest_llmfault._model.scenarios import Action, Scenario
 from pytest_llmfault._model.services import Undeclared
 from pytest_llmfault._simulation.simulation import Simulation
@@ -28,6 +29,8 @@ class Play(NamedTuple):
     delay: float = 0  # the simulated seconds that pass before the subject is started
     recording: RecorderMode = "handlers"
     every_round: bool = False  # Workers that only poll miss none of their rounds in a long wait.
+    # A call is stopped once so many healthy replies have brought it round to the same request.
+    most_rounds: int = 500
     # Given the history so far, says whether the epilogue is to be played. None always plays it.
     needs_epilogue: Callable[[Record], bool] | None = None
     reads_files: bool = False  # Fills `Observation.written`.
@@ -63,6 +66,7 @@ class Conditions:
     simulation: Simulation  # Each scenario's own simulation is nested in this one.
     ignore: tuple[str, ...] = ()  # Ignoring `invalid-request` also changes the provider.
     tolerated_defects: tuple[str, ...] = ()
+    replies: ReplyRules = ()  # the made-up healthy replies that take the program furthest
     usual_requests: int = 0  # the most that a healthy call was seen to make
     exhaustive: bool = False  # Nothing is skipped as being like something else.
     on_running_loop: bool = False  # The search was awaited, and scenarios use the caller's loop.

@@ -1,7 +1,7 @@
 """Keeps an application from starting programs, whose changes could not be undone.
 
-This applies while the application is confined, and in an explorer's run after a fault has made up a
-tool call.
+This applies while the application is confined, and in an explorer's run after a tool call or
+another reply that the search has made up.
 """
 
 import errno
@@ -48,7 +48,8 @@ def _check(command: Any) -> None:
     if provider is None:
         return
     confinement, attempts = provider.outside.confinement, provider.journal.attempts
-    if not (confinement or (provider.outside.is_repeated and any(map(_makes_up_a_call, attempts)))):
+    follows_our_reply = provider.replies.has_made_one_up or any(map(_makes_up_a_call, attempts))
+    if not (confinement or (provider.outside.is_repeated and follows_our_reply)):
         return
     modules = (frame.f_globals.get("__name__") for frame in outwards(sys._getframe()))
     if is_importing() or any(module in _HARMLESS for module in modules):
@@ -58,7 +59,7 @@ def _check(command: Any) -> None:
     if confinement is None:
         provider.outside.refused_programs.add(name)
         # Whatever the application does next is caused by our refusal, so the run is not judged.
-        provider.note_error(Inapplicable(f"A made-up tool call may have led to starting {name}."))
+        provider.note_error(Inapplicable(f"A made-up reply may have led to starting {name}."))
         raise refusal
     provider.outside.programs[name] = None
     if confinement.allows_subprocess or is_overlaid():

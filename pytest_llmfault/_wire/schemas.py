@@ -14,7 +14,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from pytest_llmfault._model.errors import HarnessError
-from pytest_llmfault._model.markers import Marker
+from pytest_llmfault._model.markers import MOST_PARTS, Marker
 from pytest_llmfault._wire import strings
 from pytest_llmfault._wire.documents import Json
 
@@ -25,7 +25,6 @@ _MAX_VALUES = 20_000
 # Optional values are left out past this many references, because types that refer to each other
 # would otherwise unfold in every order.
 _FULL_DEPTH = 3
-_MAX_MARKERS = 100  # a marker's part has two digits
 _IMPLIED_TYPES = {
     "object": ("properties", "required", "additionalProperties"),
     "array": ("items", "prefixItems", "minItems"),
@@ -197,7 +196,7 @@ class _Maker:
 
     def _string(self, schema: Json, nth: int) -> str:
         free = f"simulated{nth or ''}"
-        if self._stamp and (part := next(self._markers)) < _MAX_MARKERS:
+        if self._stamp and (part := next(self._markers)) < MOST_PARTS:
             free = str(Marker(self._stamp, part))
         text = strings.fitting(schema, free, nth)
         if text is None:

@@ -45,8 +45,10 @@ RULES = (CALL_STUCK, ENDLESS_LOOP, ASSERTION_FAILED)
 
 def check(analysis: Analysis) -> Iterator[Finding]:
     record = analysis.record
-    if record.halt:
-        yield (_stuck if record.halt.reason == "stuck" else _endless)(record.halt, analysis)
+    if (halt := record.halt) and halt.reason == "stuck":
+        yield _stuck(halt, analysis)
+    elif halt and analysis.trouble_before(halt.order):  # Otherwise our replies kept it going.
+        yield _endless(halt, analysis)
     failed: list[tuple[Raised | None, int | None, float]] = [
         *(
             (call.raised, call.number, call.end_order)
