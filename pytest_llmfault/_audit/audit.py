@@ -131,10 +131,13 @@ def audit(
     observations = [trial.observation for trial in explorer.trials.values()]
     records = [simulation.provider.record(), *(observation.record for observation in observations)]
     refusals = outside.refusals(records, simulation.project.confinement)
+    given_keys = {name for record in records for name in record.given_keys}
     opening = _Opening(
-        options.keys, outside.confining_line(records, simulation.project.confinement)
+        options.keys.lines_for_a_test(given_keys),
+        options.keys.is_read_at_import,
+        outside.confining_line(records, simulation.project.confinement),
     )
-    notes = [*warnings, *_narrowing_notes(options.only), *_key_notes(options.keys)]
+    notes = [*warnings, *_narrowing_notes(options.only), *options.keys.notes(given_keys)]
     return Audit(
         name=name,
         behaviours=[with_tiers(each, tier) for each in behaviours] if tier else behaviours,
@@ -187,30 +190,22 @@ def _narrowing_notes(only: Sequence[str]) -> Iterator[str]:
         yield f"Only the scenarios with these faults were tried: {', '.join(only)}."
 
 
-def _key_notes(keys: Keys) -> Iterator[str]:
-    for name in keys.withheld:
-        yield (
-            f"{name} was left unset, since the application works without it and then asks another "
-            "provider. Set it to audit that route."
-        )
-    for name in keys.added:
-        yield f"{name} was given a dummy value, since the application does not work without one."
-
-
 @dataclass(frozen=True)
 class _Opening:
     """The first lines of a printed test, which give it the audit's keys and limits."""
 
-    keys: Keys
+    environment: Sequence[str]
+    import_needs_keys: bool
     confining: Sequence[str]
 
     def added_to(self, test: PrintedTest) -> PrintedTest:
-        lines = [f"monkeypatch.setenv({k!r}, {v!r})" for k, v in self.keys.values.items()]
-        lines += (f"monkeypatch.delenv({name!r})" for name in self.keys.withheld)
+        lines = list(self.environment)
         if lines:
             test = replace(
                 test, header=test.header.replace("(llmfault)", "(llmfault, monkeypatch)")
             )
+        if lines or self.import_needs_keys:
+            test = test.importing_inside()
         return replace(test, body=[*lines, *self.confining, *test.body])
 
     def added_to_case(self, case: Case) -> Case:

@@ -1,167 +1,171 @@
-"""Leaves the application just the dummy keys that it needs.
+"""Gives the application the dummy keys that it needs, and no others.
 
-A missing key stops the application. But a key that it only checks for, to choose a provider, may
-send it to another provider than the one that it normally uses.
+A key that the application only checks for may send it to another provider, or turn on a feature
+that needs more settings. So it starts with the user's own keys, or else with OpenAI's alone. Any
+other is made up at the moment when a lookup shows that it is needed.
 """
 
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from types import FrameType
+from typing import Any
 from unittest import mock
 
-from pytest_llmfault._audit.loading import load
-from pytest_llmfault._audit.loading.modules import reimporting
-from pytest_llmfault._audit.loading.named import NamedSubject
-from pytest_llmfault._explorer.executor import Executor
-from pytest_llmfault._model.events import Attempt
-from pytest_llmfault._model.keys import DUMMY_KEY
+from pytest_llmfault._model.keys import DUMMY_KEY, KEY_VARIABLES
 from pytest_llmfault._model.libraries import LIBRARIES, library_named
-from pytest_llmfault._model.owners import Owners
-from pytest_llmfault._model.scenarios import Ask, Scenario
-from pytest_llmfault._simulation.forking.children import ChildLost
-from pytest_llmfault._simulation.forking.warming import FirstUses, Loaded, Warmer
-from pytest_llmfault._simulation.forking.work import in_fork
-from pytest_llmfault._simulation.simulation import Simulation
-from pytest_llmfault._subjects.program import finish
-from pytest_llmfault._subjects.subject import Conditions, Play
+from pytest_llmfault._model.owners import Owner, Owners
+from pytest_llmfault._safety import secrets
+from pytest_llmfault._transports.patches import active_provider
 
-_KEY = re.compile(r"[A-Z][A-Z0-9_]*_(API_KEY|TOKEN)")
+KEY_NAME = re.compile(r"(?:[A-Z][A-Z0-9]*_)+(?:KEY|APIKEY|TOKEN|SECRET)")
+
+_FIRST_CHOICE = "OPENAI_API_KEY"
+_NEEDS_AN_ENDPOINT = "AZURE_OPENAI_API_KEY"
 _PREFIXES = dict(pair for library in LIBRARIES.values() for pair in library.key_prefixes)
-_MOST_ADDED = 6
+
+
+def dummy_for(name: str) -> str:
+    return _PREFIXES.get(name, "") + DUMMY_KEY
 
 
 @dataclass
-class Lookups:
-    """The key variables that were looked up, in order, and by whom."""
-
-    names: list[str] = field(default_factory=list)
-    by_sdks: set[str] = field(default_factory=set)
-    by_others: set[str] = field(default_factory=set)
-
-    def add(self, later: "Lookups") -> None:
-        self.names += later.names
-        self.by_sdks |= later.by_sdks
-        self.by_others |= later.by_others
-
-
-@dataclass(frozen=True)
 class Keys:
-    """How the environment must differ from the usual dummy keys."""
+    """How the environment differs from a test's, which has a dummy key for every provider."""
 
-    added: tuple[str, ...] = ()
-    withheld: tuple[str, ...] = ()
+    withheld: frozenset[str] = frozenset()  # providers' dummies that have been taken out
+    added: tuple[str, ...] = ()  # set from the start, since a healthy call was seen to need them
+    # Each key that was looked up in vain, in order, and whether by the user's own code.
+    missed: dict[str, bool] = field(default_factory=dict)
+    lookups: int = 0  # how often a dummy has been read
+    is_read_at_import: bool = False
 
     @property
-    def values(self) -> dict[str, str]:
-        return {name: _PREFIXES.get(name, "") + DUMMY_KEY for name in self.added}
+    def spare(self) -> list[str]:
+        """The providers' keys that are unset, and that need no other setting beside them."""
+        return sorted(self.withheld - {*self.added, _NEEDS_AN_ENDPOINT})
 
-    @contextmanager
-    def applied(self, module: str) -> Iterator[None]:
-        """The application is imported anew under other keys, since it may read them as it loads."""
-        withheld = {name: os.environ.pop(name) for name in self.withheld if name in os.environ}
-        before = {name: os.environ.get(name) for name in self.added}
-        os.environ.update(self.values)
-        try:
-            with reimporting(module) if self != Keys() else nullcontext():
-                yield
-        finally:
-            for name in self.added:
-                os.environ.pop(name, None)
-            os.environ.update(withheld | {k: v for k, v in before.items() if v is not None})
+    @property
+    def left_unset(self) -> list[str]:
+        """The providers' keys that the user's code has looked for and done without."""
+        return [name for name in self.spare if self.missed.get(name)]
+
+    def notes(self, given: Collection[str]) -> Iterator[str]:
+        """`given` are the keys that lookups got."""
+        for name in self.left_unset:
+            if name not in given:
+                yield (
+                    f"{name} was left unset, since the application works without it. To audit what "
+                    f"it turns on, pass --env {name}=dummy."
+                )
+        for name in self._unusual(given):
+            yield f"{name} was given a dummy value, since the application needs one."
+
+    def lines_for_a_test(self, given: Collection[str]) -> list[str]:
+        lines = [f"monkeypatch.setenv({n!r}, {dummy_for(n)!r})" for n in self._unusual(given)]
+        unwanted = sorted(_named_by_the_user(self.withheld - {*self.added, *given}, self.missed))
+        return lines + [f"monkeypatch.delenv({name!r}, raising=False)" for name in unwanted]
+
+    def _unusual(self, given: Collection[str]) -> list[str]:
+        return sorted({*self.added, *given} - self.withheld)
+
+    def add(self, names: Collection[str]) -> None:
+        self.added += tuple(names)
+        os.environ.update({name: dummy_for(name) for name in names})
+
+    def answer(self, name: str, asker: Owner, method: str) -> str | None:
+        """The value for an unset key. `method` is "get", "__contains__" or "__getitem__"."""
+        provider = active_provider()
+        if provider is None or asker.role in ("ours", "plumbing", "standard library"):
+            return None
+        if not self._is_needed(name, asker, method, has_asked=bool(provider.journal.attempts)):
+            self.missed.setdefault(name, asker.is_the_users)
+            self.missed[name] |= asker.is_the_users and name in self.withheld
+            return None
+        provider.outside.given_keys[name] = None
+        self.lookups += 1
+        return dummy_for(name)
+
+    def _is_needed(self, name: str, asker: Owner, method: str, *, has_asked: bool) -> bool:
+        # Once a model has been asked the provider is chosen, and a new key is for a tool or a
+        # fallback. One that was missed before stays unset, or the next call would choose anew.
+        if asker.is_the_users:
+            is_late = has_asked and name not in self.missed
+            return method == "__getitem__" or (is_late and name != _NEEDS_AN_ENDPOINT)
+        # python-dotenv asks whether a variable is set in order to leave it alone.
+        if method == "__contains__" and not library_named(asker.package).sends_keys:
+            return False
+        is_late = has_asked and self.missed.get(name, True)  # The user's code chose nothing here.
+        return name in self.withheld or (is_late and name.endswith("_API_KEY"))
 
 
 @contextmanager
-def watching(seen: Lookups) -> Iterator[None]:
-    """Notes in `seen` each key that is looked up in the environment."""
+def keys_on_demand() -> Iterator[Keys]:
+    """To be entered in a running simulation, which has set a dummy key for every provider."""
+    secrets.note_env_files()
+    dummies = {names[0] for names in KEY_VARIABLES if os.environ.get(names[0]) == DUMMY_KEY}
+    # A dummy stays in place of a key in `.env`, which then is not even loaded.
+    in_files = set(secrets.in_env_files().values())
+    chosen = {names[0] for names in KEY_VARIABLES if names[0] not in dummies or in_files & {*names}}
+    if os.environ.get("AZURE_OPENAI_ENDPOINT"):
+        chosen.add(_NEEDS_AN_ENDPOINT)
+    keys = Keys(frozenset(dummies - (chosen or {_FIRST_CHOICE})))
+    for name in keys.withheld:
+        del os.environ[name]
+    try:
+        with _answering_lookups(keys):
+            yield keys
+    finally:
+        for name in keys.added:
+            os.environ.pop(name, None)
+        os.environ.update(dict.fromkeys(keys.withheld, DUMMY_KEY))
+
+
+@contextmanager
+def _answering_lookups(keys: Keys) -> Iterator[None]:
+    """The environment itself is not changed, so no scenario leaves a key behind for the next."""
     original = type(os.environ).__getitem__
 
     def look_up(environment: Any, name: Any) -> Any:
-        if isinstance(name, str) and _KEY.fullmatch(name):
-            frame: Any = sys._getframe(1)
-            while frame.f_globals.get("__name__") in ("os", "collections.abc"):
-                frame = frame.f_back
-            owner = Owners().of(frame.f_code.co_filename)
-            if owner.role != "ours":
-                seen.names.append(name)
-                if owner.role == "sdk" or library_named(owner.package).sends_keys:
-                    seen.by_sdks.add(name)
-                else:
-                    seen.by_others.add(name)
-        return original(environment, name)
+        try:
+            found = original(environment, name)
+        except KeyError:
+            if not (isinstance(name, str) and KEY_NAME.fullmatch(name)):
+                raise
+            frame, method = _caller(sys._getframe(1))
+            if method not in ("get", "__contains__", "__getitem__"):  # It is about to change it.
+                raise
+            value = keys.answer(name, Owners().of(frame.f_code.co_filename), method)
+            if value is None:
+                raise
+            return value
+        if found == DUMMY_KEY:
+            keys.lookups += 1
+        return found
 
     with mock.patch.object(type(os.environ), "__getitem__", look_up):
         yield
 
 
-def settle(simulation: Simulation, named: NamedSubject, prompt: str, at_import: Lookups) -> Keys:
-    """Finds the keys by trial, each in a fork."""
-    warmer = Warmer()
-
-    def route(keys: Keys, seen: Lookups) -> set[str]:
-        """The providers that a healthy call asks. Empty if the call fails before any answers."""
-        try:
-            trial = in_fork(simulation, lambda: _try(simulation, named, prompt, keys))
-        except ChildLost:
-            return set()  # The first scenario will be lost in the same way, and say where.
-        seen.add(trial.lookups)
-        warmer.warm(trial.first_uses, trial.attempts)
-        return {attempt.provider for attempt in trial.attempts}
-
-    keys, seen = Keys(), at_import
-    providers = route(keys, seen)
-    while not providers and len(keys.added) < _MOST_ADDED:
-        unset = (name for name in seen.names if not os.environ.get(name))
-        if not (missing := [name for name in unset if name not in keys.added]):
-            return keys
-        keys, seen = Keys((*keys.added, missing[-1])), Lookups()
-        providers = route(keys, seen)
-    if providers:
-        # The last key made the call work. The ones that were tried before it may be needless.
-        for name in keys.added[:-1]:
-            fewer = Keys(tuple(other for other in keys.added if other != name))
-            if route(fewer, Lookups()):
-                keys = fewer
-    return _without_optional(keys, providers, seen, route)
+def _caller(frame: FrameType) -> tuple[FrameType, str]:
+    """Who looks a variable up, and by which method of the environment."""
+    methods = []
+    while frame.f_back and frame.f_globals.get("__name__") in ("os", "collections.abc"):
+        methods.append(frame.f_code.co_name)
+        frame = frame.f_back
+    return frame, methods[0] if methods else "__getitem__"
 
 
-class _Trial(NamedTuple):
-    attempts: Sequence[Attempt]  # of a call that worked, or that failed only for a bad request
-    lookups: Lookups
-    first_uses: FirstUses
-
-
-def _try(simulation: Simulation, named: NamedSubject, prompt: str, keys: Keys) -> _Trial:
-    attempts: Sequence[Attempt] = ()
-    seen = Lookups()
-    with keys.applied(named.module):
-        loaded = Loaded()
-        with suppress(Exception, SystemExit), watching(seen):
-            with Executor(load(named), Conditions(simulation)) as executor:
-                record = finish(executor.observe(Play(Scenario((Ask(prompt),))))).record
-            if not record.calls[-1].raised or any(attempt.defect for attempt in record.attempts):
-                attempts = record.attempts
-        return _Trial(attempts, seen, loaded.take_new(simulation.provider.sources))
-
-
-def _without_optional(
-    keys: Keys, providers: set[str], seen: Lookups, route: Callable[[Keys, Lookups], set[str]]
-) -> Keys:
-    """Withholds each optional key.
-
-    A key is optional if, without it, a call still works, goes to another provider, and no SDK
-    looks for the key.
-    """
-    for name in dict.fromkeys(seen.names):
-        is_ours = os.environ.get(name) == DUMMY_KEY and name not in keys.withheld
-        is_used = name.lower().startswith(tuple(providers))
-        if not is_ours or not is_used or name not in seen.by_others:
-            continue
-        fewer, then = Keys(keys.added, (*keys.withheld, name)), Lookups()
-        others = route(fewer, then)
-        if others and others != providers and name not in then.by_sdks:
-            return _without_optional(fewer, others, then, route)
-    return keys
+def _named_by_the_user(names: Collection[str], missed: dict[str, bool]) -> set[str]:
+    """Settings may copy the whole environment, so their fields count as well as lookups."""
+    named = {name for name, is_the_users in missed.items() if is_the_users}
+    for module in list(sys.modules.values()):
+        variables = getattr(module, "__dict__", {})
+        if Owners().of(variables.get("__file__") or "").is_the_users:
+            classes = [each for each in variables.values() if issubclass(type(each), type)]
+            for kind in classes:
+                named.update(map(str.upper, vars(kind).get("__annotations__", ())))
+    return named.intersection(names)

@@ -8,14 +8,17 @@ import functools
 import math
 import os
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 
 from pytest_llmfault import faults
-from pytest_llmfault._audit import keys, startup
+from pytest_llmfault._audit import startup
 from pytest_llmfault._audit.audit import Audit, AuditOptions, audit
+from pytest_llmfault._audit.first_call import settle_keys
+from pytest_llmfault._audit.keys import keys_on_demand
 from pytest_llmfault._audit.loading import load
+from pytest_llmfault._audit.loading.modules import reimporting
 from pytest_llmfault._audit.loading.named import NamedSubject
 from pytest_llmfault._audit.progress import Progress
 from pytest_llmfault._explorer import prompts as prompting
@@ -42,13 +45,26 @@ def audit_named(
 ) -> Audit:
     """With no number of `workers`, there is one for each core."""
     progress.begin(f"Importing {named.module or named.name}")
-    lookups = keys.Lookups()
-    with suppress(startup.Unauditable), keys.watching(lookups):  # It may only lack a key.
-        load(named)
-    after_import()
+    with keys_on_demand() as keys:
+        with suppress(startup.Unauditable):  # It may only lack a key.
+            load(named)
+        keys.is_read_at_import = keys.lookups > 0
+        after_import()
+        options = replace(options, keys=keys)
+        return _audit_imported(simulation, named, options, progress, workers, after_import)
 
+
+def _audit_imported(
+    simulation: Simulation,
+    named: NamedSubject,
+    options: AuditOptions,
+    progress: Progress,
+    workers: int | None,
+    after_import: Callable[[], None],
+) -> Audit:
     if reason := obstacle_to_forking(simulation):
         note = f"The scenarios shared one process, since {reason}."
+        options.keys.add(options.keys.spare)  # Without a fork, no call can show which it needs.
         try:
             found = audit(simulation, load(named), named.name, options, progress)
         except HarnessError as error:
@@ -57,8 +73,8 @@ def audit_named(
         return replace(found, notes=[*found.notes, note])
 
     prompt = prompting.checked(options.prompts or None)[0]
-    options = replace(options, keys=keys.settle(simulation, named, prompt, lookups))
-    with options.keys.applied(named.module):
+    settle_keys(simulation, named, prompt, options.keys)
+    with reimporting(named.module) if options.keys.added else nullcontext():
         program = load(named)
         after_import()
         count, notes = _count_workers(simulation, workers)

@@ -168,8 +168,11 @@ def _findings(groups: Sequence[Group], cases: Sequence[Case], paint: Paint) -> I
     yield _title("Findings, worst first", paint)
     if serious:
         tests = [case.reproduction for _, case in serious if case.reproduction]
-        yield "Each has a test that fails until it is fixed. The tests need these imports:"
-        yield from ("", block(import_lines(each for test in tests for each in test.imports)))
+        sentence = "Each has a test that fails until it is fixed."
+        if imports := block(import_lines(each for test in tests for each in test.imports)):
+            yield from (f"{sentence} The tests need these imports:", "", imports)
+        else:
+            yield sentence
     for group, case in serious:
         finding = group.worst
         title = heading(finding["level"], finding["rule"], finding["message"])

@@ -322,6 +322,7 @@ class Record:
     reached_hosts: tuple[str, ...] = ()  # beyond this machine, by real connections
     refused_hosts: tuple[str, ...] = ()  # other hosts and local servers that were not allowed
     programs: tuple[str, ...] = ()  # that a confined application started, or tried to
+    given_keys: tuple[str, ...] = ()  # the unset variables for which an audit made up a key
     # In the order of their start. Here the `attempts` of a call are only those on models.
     calls: tuple[Call[Any], ...] = ()
     logs: tuple[LogLine, ...] = ()

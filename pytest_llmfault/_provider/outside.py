@@ -48,6 +48,8 @@ class Outside:
         self.programs: dict[str, None] = {}
         # Programs refused in a repeated run that is not confined.
         self.refused_programs: set[str] = set()
+        # The variables for which an audit made up a key when the application looked for one.
+        self.given_keys: dict[str, None] = {}
 
     def admit(self, hostname: str, port: object, address: str = "") -> None:
         """Notes a connection to another machine. If refused, it fails as if with no network."""

@@ -125,6 +125,7 @@ class Provider:
                 reached_hosts=tuple(self.outside.reached),
                 refused_hosts=tuple(self.outside.refused),
                 programs=tuple(self.outside.programs),
+                given_keys=tuple(self.outside.given_keys),
                 calls=self.journal.calls(),
                 logs=tuple(self.journal.logs),
                 handlers=tuple(self.journal.handlers),

@@ -2,6 +2,7 @@
 
 import ast
 import itertools
+import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from textwrap import indent, wrap
@@ -36,6 +37,12 @@ class PrintedTest:
                 f"    # {HIDDEN} hides what may be a secret. Only a service's URL works without it."
             )
         return "\n".join(lines)
+
+    def importing_inside(self) -> "PrintedTest":
+        """Imports the application in the test's body, where the dummy keys are set."""
+        outside = {*sys.stdlib_module_names, "pytest", "pytest_llmfault"}
+        late = {each for each in self.imports if each.module.partition(".")[0] not in outside}
+        return PrintedTest(self.imports - late, self.header, [*import_lines(late), *self.body])
 
     def __str__(self) -> str:
         return "\n".join([*import_lines(self.imports), "", self.function])

@@ -4,12 +4,15 @@ import os
 import re
 from collections import deque
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from functools import lru_cache
+from pathlib import Path
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 _SHORTEST = 8  # Anything shorter is a placeholder such as "test", which is also a word.
 _SHORTEST_WORD = _SHORTEST_TOKEN = 16
 _OURS = "llmfault-"  # Our dummy keys start with this.
+_TEMPLATES = (".dist", ".example", ".sample", ".template")
 
 #: A key may follow an escape such as \n, \xa0 or %20, which leaves no word boundary.
 KEY_START = (
@@ -39,6 +42,10 @@ _URL_PASSWORD = re.compile(r"://[^/@\s:]*:([^/@\s]+)@")
 
 # The keys that the latest requests carried. They may come from a vault, and have no known shape.
 _sent: deque[str] = deque(maxlen=32)
+_in_env_files: dict[str, str] = {}
+_ASSIGNMENT = re.compile(
+    r"""^\s*(?:export\s+)?(\w+)\s*=[ \t]*(["']?)(.*?)\2(?:\s+#.*)?\s*$""", re.M
+)
 
 
 def _words(name: str) -> str:
@@ -89,7 +96,24 @@ def _note(key: str) -> None:
 
 
 def known() -> list[str]:
-    return [*in_environment(), *_sent.copy()]
+    return [*in_environment(), *_in_env_files, *_sent.copy()]
+
+
+def note_env_files() -> None:
+    """Remembers the secrets in `.env` files, which settings may read without exporting them."""
+    here = Path.cwd()
+    variants = (file for file in here.glob(".env.*") if file.suffix not in _TEMPLATES)
+    _in_env_files.clear()
+    for file in (*(folder / ".env" for folder in (here, *here.parents)), *variants):
+        with suppress(OSError):
+            if file.is_file():
+                found = _ASSIGNMENT.findall(file.read_text("utf-8-sig", errors="replace"))
+                _in_env_files.update(_secrets_among({n.upper(): value for n, _, value in found}))
+
+
+def in_env_files() -> Mapping[str, str]:
+    """Each secret that `note_env_files` has found, with the name of its variable."""
+    return _in_env_files
 
 
 def in_environment() -> Mapping[str, str]:
@@ -101,8 +125,12 @@ def in_environment() -> Mapping[str, str]:
 
 @lru_cache(maxsize=1)
 def _in_environment(state: object) -> Mapping[str, str]:
+    return _secrets_among(os.environ.copy())
+
+
+def _secrets_among(variables: Mapping[str, str]) -> dict[str, str]:
     found = {}
-    for name, value in os.environ.copy().items():
+    for name, value in variables.items():
         value = value.strip()
         if len(value) < _SHORTEST or value.startswith(_OURS):
             continue

@@ -142,7 +142,7 @@ def test_an_optional_key_is_left_unset(audit, monkeypatch):
     monkeypatch.delenv("OPENROUTER_API_KEY", raising=False)
     _, output, _ = audit(CAREFUL + OPTIONAL_KEY, "--policy")
     assert "When openai/gpt-4o fails" in output
-    assert "monkeypatch.delenv('OPENROUTER_API_KEY')" in output
+    assert "monkeypatch.delenv('OPENROUTER_API_KEY', raising=False)" in output
 
 
 def test_a_key_that_the_user_has_set_stays(audit, monkeypatch):
