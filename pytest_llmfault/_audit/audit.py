@@ -1,6 +1,6 @@
 """The audit from start to end: survey, observe, and gather the findings."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 
@@ -9,6 +9,8 @@ from pytest_llmfault._audit.behaviour import Behaviour, with_tiers
 from pytest_llmfault._audit.inference.policy import InferredPolicy, VerifyCall, infer_policy
 from pytest_llmfault._audit.inference.prober import Prober
 from pytest_llmfault._audit.keys import Keys
+from pytest_llmfault._audit.loading import command_line, search_path
+from pytest_llmfault._audit.opening import Opening
 from pytest_llmfault._audit.progress import Progress
 from pytest_llmfault._explorer import prompts as prompting
 from pytest_llmfault._explorer import survey
@@ -21,17 +23,22 @@ from pytest_llmfault._model.profiles import AppProfile
 from pytest_llmfault._model.scenarios import Ask, Scenario
 from pytest_llmfault._reports.baseline import Searched
 from pytest_llmfault._reports.findings import Case
-from pytest_llmfault._reports.printing import PrintedTest
 from pytest_llmfault._reports.reach import Reach
 from pytest_llmfault._simulation.simulation import Simulation
 from pytest_llmfault._specs import all_rules
 from pytest_llmfault._specs.defaults.requests import INVALID_REQUEST
 from pytest_llmfault._specs.verdict import Policy
+from pytest_llmfault._subjects.factories import FactoryOrFunction
 from pytest_llmfault._subjects.program import Program, finish
 from pytest_llmfault._subjects.subject import Conditions
 
 _MODE = SearchMode(
     name="audit", most_bugs_per_rule=3, reports_warnings_in_full=True, spares_the_recorder=True
+)
+_MARK_THE_PROMPT = "Write {prompt} in its input, in place of the text that may vary."
+_ONE_INPUT = (
+    "Not tried: the scenarios that need different prompts, such as those for caches, breakers and "
+    f"answers that reach the wrong caller, since the program has one input. {_MARK_THE_PROMPT}"
 )
 
 
@@ -48,6 +55,7 @@ class AuditOptions:
     deadline: Deadline | None = None
     exhaustive: bool = False
     only: tuple[str, ...] = ()  # kinds of fault, severities or `resend` values
+    env: Mapping[str, str] = field(default_factory=dict)  # These are set already.
     keys: Keys = field(default_factory=Keys)
 
 
@@ -86,6 +94,10 @@ def audit(
         how = ", with a process for each scenario" if executor.is_isolated else ""
         progress.begin(f"Finding its models{how}")
         leaks = startup.watch_for_leaks(executor, given)
+        if options.prompts and not program.takes_prompts:
+            raise startup.Unauditable(
+                f"--prompt has no effect on {name}. {_MARK_THE_PROMPT}", shows_shape=False
+            )
         refused = _refused_when_healthy(executor, leaks, given[0])
         if refused is not None:
             # Nothing else could be seen of an application whose every call is refused.
@@ -132,12 +144,18 @@ def audit(
     records = [simulation.provider.record(), *(observation.record for observation in observations)]
     refusals = outside.refusals(records, simulation.project.confinement)
     given_keys = {name for record in records for name in record.given_keys}
-    opening = _Opening(
-        options.keys.lines_for_a_test(given_keys),
-        options.keys.is_read_at_import,
-        outside.confining_line(records, simulation.project.confinement),
+    is_a_main = isinstance(program, FactoryOrFunction) and not program.takes_prompts
+    opening = Opening(
+        variables=options.env,
+        key_lines=options.keys.lines_for_a_test(given_keys),
+        import_needs_keys=options.keys.is_read_at_import,
+        folders=search_path.added,
+        hides_arguments=command_line.was_parsed() or is_a_main,
+        confining=outside.confining_line(records, simulation.project.confinement),
     )
     notes = [*warnings, *_narrowing_notes(options.only), *options.keys.notes(given_keys)]
+    if not program.takes_prompts:
+        notes.append(_ONE_INPUT)
     return Audit(
         name=name,
         behaviours=[with_tiers(each, tier) for each in behaviours] if tier else behaviours,
@@ -188,25 +206,3 @@ def _cases(explorer: Explorer) -> list[Case]:
 def _narrowing_notes(only: Sequence[str]) -> Iterator[str]:
     if only:
         yield f"Only the scenarios with these faults were tried: {', '.join(only)}."
-
-
-@dataclass(frozen=True)
-class _Opening:
-    """The first lines of a printed test, which give it the audit's keys and limits."""
-
-    environment: Sequence[str]
-    import_needs_keys: bool
-    confining: Sequence[str]
-
-    def added_to(self, test: PrintedTest) -> PrintedTest:
-        lines = list(self.environment)
-        if lines:
-            test = replace(
-                test, header=test.header.replace("(llmfault)", "(llmfault, monkeypatch)")
-            )
-        if lines or self.import_needs_keys:
-            test = test.importing_inside()
-        return replace(test, body=[*lines, *self.confining, *test.body])
-
-    def added_to_case(self, case: Case) -> Case:
-        return replace(case, reproduction=case.reproduction and self.added_to(case.reproduction))

@@ -7,7 +7,7 @@ from pytest_llmfault._analysis.results import has_failed, label_of
 from pytest_llmfault._analysis.tiers import TIERS
 from pytest_llmfault._audit import startup
 from pytest_llmfault._audit.loading.modules import function_named
-from pytest_llmfault._audit.loading.named import checked_name
+from pytest_llmfault._audit.loading.named import located
 from pytest_llmfault._explorer.executor import Executor
 from pytest_llmfault._model.events import Record
 from pytest_llmfault._model.scenarios import Ask, Scenario
@@ -55,7 +55,7 @@ def reader(option: str, text: str | None) -> Reader | None:
     if text is None:
         return None
     if ":" in text:
-        return function_named(checked_name(text), f"function for {option}")
+        return function_named(located(text)[0], f"function for {option}")
     return Field(text.split("."))
 
 

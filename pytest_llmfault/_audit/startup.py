@@ -46,7 +46,9 @@ def watch_for_leaks(executor: Executor, prompts: Sequence[str]) -> Canaries:
     except HarnessError:
         raise
     except NotCallable as error:
-        raise Unauditable("The factory returned " + f"{error.args[0]}."[:200]) from None
+        raise Unauditable(
+            f"It asked no model, and returned {error.args[0][:200]}, which is no function."
+        ) from None
     except (Exception, SystemExit) as error:
         raise Unauditable(f"The application raised {describe(raised_by(error))}.") from None
     return leaks

@@ -16,7 +16,8 @@ from textwrap import fill
 from typing import NamedTuple, TextIO
 
 from pytest_llmfault._audit.audit import AuditOptions
-from pytest_llmfault._audit.loading.named import NamedSubject, checked_name
+from pytest_llmfault._audit.loading import command_line, search_path
+from pytest_llmfault._audit.loading.named import NamedSubject, located
 from pytest_llmfault._audit.progress import Progress
 from pytest_llmfault._audit.starting import audit_named
 from pytest_llmfault._audit.startup import Unauditable
@@ -46,13 +47,13 @@ from pytest_llmfault._specs import check_rule_ids
 from pytest_llmfault._workspace import Interrupts
 
 _SHAPE = """
-Expected MODULE:FACTORY, such as app:make_app, for an app.py in the current directory with:
+Name a function, a method, a web application or a factory of one, or else a command:
 
-    def make_app():         # no arguments; builds fresh state
-        agent = Agent()
-        return agent.ask    # ask(prompt), sync or async, which calls a model
+    llmfault audit app:ask
+    llmfault audit app:graph.ainvoke --args '[{"question": "{prompt}"}]'
+    llmfault audit -- python app.py
 
-Or name the function that takes the prompt itself, as in app:ask."""
+With no subject, `llmfault audit` lists the likely ones in this project."""
 
 
 class _Outcome(NamedTuple):
@@ -78,14 +79,16 @@ def run(arguments: argparse.Namespace) -> Exit:
 
         @_as_usage_errors()
         @owning(arguments.own)
+        @search_path.from_working_folder(dict(arguments.env).get("PYTHONPATH", ""))
         def work(interrupts: Interrupts) -> _Outcome:
             # The SDKs' classes and the histories live to the end, and rescanning them is slow.
             gc.set_threshold(200_000)
             os.environ.update(arguments.env)
-            if arguments.serve:
-                return _audit_served(named, arguments)
             known = baseline.known if baseline else None
-            return _audit(named, arguments, known, bool(files), interrupts)
+            with command_line.hidden():
+                if arguments.serve:
+                    return _audit_served(named, arguments)
+                return _audit(named, arguments, known, bool(files), interrupts)
 
         outcome, interrupt = in_worker(work, arguments.allow_host)
     notes = baseline.settle(outcome.known) if baseline and outcome.known and not interrupt else []
@@ -109,8 +112,10 @@ def run(arguments: argparse.Namespace) -> Exit:
 def _named_subject(arguments: argparse.Namespace) -> NamedSubject:
     if bool(arguments.subject) == bool(arguments.argv):
         raise UsageError("Name one subject: either MODULE:NAME, or a command after `--`.")
+    path, folder = located(arguments.subject) if arguments.subject else ("", "")
     named = NamedSubject(
-        path=checked_name(arguments.subject) if arguments.subject else "",
+        path=path,
+        folder=folder,
         args=arguments.args,
         route=arguments.route,
         body=arguments.body,
@@ -142,7 +147,13 @@ def _notes(error: Exception) -> list[str]:
 def _refusal(*lines: str, shows_shape: bool) -> UsageError:
     here = os.getcwd() + os.sep
     shown = (plain(line.replace(f" at {here}", " at ")) for line in lines)
-    wrapped = [fill(line, WIDTH, subsequent_indent="  ", break_long_words=False) for line in shown]
+    # An indented line is there to be copied, and stays whole.
+    wrapped = [
+        line
+        if line.startswith(" ")
+        else fill(line, WIDTH, subsequent_indent="  ", break_long_words=False)
+        for line in shown
+    ]
     if shows_shape:
         wrapped.append(_SHAPE)
     return UsageError("\n".join(wrapped))
@@ -241,6 +252,7 @@ def _audit(
             deadline=Deadline.after(arguments.budget) if arguments.budget else None,
             exhaustive=arguments.exhaustive,
             only=tuple(arguments.only),
+            env=dict(arguments.env),
             infers_policy=arguments.policy,
         )
         found = audit_named(

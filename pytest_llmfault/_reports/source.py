@@ -17,6 +17,7 @@ from typing import Any
 
 from pytest_llmfault._model.faults import Fault
 from pytest_llmfault._model.messages import ToolCall
+from pytest_llmfault._model.owners import REWRITTEN, Owners
 from pytest_llmfault._model.tools import watch_of
 from pytest_llmfault._reports.printing import Import, PrintedTest
 from pytest_llmfault._specs import Spec
@@ -50,14 +51,33 @@ class SourceWriter:
             return name
 
     def write_named(self, value: object, path: str | None, name: str) -> str:
-        """As `write`, but imports the value from `path`, a `module:name`, if there is one."""
-        if path is None:
+        """As `write`, but imports the value from `path`, a `module:name`.
+
+        With no path, an object that one of the user's modules holds is imported from there.
+        """
+        if not path and isinstance(value, MethodType):
+            holder = self.global_name(value.__self__)
+            path = holder and f"{holder}.{value.__name__}"
+        if not (path := path or self.global_name(value)):
             return self.write(value, name)
         module, _, attributes = path.partition(":")
         first = attributes.partition(".")[0]
         self.imports.add(Import(module, first))
         self.names.setdefault(first, getattr(sys.modules.get(module), first, value))
         return attributes
+
+    def global_name(self, value: object) -> str | None:
+        """Where one of the user's modules holds an instance, as `module:name`. Tests come last."""
+        if type(value).__module__ == "builtins" or isinstance(value, type):
+            return None
+        owners = Owners()
+        found: list[tuple[bool, str]] = []
+        for module, loaded in list(sys.modules.items()):
+            names = vars(loaded) if type(loaded) is ModuleType and _can_import(module) else {}
+            if owners.of(names.get("__file__") or "").is_the_users:
+                held = (name for name, each in names.items() if each is value)
+                found += ((REWRITTEN in names, f"{module}:{name}") for name in held)
+        return min(found)[1] if found else None
 
     def use(self, name: str) -> str:
         """Imports a name from this package, and returns it."""

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, AsyncExitStack
 from typing import Any, Literal
 
-from pytest_llmfault._reports.printing import block
+from pytest_llmfault._reports.printing import block, call
 from pytest_llmfault._reports.source import SourceWriter
 from pytest_llmfault._simulation.simulation import Simulation
 from pytest_llmfault._subjects.actions import Invoke
-from pytest_llmfault._subjects.inputs import PROMPT, has_prompt, with_prompt
+from pytest_llmfault._subjects.arguments import Arguments
 from pytest_llmfault._subjects.program import NeedsLoop, Program
 
 __tracebackhide__ = True
@@ -44,44 +44,55 @@ class FunctionCall(Program):
     starts_afresh = False
 
     def __init__(
-        self,
-        function: Callable[..., Any],
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        path: str | None = None,
+        self, function: Callable[..., Any], arguments: Arguments, path: str | None = None
     ) -> None:
         """`path` is the `module:name` under which the command line has found the function."""
         super().__init__()
-        self._function, self._args, self._kwargs, self._path = function, args, kwargs, path
-        self.takes_prompts = has_prompt((args, kwargs))
+        self._function, self._arguments, self._path = function, arguments, path
+        self.takes_prompts = arguments.has_prompt
+
+    def __call__(self) -> Invoke:
+        """Returns `ask(prompt)`, as any factory does."""
+        return self._arguments.invoker(self._function)
 
     @property
     def name(self) -> str:
         return self._path or _qualified_name(self._function)
 
     async def start(self, simulation: Simulation, exits: AsyncExitStack, on_loop: bool) -> Invoke:
-        if self._takes_just_the_prompt():
-            return self._function
-
-        def invoke(prompt: str) -> Any:
-            args, kwargs = with_prompt((self._args, self._kwargs), prompt)
-            return self._function(*args, **kwargs)
-
-        return invoke
-
-    def _takes_just_the_prompt(self) -> bool:
-        return (self._args, self._kwargs) == ((PROMPT,), {})
+        return self()
 
     def as_argument(self, source: SourceWriter) -> str:
-        return f"lambda: {source.write_named(self._function, self._path, 'function')}"
+        function = source.write_named(self._function, self._path, "function")
+        if self._arguments.are_just_the_prompt(self._function):
+            return f"lambda: {function}"
+        return _function_call(function, self._arguments, source)
 
     def printed(self, source: SourceWriter, statements: Callable[[str], list[str]]) -> list[str]:
         function = source.write_named(self._function, self._path, "function")
-        return _assigned(function, source, statements)
+        if self._arguments.are_just_the_prompt(self._function):
+            return _assigned(function, source, statements)
+        return printed_call(function, self._arguments, source, statements)
+
+
+def printed_call(
+    function: str,
+    arguments: Arguments,
+    source: SourceWriter,
+    statements: Callable[[str], list[str]],
+) -> list[str]:
+    """As `Program.printed`, for the function that this expression gives."""
+    return _assigned(f"{_function_call(function, arguments, source)}()", source, statements)
+
+
+def _function_call(function: str, arguments: Arguments, source: SourceWriter) -> str:
+    return call(f"{source.use('apps')}.function", [function, *arguments.written(source)])
 
 
 class Factory(Program):
     """The user's `make_app`, which returns or yields the function, and may be async."""
+
+    _variable = "ask"  # what a reproduction calls the object that is built
 
     def __init__(self, make_app: Callable[..., Any], path: str | None = None) -> None:
         """`path` is the `module:name` under which the command line has found the factory."""
@@ -99,6 +110,11 @@ class Factory(Program):
         return _qualified_name(self.make_app)
 
     def as_argument(self, source: SourceWriter) -> str:
+        return self._printed_factory(source)
+
+    def _printed_factory(self, source: SourceWriter) -> str:
+        if self._path is None:
+            return source.write(self.make_app, "make_app")
         return source.write_named(self.make_app, self._path, "make_app")
 
     def _note_form(self, form: _Form) -> None:
@@ -129,6 +145,9 @@ class Factory(Program):
                 made = exits.enter_context(made)
             case "async context":
                 made = await exits.enter_async_context(made)
+        return self._invoker_of(made)
+
+    def _invoker_of(self, made: Any) -> Invoke:
         if not callable(made):
             if inspect.iscoroutine(made):
                 made.close()
@@ -139,15 +158,15 @@ class Factory(Program):
     def printed(self, source: SourceWriter, statements: Callable[[str], list[str]]) -> list[str]:
         form, building = self.learned.start_form, self._printed_call(source)
         if form == "plain":
-            return _assigned(building, source, statements)
+            return _assigned(building, source, statements, self._variable)
         if form == "coroutine":
-            return _assigned(f"await {building}", source, statements)
-        name = _free_name(source)
+            return _assigned(f"await {building}", source, statements, self._variable)
+        name = _free_name(source, self._variable)
         keyword = "async with" if self.learned.starts_async else "with"
         return [f"{keyword} {building} as {name}:", block(statements(name))]
 
     def _printed_call(self, source: SourceWriter) -> str:
-        form, function = self.learned.start_form, self.as_argument(source)
+        form, function = self.learned.start_form, self._printed_factory(source)
         given = "llmfault=llmfault" if self.takes_harness else ""
         if form.endswith("generator"):
             wrap = "contextmanager" if form == "generator" else "asynccontextmanager"
@@ -164,16 +183,19 @@ def _qualified_name(function: object) -> str:
 
 
 def _assigned(
-    expression: str, source: SourceWriter, statements: Callable[[str], list[str]]
+    expression: str,
+    source: SourceWriter,
+    statements: Callable[[str], list[str]],
+    variable: str = "ask",
 ) -> list[str]:
     if expression.isidentifier():
         return statements(expression)
-    name = _free_name(source)
+    name = _free_name(source, variable)
     return [f"{name} = {expression}", *statements(name)]
 
 
-def _free_name(source: SourceWriter) -> str:
-    return "ask_app" if "ask" in source.names else "ask"
+def _free_name(source: SourceWriter, name: str) -> str:
+    return f"{name}_app" if name in source.names else name
 
 
 def _form_of(made: object) -> _Form:

@@ -33,7 +33,7 @@ def make_app():
     return ask
 """
 )
-SHAPE = "def make_app():"
+SHAPE = "llmfault audit app:ask"
 
 
 def code_in(output, section):
@@ -196,15 +196,14 @@ def make_app():
         (NAIVE, "app", "Cannot read 'app'"),
         (NAIVE, "ap:make_app", "There is no module 'ap'"),
         (NAIVE, "app.py:makeapp", "Did you mean 'make_app'?"),
-        (NAIVE, "../other/app.py:make_app", "Run this in ../other, as app:make_app."),
+        (NAIVE, "app.py", "llmfault audit -- python app.py"),
         (NAIVE, "app:client", "cannot be called"),
-        ("def make_app(a, b): pass", "app:make_app", "The factory takes arguments"),
         ("import missing", "app:make_app", "No module named 'missing'\") at app.py:1"),
         ("def broken(:", "app:make_app", "SyntaxError"),
         ("raise SystemExit(0)", "app:make_app", "SystemExit"),
         ("input()", "app:make_app", "EOFError"),
         ("def make_app(): 1 / 0", "app:make_app", "ZeroDivisionError"),
-        ("def make_app(): pass", "app:make_app", "The factory returned None."),
+        ("def make_app(): pass", "app:make_app", "It asked no model, and returned None"),
         ("def make_app(): return lambda: 1", "app:make_app", "TypeError"),
         ("def make_app(): return str.upper", "app:make_app", "sent no request"),
     ],
@@ -216,14 +215,6 @@ def test_a_wrong_application_gets_a_short_message(audit, source, factory, messag
     assert SHAPE in errors
     assert "Traceback" not in errors
     assert len(errors.splitlines()) < 15
-
-
-@pytest.mark.parametrize("wanted", ["neighbour", "stranger"])
-def test_a_script_that_imports_its_neighbour_is_told_where_to_run(audit, project, wanted):
-    project.makepyfile(**{"scripts/bot": f"import {wanted}", "scripts/neighbour": ""})
-    status, _, errors = audit("", factory="scripts/bot.py:make_app")
-    assert status == 2
-    assert ("It is in scripts: run this there, on bot." in errors) == (wanted == "neighbour")
 
 
 CACHING = CAREFUL + "import functools\nask = functools.cache(ask)\n"

@@ -1,6 +1,7 @@
 """Turns what the user has named into a program. Each kind of subject has a module here."""
 
-from pytest_llmfault._audit.loading.functions import load_function
+from pytest_llmfault._audit.loading import search_path
+from pytest_llmfault._audit.loading.functions import load_function, load_method_of_new_object
 from pytest_llmfault._audit.loading.modules import import_module, object_named
 from pytest_llmfault._audit.loading.named import NamedSubject
 from pytest_llmfault._audit.startup import Unauditable
@@ -11,7 +12,10 @@ def load(named: NamedSubject) -> Program:
     """Imports the subject if that is still to do, and returns a new program for it."""
     if named.command:
         raise Unauditable(f"{named.name} is a command, which cannot be audited.")
+    search_path.add_folders_for(named)
     import_module(named.module, is_subject=True)
+    if not named.has_request and (method := load_method_of_new_object(named)):
+        return method
     found = object_named(named.path, "factory")
     if isinstance(found, Program):  # what a function of `apps` has returned
         return found

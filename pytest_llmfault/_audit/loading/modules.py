@@ -1,11 +1,9 @@
 """Imports the user's modules, and finds what the command line names in them."""
 
 import importlib
-import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from importlib.machinery import PathFinder
 from typing import Any
 
 from pytest_llmfault._audit.startup import Unauditable, describe
@@ -56,8 +54,6 @@ def reimporting(module: str) -> Iterator[None]:
 
 def import_module(module: str, *, is_subject: bool = False) -> object:
     """The package of the audit's subject is the user's own, even if it is installed."""
-    if os.getcwd() not in sys.path:  # `python -m` adds it, but a console script does not.
-        sys.path.insert(0, os.getcwd())
     if is_subject:
         claim_package_of(module)
     before = set(sys.modules)
@@ -69,21 +65,8 @@ def import_module(module: str, *, is_subject: bool = False) -> object:
         missing = error.name if isinstance(error, ModuleNotFoundError) else None
         if missing and f"{module}.".startswith(f"{missing}."):
             raise Unauditable(f"There is no module {missing!r} here.") from None
-        advice = _where_to_run(module, missing) if missing else []
-        raise Unauditable(
-            f"Importing {module} raised {describe(raised_by(error))}.", *advice
-        ) from None
+        raise Unauditable(f"Importing {module} raised {describe(raised_by(error))}.") from None
     finally:
         new = {name: vars(m) for name, m in list(sys.modules.items()) if m and name not in before}
         own = (n for n in new if Sources().source_of(new[n].get("__file__") or "<frozen"))
         _imported.setdefault(module, set()).update(own, [module])
-
-
-def _where_to_run(module: str, missing: str) -> list[str]:
-    """Advises on a script that imports its neighbours, or on a package under src/."""
-    parts = module.split(".")
-    for depth in range(1, len(parts)):
-        folder = os.path.join(*parts[:depth])
-        if PathFinder.find_spec(missing.partition(".")[0], [folder]):
-            return [f"It is in {folder}: run this there, on {'.'.join(parts[depth:])}."]
-    return []

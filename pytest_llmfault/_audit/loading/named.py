@@ -1,5 +1,6 @@
 """What the user has named as the subject of an audit."""
 
+import itertools
 import os
 import shlex
 from collections.abc import Mapping
@@ -18,6 +19,7 @@ class NamedSubject:
     """
 
     path: str = ""  # `module:name`, where both parts may have dots
+    folder: str = ""  # where the module is imported from, if not from the working folder
     args: list[Any] | dict[str, Any] | None = None  # positional arguments, or keywords
     route: str | None = None  # as in "POST /chat"
     body: Any = None  # a list or a dictionary to send as JSON, or a text to send as it is
@@ -43,17 +45,22 @@ class NamedSubject:
         return bool(self.route or self.headers) or self.body is not None
 
 
-def checked_name(text: str) -> str:
-    """Returns `module:name`. A shell completes paths, so `pkg/app.py:name` is accepted too."""
+def located(text: str) -> tuple[str, str]:
+    """Returns `module:name`, and the folder to import it from if that is not the working one.
+
+    A shell completes paths, so `pkg/app.py:name` is accepted too.
+    """
     module, _, name = text.rpartition(":")
+    folder = ""
     if module.endswith(".py"):
-        path = PurePath(os.path.relpath(module))
-        if path.stem.isidentifier() and not all(map(str.isidentifier, path.parent.parts)):
-            raise Unauditable(
-                f"{module} cannot be imported from here. Run this in {path.parent}, as"
-                f" {path.stem}:{name}."
-            )
-        module = ".".join(path.with_suffix("").parts)
+        path = PurePath(os.path.relpath(module)).with_suffix("")
+        parts = list(itertools.takewhile(str.isidentifier, reversed(path.parts)))[::-1]
+        if parts and len(parts) < len(path.parts):
+            folder = str(path.parents[len(parts) - 1])
+        module = ".".join(parts)
     if not all(part.isidentifier() for part in f"{module}.{name}".split(".")):
-        raise Unauditable(f"Cannot read {text!r} as a module and a name in it.")
-    return f"{module}:{name}"
+        advice = []
+        if script := next((part for part in text.split(":") if part.endswith(".py")), None):
+            advice = [f"To audit a script, write: llmfault audit -- python {shlex.quote(script)}"]
+        raise Unauditable(f"Cannot read {text!r} as a module and a name in it.", *advice)
+    return f"{module}:{name}", folder
