@@ -1,0 +1,1 @@
+"""Searches for the healthy replies that take a program furthest."""

@@ -1,0 +1,168 @@
+"""What code expects of a reply or of a part of one, and the replies that meet that."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from pytest_llmfault._explorer.playing_along.alternatives import (
+    TEXT,
+    Joined,
+    first_text_of,
+    joined,
+    one_of,
+)
+from pytest_llmfault._wire import strings
+
+EACH = None  # The key of the part that stands for every item.
+
+_MOST_DEPTH = 8
+_MOST_PARTS = 20
+_SAMPLE_MARKER = "sim1x0a0a0p01"
+
+Key = str | int | None
+# How a text is taken apart: as JSON, at a separator, or by a regular expression.
+Method = Literal["json", "split", "pattern"]
+
+
+@dataclass(eq=False)
+class Expected:
+    """A text, or what has been made of one. It is filled in as the code is read."""
+
+    method: Method | None = None  # by which it was made. A text has none.
+    argument: str = ""  # the separator or the pattern
+    kind: type | None = None
+    values: list[Any] = field(default_factory=list)  # that it is compared with
+    prefixes: list[str] = field(default_factory=list)  # that it is searched for
+    suffixes: list[str] = field(default_factory=list)
+    is_limited: bool = False  # to its `values`, by a declared type
+    is_tested: bool = False  # for truth
+    parts: dict[Key, "Expected"] = field(default_factory=dict)
+    readings: dict[tuple[Method, str], "Expected"] = field(default_factory=dict)
+
+    def part(self, key: Key) -> "Expected":
+        """The parts of JSON are JSON. Those of a split or of a match are texts."""
+        return self.parts.setdefault(key, Expected("json" if self.method == "json" else None))
+
+    def read_by(self, method: Method, argument: str = "") -> "Expected":
+        return self.readings.setdefault((method, argument), Expected(method, argument))
+
+    def limit_to(self, values: list[Any]) -> None:
+        self.values += values
+        self.is_limited = True
+
+    def all_json(self) -> Iterator["Expected"]:
+        for inner in (*self.readings.values(), *self.parts.values()):
+            yield from [inner] if inner.method == "json" else inner.all_json()
+
+
+def text_forms(text: Expected, depth: int = 0) -> list[Any]:
+    """Forms of the text that meet one expectation or more, the best first."""
+    if depth > _MOST_DEPTH:
+        return []
+    bodies: list[Any] = []
+    matches: list[Any] = []
+    for reading in text.readings.values():
+        if reading.method == "json":
+            bodies.insert(0, Joined((json_form(reading, depth + 1),)))
+        elif reading.method == "split":
+            bodies += _split_forms(reading, depth + 1)
+        elif found := _matching_forms(reading, depth + 1):
+            matches.append(one_of(found))
+    if len(matches) > 1:  # Each pattern may pick one field out of the same reply.
+        matches.insert(0, joined("\n", matches))
+    bodies += matches
+    values = [*text.values, *([1, 0] if text.kind in (int, float) and not text.values else [])]
+    body = next(iter(bodies), values[0] if text.kind in (int, float) else TEXT)
+    marked = [_after(prefix, body, text) for prefix in text.prefixes]
+    marked += [Joined((body, " ", suffix)) for suffix in text.suffixes]
+    is_separator = any(
+        key[0] == "split" and key[1] in prefix for key in text.readings for prefix in text.prefixes
+    )
+    return [*marked, *bodies, *values] if is_separator else [*bodies, *values, *marked]
+
+
+def json_form(value: Expected, depth: int = 0) -> Any:
+    if depth > _MOST_DEPTH:
+        return None
+    fields = {key: part for key, part in value.parts.items() if isinstance(key, str)}
+    if fields or value.kind is dict:
+        fields = fields or {TEXT: value.part(EACH)}
+        return {key: json_form(part, depth + 1) for key, part in fields.items()}
+    if value.parts or value.kind is list:
+        return [json_form(part, depth + 1) for part in _items(value, least=1)]
+    if value.kind is bool or any(isinstance(each, bool) for each in value.values):
+        return one_of((True, False))
+    forms = text_forms(value, depth + 1)
+    if value.kind in (int, float) or any(type(each) in (int, float) for each in forms):
+        return one_of(forms)
+    if len(forms) < 2 and not value.is_limited:
+        forms.append(TEXT)
+    return one_of([*forms, False] if value.is_tested and value.kind is None else forms)
+
+
+def _items(sequence: Expected, least: int) -> list[Expected]:
+    """A part for each position that the code reads."""
+    read = {key: part for key, part in sequence.parts.items() if isinstance(key, int)}
+    size = max([least, *(key + 1 if key >= 0 else -key for key in read)])
+    size = min(size, _MOST_PARTS)
+    each = sequence.parts.get(
+        EACH, Expected(sequence.method if sequence.method == "json" else None)
+    )
+    return [read.get(index) or read.get(index - size) or each for index in range(size)]
+
+
+def _after(prefix: str, body: Any, text: Expected) -> Joined:
+    """If the text is also split within the prefix, the prefix takes the place of the first part."""
+    for (method, separator), reading in text.readings.items():
+        if method == "split" and separator.strip() and separator in prefix:
+            rest = [_best(part, _MOST_DEPTH - 3) for part in _items(reading, least=2)[1:]]
+            return Joined((prefix, joined(separator, rest)))
+    return Joined((prefix, "" if prefix[-1:].isspace() else " ", body))
+
+
+def _best(text: Expected, depth: int) -> Any:
+    return one_of(text_forms(text, depth) or [TEXT])
+
+
+def _split_forms(split: Expected, depth: int) -> list[Any]:
+    if not split.parts:
+        return [] if split.argument.isspace() else [joined(split.argument, [TEXT, TEXT])]
+    if list(split.parts) == [EACH]:  # One item meets each expectation, as of a line's first word.
+        items = text_forms(split.parts[EACH], depth)
+        return [joined(split.argument, items[:_MOST_PARTS] or [TEXT] * 3)]
+    return [joined(split.argument, (_best(part, depth) for part in _items(split, least=2)))]
+
+
+def _matching_forms(match: Expected, depth: int) -> list[Any]:
+    """Texts that the pattern matches, with what is expected of each group in its place."""
+    samples = (strings.fitting({"pattern": match.argument}, "", nth) for nth in range(4))
+    forms: dict[str, Any] = {}
+    for sample in filter(None, samples):
+        form = _with_groups_filled(re.compile(match.argument), sample, match, depth)
+        # Samples that differ only in their digits or their spaces are one form.
+        forms.setdefault(re.sub(r"[\s\d]", "", first_text_of(form)), form)
+    return list(forms.values())
+
+
+def _with_groups_filled(pattern: re.Pattern[str], sample: str, match: Expected, depth: int) -> Any:
+    plain = re.sub(r"[\t\r\v\f]", " ", sample)
+    found = pattern.fullmatch(plain) or pattern.search(plain) or pattern.search(sample)
+    assert found
+    text, names = found.string, {number: name for name, number in pattern.groupindex.items()}
+    pieces: list[Any] = []
+    end = 0
+    for number in range(1, pattern.groups + 1) or [0]:
+        if found.start(number) < end:  # It lies within another group, or took no part.
+            continue
+        before, after = text[: found.start(number)], text[found.end(number) :]
+        group = match.parts.get(number) or match.parts.get(names.get(number, "")) or Expected()
+        fitting = [
+            form
+            for form in (*text_forms(group, depth), TEXT, 1)
+            if pattern.fullmatch(before + first_text_of(form).replace(TEXT, _SAMPLE_MARKER) + after)
+        ]
+        specific = [form for form in fitting if form not in (TEXT, 1)]
+        pieces += (text[end : len(before)], one_of(specific or fitting[:1] or [found[number]]))
+        end = found.end(number)
+    return Joined((*pieces, text[end:]))
