@@ -1,13 +1,14 @@
 """Subjects for `verify`. In each, `{prompt}` marks the text that may vary."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from pytest_llmfault._model.validation import check_function
 from pytest_llmfault._subjects.arguments import Arguments
 from pytest_llmfault._subjects.functions import FunctionCall
+from pytest_llmfault._subjects.web.application import WebApplication, web_application
 
-__all__ = ["function"]
+__all__ = ["function", "http"]
 
 
 def function(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> FunctionCall:
@@ -21,3 +22,18 @@ def function(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> FunctionCa
     if mismatch := arguments.mismatch(fn):
         raise TypeError(f"apps.function() has the wrong arguments for {fn!r}: {mismatch}.")
     return FunctionCall(fn, arguments)
+
+
+def http(
+    app: Callable[..., Any],
+    route: str | None = None,
+    *,
+    body: Any = None,
+    headers: Mapping[str, str] | None = None,
+) -> WebApplication:
+    """An ASGI or WSGI application, or its factory, and a request such as "POST /chat".
+
+    A dictionary or a list is sent as JSON, unless `headers` give the Content-Type of a form. With
+    no route, `verify` takes each route of the OpenAPI schema that asks a model.
+    """
+    return web_application(app, route, body, headers)

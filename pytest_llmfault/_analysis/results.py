@@ -20,7 +20,13 @@ class Result:
 
 
 def has_failed(call: Call[Any]) -> bool:
-    return call.raised is not None or (call.snapshot.status or 0) >= 400
+    result = call.snapshot
+    return call.raised is not None or (result.status or 0) >= 400 or result.has_error_event
+
+
+def describe_status(result: Snapshot) -> str:
+    """How an HTTP response tells whether its request has succeeded."""
+    return "an error event" if result.has_error_event else f"status {result.status}"
 
 
 def is_interruption(raised: Raised | None) -> bool:
@@ -48,6 +54,8 @@ def gave_items_before_failing(call: Call[Any]) -> bool:
 def read_result(call: Call[Any], answer: Reader | None) -> Result:
     if answer is not None and not has_failed(call):
         return Result(call.snapshot.read(answer).strings, is_text=True)
+    if call.snapshot.streamed_text is not None:
+        return Result((call.snapshot.streamed_text,), is_text=True)
     return Result(call.snapshot.strings, is_plain_text(call))
 
 

@@ -54,6 +54,7 @@ class AuditOptions:
     infers_policy: bool = False
     deadline: Deadline | None = None
     exhaustive: bool = False
+    is_brief: bool = False  # Another route has had its longer scenarios tried on the same stages.
     only: tuple[str, ...] = ()  # kinds of fault, severities or `resend` values
     env: Mapping[str, str] = field(default_factory=dict)  # These are set already.
     keys: Keys = field(default_factory=Keys)

@@ -9,7 +9,12 @@ from pytest_llmfault._analysis import Analysis
 from pytest_llmfault._analysis.attempts import is_cut_off, is_empty
 from pytest_llmfault._analysis.marks import is_blank
 from pytest_llmfault._analysis.provenance import TracedResult
-from pytest_llmfault._analysis.results import gave_items_before_failing, has_failed, label_of
+from pytest_llmfault._analysis.results import (
+    describe_status,
+    gave_items_before_failing,
+    has_failed,
+    label_of,
+)
 from pytest_llmfault._analysis.tiers import TIERS, inferred_tier
 from pytest_llmfault._explorer.explorer import Explorer
 from pytest_llmfault._explorer.trials import Trial
@@ -53,6 +58,7 @@ class Behaviour:
     profile: AppProfile
     reactions: Sequence[Reaction]
     stage: StageProfile | None = None
+    route: str = ""  # of a web application whose routes the audit has found
 
     @property
     def target(self) -> str:
@@ -181,7 +187,7 @@ def _outcome(traced: TracedResult, analysis: Analysis) -> str:
     if call.raised:
         return "text" if gave_items_before_failing(call) else ""
     if traced.failed:
-        return f"status {call.snapshot.status}"
+        return describe_status(call.snapshot)
     if traced.fresh:
         return _kind_of_reply(traced.fresh)
     tier = inferred_tier(traced, analysis)

@@ -20,8 +20,10 @@ from pytest_llmfault._simulation.forking.children import ChildLost
 from pytest_llmfault._simulation.forking.warming import FirstUses, Loaded, Warmer
 from pytest_llmfault._simulation.forking.work import in_fork
 from pytest_llmfault._simulation.simulation import Simulation
+from pytest_llmfault._subjects.functions import MadeWebApplication
 from pytest_llmfault._subjects.program import finish
 from pytest_llmfault._subjects.subject import Conditions, Play
+from pytest_llmfault._subjects.web.application import WebApplication
 
 _MOST_CALLS = 8
 
@@ -94,7 +96,7 @@ def _wanted(outcome: _Outcome, keys: Keys, tried: Sequence[str]) -> tuple[str, .
 
 def _optional(outcome: _Outcome, keys: Keys) -> list[str]:
     """Keys that may turn on a fallback or a tool, which is worth auditing."""
-    if outcome.complaint is not None:
+    if outcome.complaint is not None or not outcome.attempts:
         return []
     if not any(attempt.request.tools for attempt in outcome.attempts):
         return keys.left_unset
@@ -115,9 +117,14 @@ def _call(
     record, loaded = Record(), Loaded()
     with reimporting(named.module) if added else nullcontext():
         try:
-            with Executor(load(named), Conditions(simulation)) as executor:
+            program = load(named)
+            with Executor(program, Conditions(simulation)) as executor:
                 record = finish(executor.observe(Play(Scenario((Ask(prompt),))))).record
-            complaint = _complaint(record)
+            # A web application whose requests have yet to be found need only start.
+            only_starts = isinstance(program, WebApplication) and program.target.request is None
+            complaint = None if only_starts else _complaint(record)
+        except MadeWebApplication:
+            raise
         except (Exception, SystemExit) as error:
             complaint = str(error)
         first_uses = loaded.take_new(simulation.provider.sources)

@@ -4,16 +4,17 @@ A fork for each scenario makes an audit several times slower. So each worker fir
 scenarios in one fork, under watch for leaked state, and each gets its own only if that fails.
 """
 
+import copy
 import functools
 import math
 import os
-from collections.abc import Callable
-from contextlib import nullcontext, suppress
-from dataclasses import replace
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from pytest_llmfault import faults
-from pytest_llmfault._audit import startup
+from pytest_llmfault._audit import routes, startup
 from pytest_llmfault._audit.audit import Audit, AuditOptions, audit
 from pytest_llmfault._audit.first_call import settle_keys
 from pytest_llmfault._audit.keys import keys_on_demand
@@ -22,6 +23,7 @@ from pytest_llmfault._audit.loading.modules import reimporting
 from pytest_llmfault._audit.loading.named import NamedSubject
 from pytest_llmfault._audit.progress import Progress
 from pytest_llmfault._explorer import prompts as prompting
+from pytest_llmfault._explorer.executor import Executor
 from pytest_llmfault._explorer.forks import ForkExecutor
 from pytest_llmfault._explorer.leaks import may_come_from_leaked_state
 from pytest_llmfault._model.errors import HarnessError
@@ -29,8 +31,10 @@ from pytest_llmfault._model.scenarios import Ask, Inject, Scenario
 from pytest_llmfault._reports.baseline import Searched
 from pytest_llmfault._simulation.forking.work import in_fork, obstacle_to_forking
 from pytest_llmfault._simulation.simulation import Simulation
+from pytest_llmfault._subjects.functions import MadeWebApplication
 from pytest_llmfault._subjects.program import Program
-from pytest_llmfault._subjects.subject import Play
+from pytest_llmfault._subjects.subject import Conditions, Play
+from pytest_llmfault._subjects.web.application import WebApplication
 from pytest_llmfault._workspace import has_own_files, leave_network
 
 
@@ -51,49 +55,98 @@ def audit_named(
         keys.is_read_at_import = keys.lookups > 0
         after_import()
         options = replace(options, keys=keys)
-        return _audit_imported(simulation, named, options, progress, workers, after_import)
-
-
-def _audit_imported(
-    simulation: Simulation,
-    named: NamedSubject,
-    options: AuditOptions,
-    progress: Progress,
-    workers: int | None,
-    after_import: Callable[[], None],
-) -> Audit:
-    if reason := obstacle_to_forking(simulation):
-        note = f"The scenarios shared one process, since {reason}."
-        options.keys.add(options.keys.spare)  # Without a fork, no call can show which it needs.
+        auditor = _Auditor(simulation, options, progress, workers, after_import)
         try:
-            found = audit(simulation, load(named), named.name, options, progress)
+            return auditor.audit(named)
+        except MadeWebApplication:  # Only calling a factory shows what it makes.
+            return auditor.audit(replace(named, is_web=True))
+
+
+@dataclass
+class _Auditor:
+    simulation: Simulation
+    options: AuditOptions
+    progress: Progress
+    wanted_workers: int | None
+    after_import: Callable[[], None]
+
+    def audit(self, named: NamedSubject) -> Audit:
+        if reason := obstacle_to_forking(self.simulation):
+            return self._audit_here(named, f"The scenarios shared one process, since {reason}.")
+        with self._with_keys(named):
+            count, notes = _count_workers(self.simulation, self.wanted_workers)
+            forks = functools.partial(ForkExecutor, workers=count, own_networks=count > 1)
+            audit_one = functools.partial(self._audit_in_forks, forks, named.name)
+            found = self._audit_by_kind(named, audit_one, forks, self._with_keys)
+        return replace(found, notes=[*found.notes, *notes])
+
+    def _audit_here(self, named: NamedSubject, note: str) -> Audit:
+        keys = self.options.keys
+        keys.add(keys.spare)  # Without a fork, no call can show which it needs.
+
+        def audit_one(program: Program, options: AuditOptions) -> Audit:
+            return audit(self.simulation, program, named.name, options, self.progress)
+
+        try:
+            found = self._audit_by_kind(named, audit_one, Executor, nullcontext)
         except HarnessError as error:
             error.add_note(note)
             raise
         return replace(found, notes=[*found.notes, note])
 
-    prompt = prompting.checked(options.prompts or None)[0]
-    settle_keys(simulation, named, prompt, options.keys)
-    with reimporting(named.module) if options.keys.added else nullcontext():
+    def _audit_by_kind(
+        self,
+        named: NamedSubject,
+        audit_one: routes.AuditOne,
+        executor_for: Callable[[Program, Conditions], Executor],
+        with_keys: Callable[[NamedSubject], AbstractContextManager[object]],
+    ) -> Audit:
         program = load(named)
-        after_import()
-        count, notes = _count_workers(simulation, workers)
+        if not isinstance(program, WebApplication):
+            return audit_one(program, self.options)
+        self.progress.begin("Finding its routes")
+        with executor_for(program, Conditions(self.simulation)) as executor:
+            found = routes.find_routes(named, executor, self._prompt)
+        if not found.are_made_up:
+            return audit_one(load(named), self.options)
+        # So far the keys are only those that it needs in order to start.
+        with with_keys(replace(named, requests=found.routes[0].requests)):
+            return routes.audit_routes(named, found, self.options, self.progress, audit_one)
 
-        def run(opening: Play | None) -> Audit:
-            forks = functools.partial(
-                ForkExecutor, workers=count, opening=opening, own_networks=count > 1
-            )
-            found = audit(simulation, load(named), named.name, options, progress, forks)
-            return replace(found, notes=[*found.notes, *notes])
+    @property
+    def _prompt(self) -> str:
+        return prompting.checked(self.options.prompts or None)[0]
 
+    @contextmanager
+    def _with_keys(self, named: NamedSubject) -> Iterator[None]:
+        """Meanwhile the application is imported with the keys that a healthy call needs."""
+        keys, before = self.options.keys, self.options.keys.added
+        settle_keys(self.simulation, named, self._prompt, keys)
+        with reimporting(named.module) if keys.added != before else nullcontext():
+            load(named)
+            self.after_import()
+            yield
+
+    def _audit_in_forks(
+        self, forks: Callable[..., Executor], name: str, program: Program, options: AuditOptions
+    ) -> Audit:
+        known = self.simulation.project.known
+        earlier = copy.deepcopy(known.searched) if known else Searched()
+        shared = functools.partial(forks, opening=_opening(program, self._prompt))
         try:
-            return run(_opening(program, prompt))
+            return audit(self.simulation, program, name, options, self.progress, shared)
         except Exception as error:
-            if not (isinstance(error, startup.Unauditable) or may_come_from_leaked_state(error)):
+            if not _may_pass_in_isolation(error):
                 raise
-        if known := simulation.project.known:
-            known.searched = Searched()
-        return run(None)
+        if known:
+            known.searched = earlier
+        return audit(self.simulation, program, name, options, self.progress, forks)
+
+
+def _may_pass_in_isolation(error: Exception) -> bool:
+    if isinstance(error, MadeWebApplication):
+        return False
+    return isinstance(error, startup.Unauditable) or may_come_from_leaked_state(error)
 
 
 def _opening(program: Program, prompt: str) -> Play:

@@ -24,7 +24,8 @@ class Row(NamedTuple):
 def heading(behaviour: Behaviour) -> str:
     outages = (each for each in behaviour.endpoint.setup if isinstance(each, Outage))
     before = " and ".join(outage.target or "every model" for outage in outages)
-    return f"When {behaviour.target} fails{place_of_stage(behaviour)}" + (
+    when = f"{behaviour.route}, when" if behaviour.route else "When"
+    return f"{when} {behaviour.target} fails{place_of_stage(behaviour)}" + (
         f", after {before}" if before else ""
     )
 

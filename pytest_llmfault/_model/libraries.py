@@ -130,15 +130,21 @@ LIBRARIES = {
     "urllib3": Library(role="plumbing", connection_errors=("TimeoutError",), logs_traffic=True),
     # Plumbing: web frameworks and event loops
     "anyio": Library(role="plumbing"),
+    "asgiref": Library(role="plumbing"),
+    "django": Library(role="plumbing"),
     "fastapi": Library(role="plumbing"),
+    "flask": Library(role="plumbing"),
     "gevent": Library(role="plumbing"),
     "nest_asyncio": Library(role="plumbing"),
     "outcome": Library(role="plumbing"),
+    "quart": Library(role="plumbing"),
+    "sse_starlette": Library(role="plumbing"),
     "starlette": Library(
         role="plumbing", in_process_transports=("starlette.testclient:_TestClientTransport",)
     ),
     "trio": Library(role="plumbing"),
     "uvloop": Library(role="plumbing"),
+    "werkzeug": Library(role="plumbing"),
     # Plumbing: decorators and tracers
     "decorator": Library(role="plumbing"),
     "langsmith": Library(role="plumbing"),  # Its `_base_client.py` would make it an SDK.

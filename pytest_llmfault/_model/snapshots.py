@@ -5,7 +5,9 @@ from enum import Enum
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
+from pytest_llmfault._model.markers import has_marker
 from pytest_llmfault._model.values import Leaf, body_of, copy_of, http_status, leaves
+from pytest_llmfault._model.web import WebResponse
 from pytest_llmfault._safety.showing import has_default_repr, message_of, name_of, show
 
 # A function of a call's result, such as the user's `answer=` or `tier=`.
@@ -64,6 +66,9 @@ class Snapshot:
         self.is_none = value is None
         self.text = str.__str__(value) if issubclass(kind, str) else None
         self.status: int | None = None  # set if the value is an HTTP response
+        # Of a response with events: the text that they carry, if a reply was seen in them.
+        self.streamed_text: str | None = None
+        self.has_error_event = False
         # Of a traced call's result: the flags in it and on the call's arguments, when it ended.
         self.flags: frozenset[Leaf] = frozenset()
         # By the id of the reader, which is the same in a fork that was made after the reader was.
@@ -75,7 +80,11 @@ class Snapshot:
         """Reads the value now, since the application may change it later."""
         snapshot = cls(value)
         snapshot.status = http_status(value)
-        if snapshot.status:
+        if type(value) is WebResponse and value.events is not None:
+            snapshot.leaves = tuple(leaves([event.as_value() for event in value.events]))
+            snapshot.streamed_text = value.text if has_marker(value.text) else None
+            snapshot.has_error_event = value.has_error_event
+        elif snapshot.status:
             snapshot.leaves = tuple(leaves(body_of(value), classes=True))
         else:
             snapshot.leaves = tuple(leaves(value, classes=True))

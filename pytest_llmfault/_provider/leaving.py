@@ -15,6 +15,8 @@ class Leaving:
         # The call has ended, so any work that it left running has no caller to lose.
         self.is_over = False
         self.is_closing = False  # Its generator is being closed, and may take time to clean up.
+        # The caller is the client of a server, which tells of its leaving. No task is cancelled.
+        self.is_remote = False
         self.connections = 0  # How many of its requests an ASGI application is serving now.
         self._due = call.started + after
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from pytest_llmfault._analysis import Analysis
 from pytest_llmfault._analysis.attempts import destination_of
+from pytest_llmfault._analysis.results import describe_status
 from pytest_llmfault._analysis.wording import count, describe_error, excerpt, seconds
 from pytest_llmfault._model.events import Attempt, Call, Record
 from pytest_llmfault._model.services import ServiceRequest
@@ -156,8 +157,9 @@ def _arguments(values: Mapping[Any, Snapshot]) -> list[str]:
 def _ending(call: Call[Any]) -> str:
     if call.raised:
         return f"raised {describe_error(call.raised)}"
-    status = call.snapshot.status
-    return f"answered with status {status}" if status else f"returned {_brief(call.snapshot)}"
+    if call.snapshot.status:
+        return f"answered with {describe_status(call.snapshot)}"
+    return f"returned {_brief(call.snapshot)}"
 
 
 def _brief(value: Snapshot) -> str:

@@ -83,7 +83,7 @@ def cancelling_task(leaving: Leaving | None, *, is_generator: bool) -> Iterator[
 
     def strike() -> None:
         nonlocal has_struck
-        if not leaving.is_closing:
+        if not leaving.is_closing and not leaving.is_remote:
             has_struck = True
             leaving.leave("cancelled")
             task.cancel()

@@ -6,11 +6,13 @@ from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, AsyncExitStack
 from typing import Any, Literal
 
+from pytest_llmfault._model.errors import HarnessError
 from pytest_llmfault._reports.printing import block, call
 from pytest_llmfault._reports.source import SourceWriter
 from pytest_llmfault._simulation.simulation import Simulation
 from pytest_llmfault._subjects.actions import Invoke
 from pytest_llmfault._subjects.arguments import Arguments
+from pytest_llmfault._subjects.interfaces import interface_of
 from pytest_llmfault._subjects.program import NeedsLoop, Program
 
 __tracebackhide__ = True
@@ -29,12 +31,18 @@ class NotCallable(TypeError):
         return f"{_USAGE} It returned {self.args[0]}."
 
 
+class MadeWebApplication(HarnessError):
+    """`make_app` returned what seems to be an ASGI or a WSGI application."""
+
+
 def as_program(given: object) -> Program:
     """The program that a user's object stands for, in `verify` and on the command line."""
     if isinstance(given, Program):
         return given
     if not callable(given):
         raise TypeError(f"{_USAGE} Got {given!r}.")
+    if interface_of(given) and not inspect.isroutine(given):
+        raise TypeError(f"{_USAGE} For a web application, give verify() apps.http(app).")
     return Factory(given)
 
 
@@ -122,6 +130,26 @@ class Factory(Program):
 
     async def start(self, simulation: Simulation, exits: AsyncExitStack, on_loop: bool) -> Invoke:
         given = {"llmfault": simulation.make_harness(simulation)} if self.takes_harness else {}
+        made = await self.build(given, exits, on_loop)
+        if interface := interface_of(made):
+            raise MadeWebApplication(
+                f"{_USAGE} What it returned takes the arguments of a web application ({interface})."
+                " If it is one, give verify() apps.http(make_app)."
+            )
+        return made
+
+    def can_be_called(self) -> bool:
+        """Whether it needs no argument but the harness."""
+        try:
+            inspect.signature(self.make_app).bind(**({"llmfault": 0} if self.takes_harness else {}))
+        except TypeError:
+            return False
+        except ValueError:  # A built-in has no signature.
+            pass
+        return True
+
+    async def build(self, given: dict[str, object], exits: AsyncExitStack, on_loop: bool) -> Invoke:
+        """As `start`, with the keywords that `make_app` gets."""
         try:
             made = self.make_app(**given)
         except TypeError as error:

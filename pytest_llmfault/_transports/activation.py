@@ -40,6 +40,7 @@ _LIBRARIES: dict[str, Callable[[ModuleType], None]] = {
     "httpcore": guard.install_in_httpcore,
     "litellm.rust_bridge.runtime": litellm_rust.install,
     "starlette.testclient": asgi.install_in_starlette,
+    "quart.app": asgi.install_in_quart,
     "botocore.session": cloud_sdks.install_in_botocore,
     "botocore.retries.quota": cloud_sdks.install_in_retry_quota,
     "aiobotocore.session": cloud_sdks.install_in_aiobotocore,

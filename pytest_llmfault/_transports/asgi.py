@@ -1,4 +1,4 @@
-"""What an ASGI application behind an in-process client gets when its caller leaves.
+"""What an ASGI application that is called in this process gets when its caller leaves.
 
 As under uvicorn, the application is not cancelled. It receives `http.disconnect` if it listens, and
 what it sends is dropped. The client waits for it to end, and then raises `CancelledError`.
@@ -6,19 +6,16 @@ what it sends is dropped. The client waits for it to end, and then raises `Cance
 
 import asyncio
 import copy
-from collections.abc import Awaitable, Callable, Iterator, MutableMapping
+from collections.abc import Callable, Iterator
 from functools import partial
 from types import ModuleType
 from typing import Any
 
+from pytest_llmfault._provider.asgi import AsgiApplication, AsgiMessage, Receive, Send
 from pytest_llmfault._provider.leaving import Leaving, current_leaving
 from pytest_llmfault._transports.patches import installed
 
 __tracebackhide__ = True
-
-AsgiMessage = MutableMapping[str, Any]
-Receive = Callable[[], Awaitable[AsgiMessage]]
-Send = Callable[[AsgiMessage], Awaitable[None]]
 
 _CLIENT_CLOSED_REQUEST = 499
 
@@ -32,12 +29,16 @@ def install_in_starlette(testclient: ModuleType) -> None:
     installed.wrap(transport, "handle_request", partial(_sync_client, testclient.httpx))
 
 
-class _AsgiConnection:
-    """One request. It takes the application's place in a copy of the client's transport."""
+def install_in_quart(app: ModuleType) -> None:
+    """Quart's test client has no transport: it calls the application itself."""
+    installed.wrap(app.Quart, "__call__", _quart_application)
 
-    def __init__(self, transport: Any, leaving: Leaving) -> None:
-        self.transport = copy.copy(transport)
-        self.transport.app, self._app = self._serve, transport.app
+
+class _AsgiConnection:
+    """One request. Its `serve` takes the place of the application."""
+
+    def __init__(self, app: AsgiApplication, leaving: Leaving) -> None:
+        self._app = app
         self._leaving = leaving
         self._ended = asyncio.Event()  # The response is complete, or the caller has gone.
         self._is_dropped = self._has_body = self._has_started = False
@@ -56,7 +57,7 @@ class _AsgiConnection:
         if self._is_dropped:
             raise asyncio.CancelledError
 
-    async def _serve(self, scope: AsgiMessage, receive: Receive, send: Send) -> None:
+    async def serve(self, scope: AsgiMessage, receive: Receive, send: Send) -> None:
         loop, leaving = asyncio._get_running_loop(), self._leaving
         if loop is None:  # The client runs the application on trio.
             await self._app(scope, receive, send)
@@ -74,8 +75,9 @@ class _AsgiConnection:
             timer.cancel()
         if self._is_dropped:  # The clients insist on a whole response.
             if not self._has_started:
-                await send({"type": "http.response.start", "status": _CLIENT_CLOSED_REQUEST})
-            await send({"type": "http.response.body"})
+                status = _CLIENT_CLOSED_REQUEST
+                await send({"type": "http.response.start", "status": status, "headers": []})
+            await send({"type": "http.response.body", "body": b""})
 
     async def _receive(self, receive: Receive) -> AsgiMessage:
         if not self._has_body and not self._is_dropped:
@@ -96,41 +98,63 @@ class _AsgiConnection:
             self._ended.set()
 
 
-def _connect(transport: Any) -> _AsgiConnection | None:
+def _connect(app: AsgiApplication) -> _AsgiConnection | None:
     leaving = current_leaving.get()
     if leaving is None or leaving.is_over or leaving.has_left:
         return None
-    return _AsgiConnection(transport, leaving)
+    return _AsgiConnection(app, leaving)
+
+
+async def behind_a_server(
+    app: AsgiApplication, scope: AsgiMessage, receive: Receive, send: Send
+) -> None:
+    """Calls the application, for which a caller that leaves is then a client that disconnects."""
+    is_request = scope["type"] == "http" and asyncio._get_running_loop()
+    connection = _connect(app) if is_request else None
+    if connection is None:
+        await app(scope, receive, send)
+        return
+    # On the caller's task, the application would be cancelled along with the caller.
+    serving = asyncio.ensure_future(connection.serve(scope, receive, send))
+    try:
+        await asyncio.shield(serving)
+    except asyncio.CancelledError:
+        if connection.caller_has_left:
+            connection.drop()
+        else:
+            serving.cancel()
+        await serving
+        raise
+    connection.raise_if_dropped()
+
+
+def _with_application(transport: Any, app: AsgiApplication) -> Any:
+    changed = copy.copy(transport)
+    changed.app = app
+    return changed
 
 
 def _async_client(original: Callable[..., Any]) -> Callable[..., Any]:
     async def handle_async_request(transport: Any, request: Any) -> Any:
-        connection = _connect(transport) if asyncio._get_running_loop() else None
-        if connection is None:
-            return await original(transport, request)
-        # On the caller's task, the application would be cancelled along with the caller.
-        serving = asyncio.ensure_future(original(connection.transport, request))
-        try:
-            response = await asyncio.shield(serving)
-        except asyncio.CancelledError:
-            if connection.caller_has_left:
-                connection.drop()
-            else:
-                serving.cancel()
-            await serving
-            raise
-        connection.raise_if_dropped()
-        return response
+        served = partial(behind_a_server, transport.app)
+        return await original(_with_application(transport, served), request)
 
     return handle_async_request
 
 
+def _quart_application(original: Callable[..., Any]) -> Callable[..., Any]:
+    async def __call__(app: Any, scope: AsgiMessage, receive: Receive, send: Send) -> None:
+        await behind_a_server(partial(original, app), scope, receive, send)
+
+    return __call__
+
+
 def _sync_client(httpx: Any, original: Callable[..., Any]) -> Callable[..., Any]:
     def handle_request(transport: Any, request: Any) -> Any:
-        connection = _connect(transport)
+        connection = _connect(transport.app)
         if connection is None:
             return original(transport, request)
-        response = original(connection.transport, request)
+        response = original(_with_application(transport, connection.serve), request)
         body = type("Body", (_DroppableStream, httpx.SyncByteStream), {})
         response.stream = body(response.stream, connection)
         return response

@@ -31,11 +31,14 @@ from pytest_llmfault._specs.defaults.scenarios import default_scenarios
 from pytest_llmfault._specs.verdict import Policy
 from pytest_llmfault._subjects.functions import as_program
 from pytest_llmfault._subjects.subject import Conditions
+from pytest_llmfault._subjects.web.application import WebApplication
 from pytest_llmfault._verify import conclusion, jitter
 from pytest_llmfault._verify.conclusion import Coverage
+from pytest_llmfault._verify.routes import verify_routes
 
 __tracebackhide__ = True
 
+_FIRST_PROMPT = "How soon is a refund paid?"
 _REFUSALS = {rule.id for rule in requests.RULES}
 
 
@@ -86,7 +89,21 @@ async def verify(
     executor.conditions.ignore = policy.ignore
     executor.conditions.exhaustive = exhaustive
     executor.readers += policy.readers
+    search = partial(_search, executor, policy, prompts, settings, deadline)
+    if isinstance(executor.subject, WebApplication):
+        # A cache at module level would keep the answer, so the search never repeats this prompt.
+        return await verify_routes(executor, given[0] if prompts else _FIRST_PROMPT, search)
+    return await search()
 
+
+async def _search(
+    executor: Executor,
+    policy: Policy,
+    prompts: Sequence[str] | None,
+    settings: hypothesis.settings,
+    deadline: Deadline | None,
+) -> Coverage:
+    given = prompting.checked(prompts)
     try:
         leaks = await _start(executor, policy, given, given if prompts else given[:1])
     except HarnessError as error:

@@ -4,8 +4,11 @@ from pytest_llmfault._audit.loading import search_path
 from pytest_llmfault._audit.loading.functions import load_function, load_method_of_new_object
 from pytest_llmfault._audit.loading.modules import import_module, object_named
 from pytest_llmfault._audit.loading.named import NamedSubject
+from pytest_llmfault._audit.loading.web import load_web
 from pytest_llmfault._audit.startup import Unauditable
+from pytest_llmfault._subjects.interfaces import interface_of
 from pytest_llmfault._subjects.program import Program
+from pytest_llmfault._subjects.web.application import WebApplication
 
 
 def load(named: NamedSubject) -> Program:
@@ -17,10 +20,10 @@ def load(named: NamedSubject) -> Program:
     if not named.has_request and (method := load_method_of_new_object(named)):
         return method
     found = object_named(named.path, "factory")
-    if isinstance(found, Program):  # what a function of `apps` has returned
+    if isinstance(found, WebApplication):  # what `apps.http` has returned
+        return load_web(named)
+    if isinstance(found, Program):  # what another function of `apps` has returned
         return found
-    if named.has_request:
-        raise Unauditable(
-            f"--route, --body and --header are for a web application, which {named.path} is not."
-        )
+    if named.has_request or (named.args is None and interface_of(found)):
+        return load_web(named)
     return load_function(named)

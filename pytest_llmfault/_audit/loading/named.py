@@ -9,6 +9,7 @@ from pathlib import PurePath
 from typing import Any
 
 from pytest_llmfault._audit.startup import Unauditable
+from pytest_llmfault._subjects.web.requests import RequestTemplate
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +25,9 @@ class NamedSubject:
     route: str | None = None  # as in "POST /chat"
     body: Any = None  # a list or a dictionary to send as JSON, or a text to send as it is
     headers: Mapping[str, str] = field(default_factory=dict)
+    is_web: bool = False  # It has turned out to be the factory of a web application.
+    # Found by the audit, in place of `route` and `body`: those that come first, then the call's.
+    requests: tuple[RequestTemplate, ...] = ()
     command: tuple[str, ...] = ()
     stdin: str | None = None
 
@@ -42,7 +46,7 @@ class NamedSubject:
     @property
     def has_request(self) -> bool:
         """Whether it is to be called as a web application."""
-        return bool(self.route or self.headers) or self.body is not None
+        return bool(self.is_web or self.route or self.headers) or self.body is not None
 
 
 def located(text: str) -> tuple[str, str]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from pytest_llmfault._analysis import Analysis
 from pytest_llmfault._analysis.attempts import end_of, stalls, start_of
-from pytest_llmfault._analysis.results import has_failed, was_aborted
+from pytest_llmfault._analysis.results import describe_status, has_failed, was_aborted
 from pytest_llmfault._analysis.wording import describe_error, describe_failure, seconds
 from pytest_llmfault._model.code import Raised
 from pytest_llmfault._model.events import Attempt, Call, Event
@@ -105,7 +105,7 @@ def _endless_wait(event: Event, analysis: Analysis) -> Iterator[Finding]:
 def describe_ending(call: Call[Any]) -> str:
     """How a failed call ended."""
     if call.raised is None:
-        return f"call {call.number} answered with status {call.snapshot.status}"
+        return f"call {call.number} answered with {describe_status(call.snapshot)}"
     return f"call {call.number} raised {describe_error(call.raised)}"
 
 
@@ -123,7 +123,7 @@ def _unexpected_error(call: Call[Any], analysis: Analysis) -> Iterator[Finding]:
         ):
             return  # the test injected it
         error, expected = bug, "a result, or an exception that is raised on purpose"
-    elif call.end_order < analysis.first_trouble:
+    elif call.end_order < analysis.first_trouble and not _is_turned_away(call):
         expected = "a result, since no fault had fired"
     else:
         return
@@ -137,6 +137,11 @@ def _unexpected_error(call: Call[Any], analysis: Analysis) -> Iterator[Finding]:
         impact=None if analysis.troubles else "high",  # Healthy calls fail, as when they overlap.
         error=error.name if error else "",
     )
+
+
+def _is_turned_away(call: Call[Any]) -> bool:
+    """A service may refuse a later request on purpose, as a duplicate or as one too many."""
+    return call.number > 1 and not call.raised and 400 <= (call.snapshot.status or 0) < 500
 
 
 def bug_in(error: Raised | None) -> Raised | None:
