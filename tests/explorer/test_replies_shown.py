@@ -170,6 +170,19 @@ def test_a_dialogue_in_a_template_is_cut_into_turns_with_each_tool():
     ]
 
 
+def test_a_tool_that_the_prompt_lists_gets_its_own_arguments():
+    tools = (
+        "You have these tools:\n\n"
+        "lookup: Finds a page. {'title': {'type': 'string'}}\n"
+        "wait: Sleeps. {'seconds': {'type': 'integer'}}\n\n"
+    )
+    calls = shown_in(tools + 'Reply in this format: {"tool": NAME, "args": ARGUMENTS}')
+    assert calls[0] == '{"tool": "lookup", "args": {"title": "{text}"}}'
+    assert '{"tool": "wait", "args": {"seconds": 1}}' in calls[:3]
+    calls = shown_in(tools + "Reply in this format:\nTool: <name>\nInput: <JSON>")
+    assert calls[1] == 'Tool: wait\nInput: {"seconds": 1}'
+
+
 @pytest.mark.parametrize(
     ("example", "edit"),
     [

@@ -6,8 +6,6 @@ from dataclasses import dataclass
 from itertools import chain, zip_longest
 from typing import Any
 
-TEXT = "{text}"  # Stands for free text. The provider puts a marker in its place.
-
 
 @dataclass(frozen=True, eq=False)
 class OneOf:

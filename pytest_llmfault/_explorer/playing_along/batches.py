@@ -6,7 +6,6 @@ from itertools import islice
 from typing import Any
 
 from pytest_llmfault._explorer.playing_along.alternatives import (
-    TEXT,
     Joined,
     in_turns,
     joined,
@@ -15,6 +14,7 @@ from pytest_llmfault._explorer.playing_along.alternatives import (
 )
 from pytest_llmfault._explorer.playing_along.loose_json import Written, loose_json_in
 from pytest_llmfault._explorer.playing_along.prompt_text import PromptText
+from pytest_llmfault._model.reply_rules import FREE_TEXT
 from pytest_llmfault._wire.documents import load
 
 _FOR_EACH = re.compile(
@@ -38,7 +38,7 @@ _LAYOUTS = {
     r"numbered list": ("{n}. ", "\n"),
     r"per line|separated by (?:a )?new ?lines?|(?:new|separate|its own) lines?": ("", "\n"),
     r"comma[- ](?:separated|delimited)|separated by (?:a )?commas?": ("", ", "),
-    r"bullet(?:ed)? (?:list|points)": ("- ", "\n"),
+    r"(?:bullet(?:ed)?|markdown) (?:list|points)": ("- ", "\n"),
 }
 
 
@@ -112,8 +112,8 @@ def _like_the_input(prompt: PromptText) -> Iterator[str]:
         return
     text = _last_input(prompt).strip()
     if lines := _numbered(text):
-        label = one_of(prompt.option_lists[0]) if prompt.option_lists else TEXT
-        for value in dict.fromkeys((label, TEXT)):
+        label = one_of(prompt.option_lists[0]) if prompt.option_lists else FREE_TEXT
+        for value in dict.fromkeys((label, FREE_TEXT)):
             items = (Joined((line["prefix"], value)) for line in lines)
             yield from islice(texts_of(joined("\n", items)), 3)
     for found in list(loose_json_in(text))[-1:]:
@@ -131,7 +131,7 @@ def _with_new_text(value: Any, key: str) -> Any:
     assert isinstance(value, Written)
     if value.string is None:
         return load(value.source)
-    return value.string if _ids_for({key: ""}, {"id": ""}) else TEXT
+    return value.string if _ids_for({key: ""}, {"id": ""}) else FREE_TEXT
 
 
 def _with_as_many_parts(text: str, prompt: PromptText) -> Iterator[str]:
@@ -144,14 +144,14 @@ def _with_as_many_parts(text: str, prompt: PromptText) -> Iterator[str]:
         counts.reverse()
     if (stated := _stated_count(prompt)) in counts:
         counts = [stated]
-    yield from (separator.join([TEXT] * count) for count in counts if count > 1)
+    yield from (separator.join([FREE_TEXT] * count) for count in counts if count > 1)
 
 
 def _laid_out_as_asked(prompt: PromptText) -> Iterator[str]:
     for words, (prefix, separator) in _LAYOUTS.items():
         if re.search(words, prompt.text, re.IGNORECASE):
             numbers = range(1, (_stated_count(prompt) or 3) + 1)
-            yield separator.join(prefix.format(n=number) + TEXT for number in numbers)
+            yield separator.join(prefix.format(n=number) + FREE_TEXT for number in numbers)
 
 
 def _stated_count(prompt: PromptText) -> int:

@@ -3,7 +3,8 @@
 import re
 from typing import Any
 
-from pytest_llmfault._explorer.playing_along.alternatives import TEXT, one_of
+from pytest_llmfault._explorer.playing_along.alternatives import one_of
+from pytest_llmfault._model.reply_rules import FREE_TEXT
 
 QUOTED = re.compile(
     r"""(?<!\w)(?:"([^"\n]{1,120})"|'([^'\n]{1,120})'|`([^`\n]{1,120})`|“([^”\n]{1,120})”)(?!\w)"""
@@ -15,8 +16,12 @@ _LEAD_IN = re.compile(
     r"\b(?:one of|one \w+ of|either|among|from|as|into|with|only|be|is|answer|reply|say)\b|[:(\[<]",
     re.IGNORECASE,
 )
-_LIST_END = re.compile(r"[)\]>?!;\n]|[.:](?!\w)|, (?:and nothing|just|with|no other)\b")
-_SEPARATOR = re.compile(r",? or |, ?(?:and )?| ?\| ?| ?/ ?")
+_ANNOUNCES = re.compile(
+    r"\b(?:one|following|these|options|categories|labels|values|from|among|into)\b", re.IGNORECASE
+)
+_NO_OPTIONS = ("more", "less", "fewer", "not", "the", "an", "if", "so", "it", "you")
+_LIST_END = re.compile(r"[)\]>?!\n]|[.:](?!\w)|, (?:and nothing|just|with|no other)\b")
+_SEPARATOR = re.compile(r",? or |[,;] ?(?:and )?| ?\| ?| ?/ ?")
 _OPTION = re.compile(r"[\w+-]+(?: [\w+-]+){0,2}")
 _NUMBER = r"(-?\d{1,6}(?:\.\d{1,6})?)"
 _RANGE = re.compile(
@@ -43,7 +48,7 @@ def value_described(description: str) -> Any:
     if options := options_in(description):
         return one_of(map(_as_literal, options))
     kinds = {"boolean": one_of((True, False)), "object": {}, "number": 1}
-    return kinds.get(named.lastgroup or "", TEXT) if named else TEXT
+    return kinds.get(named.lastgroup or "", FREE_TEXT) if named else FREE_TEXT
 
 
 def numbers_in_range(description: str) -> list[float]:
@@ -77,21 +82,16 @@ def quoted_in(text: str) -> list[str]:
 def _listed(description: str, start: int) -> list[str]:
     """The options that begin at `start`. Commas alone make a list only after "one of" or such."""
     text = _LIST_END.split(description[start:].lstrip(" :([<"), maxsplit=1)[0].strip()
-    items = [item.strip(" *") for item in _SEPARATOR.split(text)]
-    is_announced = re.search(
-        r"(?i)\b(?:one|following|these|options|categories|labels|from|among|into)\b",
-        description[max(0, start - 60) : start],
-    )
-    if not is_announced and not re.search(r" or |[|/]", text):
-        return [text] if re.search(r"one (\w+ )?of \[\Z", description[:start]) else []
-    if len(items) == 1:
-        is_all = description[:start].endswith("one of") and _OPTION.fullmatch(text)
-        return items if is_all and " " not in text and text not in ("the", "these") else []
-    *others, last = items
+    *others, last = (item.strip(" *") for item in _SEPARATOR.split(text))
+    is_announced = _ANNOUNCES.search(description, max(0, start - 60), start)
+    if not others or not (is_announced or re.search(r" or |[|/]", text)):
+        return []
     longest = max(len(item.split()) for item in others)
+    if longest > 1 and not is_announced and "|" not in text:
+        return []
     items = [*others, " ".join(last.split()[:longest])]  # The sentence may go on after the last.
-    is_prose = longest > 1 and not is_announced and "|" not in text
-    return items if all(map(_OPTION.fullmatch, items)) and not is_prose else []
+    is_prose = any(item in _NO_OPTIONS or not _OPTION.fullmatch(item) for item in items)
+    return [] if is_prose else items
 
 
 def _as_literal(option: str) -> Any:

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from pytest_llmfault._explorer.playing_along.alternatives import (
-    TEXT,
     Joined,
     first_text_of,
     joined,
     one_of,
 )
+from pytest_llmfault._model.reply_rules import FREE_TEXT
 from pytest_llmfault._wire import strings
 
 EACH = None  # The key of the part that stands for every item.
@@ -73,7 +73,7 @@ def text_forms(text: Expected, depth: int = 0) -> list[Any]:
         matches.insert(0, joined("\n", matches))
     bodies += matches
     values = [*text.values, *([1, 0] if text.kind in (int, float) and not text.values else [])]
-    body = next(iter(bodies), values[0] if text.kind in (int, float) else TEXT)
+    body = next(iter(bodies), values[0] if text.kind in (int, float) else FREE_TEXT)
     marked = [_after(prefix, body, text) for prefix in text.prefixes]
     marked += [Joined((body, " ", suffix)) for suffix in text.suffixes]
     is_separator = any(
@@ -87,7 +87,7 @@ def json_form(value: Expected, depth: int = 0) -> Any:
         return None
     fields = {key: part for key, part in value.parts.items() if isinstance(key, str)}
     if fields or value.kind is dict:
-        fields = fields or {TEXT: value.part(EACH)}
+        fields = fields or {FREE_TEXT: value.part(EACH)}
         return {key: json_form(part, depth + 1) for key, part in fields.items()}
     if value.parts or value.kind is list:
         return [json_form(part, depth + 1) for part in _items(value, least=1)]
@@ -97,7 +97,7 @@ def json_form(value: Expected, depth: int = 0) -> Any:
     if value.kind in (int, float) or any(type(each) in (int, float) for each in forms):
         return one_of(forms)
     if len(forms) < 2 and not value.is_limited:
-        forms.append(TEXT)
+        forms.append(FREE_TEXT)
     return one_of([*forms, False] if value.is_tested and value.kind is None else forms)
 
 
@@ -122,15 +122,15 @@ def _after(prefix: str, body: Any, text: Expected) -> Joined:
 
 
 def _best(text: Expected, depth: int) -> Any:
-    return one_of(text_forms(text, depth) or [TEXT])
+    return one_of(text_forms(text, depth) or [FREE_TEXT])
 
 
 def _split_forms(split: Expected, depth: int) -> list[Any]:
     if not split.parts:
-        return [] if split.argument.isspace() else [joined(split.argument, [TEXT, TEXT])]
+        return [] if split.argument.isspace() else [joined(split.argument, [FREE_TEXT, FREE_TEXT])]
     if list(split.parts) == [EACH]:  # One item meets each expectation, as of a line's first word.
         items = text_forms(split.parts[EACH], depth)
-        return [joined(split.argument, items[:_MOST_PARTS] or [TEXT] * 3)]
+        return [joined(split.argument, items[:_MOST_PARTS] or [FREE_TEXT] * 3)]
     return [joined(split.argument, (_best(part, depth) for part in _items(split, least=2)))]
 
 
@@ -159,10 +159,12 @@ def _with_groups_filled(pattern: re.Pattern[str], sample: str, match: Expected, 
         group = match.parts.get(number) or match.parts.get(names.get(number, "")) or Expected()
         fitting = [
             form
-            for form in (*text_forms(group, depth), TEXT, 1)
-            if pattern.fullmatch(before + first_text_of(form).replace(TEXT, _SAMPLE_MARKER) + after)
+            for form in (*text_forms(group, depth), FREE_TEXT, 1)
+            if pattern.fullmatch(
+                before + first_text_of(form).replace(FREE_TEXT, _SAMPLE_MARKER) + after
+            )
         ]
-        specific = [form for form in fitting if form not in (TEXT, 1)]
+        specific = [form for form in fitting if form not in (FREE_TEXT, 1)]
         pieces += (text[end : len(before)], one_of(specific or fitting[:1] or [found[number]]))
         end = found.end(number)
     return Joined((*pieces, text[end:]))

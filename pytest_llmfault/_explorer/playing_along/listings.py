@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from itertools import groupby
 from typing import NamedTuple
 
-from pytest_llmfault._explorer.playing_along.alternatives import TEXT, in_turns
+from pytest_llmfault._explorer.playing_along.alternatives import in_turns
 from pytest_llmfault._explorer.playing_along.prompt_text import PromptText
+from pytest_llmfault._model.reply_rules import FREE_TEXT
 
 _FENCE = re.compile(r"[ \t]*(`{3,}|~{3,})([\w+-]*)[ \t]*\Z")
 _FILE_NAME = re.compile(r"(?<![\w./-])(?:[\w.-]{1,80}/){0,12}[\w-]{1,80}\.[A-Za-z]\w{0,9}\b")
@@ -17,9 +18,9 @@ _ASKS_FOR_CODE = re.compile(
 )
 # Harmless programs with free text in them.
 _PROGRAMS = {
-    **dict.fromkeys(("python", "py"), f'print("{TEXT}")'),
-    **dict.fromkeys(("sql", "sqlite"), f"SELECT '{TEXT}'"),
-    **dict.fromkeys(("bash", "sh", "shell"), f"echo {TEXT}"),
+    **dict.fromkeys(("python", "py"), f'print("{FREE_TEXT}")'),
+    **dict.fromkeys(("sql", "sqlite"), f"SELECT '{FREE_TEXT}'"),
+    **dict.fromkeys(("bash", "sh", "shell"), f"echo {FREE_TEXT}"),
 }
 _COMMENTS = {
     **dict.fromkeys(("py", "sh", "rb", "toml", "yaml", "yml"), "# "),
@@ -50,23 +51,22 @@ class _Listing(NamedTuple):
         return "\n".join((self.fence + self.language, *lines, self.fence))
 
 
+_UNIFIED_DIFF = _Listing(0, "", "```", "diff", ["--- x.py", "+++ x.py", "@@ -1 +1,2 @@", "+x"])
+
+
 def edit_replies(prompt: PromptText) -> Iterator[str]:
     """An example edits a file of its own. The reply does the same to a file that the user shows."""
     named = [each for each in _listings(prompt.text) if each.file]
+    from_user = [each for each in named if prompt.role_at(each.start) == "user"]
     examples = [each for each in named if prompt.role_at(each.start) != "user"]
-    examples = examples or [each for each in named if prompt.is_shown_as_form(each.start)][:1]
-    sample_files = {each.file for each in examples if prompt.role_at(each.start) == "system"}
-    shown = [
-        each for each in named if prompt.role_at(each.start) == "user" and each not in examples[:1]
-    ]
-    shown.sort(key=lambda each: (each.file in sample_files, -each.start))
-    edits = (
+    if not examples and len(from_user) > 1:
+        examples = [each for each in from_user if prompt.is_shown_as_form(each.start)][:1]
+    if "unified diff" in prompt.text.lower():
+        examples.append(_UNIFIED_DIFF)
+    shown = [each for each in reversed(from_user) if each not in examples[:1]]
+    return in_turns(
         [_edit_of(file, example) for file in shown[:2]] for example in examples[:1] + examples[-1:]
     )
-    yield from in_turns(edits)
-    for example in examples[:1]:
-        if not shown:
-            yield f"{example.caption}\n{example.holding(example.lines)}\n\n{TEXT}"
 
 
 def code_replies(prompt: PromptText) -> Iterator[str]:
@@ -84,16 +84,18 @@ def code_replies(prompt: PromptText) -> Iterator[str]:
     ]
     programs = []
     for language in [name.lower() for name in languages if name.lower() != "json"][:1]:
-        program = _PROGRAMS.get(language, TEXT)
+        program = _PROGRAMS.get(language, FREE_TEXT)
         programs = (
-            [f"```{language}\n{program}\n```", program] if program != TEXT or not examples else []
+            [f"```{language}\n{program}\n```", program]
+            if program != FREE_TEXT or not examples
+            else []
         )
     copies = [
         text
         for each in examples[:-3:-1]
         for text in (each.holding(each.lines), "\n".join(each.lines))
     ]
-    return in_turns([[text for text in programs if text != TEXT], copies])
+    return in_turns([[text for text in programs if text != FREE_TEXT], copies])
 
 
 def _listings(text: str) -> Iterator[_Listing]:
@@ -118,7 +120,7 @@ def _edit_of(shown: _Listing, example: _Listing) -> str:
     assert shown.file
     assert example.file
     sample = example.file
-    added = _COMMENTS.get(shown.file.rpartition(".")[2], "") + TEXT
+    added = _COMMENTS.get(shown.file.rpartition(".")[2], "") + FREE_TEXT
 
     def is_form(line: str) -> bool:
         return sample in line or bool(_DIVIDER.match(line))
@@ -146,7 +148,7 @@ def _edit_of(shown: _Listing, example: _Listing) -> str:
         ]
     caption = example.caption if sample in example.caption else ""
     lines = [line.replace(sample, shown.file) if line in form else line for line in lines]
-    return f"{TEXT}\n\n{caption.replace(sample, shown.file)}\n{example.holding(lines)}\n"
+    return f"{FREE_TEXT}\n\n{caption.replace(sample, shown.file)}\n{example.holding(lines)}\n"
 
 
 def _unique_line(lines: list[str]) -> str:

@@ -5,14 +5,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from pytest_llmfault._wire.documents import load
+
 _MOST_DEPTH = 20
 _STRING = r""""(?:[^"\\]|\\.){0,2000}+"|'(?:[^'\\\n]|\\.){0,2000}+'"""
 _START = re.compile(r"""(?:\[\s*+)?\{\{?\s*+(?:["'/#]|\w++\??:)|\[\s*+(?:\[\s*+)?["']""")
 _GAP = re.compile(r"(?:[\s,…]|\.\.\.[^\n\]}\"'{]*+|(?://|#)[^\n]*+|/\*[^*]{0,500}+\*/)*+")
 _KEY = re.compile(rf"({_STRING}|[\w$-]++|<[^<>\n]{{1,80}}>)\??\s*+:\s*+", re.DOTALL)
 _BRACKETED = r"<[^<>\n]{0,300}+>|\([^()\n]{0,300}+\)|\[[^\[\]\n]{0,300}+\]|\{\w++\}"
-_SCALAR = re.compile(rf"(?:{_STRING}|{_BRACKETED}|(?!//| #)[^,\]}}\n\"])++", re.DOTALL)
-_COMMENT = re.compile(r"[ \t,]*+(?://|#)([^\n]*)")
+_SCALAR = re.compile(rf"(?:{_STRING}|{_BRACKETED}|(?!//| [#\\])[^,\]}}\n\"])++", re.DOTALL)
+_COMMENT = re.compile(r"[ \t,]*+(?://|#|\\)([^\n]*)")
 _OBJECT = re.compile(r"\{(?!\w+\})(\{(?!\w+\}))?")
 
 
@@ -50,6 +52,20 @@ def loose_json_in(text: str) -> Iterator[FoundJson]:
         if value:
             yield FoundJson(value, start.start(), reader.position)
         position = max(reader.position, start.start() + 1)
+
+
+def plain_value(value: Any) -> Any:
+    """The value as JSON would give it. What is no literal stays as it is written."""
+    if isinstance(value, dict):
+        return {key: plain_value(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return [plain_value(each) for each in value]
+    if value.string is not None:
+        return value.string
+    if value.source in ("null", "None"):
+        return None
+    literal = load(value.source.lower())
+    return literal if isinstance(literal, int | float) else value.source
 
 
 class _LooseReader:

@@ -8,12 +8,15 @@ from functools import cached_property
 from itertools import accumulate, islice
 from typing import Any
 
-from pytest_llmfault._explorer.playing_along.alternatives import TEXT, one_of
+from pytest_llmfault._explorer.playing_along.alternatives import one_of
 from pytest_llmfault._explorer.playing_along.descriptions import options_in, value_described
+from pytest_llmfault._explorer.playing_along.listed_tools import tools_listed_in
 from pytest_llmfault._model.messages import Request
+from pytest_llmfault._model.reply_rules import FREE_TEXT
 
 ASKS = re.compile(
     r"\b(?:answer|respon[ds]e?|reply|output|return|say|write|print|give|provide|put|wrap|enclose"
+    r"|think|explain|end|use"
     r"|classify|categori[sz]e|label|choose|pick|select|decide|route|rate|score|grade)\b",
     re.IGNORECASE,
 )
@@ -23,6 +26,9 @@ _SHOWS_FORM = re.compile(
     r"|output|return)",
     re.IGNORECASE,
 )
+_OFFERS_OPTIONS = re.compile(r"one of|(?:options|categories|labels):", re.IGNORECASE)
+_POINTS_BELOW = re.compile(r"\b(?:one|which|following|these|options|categories)\b", re.IGNORECASE)
+_FENCE = re.compile(r"\s*```\w*\s*")
 _BETWEEN_MESSAGES = "\n\n\f\n\n"
 _MOST_DEFINITIONS = 8  # that are read for one name
 _DEFINED = re.compile(
@@ -53,7 +59,7 @@ class PromptText:
     def introduction(self, position: int) -> str:
         """The last two lines before this position, within its message."""
         before = self.text[max(0, position - 300) : position].rpartition("\f")[2]
-        lines = [line for line in before.split("\n") if line.strip(" `")]
+        lines = [line for line in before.split("\n") if line.strip() and not _FENCE.fullmatch(line)]
         return "\n".join(lines[-2:])
 
     def is_shown_as_form(self, position: int) -> bool:
@@ -65,7 +71,7 @@ class PromptText:
         """What the prompt says that a field of this name holds. By default that is free text."""
         if name not in self._values:
             values = map(self._value_defined_at, self._definitions.get(name.lower(), ()))
-            self._values[name] = next((value for value in values if value != TEXT), TEXT)
+            self._values[name] = next((value for value in values if value != FREE_TEXT), FREE_TEXT)
         return self._values[name]
 
     def with_its_alternatives(self, word: str) -> list[str]:
@@ -78,10 +84,17 @@ class PromptText:
         return [
             sentence
             for sentence in _SENTENCE.finditer(self.text)
-            if ASKS.search(sentence[0])
-            or re.search(r"(?i)one of|(options|categories|labels):", sentence[0])
+            if ASKS.search(sentence[0]) or _OFFERS_OPTIONS.search(sentence[0])
             if self.role_at(sentence.start()) != "assistant"
         ]
+
+    @cached_property
+    def asks_for_json(self) -> bool:
+        return any("json" in sentence[0].lower() for sentence in self.instructions)
+
+    @cached_property
+    def tools(self) -> dict[str, Any]:
+        return tools_listed_in(self.text)
 
     @cached_property
     def option_lists(self) -> list[list[str]]:
@@ -92,7 +105,7 @@ class PromptText:
         return list(islice(filter(None, found), 20))
 
     def _options_below(self, sentence: re.Match[str]) -> list[str]:
-        if not re.search(r"(?i)\b(one|which|following|these|options|categories)\b", sentence[0]):
+        if not _POINTS_BELOW.search(sentence[0]):
             return []
         return list(self._bullets_after(sentence.end()))
 
@@ -115,7 +128,7 @@ class PromptText:
     def _value_defined_at(self, position: int) -> Any:
         description = _DEFINITION_END.split(self.text[position : position + 400], maxsplit=1)[0]
         if re.match(r""": ?["'\[{]""", description) and self.text[position - 1] in "\"'":
-            return TEXT  # This is a key in an example, and no explanation.
+            return FREE_TEXT  # This is a key in an example, and no explanation.
         if re.search(r"(?i)one of", description) and not options_in(description):
-            return one_of(list(self._bullets_after(position)) or [TEXT])
+            return one_of(list(self._bullets_after(position)) or [FREE_TEXT])
         return value_described(description)

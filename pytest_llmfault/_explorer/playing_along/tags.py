@@ -12,6 +12,8 @@ from pytest_llmfault._explorer.playing_along.templates import value_for
 
 _MOST_DEPTH = 8
 _MOST_TAGS = 12
+_MOST_ELEMENTS = 500
+_LONGEST_SAMPLE = 400
 _TAG = re.compile(r"""<(/?)([A-Za-z][\w-]{0,40})((?: [\w-]{1,40}=["'][^"'<>]{0,80}["']){0,6})>""")
 _NAMED_AS_TAG = re.compile(
     r"\W{0,3}(?:(?:and |or )?</?[\w-]+>\W{0,3}){0,5}(?:XML )?(?:tag|block|element)"
@@ -22,6 +24,7 @@ _NAMED_AS_TAG = re.compile(
 class _Element:
     opening: re.Match[str]
     content: str | None = None  # None if the tag is never closed.
+    end: int = 0
     children: list["_Element"] = field(default_factory=list)
 
     @property
@@ -57,41 +60,41 @@ def _elements(text: str) -> list[_Element]:
         if index < len(found) and found[index].name == tag[2] and found[index].content is None:
             element = found[index]
             element.content = text[element.opening.end() : tag.start()].strip()
-            element.children = found[index + 1 :]
+            element.children, element.end = found[index + 1 :], tag.end()
             del found[index + 1 :]
     return found
 
 
 def _wanted(elements: list[_Element], prompt: PromptText, depth: int = 0) -> Iterator[_Element]:
     """Tags also set off the parts of a prompt, and the reply's tags may be shown within those."""
-    for element in elements:
+    last_end = 0  # of the last element that was wanted
+    for element in elements[:_MOST_ELEMENTS]:
         start = element.opening.start()
         if _NAMED_AS_TAG.match(prompt.text, element.opening.end()):
-            if (
-                ASKS.search(prompt.introduction(start))
-                or "think" in prompt.introduction(start).lower()
-            ):
+            if ASKS.search(prompt.introduction(start)):
                 yield _Element(element.opening)
         elif element.content is None:
             continue
         elif _is_section(element):
             if depth < _MOST_DEPTH:
                 yield from _wanted(element.children, prompt, depth + 1)
-        elif (
-            prompt.is_shown_as_form(start)
-            or re.fullmatch(r"\.\.\.|…|\[.*\]|", element.content)
-            or ASKS.search(prompt.introduction(start).rpartition("\n")[2])
-        ):
+        elif (last_end and prompt.text[last_end:start].isspace()) or _is_asked_for(element, prompt):
+            last_end = element.end
             yield element
 
 
+def _is_asked_for(element: _Element, prompt: PromptText) -> bool:
+    start = element.opening.start()
+    is_blank = re.fullmatch(r"\.\.\.|…|\[.*\]|", element.content or "")
+    is_in_sentence = ASKS.search(prompt.text[max(0, start - 200) : start].rpartition("\n")[2])
+    return bool(is_blank or is_in_sentence or prompt.is_shown_as_form(start))
+
+
 def _is_section(element: _Element) -> bool:
-    own_length = len(element.content or "") - sum(
-        len(each.content or "") + 2 * len(each.name) + 8 for each in element.children
-    )
-    return own_length > 400 or element.name.lower().startswith(
-        ("example", "instruction", "format", "output_format")
-    )
+    """Whether it holds instructions or a document, and is no part of a reply."""
+    in_children = sum(max(0, each.end - each.opening.start()) for each in element.children)
+    is_long = len(element.content or "") - in_children > _LONGEST_SAMPLE
+    return is_long or bool(re.search(r"(?i)example|instruction|format", element.name))
 
 
 def _filled(element: _Element, prompt: PromptText, depth: int = 0) -> Joined:

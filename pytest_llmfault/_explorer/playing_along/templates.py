@@ -2,36 +2,43 @@
 
 import re
 from collections.abc import Iterator
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from pytest_llmfault._explorer.playing_along.alternatives import (
-    TEXT,
     Joined,
-    OneOf,
-    first_text_of,
     in_turns,
     joined,
     one_of,
     texts_of,
 )
-from pytest_llmfault._explorer.playing_along.descriptions import quoted_in, value_described
+from pytest_llmfault._explorer.playing_along.descriptions import (
+    numbers_in_range,
+    quoted_in,
+    value_described,
+)
 from pytest_llmfault._explorer.playing_along.json_examples import json_form_in
+from pytest_llmfault._explorer.playing_along.listed_tools import HOLDS_ARGUMENTS, NAMES_A_TOOL
 from pytest_llmfault._explorer.playing_along.prompt_text import PromptText
+from pytest_llmfault._model.reply_rules import FREE_TEXT
 
 _MOST_TEMPLATES = 6
 _MOST_LINES = 40
+_MOST_SENTENCES = 200
 _LONGEST_LINE = 1000
 _BLANK = re.compile(
     r"(?<!<)<\w[^<>\n]{0,200}>"
-    r"|\[(?![A-Za-z]?\d+\])\w[^\[\]\n]{0,200}\]"  # but no id, such as [3] or [a17]
-    r"|\{\w[^{}\n]{0,80}\}|\.\.\.|…"
+    r"|(?<=\[\[)[a-z][^\[\]\n]{0,80}(?=\]\])"
+    r"|(?<!\[)\[(?![A-Za-z]?\d+\])\w[^\[\]\n]{0,200}\]"  # but no id, such as [3] or [a17]
+    r"|\$?\{\w[^{}\n]{0,80}\}|\.\.\.|…"
 )
 _LABEL = re.compile(
     r"((?:[-*#]+ |\d\. )?\**([^\W\d]\w{0,30}(?:[ -]\w{1,20}){0,2})\**:\**)(?: +|\Z)(.*)"
 )
 _DELIMITER = re.compile(r"( ?(?:<\|[^<>\s]{0,12}>|\|+|\t|;;+|::+|#{2,}|->) ?)")
 _SIGNAL = re.compile(r"[^\w\s`]\W*+(?:\w++\W*+){0,3}")  # such as "<|END|>" or "## Summary"
+_GAPS = ("...", "…")
+_SENTENCE = re.compile(r'\w[^"() ]* [^"() ]* [^"()]*')
 _OTHER_SYNTAX = re.compile(r"""\A["'{}]\W*(?:\Z|\w+["']:)|\A\]|\A\[\Z|</""")
 _NOTE = re.compile(r" {2,}(?:#|//) ")
 
@@ -64,7 +71,8 @@ def _weight(template: _Template, prompt: PromptText) -> int:
         line.source.startswith(("-", "* ")) and not line.has_blank for line in lines
     )
     is_sure = (is_shown and (blanks or fields > 1)) or (blanks > 1 and blanks == fields)
-    if not is_sure or is_explanation:
+    has_fixed_text = any(_BLANK.sub("", _NOTE.split(line.source)[0]) for line in lines)
+    if not is_sure or is_explanation or not has_fixed_text:
         return 0
     return 4 * is_shown + 2 * min(blanks, 2) + min(len(lines), 4)
 
@@ -73,6 +81,8 @@ def _line(source: str) -> _Line | None:
     """None if the line is prose, or a part of JSON or XML."""
     if len(source) > _LONGEST_LINE or _OTHER_SYNTAX.search(source):
         return None
+    if source.startswith(_GAPS):
+        return _Line(source, "", False)
     if label := _LABEL.match(source):
         return _Line(source, label[2], bool(_BLANK.search(label[3])))
     bare = _NOTE.split(source)[0]
@@ -83,31 +93,25 @@ def _line(source: str) -> _Line | None:
 
 
 def _is_record(source: str) -> bool:
-    return (len(_DELIMITER.findall(source)) > 1 and not _SIGNAL.fullmatch(source)) or (
-        source.count("|") > 1 and "<|" not in source
-    )
+    fields = _DELIMITER.split(source)[::2]
+    return sum(bool(re.search(r"\w", field)) for field in fields) > 2
 
 
 def _runs(text: str) -> Iterator[_Template]:
     """Lines in a row that are no prose. After a gap, a run goes on only in its own style."""
-    run, position, is_after_gap = _Template(0, []), 0, False
-    for source in text.split("\n"):
-        line = _line(source.strip()) if source.strip() else None
-        if source.strip(" \t"):
-            if not line or (
-                is_after_gap and _style(line) not in map(_style, run.lines[:_MOST_LINES])
-            ):
-                yield run
-                run = _Template(position, [])
-            # A label with no value, such as "Example:", introduces what follows it.
-            if line and (run.lines or not source.rstrip().endswith(":")):
-                run = run if run.lines else _Template(position, [])
-                run.lines.extend(
-                    [_Line("", "", False), line] if is_after_gap and run.lines else [line]
-                )
-        is_after_gap = not source.strip()
-        position += len(source) + 1
-    yield run
+    lines: list[_Line] = []
+    start = 0
+    for found in re.finditer(r"^(\n*+)(.*)", text, re.MULTILINE):
+        gap, source = found[1], found[2].strip()
+        line = _line(source)
+        if not line or (gap and _style(line) not in map(_style, lines[:_MOST_LINES])):
+            yield _Template(start, lines)
+            lines = []
+        if line and lines:
+            lines += [_Line("", "", False), line] if gap else [line]
+        elif line and not source.endswith(":"):  # "Example:" only introduces what follows it.
+            start, lines = found.start(2), [line]
+    yield _Template(start, lines)
 
 
 def _style(line: _Line) -> str:
@@ -116,11 +120,10 @@ def _style(line: _Line) -> str:
 
 def _quoted(prompt: PromptText) -> Iterator[_Template]:
     """A template within a sentence, as in: End with "Score: <number>"."""
-    for sentence in prompt.instructions[:200]:
+    for sentence in prompt.instructions[:_MOST_SENTENCES]:
         after_colon = sentence[0].partition(": ")[2].rstrip(".")
         for text in quoted_in(sentence[0]) or [after_colon]:
-            line = _line(text) if text else None
-            if line and (line.has_blank or line.label) and text != _BLANK.sub("", text) + "":
+            if (line := _line(text)) and (line.has_blank or _is_record(text)):
                 yield _Template(sentence.end() - 1, [line._replace(has_blank=True)])
 
 
@@ -137,36 +140,50 @@ def _turns(lines: list[_Line], prompt: PromptText) -> Iterator[list[_Line]]:
             if any(each.label for each in turn):
                 yield turn
             turn = []
-        if not is_stop and (turn or line.source) and not line.source.startswith(("...", "…")):
+        if not is_stop and (turn or line.source) and not line.source.startswith(_GAPS):
             turn.append(line)
     if turn:
         yield turn
 
 
-def _filled(lines: list[_Line], prompt: PromptText) -> Joined:
-    filled: list[Any] = []
-    choice = ""
-    for line in lines:
-        if label := _LABEL.match(line.source):
-            value = _value_after(label[2], label[3], choice, prompt)
-            choice = (
-                first_text_of(value) if isinstance(value, OneOf | str) and value != TEXT else ""
+def _filled(lines: list[_Line], prompt: PromptText) -> Any:
+    """If a line names a tool, there is one form for each tool that the prompt lists."""
+    labels = [line.label for line in lines]
+    naming = next(filter(NAMES_A_TOOL.fullmatch, labels), None)
+    holding = next(filter(HOLDS_ARGUMENTS.fullmatch, labels), None)
+    form = [_filled_line(line.source, prompt) for line in lines]
+    if not naming or not prompt.tools:
+        return joined("\n", form)
+    calls = []
+    for tool, arguments in prompt.tools.items():
+        given = {naming: tool} | (
+            {holding: arguments} if holding and arguments != FREE_TEXT else {}
+        )
+        filled = zip(labels, form, strict=True)
+        calls.append(
+            joined(
+                "\n",
+                (
+                    Joined((label, ": ", given[label])) if label in given else line
+                    for label, line in filled
+                ),
             )
-            filled.append(Joined((label[1], " ", value)) if label[3] else label[1])
-        else:
-            filled.append(_record(line.source, prompt))
-    return joined("\n", filled)
+        )
+    return one_of((*calls, joined("\n", form)))
 
 
-def _value_after(label: str, text: str, choice: str, prompt: PromptText) -> Any:
-    """`choice` is what the line above has chosen, such as a tool, whose arguments may follow."""
+def _filled_line(source: str, prompt: PromptText) -> Any:
+    if not (label := _LABEL.match(source)):
+        return _record(source, prompt)
+    return Joined((label[1], " ", _value_after(label[2], label[3], prompt))) if label[3] else source
+
+
+def _value_after(label: str, text: str, prompt: PromptText) -> Any:
     if re.search(r"(?i)\bjson\b|\A\{[\"']", text):
-        mention = prompt.text.find(choice) if choice else -1
-        described = prompt.text[mention : mention + 3000] if mention >= 0 else ""
-        return json_form_in(described, prompt) or json_form_in(text, prompt) or {}
-    if _BLANK.search(text) and not re.search(r"\w+ \w+", _BLANK.sub("", text)):
+        return json_form_in(text, prompt) or {}
+    if _BLANK.search(text) and not re.search(r"\w \w", _BLANK.sub("", text)):
         return _with_blanks_filled(text, prompt, name=label)
-    if " " not in text and not re.search(r"[|/]", text) and len(text) > 1:
+    if re.fullmatch(r"[^\s|/]{2,}|\d", text) and not numbers_in_range(text):  # a sample
         return one_of(prompt.with_its_alternatives(text))
     return value_for(text, label, prompt)
 
@@ -178,19 +195,22 @@ def _record(source: str, prompt: PromptText) -> Joined:
     if _BLANK.search(bare) or not _is_record(bare):
         return _with_blanks_filled(bare, prompt)
     # In a sample record, the fields of several words are free, and the others may be labels.
-    sentence = re.compile(r"\w[^\"()]* [^\"()]* [^\"()]*[\w.]")
-    return Joined(tuple(sentence.sub(TEXT, field, count=1) for field in _DELIMITER.split(bare)))
+
+    return Joined(
+        tuple(_SENTENCE.sub(FREE_TEXT, field, count=1) for field in _DELIMITER.split(bare))
+    )
 
 
 def _with_blanks_filled(text: str, prompt: PromptText, name: str = "") -> Joined:
-    values = [value_for(blank[1:-1], name or blank[1:-1], prompt) for blank in _BLANK.findall(text)]
+    blanks = [blank.strip("$<>[]{}") for blank in _BLANK.findall(text)]
+    values = [value_for(blank, name or blank, prompt) for blank in blanks]
     first, *others = _BLANK.split(text)
-    return Joined((first, *(piece for pair in zip(values, others, strict=True) for piece in pair)))
+    return Joined((first, *chain.from_iterable(zip(values, others, strict=True))))
 
 
 def value_for(description: str, name: str, prompt: PromptText) -> Any:
     """The value of a field in a text, by its description or by what is said of it elsewhere."""
     value = value_described(description)
-    if value in (TEXT, 1) and (named := prompt.value_named(name)) != TEXT:
+    if value in (FREE_TEXT, 1) and (named := prompt.value_named(name)) != FREE_TEXT:
         value = named
-    return value[0] if isinstance(value, list) else TEXT if value == {} else value
+    return value[0] if isinstance(value, list) else FREE_TEXT if value == {} else value
