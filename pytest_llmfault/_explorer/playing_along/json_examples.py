@@ -26,6 +26,7 @@ from pytest_llmfault._explorer.playing_along.prose_schemas import form_that_fits
 from pytest_llmfault._model.markers import has_marker
 from pytest_llmfault._model.reply_rules import FREE_TEXT
 
+_MOST_READ = 2000
 _MOST_EXAMPLES = 30
 _MOST_ITEMS = 5
 _LONGEST_LIST_OF_OPTIONS = 80  # A longer string is a sentence, which may well hold an "or".
@@ -41,7 +42,9 @@ _KEY_IN_BULLET = re.compile(r"""\s*(?:[-*•]|\d+\.)? *["'`*]*(\w+)["'`*]*(?:$|:
 
 
 def json_replies(prompt: PromptText) -> Iterator[str]:
-    found = [each for each in loose_json_in(prompt.text) if _weight(each, prompt)]
+    found = [
+        each for each in islice(loose_json_in(prompt.text), _MOST_READ) if _weight(each, prompt)
+    ]
     # Of two that weigh the same, the later is more often the output, and the earlier the input.
     found.sort(key=lambda each: (_weight(each, prompt), each.start), reverse=True)
     by_shape: dict[str, list[Iterator[str]]] = {}
@@ -84,7 +87,8 @@ def _weight(found: FoundJson, prompt: PromptText) -> int:
 def _replies_like(found: FoundJson, prompt: PromptText) -> Iterator[str]:
     is_fenced = re.search(r"```\w*\s*\Z", prompt.text[max(0, found.start - 40) : found.start])
     if fitting := form_that_fits(plain_value(found.value)):
-        return _replies_with(fitting, prompt)
+        is_of_a_tool = first_text_of(fitting) in map(first_text_of, prompt.tools.values())
+        return iter(()) if is_of_a_tool else _replies_with(fitting, prompt)
     # A single word may be a label that must stay, or a sample of free text.
     kept, freed = (_form(found.value, "", prompt, keeps_words) for keeps_words in (True, False))
     forms = (kept, freed) if FREE_TEXT in first_text_of(kept) else (freed, kept)
