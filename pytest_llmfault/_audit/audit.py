@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 
-from pytest_llmfault._audit import dead_ends, outside, readers, searching, startup
+from pytest_llmfault._audit import advice, dead_ends, outside, readers, searching, startup
 from pytest_llmfault._audit.behaviour import Behaviour, with_tiers
 from pytest_llmfault._audit.inference.policy import InferredPolicy, VerifyCall, infer_policy
 from pytest_llmfault._audit.inference.prober import Prober
@@ -143,7 +143,8 @@ def audit(
 
     observations = [trial.observation for trial in explorer.trials.values()]
     records = [simulation.provider.record(), *(observation.record for observation in observations)]
-    refusals = outside.refusals(records, simulation.project.confinement)
+    records.insert(0, advice.met_by(executor))
+    refusals = advice.notes_on_refusals(records, simulation.project.confinement)
     given_keys = {name for record in records for name in record.given_keys}
     is_a_main = isinstance(program, FactoryOrFunction) and not program.takes_prompts
     opening = Opening(

@@ -28,7 +28,7 @@ from pytest_llmfault._subjects.web.application import WebApplication
 _MOST_CALLS = 8
 
 
-class _Outcome(NamedTuple):
+class _CallOutcome(NamedTuple):
     attempts: Sequence[Attempt]
     complaint: str | None  # None if the call worked, or failed only for a bad request
     missed: dict[str, bool]  # as in `Keys`
@@ -44,7 +44,7 @@ def settle_keys(simulation: Simulation, named: NamedSubject, prompt: str, keys: 
     """Adds to `keys` what a healthy call needs. The application must then be imported anew."""
     warmer = Warmer()
 
-    def call(*added: str) -> _Outcome:
+    def call(*added: str) -> _CallOutcome:
         outcome = in_fork(simulation, lambda: _call(simulation, named, prompt, keys, added))
         warmer.warm(outcome.first_uses, outcome.attempts)
         return outcome
@@ -76,7 +76,7 @@ def settle_keys(simulation: Simulation, named: NamedSubject, prompt: str, keys: 
     keys.add(added)
 
 
-def _wanted(outcome: _Outcome, keys: Keys, tried: Sequence[str]) -> tuple[str, ...]:
+def _wanted(outcome: _CallOutcome, keys: Keys, tried: Sequence[str]) -> tuple[str, ...]:
     """The keys to try next: those in the error, the last one missed, or every provider's."""
     if outcome.complaint is None:
         return ()
@@ -94,7 +94,7 @@ def _wanted(outcome: _Outcome, keys: Keys, tried: Sequence[str]) -> tuple[str, .
     return by_the_user[-1:] or (untried(keys.spare) if "KEY" in words else ())
 
 
-def _optional(outcome: _Outcome, keys: Keys) -> list[str]:
+def _optional(outcome: _CallOutcome, keys: Keys) -> list[str]:
     """Keys that may turn on a fallback or a tool, which is worth auditing."""
     if outcome.complaint is not None or not outcome.attempts:
         return []
@@ -105,14 +105,14 @@ def _optional(outcome: _Outcome, keys: Keys) -> list[str]:
     return [*keys.left_unset, *others]
 
 
-def _is_alike(one: _Outcome, other: _Outcome) -> bool:
+def _is_alike(one: _CallOutcome, other: _CallOutcome) -> bool:
     """Whether the first works too, and no other provider has been chosen."""
     return one.complaint is None and one.attempts[0].target == other.attempts[0].target
 
 
 def _call(
     simulation: Simulation, named: NamedSubject, prompt: str, keys: Keys, added: Sequence[str]
-) -> _Outcome:
+) -> _CallOutcome:
     keys.add(added)
     record, loaded = Record(), Loaded()
     with reimporting(named.module) if added else nullcontext():
@@ -128,7 +128,7 @@ def _call(
         except (Exception, SystemExit) as error:
             complaint = str(error)
         first_uses = loaded.take_new(simulation.provider.sources)
-    return _Outcome(record.attempts, complaint, keys.missed, record.given_keys, first_uses)
+    return _CallOutcome(record.attempts, complaint, keys.missed, record.given_keys, first_uses)
 
 
 def _complaint(record: Record) -> str | None:

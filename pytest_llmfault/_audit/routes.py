@@ -1,9 +1,11 @@
 """Audits each route of a web application that asks a model, and joins the results."""
 
+import functools
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from pytest_llmfault._audit import advice
 from pytest_llmfault._audit.audit import Audit, AuditOptions
 from pytest_llmfault._audit.inference.policy import InferredPolicy
 from pytest_llmfault._audit.loading import load
@@ -16,12 +18,14 @@ from pytest_llmfault._clock import real_monotonic
 from pytest_llmfault._explorer.cases import ranked
 from pytest_llmfault._explorer.executor import Executor
 from pytest_llmfault._explorer.routes import AS_FLAGS, FoundRoutes, RouteFinder
+from pytest_llmfault._explorer.routes.advice import NoRoute, ending_of
 from pytest_llmfault._model.errors import HarnessError, NotExercised
 from pytest_llmfault._model.findings import Bug
 from pytest_llmfault._reports.findings import Case
 from pytest_llmfault._reports.reach import merged
 from pytest_llmfault._simulation.forking.messages import raised_by
 from pytest_llmfault._subjects.program import Program, finish
+from pytest_llmfault._subjects.web.application import WebApplication
 from pytest_llmfault._workspace import received_interrupt
 
 AuditOne = Callable[[Program, AuditOptions], Audit]
@@ -67,6 +71,7 @@ def find_routes(named: NamedSubject, executor: Executor, prompt: str) -> FoundRo
     except (Exception, SystemExit) as error:
         raise Unauditable(
             f"As it started, the application raised {describe(raised_by(error))}.",
+            *advice.for_start(executor, error),
             shows_shape=False,
         ) from None
     is_a_function = inspect.isroutine(object_named(named.path, "application"))
@@ -77,6 +82,14 @@ def find_routes(named: NamedSubject, executor: Executor, prompt: str) -> FoundRo
         if not found.are_made_up:
             finish(finder.require_accepted(description))
     except NotExercised as error:
+        application = executor.subject
+        assert isinstance(application, WebApplication)
+        if isinstance(error, NoRoute) and error.failed:
+            tried = error.failed[0]
+            aim = functools.partial(application.aim, tried.target)
+            if lines := advice.for_surroundings(executor, prompt, aim):
+                what = f"With no fault, {ending_of(tried)}"
+                raise Unauditable(what, *lines, shows_shape=False) from None
         raise Unauditable(
             *str(error).splitlines(), *executor.unchecked(), shows_shape=False
         ) from None

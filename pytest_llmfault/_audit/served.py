@@ -9,7 +9,7 @@ from itertools import pairwise
 
 from pytest_llmfault import _wire, faults
 from pytest_llmfault._analysis.wording import count
-from pytest_llmfault._audit import outside, startup
+from pytest_llmfault._audit import advice, startup
 from pytest_llmfault._audit.loading import load
 from pytest_llmfault._audit.loading.named import NamedSubject
 from pytest_llmfault._audit.progress import Display
@@ -70,7 +70,7 @@ def audit_served(
             progress("Trying every fault", len(calls))
             trouble = Outage(fault) if fault.times is None else Inject((fault,))
             calls[fault] = finish(explorer.observe(Scenario((trouble, Ask(prompt))))).record
-    notes = outside.refusals([healthy, *calls.values()], confinement)
+    notes = advice.notes_on_refusals([healthy, *calls.values()], confinement)
     cases = (explorer.trials.case_of(bug) for bug in explorer.reported_bugs())
     return ServedAudit(named.name, calls, ranked(cases), notes)
 
@@ -87,7 +87,9 @@ def _require_healthy(record: Record, prompt: str, confinement: Confinement | Non
         )
     else:
         return
-    raise startup.Unauditable(problem, *outside.why_unseen(record, confinement), shows_shape=False)
+    raise startup.Unauditable(
+        problem, *advice.for_record(record, confinement, True), shows_shape=False
+    )
 
 
 def _faults_for(healthy: Record) -> list[Fault]:

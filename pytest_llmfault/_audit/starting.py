@@ -22,9 +22,9 @@ from pytest_llmfault._audit.loading import load
 from pytest_llmfault._audit.loading.modules import reimporting
 from pytest_llmfault._audit.loading.named import NamedSubject
 from pytest_llmfault._audit.progress import Progress
+from pytest_llmfault._audit.stand_ins import StandInExecutor, TriedHosts
 from pytest_llmfault._explorer import prompts as prompting
 from pytest_llmfault._explorer.executor import Executor
-from pytest_llmfault._explorer.forks import ForkExecutor
 from pytest_llmfault._explorer.leaks import may_come_from_leaked_state
 from pytest_llmfault._model.errors import HarnessError
 from pytest_llmfault._model.scenarios import Ask, Inject, Scenario
@@ -75,7 +75,9 @@ class _Auditor:
             return self._audit_here(named, f"The scenarios shared one process, since {reason}.")
         with self._with_keys(named):
             count, notes = _count_workers(self.simulation, self.wanted_workers)
-            forks = functools.partial(ForkExecutor, workers=count, own_networks=count > 1)
+            forks = functools.partial(
+                StandInExecutor, hosts=TriedHosts(), workers=count, own_networks=count > 1
+            )
             audit_one = functools.partial(self._audit_in_forks, forks, named.name)
             found = self._audit_by_kind(named, audit_one, forks, self._with_keys)
         return replace(found, notes=[*found.notes, *notes])

@@ -215,7 +215,9 @@ def _policy(policy: InferredPolicy, paint: Paint) -> Iterator[str]:
 def _notes(notes: Sequence[str]) -> Iterator[str]:
     yield "Notes:"
     for note in notes:
-        yield from _wrapped(f"  - {note}", _WIDTH, _INDENT)
+        sentence, *to_paste = note.split("\n")
+        yield from _wrapped(f"  - {sentence}", _WIDTH, _INDENT)
+        yield from (_INDENT + plain(line) for line in to_paste)
 
 
 def _summary(audit: Audit, groups: Sequence[Group], paint: Paint) -> Iterator[str]:

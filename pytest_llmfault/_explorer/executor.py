@@ -99,7 +99,9 @@ class Executor:
     def unchecked(self) -> list[str]:
         """What the subject was kept from doing, and so what no scenario could show."""
         learned = self.subject.learned
-        advice = [each.advice for each in learned.undeclared.values()]
+        confinement = self.project.confinement
+        is_audit = confinement is not None and confinement.is_audit  # It has advice of its own.
+        advice = [] if is_audit else [each.advice for each in learned.undeclared.values()]
         if learned.refused_hosts and not self.project.confinement:
             advice.append(
                 f"What follows a connection to {', '.join(sorted(learned.refused_hosts))}. That "

@@ -65,6 +65,7 @@ class Raised:
     origin_role: Role | None = None  # whose code that function is
     cause: "Raised | None" = None
     context: "Raised | None" = None
+    deepest: "Raised | None" = None  # where its chain of causes began, if it has one
     members: "tuple[Raised, ...]" = ()  # of an exception group
     original: Original = field(default_factory=Original, repr=False, compare=False)
 
@@ -77,8 +78,15 @@ class Raised:
 
     def release(self) -> None:
         self.original.release()
-        for other in filter(None, (self.cause, self.context, *self.members)):
+        for other in filter(None, (self.cause, self.context, self.deepest, *self.members)):
             other.release()
+
+
+class SeenError(NamedTuple):
+    """An exception that passed through the application, which may have caught it."""
+
+    raised: Raised
+    after_attempt: int | None  # the number of the latest attempt when it was raised
 
 
 # A `with` block counts only if its context manager ended the exception or raised another. A sleep

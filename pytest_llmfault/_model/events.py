@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any, Generic, Literal, NamedTuple, TypeVar, cast
 
-from pytest_llmfault._model.code import Definition, Frame, HandlerRun, Raised, Site
+from pytest_llmfault._model.code import Definition, Frame, HandlerRun, Raised, SeenError, Site
 from pytest_llmfault._model.faults import Fault
 from pytest_llmfault._model.messages import Defect, Reply, Request
 from pytest_llmfault._model.services import SERVICE, Undeclared
@@ -327,6 +327,7 @@ class Record:
     calls: tuple[Call[Any], ...] = ()
     logs: tuple[LogLine, ...] = ()
     handlers: tuple[HandlerRun, ...] = ()
+    errors: tuple[SeenError, ...] = ()  # the latest, caught or not, if they were recorded
     # The files and lines that ran, if they were recorded: the application's, and those of a
     # library's functions that sent a request or met a failure.
     lines: frozenset[tuple[str, int]] = frozenset()

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 from urllib.parse import urlsplit
 
 from pytest_llmfault._model.messages import Request
@@ -12,6 +12,8 @@ from pytest_llmfault._safety.urls import hide_in_urls
 SERVICE = "service"
 # These are the safe methods of RFC 9110.
 _READS = ("GET", "HEAD", "OPTIONS", "TRACE")
+
+Sender = Literal["the user", "a library", "a library alone"]
 
 
 class Headers(Mapping[str, str]):
@@ -68,18 +70,23 @@ class Undeclared(NamedTuple):
 
     origin: str  # such as "https://pay.internal"
     line: str  # such as "POST /refunds"
+    # Whose code sent it. A library is alone if none of the user's code led to the request.
+    sender: Sender = "the user"
 
     @property
-    def advice(self) -> str:
+    def name(self) -> str:
+        """A name for its service."""
         url = urlsplit(self.origin)
         labels = (url.hostname or "").split(".")
         name = next((label for label in labels if label not in ("api", "www")), "api")
-        if name == "localhost" or not name[:1].isalpha():
-            name = f"port-{url.port or 80}"
+        return f"port-{url.port or 80}" if name == "localhost" or not name[:1].isalpha() else name
+
+    @property
+    def advice(self) -> str:
         return (
             f"Requests to {self.origin}, such as {self.line}, since it is not declared. Write"
-            f' llmfault.service("{name}", "{self.origin}", reply=...) in the test or in a factory'
-            " that takes llmfault."
+            f' llmfault.service("{self.name}", "{self.origin}", reply=...) in the test or in a'
+            " factory that takes llmfault."
         )
 
 

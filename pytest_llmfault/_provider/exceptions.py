@@ -7,9 +7,11 @@ from pytest_llmfault._model.snapshots import Original
 from pytest_llmfault._provider.sites import Sources
 from pytest_llmfault._safety.showing import message_of, name_of
 
+_LONGEST_CHAIN = 20
+
 
 def as_raised(error: BaseException, sources: Sources, *, with_causes: bool = True) -> Raised:
-    """No check looks beyond an exception's own cause and context, so theirs are left out."""
+    """Of a long chain of causes, only the first link and the last are kept."""
 
     def related(other: BaseException | None) -> Raised | None:
         if other is None or not with_causes:
@@ -32,9 +34,24 @@ def as_raised(error: BaseException, sources: Sources, *, with_causes: bool = Tru
         origin_role=sources.owners.of_frame(frames[-1]).role if frames else None,
         cause=cause,
         context=cause if error.__context__ is error.__cause__ else related(error.__context__),
+        deepest=related(_deepest_cause(error)),
         members=tuple(as_raised(member, sources, with_causes=with_causes) for member in members),
         original=Original(error),
     )
+
+
+def _deepest_cause(error: BaseException) -> BaseException | None:
+    """Follows the chain that a traceback would show, and the first member of a group."""
+    deepest = None
+    for _ in range(_LONGEST_CHAIN):
+        if isinstance(error, BaseExceptionGroup):
+            earlier: BaseException | None = error.exceptions[0]
+        else:
+            earlier = error.__cause__ if error.__suppress_context__ else error.__context__
+        if earlier is None:
+            break
+        deepest = error = earlier
+    return deepest
 
 
 def as_kind_of_error(error: BaseException, *, with_context: bool = True) -> Raised:

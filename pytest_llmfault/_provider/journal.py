@@ -9,7 +9,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from pytest_llmfault._clock import Clock, lineage
-from pytest_llmfault._model.code import Definition, HandlerRun
+from pytest_llmfault._model.code import Definition, HandlerRun, SeenError
 from pytest_llmfault._model.copying import with_changes
 from pytest_llmfault._model.errors import Crashed
 from pytest_llmfault._model.events import (
@@ -73,6 +73,7 @@ class Journal:
         self.lock = threading.RLock()
         self.attempts: list[Attempt] = []
         self.tool_runs: list[ToolRun] = []
+        self.errors: list[SeenError] = []
         self.logs: list[LogLine] = []
         self.handlers: list[HandlerRun] = []
         self.lines: set[tuple[str, int]] = set()

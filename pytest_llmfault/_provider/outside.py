@@ -2,11 +2,15 @@
 
 import errno
 import ipaddress
+import re
 import socket
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
+from pytest_llmfault._model.code import Raised
 from pytest_llmfault._provider.local_servers import Address, LocalServers
+
+_REFUSAL = "pytest-llmfault refused a connection to "
 
 
 class Confinement:
@@ -66,7 +70,7 @@ class Outside:
             return
         self.reached.pop(name, None)  # Its name may have been looked up first.
         self.refused[name] = None
-        raise OSError(errno.ENETUNREACH, f"pytest-llmfault refused a connection to {name}")
+        raise OSError(errno.ENETUNREACH, _REFUSAL + name)
 
     def admit_local(self, address: Address) -> None:
         """Notes a connection to this machine. If not allowed, it fails as if nothing listened."""
@@ -84,9 +88,14 @@ class Outside:
             self.refused.pop(name, None)
             return
         self.refused[name] = None
-        raise ConnectionRefusedError(
-            errno.ECONNREFUSED, f"pytest-llmfault refused a connection to {name}"
-        )
+        raise ConnectionRefusedError(errno.ECONNREFUSED, _REFUSAL + name)
+
+
+def refused_host(error: Raised) -> str | None:
+    """The host whose refusal has led to the exception, if one has."""
+    text = f"{error.message} {(error.deepest or error).message}"
+    found = re.search(rf"{_REFUSAL}([^\s'\")\]]+)", text)
+    return found[1] if found else None
 
 
 def is_public(address: str) -> bool:

@@ -70,7 +70,7 @@ class Provider:
         )
         self.healthy = HealthyReplies(cassette, upstream, validator, self.lock)
         self.replies = self.healthy.given
-        self.services = Services(cassette.path if cassette else None)
+        self.services = Services(cassette.path if cassette else None, self.sources)
         self.outside = Outside(confinement)
         self.capacity = Capacity()
         self.runaways = RunawayWatch()
@@ -129,6 +129,7 @@ class Provider:
                 calls=self.journal.calls(),
                 logs=tuple(self.journal.logs),
                 handlers=tuple(self.journal.handlers),
+                errors=tuple(self.journal.errors),
                 lines=frozenset(self.journal.lines),
                 loads=tuple(self.journal.loads),
                 blocked_loops=tuple(self.journal.blocked_loops),

@@ -18,6 +18,7 @@ from pytest_llmfault._model.code import Frame
 from pytest_llmfault._model.events import Attempt
 from pytest_llmfault._model.owners import Owner, Owners
 from pytest_llmfault._provider import execution
+from pytest_llmfault._provider.error_log import note_error
 from pytest_llmfault._provider.handlers import RECORDED_ROLES, HandlerLog
 from pytest_llmfault._provider.journal import Journal
 from pytest_llmfault._provider.lines import LineLog
@@ -49,6 +50,7 @@ class Recorder(execution.ExecutionListener):
         self._lines: LineLog | None = None
         self._listens_from: Literal["a plan", "a failure", "never"] = "a plan"
         self._is_wanted = False
+        self._keeps_errors = False
         self._open_calls = 0
         self._open_requests: set[int] = set()
         self._traced_requests = 0
@@ -79,6 +81,12 @@ class Recorder(execution.ExecutionListener):
         self._lines = LineLog(self._owners, self._journal.lines)
         self.starts, self._is_wanted = None, not waits_for_a_fault
         self._listens_from = "a failure"
+
+    def record_errors(self) -> None:
+        """Also keeps each exception in the application, from before its first call."""
+        self.record_lines()
+        self._keeps_errors = True
+        self.join_thread()
 
     def switch_off(self) -> None:
         self._is_wanted, self._listens_from = False, "never"
@@ -192,6 +200,8 @@ class Recorder(execution.ExecutionListener):
             execution.spare_thread()  # The SDK is about to retry, and no other task can run.
 
     def met_exception(self, frame: FrameType, error: BaseException) -> None:
+        if self._keeps_errors:
+            note_error(self._journal, frame, error)
         if self._idle_tasks < _MOST_IDLE_TASKS:
             self._handlers.met_exception(frame, error)
 

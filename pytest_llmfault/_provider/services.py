@@ -13,9 +13,10 @@ from urllib.parse import unquote, urlsplit
 from pytest_llmfault._model.errors import HarnessError
 from pytest_llmfault._model.events import Source
 from pytest_llmfault._model.responses import Response
-from pytest_llmfault._model.services import ServiceRequest, Undeclared, request_line
+from pytest_llmfault._model.services import Sender, ServiceRequest, Undeclared, request_line
 from pytest_llmfault._provider.asgi import call_asgi
 from pytest_llmfault._provider.healthy import FAULT_OF, Fetch, Fetched
+from pytest_llmfault._provider.sites import Sources
 from pytest_llmfault._safety import secrets
 from pytest_llmfault._safety.urls import hide_in_urls, tagged
 from pytest_llmfault._wire import services as wire
@@ -71,7 +72,8 @@ class Service:
 
 
 class Services:
-    def __init__(self, cassette: Path | None) -> None:
+    def __init__(self, cassette: Path | None, sources: Sources) -> None:
+        self._sources = sources
         self.declared: dict[str, Service] = {}
         self.undeclared: dict[str, Undeclared] = {}
         self._recordings = None
@@ -101,7 +103,14 @@ class Services:
         origin = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}"
         if origin not in self.undeclared:
             secrets.note_url(url)
-            self.undeclared[origin] = Undeclared(origin, hide_in_urls(request_line(method, url)))
+            line = hide_in_urls(request_line(method, url))
+            self.undeclared[origin] = Undeclared(origin, line, self._sender())
+
+    def _sender(self) -> Sender:
+        roles = [frame.role for frame in self._sources.current_path() if frame.role != "retrier"]
+        if "application" not in roles:
+            return "a library alone"
+        return "the user" if roles[-1] == "application" else "a library"
 
     def answer(
         self, request: ServiceRequest, fetch: Fetch

@@ -263,6 +263,8 @@ def _reading_files(progress: _PlayState) -> Iterator[None]:
 def _set_up_recorder(recorder: Recorder, recording: RecorderMode) -> None:
     if recording == "nothing":
         recorder.switch_off()
+    elif recording == "errors":
+        recorder.record_errors()
     elif recording != "handlers":
         recorder.record_lines(waits_for_a_fault=recording == "lines after a fault")
 

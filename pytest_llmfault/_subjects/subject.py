@@ -15,8 +15,9 @@ from pytest_llmfault._simulation.simulation import Simulation
 from pytest_llmfault._workspace import Workspace
 
 # What the recorder keeps. A test has it keep "handlers". With "lines" it keeps those too, and with
-# "lines after a fault" it listens only from the first faulted request to the epilogue.
-RecorderMode = Literal["nothing", "handlers", "lines", "lines after a fault"]
+# "lines after a fault" it listens only from the first faulted request to the epilogue. With
+# "errors" it keeps the lines, and each exception in the application.
+RecorderMode = Literal["nothing", "handlers", "lines", "lines after a fault", "errors"]
 
 
 class Play(NamedTuple):

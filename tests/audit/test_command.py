@@ -212,7 +212,8 @@ def test_a_wrong_application_gets_a_short_message(audit, source, factory, messag
     status, output, errors = audit(source, factory=factory)
     assert (status, output) == (2, "")
     assert message in " ".join(errors.split())
-    assert SHAPE in errors
+    has_advice = "--prompt" in errors or "packages are installed" in errors
+    assert (SHAPE in errors) != has_advice
     assert "Traceback" not in errors
     assert len(errors.splitlines()) < 15
 

@@ -6,7 +6,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from pytest_llmfault._audit.startup import Unauditable, describe
+from pytest_llmfault._audit import advice
+from pytest_llmfault._audit.advice import describe
+from pytest_llmfault._audit.startup import Unauditable
 from pytest_llmfault._model.errors import HarnessError
 from pytest_llmfault._model.owners import claim_package_of
 from pytest_llmfault._model.validation import unknown
@@ -65,7 +67,9 @@ def import_module(module: str, *, is_subject: bool = False) -> object:
         missing = error.name if isinstance(error, ModuleNotFoundError) else None
         if missing and f"{module}.".startswith(f"{missing}."):
             raise Unauditable(f"There is no module {missing!r} here.") from None
-        raise Unauditable(f"Importing {module} raised {describe(raised_by(error))}.") from None
+        what = f"Importing {module} raised {describe(raised_by(error))}."
+        lines = advice.for_import(error)
+        raise Unauditable(what, *lines, shows_shape=not lines) from None
     finally:
         new = {name: vars(m) for name, m in list(sys.modules.items()) if m and name not in before}
         own = (n for n in new if Sources().source_of(new[n].get("__file__") or "<frozen"))

@@ -19,6 +19,8 @@ _USUAL_BODY = {"message": "{prompt}"}
 class NoRoute(NotExercised):
     """No request was found that asks a model."""
 
+    failed: Sequence[TriedRequest] = ()  # those that ended in an error of the server's own
+
 
 class Spelling(NamedTuple):
     """How the user gives a request: on the command line, or to `apps.http`."""
@@ -63,7 +65,7 @@ def none_asks_a_model(
     if option := next(filter(None, (_header_advice(each, spelling) for each in refused)), None):
         return NoRoute("\n".join([*lines, option]))
     routes = [each.route for each in refused] or _routes_in(description)
-    return NoRoute("\n".join([*lines, *_how_to_give_one(target, routes, spelling)]))
+    return _no_route([*lines, *_how_to_give_one(target, routes, spelling)], refused)
 
 
 def refusal(tried: TriedRequest, description: Description, spelling: Spelling) -> NoRoute:
@@ -85,7 +87,13 @@ def refusal(tried: TriedRequest, description: Description, spelling: Spelling) -
             f"If it needs {which} body, give that with {{prompt}} for the user's text, as in "
             f"{spelling.body(_body_asked_for(tried))}."
         )
-    return NoRoute("\n".join(lines))
+    return _no_route(lines, [tried])
+
+
+def _no_route(lines: Sequence[str], tried: Sequence[TriedRequest]) -> NoRoute:
+    error = NoRoute("\n".join(lines))
+    error.failed = [each for each in tried if each.record.calls and (each.status or 500) >= 500]
+    return error
 
 
 def ending_of(tried: TriedRequest) -> str:
