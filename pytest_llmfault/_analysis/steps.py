@@ -16,6 +16,7 @@ from pytest_llmfault._analysis.noise import Noise
 from pytest_llmfault._model.events import Attempt
 from pytest_llmfault._model.faults import ErrorStatus
 from pytest_llmfault._model.services import SERVICE
+from pytest_llmfault._model.stages import stage_of
 
 # Whether a healthy call has one request in the place of two like attempts. None if unknown.
 IsOneRequest = Callable[[Attempt, Attempt], bool | None]
@@ -126,6 +127,7 @@ class _LegFinder:
         instant: float,
     ) -> None:
         self.sequences: list[RetrySequence] = []
+        self._tool_turns = [each for each in attempts if each.reply and each.reply.tool_calls]
         self._noise = noise
         self._instant = instant
         self._is_one_request = is_one_request
@@ -213,7 +215,9 @@ class _LegFinder:
             return False
         if attempt.sdk_retry:
             return attempt.sdk_retry == failed.sdk_retry + 1
-        if _has_new_credentials(failed, attempt, self._noise):
+        if _has_new_credentials(failed, attempt, self._noise) or self._is_ordered_anew(
+            failed, attempt
+        ):
             return False
         if self._is_one_request(failed, attempt):
             return True
@@ -230,6 +234,20 @@ class _LegFinder:
             in_doubt = failed.outcome == "failed" and end_of(failed).order < attempt.start_order
         # The next call or item follows at once, and a retry after a pause.
         return not in_doubt or attempt.started - end_of(before).time > self._instant
+
+    def _is_ordered_anew(self, failed: Attempt, later: Attempt) -> bool:
+        """Whether a tool asks a model, and an agent has called that tool again in between."""
+        if later.dependency != "model":
+            return False
+        turns = [
+            t for t in self._tool_turns if t.call == later.call and stage_of(t) != stage_of(later)
+        ]
+        earlier = {stage_of(turn) for turn in turns if end_of(turn).order < failed.start_order}
+        return any(
+            end_of(failed).order < turn.start_order < later.start_order
+            and stage_of(turn) in earlier
+            for turn in turns
+        )
 
     def _extend(self, sequence: RetrySequence, attempt: Attempt) -> None:
         failed, end = sequence.last, end_of(sequence.last)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 
-from pytest_llmfault._audit import advice, dead_ends, outside, readers, searching, startup
+from pytest_llmfault._audit import advice, outside, readers, searching, startup
 from pytest_llmfault._audit.behaviour import Behaviour, with_tiers
 from pytest_llmfault._audit.inference.policy import InferredPolicy, VerifyCall, infer_policy
 from pytest_llmfault._audit.inference.prober import Prober
@@ -32,6 +32,11 @@ from pytest_llmfault._subjects.factories import FactoryOrFunction
 from pytest_llmfault._subjects.program import Program, finish
 from pytest_llmfault._subjects.subject import Conditions
 
+_DEAD_END = (
+    "With no fault, no reply was seen to reach the result or a file. The call may end before its "
+    "real work, which would then not be audited. If so, give a --prompt that leads there, or a "
+    "reply in a [[tool.llmfault.audit.replies]] table."
+)
 _MODE = SearchMode(
     name="audit", most_bugs_per_rule=3, reports_warnings_in_full=True, spares_the_recorder=True
 )
@@ -104,17 +109,17 @@ def audit(
             # Nothing else could be seen of an application whose every call is refused.
             conditions.ignore += (INVALID_REQUEST.id,)
             leaks = startup.watch_for_leaks(executor, given)
-        readers.require_readable(executor, given[0], {"--answer": answer, "--tier": tier})
-        tier_fields = [] if tier else readers.possible_tier_fields(executor, given[0])
         policy = Policy(answer=answer, ignore=conditions.ignore)
         budget = SearchBudget.for_search(conditions, options.deadline)
         explorer = Explorer(executor, policy, _MODE, leaks, budget=budget, only=options.only)
         profiles: list[AppProfile] = []
-        warnings: Sequence[str] = ()
+        finish(survey.play_along(explorer, leaks, given if options.prompts else given[:1]))
+        warnings = [_DEAD_END] if explorer.routes.is_dead_end else []
+        for warning in warnings:
+            progress.say(warning)
+        readers.require_readable(executor, given[0], {"--answer": answer, "--tier": tier})
+        tier_fields = [] if tier else readers.possible_tier_fields(executor, given[0])
         with budget.until_stopped(survey.WORK):
-            warnings = dead_ends.warnings_for(explorer, given if options.prompts else given[:1])
-            for warning in warnings:
-                progress.say(warning)
             profiles = startup.survey(explorer, given, each_prompt=bool(options.prompts))
             finish(survey.provoke_leaks(explorer, leaks, profiles[0]))
 

@@ -80,7 +80,7 @@ class Tabulator:
         self._trials: dict[Aim, Trial] = {}
         self._stages: dict[Aim, tuple[StageProfile, Endpoint, AppProfile]] = {}
         for profile in profiles:
-            for endpoint in (*profile.endpoints, *profile.services):
+            for endpoint in (*profile.endpoints, *profile.branches, *profile.services):
                 for stage in endpoint.stages:
                     self._stages.setdefault(stage.aim(None), (stage, endpoint, profile))
 
@@ -98,7 +98,8 @@ class Tabulator:
         """Each reaction is that of the stage that retries most."""
         firsts: dict[str, Behaviour] = {}
         for _, endpoint, profile in self._stages.values():
-            firsts.setdefault(endpoint.target, Behaviour(endpoint, profile, ()))
+            if endpoint not in profile.branches:
+                firsts.setdefault(endpoint.target, Behaviour(endpoint, profile, ()))
         return self._read_all(firsts.values())
 
     def _read_all(self, blanks: Iterable[Behaviour]) -> list[Behaviour]:
@@ -160,7 +161,9 @@ def _read(
     traced = None if is_endless or halt else [*analysis.provenance][-1]
     later = [attempt for attempt in sent if attempt.number > own[0].number]
     others = [
-        other.target for other in (*profile.endpoints, *profile.services) if other is not endpoint
+        other.target
+        for other in (*profile.endpoints, *profile.services)
+        if other.target != endpoint.target
     ]
     then = (name for attempt in later for name in others if attempts_on(name, [attempt]))
     is_left_waiting = own[-1].endless and own[-1].dependency == "service"

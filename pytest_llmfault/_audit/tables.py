@@ -6,7 +6,6 @@ from typing import NamedTuple, get_args
 from pytest_llmfault._analysis.wording import abridged
 from pytest_llmfault._audit.behaviour import Behaviour, Reaction
 from pytest_llmfault._model.faults import ErrorStatus, Fault, Severity, has_trait
-from pytest_llmfault._model.scenarios import Outage
 from pytest_llmfault._reports.findings import place
 
 COLUMNS = ("Fault", "Attempts", "SDK retries", "Waits (s)", "Time", "Then asks", "Caller gets")
@@ -22,7 +21,7 @@ class Row(NamedTuple):
 
 
 def heading(behaviour: Behaviour) -> str:
-    outages = (each for each in behaviour.endpoint.setup if isinstance(each, Outage))
+    outages = behaviour.endpoint.outages
     before = " and ".join(outage.target or "every model" for outage in outages)
     when = f"{behaviour.route}, when" if behaviour.route else "When"
     return f"{when} {behaviour.target} fails{place_of_stage(behaviour)}" + (
@@ -33,7 +32,12 @@ def heading(behaviour: Behaviour) -> str:
 def place_of_stage(behaviour: Behaviour) -> str:
     """Names a stage by the innermost line that sets it apart, if its model has several."""
     stage = behaviour.stage
-    others = [each.key for each in behaviour.endpoint.stages if each is not stage]
+    profile = behaviour.profile
+    alike = (
+        each for each in (*profile.endpoints, *profile.branches) if each is not behaviour.endpoint
+    )
+    stages = (each for one in (behaviour.endpoint, *alike) for each in one.stages)
+    others = [each.key for each in stages if each.target == behaviour.target and each is not stage]
     if not stage or not stage.key or not others:
         return ""
     # The fewer stages pass through a line, the better it tells them apart.

@@ -10,6 +10,7 @@ from pytest_llmfault._explorer.executor import Executor, Job, Judge
 from pytest_llmfault._explorer.leaks import LeakWatch
 from pytest_llmfault._explorer.outcomes import evidence_in, reached_by
 from pytest_llmfault._explorer.playing import Player
+from pytest_llmfault._explorer.playing_along.routes import Routes
 from pytest_llmfault._explorer.shrinking import shrink
 from pytest_llmfault._explorer.trials import Trial, Trials, length_of
 from pytest_llmfault._model.catalogue import is_selected
@@ -17,7 +18,8 @@ from pytest_llmfault._model.errors import HarnessError, Inapplicable
 from pytest_llmfault._model.events import Record
 from pytest_llmfault._model.findings import Bug, Finding
 from pytest_llmfault._model.observations import Observation
-from pytest_llmfault._model.scenarios import Action, Scenario
+from pytest_llmfault._model.reply_rules import ReplyRules
+from pytest_llmfault._model.scenarios import Action, Scenario, replies_in
 from pytest_llmfault._provider.sites import Sources
 from pytest_llmfault._simulation.sdk_errors import with_sdk_errors
 from pytest_llmfault._specs import Policy, Verdict
@@ -77,6 +79,7 @@ class Explorer:
         )
         self.controls, self.reach = self.player.controls, self.player.reach
         self.prompts: Sequence[str] = ()  # those that an epilogue may use, once they are known
+        self.routes = Routes()  # where made-up replies lead, once that is known
         self.ignored = (*policy.ignore, *executor.project.ignore)
         self.scenarios = self.requests = 0  # of all trials, whether or not they are kept
         self._leaks = leaks
@@ -85,6 +88,7 @@ class Explorer:
         self._evidence: set[Hashable] = set()  # that the kept trials hold
         self._played: set[Scenario] = set()
         self._shrunk: set[Bug] = set()
+        self._excused: dict[ReplyRules, list[Bug]] = {}  # by the made-up replies that cause them
 
     @contextmanager
     def observed_by(self, observer: Observer) -> Iterator[None]:
@@ -121,6 +125,12 @@ class Explorer:
     async def observe(self, scenario: Scenario) -> Observation:
         """Plays and judges the scenario, and returns it as it was before its epilogue."""
         return (await self._trial(scenario, self._job_for(scenario))).observation.body
+
+    async def excuse(self, healthy: Scenario) -> None:
+        """What this scenario's made-up replies cause in it is no finding where they are used."""
+        with suppress(HarnessError):
+            trial = await self.player.replay(healthy)
+            self._excused[replies_in(healthy.actions)] = trial.bugs
 
     async def attempt(self, scenario: Scenario, *, epilogue: bool = True) -> Trial | None:
         """None if a fault of the scenario met a request that it makes no sense for.
@@ -306,6 +316,11 @@ class Explorer:
         ):
             # An example must make the same calls as its control, which has made the epilogue's.
             trial = await self.player.play_in_full(job)
+        if excused := self._excused.get(
+            replies_in(scenario.actions, self.executor.conditions.replies)
+        ):
+            verdict = trial.verdict.without(lambda each: each.bug in excused, warnings=True)
+            trial = replace(trial, verdict=verdict)
         if self._only:
             trial = replace(trial, verdict=self._narrowed(scenario, trial.verdict))
         return trial

@@ -6,17 +6,18 @@ from dataclasses import replace
 from pytest_llmfault import faults
 from pytest_llmfault._analysis.attempts import REQUEST_TIMEOUT
 from pytest_llmfault._explorer.explorer import Explorer
+from pytest_llmfault._explorer.playing_along.routes import Branch
 from pytest_llmfault._model.catalogue import plain_faults
 from pytest_llmfault._model.events import Attempt, Record
 from pytest_llmfault._model.profiles import Endpoint, ServiceEndpoint, stages_among
-from pytest_llmfault._model.scenarios import Ask, Inject, Outage, scenario_for
+from pytest_llmfault._model.scenarios import Ask, Inject, Outage, PlayAlong, scenario_for
 from pytest_llmfault._model.services import ServiceRequest, is_write
 from pytest_llmfault._specs.spec import DOWN, SETTLE
 from pytest_llmfault._wire.services import why_inapplicable
 
 __tracebackhide__ = True
 
-_Setup = tuple[Outage | Inject, ...]
+_Setup = tuple[Outage | Inject | PlayAlong, ...]
 # A 404 is left out: to a service it is an answer, which the application may rightly believe.
 _FAULTS = tuple(
     fault
@@ -26,9 +27,13 @@ _FAULTS = tuple(
 
 
 async def find_services(
-    explorer: Explorer, ask: Ask, healthy: Record, models: Sequence[Endpoint]
+    explorer: Explorer,
+    ask: Ask,
+    healthy: Record,
+    models: Sequence[Endpoint],
+    branches: Sequence[Branch],
 ) -> tuple[ServiceEndpoint, ...]:
-    """The services that a healthy call reaches, then those that a tool or a failure leads to."""
+    """The services that a healthy call reaches, then those that a reply or a failure leads to."""
 
     async def requests(setup: _Setup) -> dict[str, list[Attempt]]:
         trial = await explorer.attempt(scenario_for("reaching each service", *setup, ask, SETTLE))
@@ -43,6 +48,7 @@ async def find_services(
     services: dict[str, ServiceEndpoint] = {}
     setups: list[_Setup] = [
         (),
+        *((branch.replies,) for branch in branches),
         *((script,) for script in calling_every_tool(models)),
         (Outage(DOWN),),
     ]
@@ -68,7 +74,7 @@ async def find_services(
 
 
 def calling_every_tool(models: Sequence[Endpoint]) -> list[Inject]:
-    """Scripts that make each model call all of its tools, since by itself it calls none."""
+    """Scripts that make each model call a tool, even if the user's replies call none."""
     return [
         model.inject(faults.tool_loop(times=len(model.request.tools)))
         for model in models

@@ -1,6 +1,5 @@
 """Learns which models an application can reach, and how, by playing scenarios on it."""
 
-import glob
 from collections.abc import Awaitable, Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 from itertools import pairwise
@@ -8,51 +7,61 @@ from typing import Any
 
 from pytest_llmfault import _wire, faults
 from pytest_llmfault._analysis import Analysis
-from pytest_llmfault._analysis.attempts import REQUEST_TIMEOUT, destination_of
+from pytest_llmfault._analysis.attempts import destination_of
 from pytest_llmfault._analysis.conversations import conversations, remembers
 from pytest_llmfault._analysis.results import has_failed
+from pytest_llmfault._analysis.wording import describe_error
 from pytest_llmfault._explorer import prompts as prompting
+from pytest_llmfault._explorer.applicable import endpoint_for
+from pytest_llmfault._explorer.branch_survey import branches_for, find_branch_endpoints, tools_on
 from pytest_llmfault._explorer.explorer import Explorer
 from pytest_llmfault._explorer.leaks import FAILED_CALLS, Canaries
+from pytest_llmfault._explorer.playing_along import routes as playing_along
 from pytest_llmfault._explorer.service_survey import calling_every_tool, find_services
-from pytest_llmfault._model.catalogue import KINDS, plain_faults
 from pytest_llmfault._model.errors import NotExercised
 from pytest_llmfault._model.events import Attempt, Call, Record
-from pytest_llmfault._model.faults import Fault, StreamBreak
+from pytest_llmfault._model.faults import Fault
 from pytest_llmfault._model.messages import Request
 from pytest_llmfault._model.observations import Observation
-from pytest_llmfault._model.profiles import AppProfile, Endpoint, Turn, stages_among
+from pytest_llmfault._model.profiles import AppProfile, Endpoint, Name, Turn
 from pytest_llmfault._model.scenarios import (
+    Action,
     Aim,
     Ask,
     AskTogether,
     Cancel,
-    Inject,
     Outage,
     Scenario,
     scenario_for,
 )
 from pytest_llmfault._model.stages import stage_of
-from pytest_llmfault._model.targets import TOOL
+from pytest_llmfault._reports.findings import place
+from pytest_llmfault._safety.text import plain
 from pytest_llmfault._simulation.evidence import requests_seen
 from pytest_llmfault._specs.spec import SLOW
 
 __tracebackhide__ = True
 
 _Observe = Callable[[Scenario], Awaitable[Observation]]
-Name = Callable[[Request], str]  # gives the target by which scenarios name a request's model
 
 # The first of these outages that causes a fallback is used to reach that fallback. An overflow is
 # tried first because it takes one request and no time, and leaves the model's breaker closed.
 _OUTAGES = (faults.context_overflow(), faults.unavailable(), faults.rate_limit())
-# For these the SDK raises nothing, and leaves the application to read the event.
-_SILENT = (faults.stream_error(shape="flat"), faults.stream_error(shape="failed"))
 # Ends the survey of an application that invents a new model name for every attempt.
 _MOST_ENDPOINTS = 16
 _FEW_TURNS, _MANY_TURNS = 6, 24
 _MOST_TURNS = 3  # So many turns of a conversation each get scenarios of their own.
 
 WORK = "finding out what the application does with no fault"
+
+
+async def play_along(explorer: Explorer, leaks: Canaries, prompts: Sequence[str]) -> None:
+    """Finds the healthy replies on which the rest of the survey and every scenario build."""
+    with explorer.budget.until_stopped(playing_along.WORK):
+        routes = await playing_along.find_routes(explorer.executor, explorer.budget, leaks, prompts)
+        explorer.routes = routes
+        for record in routes.records:
+            explorer.reach.add(record)
 
 
 async def find_profiles(
@@ -64,6 +73,7 @@ async def find_profiles(
     for prompt in surveyed:
         record = (await explorer.observe(scenario_for("no fault", Ask(prompt)))).record
         _require_connections(record)
+        _require_usable_replies(record, explorer)
         if record.halt or record.failed_assertion or record.calls[-1].raised:
             if explorer.has_new_failures():
                 return []
@@ -109,6 +119,29 @@ def _require_connections(healthy: Record) -> None:
         )
 
 
+def _require_usable_replies(healthy: Record, explorer: Explorer) -> None:
+    """What a reply that we made up does to a call with no fault is no finding either."""
+    last = healthy.attempts[-1] if healthy.attempts else None
+    if last is None or last.outcome != "ok" or not _wire.has_text(last.request):
+        return
+    has_made_up = bool(explorer.executor.conditions.replies)
+    if not has_made_up and last.source != "synthetic":
+        return
+    raised = healthy.calls[-1].raised if healthy.calls else None
+    if healthy.halt and healthy.halt.reason == "runaway":
+        what = "never ends"
+    elif raised and (has_made_up or raised.is_a(ValueError, LookupError)):
+        what = f"raises {describe_error(raised)}"
+    else:
+        return
+    where = f" at {place(last.site)}" if last.site else ""
+    raise NotExercised(
+        f"verify() could try no fault, since a call {plain(what)} even with none. No reply that "
+        f"could be made up for the request{where} took it further. Give one with "
+        "llmfault.reply() or llmfault.reply_when()."
+    )
+
+
 async def _profile(explorer: Explorer, given: Sequence[str]) -> AppProfile:
     prompts, similar_prompts = await _find_prompts(explorer, given)
     explorer.prompts = prompts
@@ -118,6 +151,8 @@ async def _profile(explorer: Explorer, given: Sequence[str]) -> AppProfile:
     using_tools = (
         await explorer.rehearse(*tool_setup, Ask(prompts[0])) if tool_setup else healthy.record
     )
+    branches = await branches_for(explorer, given)
+    tools: dict[str, tuple[Action, ...]] = {run.name: tool_setup for run in using_tools.tool_runs}
     calls, shares_history = await _converse(
         explorer, prompts, is_long_allowed=bool(similar_prompts)
     )
@@ -135,10 +170,13 @@ async def _profile(explorer: Explorer, given: Sequence[str]) -> AppProfile:
         similar_prompts=similar_prompts,
         can_overlap=not obstacle,
         can_cancel=await _can_be_cancelled(explorer, prompts[0]),
-        services=await find_services(explorer, Ask(prompts[0]), healthy.record, endpoints),
-        tools=tuple(dict.fromkeys(run.name for run in using_tools.tool_runs)),
+        branches=find_branch_endpoints(branches, endpoints, name),
+        services=await find_services(
+            explorer, Ask(prompts[0]), healthy.record, endpoints, branches
+        ),
+        tools=tools | {tool: way for tool, way in tools_on(branches).items() if tool not in tools},
         tool_setup=tool_setup,
-        tool_faults=tuple(dict.fromkeys(_tool_faults(using_tools))),
+        tool_faults=dict(_tool_faults(using_tools, *(each.record for each in branches))),
         turns=tuple(_turns(calls, shares_history, name)),
         unchecked=tuple(unchecked),
     )
@@ -151,10 +189,8 @@ async def _can_be_cancelled(explorer: Explorer, prompt: str) -> bool:
     return any(call.cancelled_at is not None for call in record.calls)
 
 
-def _tool_faults(record: Record) -> Iterator[Inject]:
-    for run in record.tool_runs:
-        for fault in run.transport_faults:
-            yield Inject((fault,), f"{TOOL}/{glob.escape(run.name)}")
+def _tool_faults(*records: Record) -> Iterator[tuple[str, tuple[Fault, ...]]]:
+    return ((run.name, run.transport_faults) for record in records for run in record.tool_runs)
 
 
 async def _keeps_turns_apart(explorer: Explorer, prompts: Sequence[str]) -> bool:
@@ -204,7 +240,7 @@ def _turns(calls: Sequence[Call[Any]], shares_history: bool, name: Name) -> Iter
     if shares_history:
         indexes.add(1)  # the first call that has an earlier turn to remember
     for index in sorted(indexes):
-        endpoints = tuple(_endpoint(name(a.request), [a], [a]) for a in calls[index].attempts)
+        endpoints = tuple(endpoint_for(name(a.request), [a], [a]) for a in calls[index].attempts)
         after = (*asks[index + 1 :], *asks)[:2]
         yield Turn(before=tuple(asks[:index]), ask=asks[index], after=after, endpoints=endpoints)
 
@@ -288,19 +324,8 @@ async def _walk(play: _Observe, ask: Ask, name: Name) -> tuple[tuple[Endpoint, .
         target, (setup, healthy) = list(reached.items())[len(endpoints)]
         tried = {fault: await explore(*setup, Outage(fault, target)) for fault in _OUTAGES}
         failed = tried[faults.unavailable()].get(target, healthy)
-        endpoints.append(replace(_endpoint(target, healthy, failed), setup=setup))
+        endpoints.append(replace(endpoint_for(target, healthy, failed), setup=setup))
     return tuple(endpoints), seen
-
-
-def _endpoint(target: str, healthy: list[Attempt], failed: list[Attempt]) -> Endpoint:
-    stages = stages_among(healthy, target)
-    return Endpoint(
-        target=target,
-        stages=tuple(replace(each, faults=tuple(_applicable(each.request))) for each in stages),
-        setup=(),
-        attempts=len(failed),
-        sdk_attempts=1 + max(attempt.sdk_retry for attempt in failed),
-    )
 
 
 def _by_provider(request: Request) -> str:
@@ -310,16 +335,6 @@ def _by_provider(request: Request) -> str:
 def _by_host(request: Request) -> str:
     host = request.host if ":" in request.host or "." in request.host else f"{request.host}:80"
     return f"{host}/{request.model or '*'}"
-
-
-def _applicable(request: Request) -> Iterator[Fault]:
-    silent = _SILENT if request.stream else ()
-    # A proxy's 520 finds the applications that list the statuses they know.
-    for fault in (*plain_faults(), REQUEST_TIMEOUT, faults.http(520), *silent):
-        if fault.severity and _wire.why_inapplicable(request, fault) is None:
-            yield fault
-            if request.stream and isinstance(fault.effect, StreamBreak) and fault not in _SILENT:
-                yield KINDS[fault.kind](after=0)
 
 
 async def _find_prompts(

@@ -1,6 +1,6 @@
 """What an explorer has learned of an application, so that scenarios can be aimed."""
 
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -13,11 +13,14 @@ from pytest_llmfault._model.scenarios import (
     Ask,
     Inject,
     Outage,
+    PlayAlong,
     Scenario,
     scenario_for,
 )
 from pytest_llmfault._model.stages import StageKey, stage_of
 from pytest_llmfault._model.targets import Target
+
+Name = Callable[[Request], str]  # gives the target by which scenarios name a request's model
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -59,7 +62,7 @@ class Endpoint:
 
     target: str
     stages: tuple[StageProfile, ...]  # in the order of their first requests
-    setup: tuple[Outage | Inject, ...]  # the faults that make the application reach it
+    setup: tuple[Outage | Inject | PlayAlong, ...]  # what makes the application reach it
     attempts: int  # how many requests one call sends to it while it is down
     sdk_attempts: int  # how many of those attempts one call of the SDK makes
 
@@ -71,6 +74,11 @@ class Endpoint:
     @property
     def faults(self) -> tuple[Fault, ...]:
         return self.stages[0].faults
+
+    @property
+    def outages(self) -> list[Outage]:
+        """Those after which the application falls back to it."""
+        return [action for action in self.setup if isinstance(action, Outage)]
 
     @property
     def turns(self) -> int:
@@ -94,6 +102,13 @@ class ServiceEndpoint(Endpoint):
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class BranchEndpoint(Endpoint):
+    """A model as it is asked after other healthy replies. Its `stages` are met nowhere else."""
+
+    repeated_stages: tuple[StageProfile, ...]  # Only here do they ask more than once in a call.
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Turn:
     """A later call of a conversation in which something new happens, such as a summary."""
 
@@ -109,11 +124,14 @@ class AppProfile:
     prompts: tuple[str, ...]  # prompts that the application accepts
     similar_prompts: tuple[tuple[str, str], ...]  # long pairs that differ in one place
     services: tuple[ServiceEndpoint, ...] = ()  # These are not among `endpoints`.
+    branches: tuple[BranchEndpoint, ...] = ()  # Nor are these.
     can_overlap: bool
     can_cancel: bool = False
-    tools: tuple[str, ...] = ()  # the watched tools that a call runs
-    tool_setup: tuple[Inject, ...] = ()  # what makes the model call them, if it does not by itself
-    tool_faults: tuple[Inject, ...] = ()  # how the connections to those tools can fail
+    # The watched tools that a call can run, each with what makes the model call it.
+    tools: Mapping[str, tuple[Action, ...]] = field(default_factory=dict)
+    tool_setup: tuple[Inject, ...] = ()  # what makes it call one, if it does not by itself
+    # How the connection to each of those tools can fail.
+    tool_faults: Mapping[str, tuple[Fault, ...]] = field(default_factory=dict)
     turns: tuple[Turn, ...] = ()
     other_routes: tuple[Ask, ...] = ()  # a prompt for each set of models that these do not reach
     unchecked: tuple[str, ...] = ()  # what cannot be judged or tried, and why

@@ -105,6 +105,7 @@ def _coverage(
     reached = [profile.endpoints for profile in profiles]
     reached += (turn.endpoints for profile in profiles for turn in profile.turns)
     reached += (profile.services for profile in profiles)
+    reached += (profile.branches for profile in profiles)
     targets = tuple(dict.fromkeys(endpoint.target for group in reached for endpoint in group))
     clauses = {
         spec: frozenset().union(*(trial.verdict.clauses.get(repr(spec), ()) for trial in trials))
@@ -144,7 +145,7 @@ def _unchecked(
     if unwatched := declared - {run.name for record in records for run in record.tool_runs}:
         yield (
             f"The tools {', '.join(sorted(unwatched))}, since no run was seen. Give each to"
-            " llmfault.tool(), and have the model ask for it with llmfault.reply()."
+            " llmfault.tool(). If you script the replies, have one of them ask for it."
         )
     explored = {service.request.model for each in profiles for service in each.services}
     if idle := {name for record in records for name in record.services} - explored:

@@ -120,6 +120,7 @@ async def _search(
     saved = Saved(settings, executor.subject.name)
     cases: list[Case] = []
     profiles: list[AppProfile] = []
+    await survey.play_along(explorer, leaks, given if prompts else given[:1])
     with explorer.budget.until_stopped(survey.WORK):
         profiles = await survey.find_profiles(explorer, given, each_prompt=prompts is not None)
         if profiles:

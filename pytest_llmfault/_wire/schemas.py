@@ -6,7 +6,7 @@ test, and take milliseconds. This takes the plainest value that fits.
 
 import math
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from fractions import Fraction
 from itertools import chain, count
@@ -25,6 +25,7 @@ _MAX_VALUES = 20_000
 # Optional values are left out past this many references, because types that refer to each other
 # would otherwise unfold in every order.
 _FULL_DEPTH = 3
+_HIGH_NUMBER = 10
 _IMPLIED_TYPES = {
     "object": ("properties", "required", "additionalProperties"),
     "array": ("items", "prefixItems", "minItems"),
@@ -47,12 +48,34 @@ class _TooManyValues(Exception):
     """The value has too many parts. A value that leaves out optional parts may still fit."""
 
 
-def example(schema: Mapping[str, Any], what: str, stamp: str | None) -> Any:
+class Choices:
+    """Picks an option wherever a schema leaves a choice. Beyond `picks`, that is the plainest."""
+
+    def __init__(self, picks: Sequence[int] = ()) -> None:
+        self._picks = picks
+        self.options: list[int] = []  # how many each choice has had, in the order that they came
+        self.named: set[int] = set()  # the choices whose options the schema lists
+
+    def pick(self, options: int, *, is_named: bool = False) -> int:
+        if options < 2:
+            return 0
+        index = len(self.options)
+        self.options.append(options)
+        if is_named:
+            self.named.add(index)
+        return self._picks[index] % options if index < len(self._picks) else 0
+
+
+def example(
+    schema: Mapping[str, Any], what: str, stamp: str | None, choices: Choices | None = None
+) -> Any:
     """With a `stamp`, free strings hold its markers. Without, optional fields are left out."""
+    choices = choices or Choices()
     try:
         for depth in range(_FULL_DEPTH, -1, -1):
             with suppress(_TooManyValues):
-                return _Maker(schema, stamp, depth).make(schema, (), 0)
+                choices.options.clear()
+                return _Maker(schema, stamp, depth, choices).make(schema, (), 0)
         problem = f"it needs more than {_MAX_VALUES} values"
     except (_Unfit, RecursionError) as error:
         problem = str(error)
@@ -65,7 +88,10 @@ def example(schema: Mapping[str, Any], what: str, stamp: str | None) -> Any:
 
 
 class _Maker:
-    def __init__(self, root: Mapping[str, Any], stamp: str | None, depth: int) -> None:
+    def __init__(
+        self, root: Mapping[str, Any], stamp: str | None, depth: int, choices: Choices
+    ) -> None:
+        self._choices = choices
         self._depth = depth
         self._root = root
         self._stamp = stamp
@@ -89,11 +115,13 @@ class _Maker:
             deep = len(path) > self._depth
             # Null comes last, except in a deeply nested value, where it ends the recursion.
             ordered = sorted(branches, key=lambda b: (_types(_plain(b)) == ["null"]) != deep)
+            is_union = sum(_types(_plain(branch)) != ["null"] for branch in branches) > 1
+            ordered.insert(0, ordered.pop(self._choices.pick(len(ordered), is_named=is_union)))
             return self._first((_both(branch, schema) for branch in ordered), path, nth)
         if "const" in schema:
             return schema["const"]
         if "enum" in schema:
-            return _pick(schema, nth)
+            return _pick(schema, nth + self._choices.pick(len(schema["enum"]), is_named=True))
         kinds = sorted(_types(schema), key=lambda kind: kind == "null")
         if len(kinds) > 1:
             single = (schema | {"type": kind, "nullable": False} for kind in kinds)
@@ -137,9 +165,9 @@ class _Maker:
             case "string":
                 return self._string(schema, nth)
             case "integer" | "number":
-                return _number(schema, nth, whole=kind == "integer")
+                return self._number(schema, nth, whole=kind == "integer")
             case "boolean":
-                return nth % 2 == 0
+                return (nth + self._choices.pick(2, is_named=True)) % 2 == 0
             case "null":
                 return None
         raise _Unfit(f"{kind!r} is not a type")
@@ -180,6 +208,8 @@ class _Maker:
         unique = schema.get("uniqueItems")
         items: list[Any] = []
         wanted = 1 if len(path) <= self._depth else 0  # A deeply nested array may stay empty.
+        if wanted and not least and self._stamp:
+            wanted -= self._choices.pick(2)
         for index in range(min(most, max(least, len(fixed), wanted))):
             try:
                 item = self.make(fixed[index] if index < len(fixed) else rest, path, nth + index)
@@ -194,7 +224,20 @@ class _Maker:
             raise _Unfit("minItems is above maxItems")
         return items
 
+    def _number(self, schema: Json, nth: int, *, whole: bool) -> int | float:
+        """A program may compare a score with a threshold, or use a number as an index."""
+        numbers = [_number(schema, nth, whole=whole)]
+        for wanted in (schema.get("maximum", _HIGH_NUMBER), 0) if self._stamp else ():
+            with suppress(_Unfit):
+                only = _both(schema, {"minimum": wanted, "maximum": wanted})
+                numbers.append(_number(only, 0, whole=whole))
+        numbers = list(dict.fromkeys(numbers))
+        return numbers[self._choices.pick(len(numbers))]
+
     def _string(self, schema: Json, nth: int) -> str:
+        suggested = strings.suggested(schema)
+        if pick := self._choices.pick(1 + len(suggested), is_named=True):
+            return suggested[pick - 1]
         free = f"simulated{nth or ''}"
         if self._stamp and (part := next(self._markers)) < MOST_PARTS:
             free = str(Marker(self._stamp, part))

@@ -33,6 +33,8 @@ _FORMATS = {
     "json-pointer": "/{n}",
 }
 _DESCRIBED = re.compile(r"(?:\A|\n\n)\{(\w+: .*)\}\Z", re.DOTALL)
+_QUOTED = re.compile(r"""(?<!\w)(["'`])([^"'`\n]{1,60})\1(?!\w)""")
+_MOST = 6  # strings that one schema may suggest
 _NEXT_RULE = re.compile(r", (?=\w+: )")
 _MOVED = re.compile(
     "format|pattern|multipleOf|uniqueItems|prefixItems"
@@ -54,6 +56,17 @@ def fitting(schema: Json, free: str, nth: int) -> str | None:
     if least <= len(text) <= most and re.search(schema.get("pattern", ""), text):
         return text
     return _matching(schema["pattern"], least, most, nth) if "pattern" in schema else None
+
+
+def suggested(schema: Json) -> list[str]:
+    """The strings that a schema gives as examples, or that its description quotes."""
+    examples, description = schema.get("examples"), schema.get("description")
+    texts = [*(examples if isinstance(examples, list) else ()), schema.get("default")]
+    if isinstance(description, str):
+        texts += (match[2] for match in _QUOTED.finditer(description))
+    distinct = dict.fromkeys(text for text in texts if text and isinstance(text, str))
+    has_form = "format" in schema or "pattern" in schema
+    return [text for text in distinct if not has_form and fitting(schema, text, 0) == text][:_MOST]
 
 
 def described_rules(description: object) -> Json:

@@ -85,7 +85,7 @@ def test_a_spec_that_no_scenario_reaches_is_no_pass(llmfault):
 
 def test_an_application_that_fails_when_all_is_well_gets_one_finding(llmfault):
     with pytest.raises(SpecViolation) as raised:
-        llmfault.verify(lambda: lambda prompt: int(Plain().ask(prompt)), ONCE)
+        llmfault.verify(lambda: lambda prompt: Plain().ask(prompt).text, ONCE)
     assert [finding.rule for finding in raised.value.findings] == ["unexpected-error"]
 
 

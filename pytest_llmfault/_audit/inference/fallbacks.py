@@ -35,7 +35,9 @@ def _chains(
             continue
         # A 503 led to no other model, but another fault may: an overflow can lead to a larger one.
         reactions = [r for each in behaviours if each.target == first for r in each.reactions]
-        for second in (s.target for s in profile.endpoints if [o.target for o in s.setup] == chain):
+        for second in (
+            s.target for s in profile.endpoints if [o.target for o in s.outages] == chain
+        ):
             if on := list(dict.fromkeys(r.fault.kind for r in reactions if second in r.then)):
                 yield Fallback(
                     first, second, on=on, permanent=_after_permanent([first, second], behaviours)

@@ -93,9 +93,9 @@ def _in_a_conversation(turn: Turn, profile: AppProfile) -> Iterator[Scenario]:
                 lengths.append(fault)  # With a history to rewrite, the call may now ask again.
             troubles += [(endpoint.inject(*passed, each),) for each in lengths]
     troubles += [
-        (*each.setup[:-1], Outage(DOWN, each.setup[-1].target))
+        (*each.outages[:-1], Outage(DOWN, each.outages[-1].target))
         for each in profile.endpoints
-        if each.setup
+        if each.outages
     ]
     troubles += [(each.outage(DOWN),) for each in profile.healthy_services]
     if profile.can_cancel:
@@ -113,8 +113,11 @@ def _in_a_conversation(turn: Turn, profile: AppProfile) -> Iterator[Scenario]:
 
 
 def _tool_troubles(profile: AppProfile) -> list[tuple[Action, ...]]:
-    targets = [f"{TOOL}/{glob.escape(name)}" for name in profile.tools]
-    return [(*profile.tool_setup, Outage(f, target)) for target in targets for f in _TOOL_FAULTS]
+    return [
+        (*setup, Outage(fault, f"{TOOL}/{glob.escape(name)}"))
+        for name, setup in profile.tools.items()
+        for fault in _TOOL_FAULTS
+    ]
 
 
 def _after_a_tool(profile: AppProfile) -> Iterator[tuple[Action, ...]]:
@@ -139,8 +142,8 @@ def _waits(profile: AppProfile) -> Iterator[tuple[Action, ...]]:
         yield (replace(calling, faults=(*calling.faults, slow)),)
     for service in profile.healthy_services:
         yield (service.inject(slow),)
-    for name in profile.tools:
-        yield *profile.tool_setup, Inject((faults.tool_hang(),), f"{TOOL}/{glob.escape(name)}")
+    for name, setup in profile.tools.items():
+        yield *setup, Inject((faults.tool_hang(),), f"{TOOL}/{glob.escape(name)}")
 
 
 def _many_failures(profile: AppProfile) -> Iterator[Scenario]:
@@ -157,8 +160,8 @@ def _many_failures(profile: AppProfile) -> Iterator[Scenario]:
     for service in profile.healthy_services:
         failures = profile.one_of_each_class((DOWN, faults.connect_error()), *service.stages)
         ways += [(service.outage(fault),) for fault in failures]
-    if profile.tools:
-        ways.append((Outage(faults.tool_error(), TOOL), *profile.tool_setup))
+    setups = dict.fromkeys(profile.tools.values())
+    ways += [(Outage(faults.tool_error(), TOOL), *setup) for setup in setups]
     if profile.can_cancel:
         ways.append((Outage(faults.latency(5)), _LEAVE))
     for outage, *each_time in ways:

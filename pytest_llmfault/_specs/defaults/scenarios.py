@@ -36,6 +36,12 @@ def default_scenarios(profile: AppProfile) -> Iterator[Scenario]:
             yield from _later_turns(endpoint, stage, profile)
         yield from _changing_retry_after(endpoint, profile.ask)
         yield from _like_faults(endpoint, profile)
+    for branch in profile.branches:
+        for stage in branch.stages:
+            yield from _every_fault(branch, stage, profile.ask)
+            yield from _faults_that_pass(branch, stage, profile)
+        for stage in branch.repeated_stages:
+            yield from _later_turns(branch, stage, profile)
     yield from _several_calls(profile)
     if profile.can_overlap:
         yield from _overlapping_calls(profile)

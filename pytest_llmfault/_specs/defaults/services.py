@@ -1,11 +1,13 @@
 """The default scenarios that explore a service."""
 
+import glob
 from collections.abc import Iterator
 from dataclasses import replace
 
 from pytest_llmfault import faults
 from pytest_llmfault._model.profiles import AppProfile, ServiceEndpoint
-from pytest_llmfault._model.scenarios import Action, Ask, Scenario, scenario_for
+from pytest_llmfault._model.scenarios import Action, Ask, Inject, Scenario, scenario_for
+from pytest_llmfault._model.targets import TOOL
 from pytest_llmfault._specs.spec import DOWN, SETTLE, inject_after
 
 # So many of a call's requests to one service each get scenarios of their own.
@@ -17,10 +19,10 @@ def service_scenarios(profile: AppProfile) -> Iterator[Scenario]:
         yield from _every_fault(service, profile.ask)
         for clause, trouble in _troubles(service, profile):
             yield service.scenario(clause, trouble, profile.ask, SETTLE)
-    for script in profile.tool_faults:
-        yield scenario_for(
-            "a tool whose connection fails", *profile.tool_setup, script, profile.ask
-        )
+    for name, setup in profile.tools.items():
+        for fault in profile.tool_faults[name]:
+            script = Inject((fault,), f"{TOOL}/{glob.escape(name)}")
+            yield scenario_for("a tool whose connection fails", *setup, script, profile.ask)
 
 
 def _every_fault(service: ServiceEndpoint, ask: Ask) -> Iterator[Scenario]:

@@ -2,10 +2,19 @@
 
 import glob
 from collections.abc import Iterator
+from dataclasses import replace
 
 from pytest_llmfault import faults
 from pytest_llmfault._model.profiles import AppProfile, Endpoint
-from pytest_llmfault._model.scenarios import Action, Inject, Outage, Scenario, Wait, scenario_for
+from pytest_llmfault._model.scenarios import (
+    Action,
+    Inject,
+    Outage,
+    Scenario,
+    Wait,
+    replies_in,
+    scenario_for,
+)
 from pytest_llmfault._model.targets import TOOL
 from pytest_llmfault._specs.spec import (
     DOWN,
@@ -25,18 +34,24 @@ def for_tools(
         for endpoint in healthy
         if endpoint.turns == 1 and faults.tool_loop() in endpoint.faults
     )
+    openings += (setup for setup in dict.fromkeys(profile.tools.values()) if replies_in(setup))
     for opening in openings:
         for target in (TOOL, *(f"{TOOL}/{glob.escape(name)}" for name in names)):
             for clause, trouble in _troubles(target, max_attempts, timeout):
                 # A tool that was left behind has time to finish its work.
                 ending = [Wait(timeout)] if timeout and "timeout" in clause else []
                 yield scenario_for(clause, *opening, trouble, profile.ask, *ending)
-        if not has_once:
+        if not has_once or replies_in(opening):
             continue
         for endpoint in healthy:
             for script in _failures_after_a_tool(endpoint, 0 if opening else 1, profile):
                 clause = "a request that fails after a tool"
                 yield scenario_for(clause, *opening, script, profile.ask)
+    if has_once:
+        for branch in profile.branches:
+            looping = replace(branch, stages=branch.repeated_stages)
+            for script in _failures_after_a_tool(looping, 1, profile):
+                yield branch.scenario("a request that fails after a tool", script, profile.ask)
 
 
 def _failures_after_a_tool(
