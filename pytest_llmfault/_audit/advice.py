@@ -28,7 +28,7 @@ _MISSING_FIELD = re.compile(r"^(\w+)\n\s+Field required", re.MULTILINE)
 _NEEDS_A_REPLY = (
     "It may need a reply of some form. Give one in pyproject.toml, for the requests that match:",
     "  [[tool.llmfault.audit.replies]]",
-    '  pattern = "."',
+    '  when = "."',
     '  reply = "..."',
 )
 _NEEDS_ARGUMENTS = (
@@ -211,8 +211,8 @@ def _for_host(host: str, request: Undeclared | None, *, is_needed: bool) -> list
             f"--map-host {host}={_provider_for(request)}."
         ]
     return [
-        f"{request.origin} stayed down, since an empty reply to {request.line} does not do. To "
-        "simulate it, give its reply in pyproject.toml:",
+        f"{request.origin} stayed down, so {request.line} failed. To simulate it, give the reply "
+        "that the application needs in pyproject.toml:",
         *_service_table(request),
     ]
 

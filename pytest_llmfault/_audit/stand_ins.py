@@ -1,6 +1,6 @@
 """Simulates an undeclared host as a service, if the application accepts an empty reply from it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -61,15 +61,16 @@ class StandInExecutor(ForkExecutor):
             except HarnessError:
                 raise
             except (Exception, SystemExit):  # It may need a host in order to start.
-                if not await self._declares_a_host(job.play):
+                met = self.subject.learned.undeclared.values()
+                if not await self._declares_one_of(list(met), job.play):
                     raise
             else:
-                if not await self._declares_a_host(job.play):
+                if not await self._declares_one_of(outcome[0].record.undeclared, job.play):
                     return outcome
 
-    async def _declares_a_host(self, play: Play) -> bool:
+    async def _declares_one_of(self, requests: Sequence[Undeclared], play: Play) -> bool:
         learned, tried = self.subject.learned, self._hosts.tried
-        for request in list(learned.undeclared.values()):
+        for request in requests:
             if request.origin in tried or len(tried) >= _MOST_HOSTS:
                 continue
             if host_of(request) not in learned.refused_hosts or not _may_be_a_service(request):
@@ -79,7 +80,7 @@ class StandInExecutor(ForkExecutor):
                 service = Service.parse(self._free_name(request), request.origin, reply)
                 if await self._is_accepted(service, play):
                     self._declare(service)
-                    del learned.undeclared[request.origin]
+                    learned.undeclared.pop(request.origin, None)
                     learned.refused_hosts.discard(host_of(request))
                     return True
         return False

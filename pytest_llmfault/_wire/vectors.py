@@ -70,9 +70,7 @@ def _word_counts(text: str, size: int) -> list[float]:
     """Hashes each distinct word to a position. Short words are common, so they count less."""
     counts = [0.0] * size
     for word in set(_WORD.findall(text.casefold())):
-        position, is_negative = divmod(zlib.crc32(word.encode()), 2)
-        weight = min(len(word), _LONG_WORD)
-        counts[position % size] += -weight if is_negative else weight
+        counts[zlib.crc32(word.encode()) % size] += min(len(word), _LONG_WORD)
     return counts if any(counts) else vector_noise(text, size)
 
 
