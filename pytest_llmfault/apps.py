@@ -1,14 +1,16 @@
 """Subjects for `verify`. In each, `{prompt}` marks the text that may vary."""
 
+import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from pytest_llmfault._model.validation import check_function
 from pytest_llmfault._subjects.arguments import Arguments
+from pytest_llmfault._subjects.commands.command import Command
 from pytest_llmfault._subjects.functions import FunctionCall
 from pytest_llmfault._subjects.web.application import WebApplication, web_application
 
-__all__ = ["function", "http"]
+__all__ = ["command", "function", "http"]
 
 
 def function(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> FunctionCall:
@@ -37,3 +39,8 @@ def http(
     no route, `verify` takes each route of the OpenAPI schema that asks a model.
     """
     return web_application(app, route, body, headers)
+
+
+def command(*argv: str | os.PathLike[str], stdin: str | None = None) -> Command:
+    """A command, word by word, and the text on its standard input. Each call is a new process."""
+    return Command(argv, stdin)

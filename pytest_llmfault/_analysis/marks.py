@@ -2,11 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
-from typing import Literal
+from typing import Any, Literal
 
 from pytest_llmfault._analysis import Analysis
+from pytest_llmfault._analysis.attempts import text_of
+from pytest_llmfault._analysis.commands import is_command, output_of
 from pytest_llmfault._analysis.noise import Noise
-from pytest_llmfault._analysis.provenance import TracedResult
+from pytest_llmfault._analysis.provenance import TracedResult, squeeze
+from pytest_llmfault._model.events import Call
 from pytest_llmfault._model.values import ClassName, Leaf, Member
 
 Mark = Literal["marked", "maybe", "unmarked"]
@@ -21,6 +24,8 @@ def is_readable(traced: TracedResult, analysis: Analysis) -> bool:
 def mark_of(traced: TracedResult, analysis: Analysis) -> Mark:
     if _has_new_flag(traced, analysis):
         return "marked"
+    if is_command(traced.call):
+        return "marked" if has_printed_a_notice(traced, analysis) else "unmarked"
     samples = analysis.samples(traced.call)
     if not samples:
         return _without_control(traced, analysis.noise)
@@ -35,6 +40,27 @@ def mark_of(traced: TracedResult, analysis: Analysis) -> Mark:
             continue
         marks.add(_difference(values, healthy))
     return "marked" if "marked" in marks else "maybe" if "maybe" in marks else "unmarked"
+
+
+def has_printed_a_notice(traced: TracedResult, analysis: Analysis) -> bool:
+    """Whether a command printed a line beside its answer that no healthy call prints."""
+    if not is_command(traced.call):
+        return False
+    # Where the answer is on standard output, the rules look for a notice in the answer itself.
+    has_printed_answer = traced.result.pieces == (output_of(traced.call),)
+
+    def lines_of(call: Call[Any]) -> set[str]:
+        replies = sorted((text_of(attempt).strip() for attempt in call.attempts), key=len)
+        lines: set[str] = set()
+        for path, text in call.snapshot.leaves:
+            if isinstance(text, str) and not (path == "stdout" and has_printed_answer):
+                for reply in reversed(replies):
+                    text = text.replace(reply, "")
+                lines.update(map(squeeze, analysis.noise.removed_from(text, path).splitlines()))
+        return lines - {""}
+
+    usual = (line for sample in analysis.samples(traced.call) for line in lines_of(sample.call))
+    return bool(lines_of(traced.call).difference(usual))
 
 
 def _has_new_flag(traced: TracedResult, analysis: Analysis) -> bool:

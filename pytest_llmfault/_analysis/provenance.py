@@ -110,7 +110,8 @@ class Provenance:
         }
         self._replied = frozenset(filter(None, by_text))
         self.by_call = {
-            call.number: self._trace(call, read_result(call, answer)) for call in record.calls
+            call.number: self._trace(call, read_result(call, answer, record))
+            for call in record.calls
         }
 
     def __iter__(self) -> Iterator[TracedResult]:

@@ -4,8 +4,9 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
+from pytest_llmfault._analysis import commands
 from pytest_llmfault._model.code import Raised
-from pytest_llmfault._model.events import Call
+from pytest_llmfault._model.events import Call, Record
 from pytest_llmfault._model.snapshots import Reader, Snapshot
 
 
@@ -51,21 +52,25 @@ def gave_items_before_failing(call: Call[Any]) -> bool:
     return call.raised is not None and bool(call.snapshot.items)
 
 
-def read_result(call: Call[Any], answer: Reader | None) -> Result:
+def read_result(call: Call[Any], answer: Reader | None, record: Record) -> Result:
     if answer is not None and not has_failed(call):
         return Result(call.snapshot.read(answer).strings, is_text=True)
+    if commands.is_command(call):
+        is_printed = record.derived(commands.prints_replies)
+        pieces = (commands.output_of(call),) if is_printed else commands.answer_in_files(call)
+        return Result(pieces, is_text=True)
     if call.snapshot.streamed_text is not None:
         return Result((call.snapshot.streamed_text,), is_text=True)
     return Result(call.snapshot.strings, is_plain_text(call))
 
 
 def is_plain_text(call: Call[Any]) -> bool:
-    """Whether the result is a string, a list of strings, or a response whose body is text."""
+    """Whether the result is a string, a list of strings, a body of text, or a command's output."""
     result = call.snapshot
     if result.status:
         return [leaf.path for leaf in result.leaves if isinstance(leaf.value, str)] == [""]
     is_list_of_text = result.type_name == "list" and None not in (result.items or ())
-    return result.text is not None or is_list_of_text
+    return result.text is not None or is_list_of_text or commands.is_command(call)
 
 
 def text_arguments(call: Call[Any]) -> tuple[str, ...]:

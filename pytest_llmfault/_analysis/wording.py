@@ -1,8 +1,11 @@
 """The phrases that findings, metrics and reports share."""
 
+from typing import Any
+
 from pytest_llmfault._analysis.attempts import fault_met
 from pytest_llmfault._model.code import Raised
-from pytest_llmfault._model.events import Attempt, Event
+from pytest_llmfault._model.commands import CHOSEN_EXIT, name_of_status
+from pytest_llmfault._model.events import Attempt, Call, Event
 from pytest_llmfault._model.faults import has_trait
 from pytest_llmfault._safety.urls import hide_in_urls
 
@@ -32,6 +35,16 @@ def excerpt(text: str, limit: int = 120) -> str:
 
 def describe_error(error: Raised) -> str:
     return f"{error.name}({error.message and excerpt(error.message, 200)})"
+
+
+def describe_exit(call: Call[Any]) -> str:
+    """How a command ended, with its uncaught exception or else the last line that it printed."""
+    assert call.snapshot.exit_status is not None
+    ending, error = f"exited with {name_of_status(call.snapshot.exit_status)}", call.raised
+    if error and error.classes[0] != CHOSEN_EXIT:
+        return f"{ending} on {describe_error(error)}"
+    said = error.message if error else call.snapshot.strings[0].strip()
+    return f"{ending}, and printed {excerpt(said)}" if said else ending
 
 
 def describe_failure(attempt: Attempt) -> str:

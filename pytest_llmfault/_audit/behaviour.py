@@ -19,6 +19,7 @@ from pytest_llmfault._analysis.tiers import TIERS, inferred_tier
 from pytest_llmfault._explorer.explorer import Explorer
 from pytest_llmfault._explorer.trials import Trial
 from pytest_llmfault._model.code import Raised
+from pytest_llmfault._model.commands import name_of_status
 from pytest_llmfault._model.events import Attempt, Record
 from pytest_llmfault._model.faults import Fault
 from pytest_llmfault._model.findings import Finding
@@ -187,6 +188,8 @@ def _outcome(traced: TracedResult, analysis: Analysis) -> str:
     call = traced.call
     if any(attempt.endless and attempt is call.attempts[-1] for attempt in call.attempts):
         return "nothing"
+    if status := call.snapshot.exit_status:
+        return f"exits with {name_of_status(status)}"
     if call.raised:
         return "text" if gave_items_before_failing(call) else ""
     if traced.failed:

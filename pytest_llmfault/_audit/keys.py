@@ -19,6 +19,7 @@ from pytest_llmfault._model.keys import DUMMY_KEY, KEY_VARIABLES
 from pytest_llmfault._model.libraries import LIBRARIES, library_named
 from pytest_llmfault._model.owners import Owner, Owners
 from pytest_llmfault._safety import secrets
+from pytest_llmfault._simulation.forking.shared_state import kept_for_the_process
 from pytest_llmfault._transports.patches import active_provider
 
 KEY_NAME = re.compile(r"(?:[A-Z][A-Z0-9]*_)+(?:KEY|APIKEY|TOKEN|SECRET)")
@@ -115,10 +116,12 @@ def keys_on_demand() -> Iterator[Keys]:
     keys = Keys(frozenset(dummies - (chosen or {_FIRST_CHOICE})))
     for name in keys.withheld:
         del os.environ[name]
+    kept_for_the_process.append(keys)  # A command looks its keys up in a fork.
     try:
         with _answering_lookups(keys):
             yield keys
     finally:
+        kept_for_the_process.remove(keys)
         for name in keys.added:
             os.environ.pop(name, None)
         os.environ.update(dict.fromkeys(keys.withheld, DUMMY_KEY))

@@ -132,6 +132,8 @@ class _Auditor:
     def _audit_in_forks(
         self, forks: Callable[..., Executor], name: str, program: Program, options: AuditOptions
     ) -> Audit:
+        if program.needs_own_fork:
+            return audit(self.simulation, program, name, options, self.progress, forks)
         known = self.simulation.project.known
         earlier = copy.deepcopy(known.searched) if known else Searched()
         shared = functools.partial(forks, opening=_opening(program, self._prompt))

@@ -5,6 +5,7 @@ from typing import NamedTuple, get_args
 
 from pytest_llmfault._analysis.wording import abridged
 from pytest_llmfault._audit.behaviour import Behaviour, Reaction
+from pytest_llmfault._model.commands import CHOSEN_EXIT
 from pytest_llmfault._model.faults import ErrorStatus, Fault, Severity, has_trait
 from pytest_llmfault._reports.findings import place
 
@@ -58,7 +59,8 @@ def grouped_rows(behaviour: Behaviour) -> list[Row]:
     for reaction in behaviour.reactions:
         # The SDK's exceptions share a row. A built-in one suggests a bug, and gets its own.
         bug = reaction.error.name if reaction.error and reaction.error.is_built_in else None
-        key = _traffic(reaction), reaction.outcome, bug, reaction.breaks_a_rule
+        is_chosen = reaction.error is not None and reaction.error.classes[0] == CHOSEN_EXIT
+        key = _traffic(reaction), reaction.outcome, bug, is_chosen, reaction.breaks_a_rule
         alike.setdefault(key, []).append(reaction)
     groups = sorted(alike.values(), key=lambda group: -group[0].attempts)
     labels: list[list[str]] = [[] for _ in groups]
@@ -100,12 +102,14 @@ def _traffic(reaction: Reaction) -> tuple[str, ...]:
 
 
 def _outcome(reactions: Sequence[Reaction]) -> str:
-    errors = list(dict.fromkeys(each.error.name for each in reactions if each.error))
+    raised = (each.error for each in reactions if each.error)
+    errors = list(dict.fromkeys(error.name for error in raised if error.classes[0] != CHOSEN_EXIT))
     got = reactions[0].outcome
     if got == "nothing":  # The call hung, so its error is only the harness stopping it.
         return got
     named = ", ".join(abridged(errors, _MOST_ERRORS, "{} other exceptions"))
-    return ", then ".join(filter(None, [got, named]))
+    joint = " on " if reactions[0].record.calls[-1].snapshot.exit_status else ", then "
+    return joint.join(filter(None, [got, named]))
 
 
 def _number(seconds: float) -> str:

@@ -42,18 +42,23 @@ def _set_timer(original: Any, *args: Any) -> Any:
 
 
 def sooner(me: Participant, deadline: int | None) -> int | None:
-    """When a wait must end, at the latest, for the alarm to ring on time."""
+    """When a wait must end, at the latest, for the alarm or an interruption to be on time."""
     scheduler = me.scheduler
-    if scheduler.alarm is None or me is not scheduler.test:
-        return deadline
-    due = max(scheduler.alarm.deadline, scheduler.now)
-    return due if deadline is None else min(deadline, due)
+    for timer in scheduler.alarm, scheduler.interruption:
+        if timer is not None and me is scheduler.test:
+            due = max(timer.deadline, scheduler.now)
+            deadline = due if deadline is None else min(deadline, due)
+    return deadline
 
 
 def ring_if_due(me: Participant) -> bool:
-    """Run the handler, which may raise. Returns whether the alarm was due."""
+    """Run the handler, which may raise. Returns whether the alarm or an interruption was due."""
     scheduler = me.scheduler
-    alarm = scheduler.alarm
+    alarm, interruption = scheduler.alarm, scheduler.interruption
+    if interruption and me is scheduler.test and interruption.deadline <= scheduler.now:
+        scheduler.interruption = None
+        interruption.action()
+        return True
     if alarm is None or me is not scheduler.test or alarm.deadline > scheduler.now:
         return False
     scheduler.alarm = None

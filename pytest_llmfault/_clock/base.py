@@ -4,6 +4,7 @@ import inspect
 import math
 import threading
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from traceback import StackSummary
@@ -82,6 +83,19 @@ class Clock(ABC):
     def has_skipped_rounds(self) -> bool:
         """Whether `skipping_idle_rounds` has made any timer late."""
         return False
+
+    @property
+    def readings(self) -> int:
+        """A number that changes when code reads the time, as far as the clock can tell."""
+        return 0
+
+    @abstractmethod
+    def continue_in_fork(self) -> None:
+        """Lets the clock go on in a new fork, with the calling thread as the only one."""
+
+    @abstractmethod
+    def interrupt_after(self, seconds: float, action: Callable[[], None]) -> None:
+        """Takes the action when that time has passed, even if the test's thread is waiting."""
 
     @abstractmethod
     def wait(self, seconds: float) -> None:

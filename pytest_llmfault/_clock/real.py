@@ -111,6 +111,14 @@ class RealClock(Clock):
             return self._offset
         return self._offset + (self._stopped or real_monotonic()) - self._started
 
+    def continue_in_fork(self) -> None:
+        self._test_thread = threading.get_ident()
+
+    def interrupt_after(self, seconds: float, action: Callable[[], None]) -> None:
+        timer = threading.Timer(seconds, action)
+        timer.daemon = True
+        timer.start()
+
     def wait(self, seconds: float) -> None:
         # We use a bare lock, since a simulated clock further out would shorten an Event's wait.
         gate = threading.Lock()

@@ -74,6 +74,13 @@ class Alarm(NamedTuple):
     interval: float
 
 
+class Interruption(NamedTuple):
+    """Something that the test's thread does at a set time, in the middle of whatever wait."""
+
+    deadline: int
+    action: Callable[[], None]
+
+
 class EventLoop(Protocol):
     """What the scheduler asks of a participant's event loop."""
 
@@ -229,6 +236,7 @@ class Scheduler:
         self.idle_yields = 0  # Zero-length sleeps that followed such a reading.
         self.reads_at_yield = 0
         self.alarm: Alarm | None = None
+        self.interruption: Interruption | None = None
         self.skips_until: int | None = None  # the end of a wait in which idle rounds are skipped
         self.has_skipped = False
         self.aborted: str | None = None
@@ -243,6 +251,13 @@ class Scheduler:
 
     def monotonic(self) -> float:
         return self.monotonic_base + self.elapsed
+
+    def continue_from(self, earlier: Scheduler) -> None:
+        """Makes every reading of the time go on from where another scheduler stands."""
+        self.now = self._idle_since = earlier.now
+        self.elapsed, self.aborted = earlier.elapsed, earlier.aborted
+        self.monotonic_base = earlier.monotonic_base
+        self.perf_counter_base = earlier.perf_counter_base
 
     def bind(self, participant: Participant, ident: int, thread: threading.Thread | None) -> None:
         participant.ident, participant.thread = ident, thread

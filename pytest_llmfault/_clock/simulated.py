@@ -28,7 +28,7 @@ from .base import NS, Aborted, Clock, Stuck, to_ns
 from .loop_timers import end_provider_wait
 from .nesting import current, pop, process, push
 from .real import RealClock, in_trio, real_time
-from .scheduler import LOCK, Kind, Participant, Scheduler
+from .scheduler import LOCK, Interruption, Kind, Participant, Scheduler
 from .unwinding import THREAD_END
 from .wall import WallTime
 
@@ -102,13 +102,15 @@ class SimulatedClock(Clock):
         self._pid = os.getpid()
         self._wall = WallTime()
         self._successor: RealClock | None = None
-        self._scheduler = Scheduler(
+        self._new_scheduler = functools.partial(
+            Scheduler,
             on_error=on_error,
             on_blocked_loop=on_blocked_loop,
             on_jump=self._wall.move_to,
             on_stuck=self._note_stuck,
             wake_lock_waiters=locks.wake_next,
         )
+        self._scheduler = self._new_scheduler()
 
     def _note_stuck(self, stuck: Stuck) -> None:
         self.stuck = self.stuck or stuck
@@ -126,6 +128,26 @@ class SimulatedClock(Clock):
             self._pop()
         self._wall.stop()
         return successor
+
+    def continue_in_fork(self) -> None:
+        earlier = self._scheduler
+        scheduler = self._scheduler = self._new_scheduler()
+        self._pid = os.getpid()
+        # Before Python 3.13, a fork's thread keeps the number that it had in the parent.
+        vars(threading.current_thread())["_native_id"] = threading.get_native_id()
+        with LOCK:
+            locks.install()
+            push(scheduler)
+            scheduler.continue_from(earlier)
+            watchdog.start()
+
+    def interrupt_after(self, seconds: float, action: Callable[[], None]) -> None:
+        scheduler = self._scheduler
+        scheduler.interruption = Interruption(scheduler.now + (to_ns(seconds) or 0), action)
+
+    @property
+    def readings(self) -> int:
+        return self._scheduler.idle_reads
 
     @contextlib.contextmanager
     def skipping_idle_rounds(self, seconds: float) -> Iterator[None]:

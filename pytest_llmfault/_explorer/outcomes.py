@@ -106,7 +106,7 @@ def _kind_and_wait(fault: Fault | None) -> Hashable:
 def _ending(call: Call[Any]) -> Hashable:
     """An SDK has an exception for each status. Any that the code tells apart take other lines."""
     error = call.raised and (call.raised.origin_role == "sdk" or call.raised.name)
-    status = call.snapshot.status, call.snapshot.has_error_event
+    status = call.snapshot.status, call.snapshot.exit_status, call.snapshot.has_error_event
     return error, call.snapshot.type_name, status, call.caller_exit is not None
 
 

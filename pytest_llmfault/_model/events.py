@@ -13,6 +13,7 @@ from typing import Any, Generic, Literal, NamedTuple, TypeVar, cast
 
 from pytest_llmfault._model.code import Definition, Frame, HandlerRun, Raised, SeenError, Site
 from pytest_llmfault._model.faults import Fault
+from pytest_llmfault._model.markers import has_marker
 from pytest_llmfault._model.messages import Defect, Reply, Request
 from pytest_llmfault._model.services import SERVICE, Undeclared
 from pytest_llmfault._model.snapshots import Reader, Snapshot
@@ -142,6 +143,13 @@ class Attempt(BaseEvent):
     @property
     def stream(self) -> bool:
         return self.request.stream
+
+    def is_quoted_in(self, text: str) -> bool:
+        """Whether the text holds this attempt's reply, or a marker of it."""
+        said = self.reply.text.strip() if self.reply else ""
+        if has_marker(said):
+            return self.stamp in text.lower()
+        return bool(said) and said in text
 
     def __repr__(self) -> str:
         met = ", ".join(str(part) for part in (self.status, self.fault, self.outcome) if part)

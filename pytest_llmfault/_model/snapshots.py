@@ -1,10 +1,11 @@
 """The application's values as plain data, which is all that checks and reports may read."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from enum import Enum
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
+from pytest_llmfault._model.commands import CommandResult
 from pytest_llmfault._model.markers import has_marker
 from pytest_llmfault._model.values import Leaf, body_of, copy_of, http_status, leaves
 from pytest_llmfault._model.web import WebResponse
@@ -69,6 +70,8 @@ class Snapshot:
         # Of a response with events: the text that they carry, if a reply was seen in them.
         self.streamed_text: str | None = None
         self.has_error_event = False
+        self.exit_status: int | None = None  # set if the value is a command's result
+        self.files: Mapping[str, str] = {}  # those in which a command wrote its call's replies
         # Of a traced call's result: the flags in it and on the call's arguments, when it ended.
         self.flags: frozenset[Leaf] = frozenset()
         # By the id of the reader, which is the same in a fork that was made after the reader was.
@@ -84,6 +87,9 @@ class Snapshot:
             snapshot.leaves = tuple(leaves([event.as_value() for event in value.events]))
             snapshot.streamed_text = value.text if has_marker(value.text) else None
             snapshot.has_error_event = value.has_error_event
+        elif type(value) is CommandResult:
+            snapshot.exit_status = value.status
+            snapshot.leaves = Leaf("stdout", value.stdout), Leaf("stderr", value.stderr)
         elif snapshot.status:
             snapshot.leaves = tuple(leaves(body_of(value), classes=True))
         else:

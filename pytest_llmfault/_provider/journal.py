@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary
 
 from pytest_llmfault._clock import Clock, lineage
 from pytest_llmfault._model.code import Definition, HandlerRun, SeenError
+from pytest_llmfault._model.commands import CommandResult
 from pytest_llmfault._model.copying import with_changes
 from pytest_llmfault._model.errors import Crashed
 from pytest_llmfault._model.events import (
@@ -117,6 +118,11 @@ class Journal:
             # A framework caught our exception and tripped over it, which a dead process cannot.
             cause, error = error, Crashed("the call was crashed")
             error.__cause__ = cause
+        raised = None if error is None else as_raised(error, self.sources)
+        snapshot = Snapshot.of(value)
+        if type(value) is CommandResult:
+            raised = value._failure
+            snapshot.files = self._files_with_replies(call, value)
         finished: Call[Any] = Call(
             number=call.number,
             name=call.name,
@@ -124,8 +130,8 @@ class Journal:
             inputs=call.inputs,
             started=call.started,
             ended=self.clock.now,
-            raised=None if error is None else as_raised(error, self.sources),
-            snapshot=Snapshot.of(value),
+            raised=raised,
+            snapshot=snapshot,
             attempts=self._attempts_of(call),
             start_order=call.start_order,
             end_order=self.next_order(),
@@ -134,6 +140,31 @@ class Journal:
         self._finished_calls[call.number] = call, finished
         del self._open_calls[call.number]
         return finished
+
+    def _files_with_replies(self, call: OpenCall, result: CommandResult) -> dict[str, str]:
+        """The history keeps no other files, since they may be large."""
+        attempts = self._attempts_of(call)
+        return {
+            path: text
+            for path, text in result.files.items()
+            if any(attempt.is_quoted_in(text) for attempt in attempts)
+        }
+
+    def hang_up(self, since: int) -> None:
+        """A process has ended, and with it each request that followed attempt number `since`."""
+        with self.lock:
+            for attempt in self.attempts[since:]:
+                changes: dict[str, Any] = {"closed": True}
+                if attempt.outcome == "pending":
+                    changes |= {
+                        "outcome": "cancelled",
+                        "ended": self.clock.now,
+                        "end_order": self.next_order(),
+                        "had_enough": attempt.number in self.unread,
+                        "caller_left": attempt.call in self.abandoned_calls,
+                    }
+                self.attempts[attempt.number - 1] = with_changes(attempt, changes)
+                self.unread.discard(attempt.number)
 
     def _with_leftovers(self, call: OpenCall, caller_exit: CallerExit) -> CallerExit:
         tasks = frozenset(

@@ -33,6 +33,12 @@ class LocalServers:
         return not self._earlier.issuperset(_listening_on_this_machine())
 
 
+def unix_sockets() -> list[str]:
+    """The paths at which any process listens. Empty outside Linux."""
+    addresses = _listening_on_this_machine()
+    return [each for each in addresses if isinstance(each, str) and os.path.isabs(each)]
+
+
 def _listening_on_this_machine() -> Iterator[Address]:
     """The addresses at which any process listens. Empty outside Linux."""
     for row in (*_table("tcp"), *_table("tcp6")):

@@ -9,7 +9,7 @@ from typing import Any
 from pytest_llmfault._analysis import Analysis
 from pytest_llmfault._analysis.attempts import destination_of
 from pytest_llmfault._analysis.results import describe_status
-from pytest_llmfault._analysis.wording import count, describe_error, excerpt, seconds
+from pytest_llmfault._analysis.wording import count, describe_error, describe_exit, excerpt, seconds
 from pytest_llmfault._model.events import Attempt, Call, Record
 from pytest_llmfault._model.services import ServiceRequest
 from pytest_llmfault._model.snapshots import Snapshot
@@ -155,6 +155,8 @@ def _arguments(values: Mapping[Any, Snapshot]) -> list[str]:
 
 
 def _ending(call: Call[Any]) -> str:
+    if call.snapshot.exit_status is not None:
+        return describe_exit(call)
     if call.raised:
         return f"raised {describe_error(call.raised)}"
     if call.snapshot.status:

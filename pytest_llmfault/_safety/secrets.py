@@ -41,7 +41,7 @@ _HARMLESS = re.compile(
 _URL_PASSWORD = re.compile(r"://[^/@\s:]*:([^/@\s]+)@")
 
 # The keys that the latest requests carried. They may come from a vault, and have no known shape.
-_sent: deque[str] = deque(maxlen=32)
+sent: deque[str] = deque(maxlen=32)
 _in_env_files: dict[str, str] = {}
 _ASSIGNMENT = re.compile(
     r"""^\s*(?:export\s+)?(\w+)\s*=[ \t]*(["']?)(.*?)\2(?:\s+#.*)?\s*$""", re.M
@@ -91,12 +91,12 @@ def note_url(url: str, *, with_path: bool = False) -> None:
 
 
 def _note(key: str) -> None:
-    if key not in _sent and looks_random(key) and not key.startswith(_OURS):
-        _sent.append(key)
+    if key not in sent and looks_random(key) and not key.startswith(_OURS):
+        sent.append(key)
 
 
 def known() -> list[str]:
-    return [*in_environment(), *_in_env_files, *_sent.copy()]
+    return [*in_environment(), *_in_env_files, *sent.copy()]
 
 
 def note_env_files() -> None:

@@ -87,6 +87,8 @@ class Subject(ABC):
     can_cancel = True
     # Each scenario builds new state. If False, all of the subject's state is in its modules.
     starts_afresh = True
+    # Where forks are used, no two of its scenarios share one.
+    needs_own_fork = False
 
     def __init__(self) -> None:
         self.learned = Learned()

@@ -56,9 +56,22 @@ def mount_over(folders: Collection[str], kept: Collection[str] = ()) -> dict[str
             if is_inside(path, mounted):
                 _mount(handle, path, flags=_MS_BIND)
     os.chdir(working_folder)  # This steps from the covered folder into its overlay.
+    _allow_moves_across_overlays()
+    return mounted
+
+
+def join(namespaces: Iterable[int]) -> None:
+    """Gives the process the overlays that another has mounted, by descriptors of its namespaces."""
+    working_folder = os.getcwd()
+    for descriptor in namespaces:
+        _call("setns", descriptor, 0)
+    os.chdir(working_folder)
+    _allow_moves_across_overlays()
+
+
+def _allow_moves_across_overlays() -> None:
     for name, fallback in ("rename", _move), ("replace", _move), ("link", _copy):
         _patches.wrap(os, name, functools.partial(_across_overlays, fallback))
-    return mounted
 
 
 def leave_network() -> bool:

@@ -101,9 +101,13 @@ class ProcessState:
             return
         self.sockets = sockets
         # The store also holds originals of paths outside the overlay, so it must stay on the disk.
-        mounted = overlay.mount_over(self.overlays or _folders(), kept=[self.store_path, *sockets])
-        self.own_overlays = list(mounted)
-        self.upper_folders |= mounted
+        self.adopt_overlays(
+            overlay.mount_over(self.overlays or _folders(), kept=[self.store_path, *sockets])
+        )
+
+    def adopt_overlays(self, upper_folders: dict[str, int]) -> None:
+        self.own_overlays = list(upper_folders)
+        self.upper_folders |= upper_folders
         self.overlays |= dict.fromkeys(self.own_overlays, uuid.uuid4().hex)
 
     def _restore_at_exit(self) -> None:

@@ -81,15 +81,20 @@ class Workspace:
             except OSError as error:
                 self.end()
                 raise HarnessError(_cannot_save(path, error)) from None
-            if for_fork:
-                with suppress(OSError):  # Only an application that writes needs the store.
-                    self._layer.run.open()
-                # Fill this cache before forking, or each fork would search again.
-                self._layer.run.other_writers.open_files  # noqa: B018
+        if for_fork:
+            self.prepare_for_forks()
+
+    def prepare_for_forks(self) -> None:
+        with unwatched():
+            with suppress(OSError):  # Only an application that writes needs the store.
+                self._layer.run.open()
+            # Fill this cache before forking, or each fork would search again.
+            self._layer.run.other_writers.open_files  # noqa: B018
 
     def enter_in_fork(self) -> None:
         """From now on, every change that this process makes belongs to this workspace."""
-        process.lasting, process.own_overlays = self._layer, []
+        if process.lasting is not self._layer:  # Otherwise the parent's overlays end with it.
+            process.lasting, process.own_overlays = self._layer, []
         process.enter(self, self._layer)
 
     def end(self) -> None:

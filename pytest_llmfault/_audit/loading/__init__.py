@@ -1,11 +1,11 @@
 """Turns what the user has named into a program. Each kind of subject has a module here."""
 
 from pytest_llmfault._audit.loading import search_path
+from pytest_llmfault._audit.loading.commands import load_command
 from pytest_llmfault._audit.loading.functions import load_function, load_method_of_new_object
 from pytest_llmfault._audit.loading.modules import import_module, object_named
 from pytest_llmfault._audit.loading.named import NamedSubject
 from pytest_llmfault._audit.loading.web import load_web
-from pytest_llmfault._audit.startup import Unauditable
 from pytest_llmfault._subjects.interfaces import interface_of
 from pytest_llmfault._subjects.program import Program
 from pytest_llmfault._subjects.web.application import WebApplication
@@ -14,7 +14,7 @@ from pytest_llmfault._subjects.web.application import WebApplication
 def load(named: NamedSubject) -> Program:
     """Imports the subject if that is still to do, and returns a new program for it."""
     if named.command:
-        raise Unauditable(f"{named.name} is a command, which cannot be audited.")
+        return load_command(named)
     search_path.add_folders_for(named)
     import_module(named.module, is_subject=True)
     if not named.has_request and (method := load_method_of_new_object(named)):

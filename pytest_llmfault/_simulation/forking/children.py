@@ -158,11 +158,7 @@ def _live(
         if sys.platform == "linux":
             with suppress(OSError):  # A long answer then need not wait for a busy parent.
                 fcntl.fcntl(answers, fcntl.F_SETPIPE_SZ, _PIPE_SIZE)
-        # However the parent ends, the pipe closes, and the kernel's SIGIO ends the whole group.
-        signal.signal(signal.SIGIO, signal.SIG_DFL)
-        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
-        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
-        signal.set_wakeup_fd(-1)
+        end_with_parent(lifeline)
         Interrupts(raises=1).install()  # If the user insists, the parent kills it.
     except ValueError:
         pass  # Only the main thread may set signals, and a fork of another has no handler to fear.
@@ -181,6 +177,19 @@ def _live(
         os.write(stacks, traceback.format_exc().encode(errors="replace"))
     finally:
         os._exit(1)
+
+
+def end_with_parent(lifeline: int) -> None:
+    """For the leader of a process group. Only the parent may hold the other end of `lifeline`.
+
+    However the parent ends, the pipe closes, and the kernel's SIGIO ends the whole group.
+    """
+    import fcntl
+
+    signal.signal(signal.SIGIO, signal.SIG_DFL)
+    fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
+    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+    signal.set_wakeup_fd(-1)
 
 
 def _load_per_core() -> float:

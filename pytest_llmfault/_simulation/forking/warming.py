@@ -44,6 +44,10 @@ class FirstUses(NamedTuple):
     patterns: tuple[tuple[str | bytes, int], ...]  # regular expressions, each with its flags
 
 
+# What the forks of this process had to load, until it is warmed or passed on to the parent.
+used_by_forks: list[FirstUses] = []
+
+
 class Loaded:
     """What a fork has loaded so far."""
 
@@ -52,6 +56,17 @@ class Loaded:
         self._patterns = _compiled_patterns()
 
     def take_new(self, sources: Sources) -> FirstUses:
+        """What has been loaded since the last time, here or in forks of this process."""
+        uses = [self.new(sources), *used_by_forks]
+        used_by_forks.clear()
+        self._module_count, self._patterns = len(sys.modules), _compiled_patterns()
+        return FirstUses(
+            tuple(dict.fromkeys(name for each in uses for name in each.modules)),
+            {name: value for each in uses for name, value in each.environment.items()},
+            tuple({pattern for each in uses for pattern in each.patterns}),
+        )
+
+    def new(self, sources: Sources) -> FirstUses:
         modules = []
         if len(sys.modules) > self._module_count:
             for name, module in list(sys.modules.items())[self._module_count :]:
@@ -60,10 +75,8 @@ class Loaded:
                     owner = sources.owners.of(vars(module).get("__file__") or "")
                     if not owner.is_the_users:
                         modules.append(name)
-        earlier, self._patterns = self._patterns, _compiled_patterns()
-        self._module_count = len(sys.modules)
         environment = dict(os.environ) if modules else {}
-        return FirstUses(tuple(modules), environment, tuple(self._patterns - earlier))
+        return FirstUses(tuple(modules), environment, tuple(_compiled_patterns() - self._patterns))
 
 
 def _compiled_patterns() -> set[tuple[str | bytes, int]]:

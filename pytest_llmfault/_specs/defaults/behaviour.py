@@ -7,7 +7,12 @@ from typing import Any
 from pytest_llmfault._analysis import Analysis
 from pytest_llmfault._analysis.attempts import end_of, stalls, start_of
 from pytest_llmfault._analysis.results import describe_status, has_failed, was_aborted
-from pytest_llmfault._analysis.wording import describe_error, describe_failure, seconds
+from pytest_llmfault._analysis.wording import (
+    describe_error,
+    describe_exit,
+    describe_failure,
+    seconds,
+)
 from pytest_llmfault._model.code import Raised
 from pytest_llmfault._model.events import Attempt, Call, Event
 from pytest_llmfault._model.findings import Cause, Finding
@@ -104,6 +109,8 @@ def _endless_wait(event: Event, analysis: Analysis) -> Iterator[Finding]:
 
 def describe_ending(call: Call[Any]) -> str:
     """How a failed call ended."""
+    if call.snapshot.exit_status is not None:
+        return f"call {call.number} {describe_exit(call)}"
     if call.raised is None:
         return f"call {call.number} answered with {describe_status(call.snapshot)}"
     return f"call {call.number} raised {describe_error(call.raised)}"

@@ -16,7 +16,13 @@ from pytest_llmfault._analysis.attempts import (
 )
 from pytest_llmfault._analysis.conversations import all_overlapping
 from pytest_llmfault._analysis.frames import ResultFrame, chunks_of, frame_of, usual_frames
-from pytest_llmfault._analysis.marks import is_blank, is_readable, mark_of, may_be_blank
+from pytest_llmfault._analysis.marks import (
+    has_printed_a_notice,
+    is_blank,
+    is_readable,
+    mark_of,
+    may_be_blank,
+)
 from pytest_llmfault._analysis.provenance import TracedResult, squeeze, trace_of
 from pytest_llmfault._analysis.results import is_plain_text
 from pytest_llmfault._analysis.wording import describe_failure, excerpt
@@ -147,7 +153,7 @@ def misdelivered(rule: Rule, traced: TracedResult, source: Attempt, level: Level
 
 def _doubled(traced: TracedResult, analysis: Analysis) -> tuple[Attempt, Attempt] | None:
     spoke = [attempt for attempt in traced.call.attempts if text_of(attempt).strip()]
-    if len(spoke) < 2:
+    if len(spoke) < 2 or has_printed_a_notice(traced, analysis):
         return None
     spoke.sort(key=analysis.conversation_number)
     fresh = {attempt.number for attempt in traced.fresh}
