@@ -24,6 +24,7 @@ from pytest_llmfault._model.keys import DUMMY_KEY
 from pytest_llmfault._model.messages import Request
 from pytest_llmfault._model.targets import Target
 from pytest_llmfault._provider.sites import Sources, with_source
+from pytest_llmfault._simulation.forking.slow_loads import SlowLoads
 from pytest_llmfault._simulation.project import Project
 from pytest_llmfault._simulation.simulation import Options, Simulation
 
@@ -42,6 +43,7 @@ class FirstUses(NamedTuple):
     modules: tuple[str, ...]  # only those of libraries
     environment: Mapping[str, str]
     patterns: tuple[tuple[str | bytes, int], ...]  # regular expressions, each with its flags
+    slow_loads: SlowLoads
 
 
 # What the forks of this process had to load, until it is warmed or passed on to the parent.
@@ -54,16 +56,19 @@ class Loaded:
     def __init__(self) -> None:
         self._module_count = len(sys.modules)
         self._patterns = _compiled_patterns()
+        self._slow_loads = SlowLoads.so_far()
 
     def take_new(self, sources: Sources) -> FirstUses:
         """What has been loaded since the last time, here or in forks of this process."""
         uses = [self.new(sources), *used_by_forks]
         used_by_forks.clear()
         self._module_count, self._patterns = len(sys.modules), _compiled_patterns()
+        self._slow_loads = SlowLoads.so_far()
         return FirstUses(
             tuple(dict.fromkeys(name for each in uses for name in each.modules)),
             {name: value for each in uses for name, value in each.environment.items()},
             tuple({pattern for each in uses for pattern in each.patterns}),
+            reduce(SlowLoads.with_those_of, (each.slow_loads for each in uses)),
         )
 
     def new(self, sources: Sources) -> FirstUses:
@@ -75,8 +80,10 @@ class Loaded:
                     owner = sources.owners.of(vars(module).get("__file__") or "")
                     if not owner.is_the_users:
                         modules.append(name)
-        environment = dict(os.environ) if modules else {}
-        return FirstUses(tuple(modules), environment, tuple(_compiled_patterns() - self._patterns))
+        slow_loads = SlowLoads.so_far().since(self._slow_loads)
+        environment = dict(os.environ) if modules or slow_loads.vocabularies else {}
+        patterns = tuple(_compiled_patterns() - self._patterns)
+        return FirstUses(tuple(modules), environment, patterns, slow_loads)
 
 
 def _compiled_patterns() -> set[tuple[str | bytes, int]]:
@@ -91,12 +98,14 @@ class Warmer:
         self._paths: set[tuple[Frame, ...]] = set()
 
     def warm(self, first_uses: FirstUses, attempts: Sequence[Attempt]) -> None:
-        if modules := [name for name in first_uses.modules if name not in self._tried]:
-            self._tried.update(modules)
+        modules = [name for name in first_uses.modules if name not in self._tried]
+        self._tried.update(modules)
+        if modules or any(first_uses.slow_loads):
             with mock.patch.dict(os.environ, first_uses.environment, clear=True):
                 for name in modules:
                     with suppress(Exception):
                         importlib.import_module(name)
+                first_uses.slow_loads.keep_ready()
         with warnings.catch_warnings(action="ignore"):
             for pattern, flags in first_uses.patterns:
                 re.compile(pattern, flags)

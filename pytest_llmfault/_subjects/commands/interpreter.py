@@ -30,7 +30,7 @@ __tracebackhide__ = True
 _CANNOT_OPEN = 2  # Python's status for a script that is not there
 
 
-class Exit(NamedTuple):
+class ProgramExit(NamedTuple):
     status: int  # negative for a signal
     error: BaseException | None  # what ended the main thread, which may be `SystemExit`
 
@@ -112,7 +112,7 @@ def _reset_warnings(options: list[str]) -> None:
     vars(warnings)["_showwarnmsg_impl"] = show  # pytest has replaced it, to collect warnings.
 
 
-def run(line: PythonLine) -> Exit:
+def run(line: PythonLine) -> ProgramExit:
     """Runs the program to its end: its main code, then its threads, then its exit handlers."""
     try:
         ending = _run_main(line)
@@ -122,11 +122,11 @@ def run(line: PythonLine) -> Exit:
             _print_traceback(interrupt)
         private(atexit, "_run_exitfuncs")()
     except (Aborted, Crashed) as stop:  # The simulation has stopped it, as a kill would.
-        return Exit(-signal.SIGKILL, stop)
+        return ProgramExit(-signal.SIGKILL, stop)
     return ending
 
 
-def _run_main(line: PythonLine) -> Exit:
+def _run_main(line: PythonLine) -> ProgramExit:
     names = vars(sys.modules["__main__"])
     try:
         if line.kind == "code":
@@ -137,7 +137,7 @@ def _run_main(line: PythonLine) -> Exit:
             private(runpy, "_run_module_as_main")("__main__", alter_argv=False)
         elif not os.path.isfile(line.target):
             print(f"{sys.executable}: can't open file {line.target!r}", file=sys.stderr)
-            return Exit(_CANNOT_OPEN, None)
+            return ProgramExit(_CANNOT_OPEN, None)
         else:
             loader = SourceFileLoader("__main__", path := os.path.abspath(line.target))
             names.update(__file__=path, __loader__=loader, __cached__=None)
@@ -145,11 +145,11 @@ def _run_main(line: PythonLine) -> Exit:
     except (Aborted, Crashed):
         raise
     except SystemExit as error:
-        return Exit(_status_for(error.code), error)
+        return ProgramExit(_status_for(error.code), error)
     except BaseException as error:
         _print_traceback(error)
-        return Exit(-signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1, error)
-    return Exit(0, None)
+        return ProgramExit(-signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1, error)
+    return ProgramExit(0, None)
 
 
 def _status_for(code: object) -> int:

@@ -18,13 +18,13 @@ from pytest_llmfault._provider import Provider
 from pytest_llmfault._provider.exceptions import as_raised
 from pytest_llmfault._provider.leaving import current_leaving
 from pytest_llmfault._safety import secrets
-from pytest_llmfault._simulation.forking import threads, warming
+from pytest_llmfault._simulation.forking import slow_loads, threads, warming
 from pytest_llmfault._simulation.forking.messages import message_from, result_of
 from pytest_llmfault._simulation.forking.shared_state import SharedState, kept_for_the_process
 from pytest_llmfault._subjects.commands import interpreter, preloading, streams
 from pytest_llmfault._subjects.commands.command_lines import PythonLine
 from pytest_llmfault._subjects.commands.processes import LeaveReport, OutOfTime, run_in_process
-from pytest_llmfault._subjects.commands.results import Ending
+from pytest_llmfault._subjects.commands.results import ProcessEnding
 from pytest_llmfault._workspace import CommandFiles, Workspace, WrittenFiles, hearing_every_event
 
 __tracebackhide__ = True
@@ -45,7 +45,9 @@ class _Report(NamedTuple):
     first_uses: warming.FirstUses
 
 
-def call(provider: Provider, line: PythonLine, stdin: str | None, files: CommandFiles) -> Ending:
+def call(
+    provider: Provider, line: PythonLine, stdin: str | None, files: CommandFiles
+) -> ProcessEnding:
     is_first = not provider.journal.attempts
     process = _Process(provider, line, files)
     try:
@@ -71,7 +73,7 @@ def call(provider: Provider, line: PythonLine, stdin: str | None, files: Command
     is_healthy = is_first and not any(attempt.fault for attempt in attempts)
     if report.wanted and is_healthy and (finished.status or not attempts):
         provider.refuse(_advice_for(report.wanted, stdin))
-    return Ending(finished, report.files, report.raised)
+    return ProcessEnding(finished, report.files, report.raised)
 
 
 def _advice_for(wanted: _Wanted, stdin: str | None) -> str:
@@ -112,6 +114,7 @@ class _Process:
         with WrittenFiles() as self._written, hearing_every_event(self._hear):
             patches = Patches()
             self._watch_for_sudden_ends(patches)
+            slow_loads.reuse_parsed_texts(patches)
             self._plan_interrupt()
             status, error = interpreter.run(self._line)
             patches.undo()

@@ -12,13 +12,13 @@ from pytest_llmfault._provider.exceptions import as_kind_of_error
 from pytest_llmfault._subjects.commands.processes import Finished
 
 
-class Ending(NamedTuple):
+class ProcessEnding(NamedTuple):
     process: Finished
     files: Mapping[str, str]
     raised: Raised | None = None  # what ended its main thread, which may be `SystemExit`
 
 
-def result_of(ending: Ending, name: str) -> CommandResult:
+def result_of(ending: ProcessEnding, name: str) -> CommandResult:
     status, stdout, stderr, _ = ending.process
     failure = None
     if status:
@@ -29,7 +29,7 @@ def result_of(ending: Ending, name: str) -> CommandResult:
     )
 
 
-def _as_failure(ending: Ending, error: subprocess.CalledProcessError) -> Raised:
+def _as_failure(ending: ProcessEnding, error: subprocess.CalledProcessError) -> Raised:
     """To exit with a status is to fail on purpose. Checks would take `SystemExit` for an abort."""
     raised = ending.raised
     if raised and not raised.is_a(SystemExit):
