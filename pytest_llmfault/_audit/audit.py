@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 
-from pytest_llmfault._audit import advice, outside, readers, searching, startup
+from pytest_llmfault._audit import advice, given_replies, outside, readers, searching, startup
 from pytest_llmfault._audit.behaviour import Behaviour, with_tiers
 from pytest_llmfault._audit.inference.policy import InferredPolicy, VerifyCall, infer_policy
 from pytest_llmfault._audit.inference.prober import Prober
@@ -52,7 +52,6 @@ class AuditOptions:
     """The command's options."""
 
     prompts: Sequence[str] = ()
-    replies: Sequence[str] = ()  # The simulation has them already, and the printed test needs them.
     ignore: Sequence[str] = ()
     answer: str | None = None
     tier: str | None = None
@@ -72,6 +71,7 @@ class Audit:
     cases: Sequence[Case]  # The worst comes first.
     policy: InferredPolicy | None
     notes: Sequence[str]
+    unused_replies: Sequence[str]  # further notes, which hold only if they do for every route
     reach: Reach
     shortfall: Sequence[str]  # why the search was stopped early, and what it did not try
     scenarios: int
@@ -95,7 +95,10 @@ def audit(
         readers.reader("--tier", options.tier),
     )
     conditions = Conditions(simulation, ignore=tuple(options.ignore), exhaustive=options.exhaustive)
-    with executor_for(program, conditions) as executor:
+    with (
+        given_replies.noted_on_failure(simulation, program.learned),
+        executor_for(program, conditions) as executor,
+    ):
         executor.readers += filter(None, (answer, tier))
         how = ", with a process for each scenario" if executor.is_isolated else ""
         progress.begin(f"Finding its models{how}")
@@ -138,7 +141,11 @@ def audit(
                 "ignore": list(conditions.ignore),
                 "isolate": executor.is_isolated,
             }
-            call = VerifyCall(program=program, replies=options.replies, keywords=keywords)
+            call = VerifyCall(
+                program=program,
+                setup=[call for _, call in simulation.shared_setup],
+                keywords=keywords,
+            )
             with budget.until_stopped("inferring the policy"):
                 if not budget.is_complete:
                     raise SearchStopped
@@ -169,6 +176,7 @@ def audit(
         cases=[opening.added_to_case(case) for case in found],
         policy=inferred and replace(inferred, test=opening.added_to(inferred.test)),
         notes=list(dict.fromkeys([*notes, *refusals, *executor.notes()])),
+        unused_replies=given_replies.unused(simulation, program.learned),
         reach=explorer.reach.reach(),
         shortfall=budget.shortfall(),
         scenarios=explorer.scenarios + prober.scenarios,

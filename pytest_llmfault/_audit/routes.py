@@ -120,6 +120,11 @@ def _joined(audits: Sequence[Audit], notes: Sequence[str], untried: Sequence[str
         cases=list(cases.values()),
         policy=_joined_policy([audit.policy for audit in audits if audit.policy]),
         notes=list(dict.fromkeys([*notes, *(note for audit in audits for note in audit.notes)])),
+        unused_replies=[
+            note
+            for note in audits[0].unused_replies
+            if all(note in a.unused_replies for a in audits)
+        ],
         reach=merged(audit.reach for audit in audits),
         shortfall=list(
             dict.fromkeys([*(s for audit in audits for s in audit.shortfall), *untried])

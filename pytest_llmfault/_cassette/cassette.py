@@ -12,6 +12,7 @@ from functools import lru_cache
 from http.client import responses as reasons
 from pathlib import Path
 
+from pytest_llmfault._cassette.by_stage import RepliesByStage
 from pytest_llmfault._cassette.documents import read_document
 from pytest_llmfault._cassette.ignored_fields import IgnoredFields
 from pytest_llmfault._cassette.layouts import Interaction, read_interactions
@@ -57,6 +58,13 @@ class Cassette:
     def records(self) -> bool:
         """Whether a miss may go to the real transport."""
         return self._contents.records
+
+    def by_stage(self) -> RepliesByStage:
+        with errors_named_for(self.path):
+            replies = RepliesByStage(self._contents.index.recordings)
+        if not replies:
+            raise HarnessError(f"The cassette {self.path} holds no whole reply of a model.")
+        return replies
 
     def rewound(self) -> "Cassette":
         """A cassette that plays from the start, and shares this one's new recordings."""

@@ -22,7 +22,7 @@ _GRACE = 30.0  # real seconds that an interrupted worker has for its teardown an
 
 
 def in_worker(
-    work: Callable[[Interrupts], T], allowed_hosts: Sequence[str]
+    work: Callable[[Interrupts], T], allowed_hosts: Sequence[str], *, needs_network: bool = False
 ) -> tuple[T, KeyboardInterrupt | None]:
     """Returns what `work` returns, which must be plain data, once the files are as they were.
 
@@ -35,7 +35,7 @@ def in_worker(
             return work(interrupts), _first(interrupts)
     interrupts = Interrupts(raises=0)
     with interrupts.handling(*SIGNALS):
-        message = _wait_for(lambda: _confined(work, allowed_hosts), interrupts)
+        message = _wait_for(lambda: _confined(work, allowed_hosts, needs_network), interrupts)
     try:
         result, interrupt = result_of(message)
     except (ChildLost, KeyboardInterrupt) as error:
@@ -69,13 +69,13 @@ def _wait_for(work: Callable[[], object], interrupts: Interrupts) -> bytes | Chi
 
 
 def _confined(
-    work: Callable[[Interrupts], T], allowed_hosts: Sequence[str]
+    work: Callable[[Interrupts], T], allowed_hosts: Sequence[str], needs_network: bool
 ) -> tuple[T, KeyboardInterrupt | None]:
     interrupts = Interrupts(raises=1)
     interrupts.install()
     try:
         use_overlay(sockets=[host for host in allowed_hosts if os.path.isabs(host)])
-        if not allowed_hosts:
+        if not allowed_hosts and not needs_network:
             leave_network()  # This also stops native code and subprocesses, which we cannot see.
         return work(interrupts), _first(interrupts)
     finally:

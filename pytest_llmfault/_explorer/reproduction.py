@@ -132,13 +132,7 @@ class _Writer:
         is_confined = "confine" in methods or self._simulation.project.confinement
         if self._program.learned.refused_hosts and not is_confined:
             yield "llmfault.confine(allow_hosts=['localhost'], allow_subprocess=True)"
-        for _, (method, args, given) in setup:
-            keywords = {
-                name: value for name, value in given.items() if value or _is_reply(name, value)
-            }
-            arguments = [self.source.write(each, f"{method}_{n}") for n, each in enumerate(args, 1)]
-            arguments += (f"{k}={self.source.write(v, k)}" for k, v in keywords.items())
-            yield call(f"llmfault.{method}", arguments)
+        yield from (each.printed(self.source) for _, each in setup)
 
     def _made_up_replies(self, actions: Sequence[Action]) -> Iterator[str]:
         for pattern, replies in replies_in(actions, self._usual_replies):
@@ -172,11 +166,6 @@ class _Writer:
                 method, faults = "outage", (fault,)
         arguments = [self.source.write(fault, "fault") for fault in faults]
         return call(f"llmfault.{method}", arguments + ([f"target={target!r}"] if target else []))
-
-
-def _is_reply(keyword: str, value: object) -> bool:
-    """An empty reply is a reply, while any other empty keyword is its default."""
-    return keyword == "reply" and value is not None
 
 
 def _may_go_unfired(actions: Sequence[Action]) -> bool:

@@ -35,6 +35,7 @@ from pytest_llmfault._model.validation import (
 )
 from pytest_llmfault._provider.capacity import REFILLS
 from pytest_llmfault._provider.outside import Confinement
+from pytest_llmfault._provider.recorded_replies import RecordedReplies
 from pytest_llmfault._provider.replies import Content, GivenReply, as_reply, as_rule_reply
 from pytest_llmfault._provider.services import Service
 from pytest_llmfault._simulation import tools
@@ -225,6 +226,21 @@ class LLMFault:
             lambda run: run.provider.replies.rules.append(rule),
             MethodCall("reply_when", (pattern, *replies), {}),
         )
+
+    def reply_from(self, cassette: str | os.PathLike[str]) -> None:
+        """Takes healthy replies from a recording, by stage, whatever prompt it was made with.
+
+        A request that no recording fits gets the usual reply.
+        """
+        from pytest_llmfault._cassette import Cassette
+
+        hosts = self._simulation.hosts
+        replies = Cassette(Path(cassette), record="none", ignore_fields=(), hosts=hosts).by_stage()
+
+        def step(run: Simulation) -> None:
+            run.provider.replies.recorded = RecordedReplies(replies, run.provider.journal)
+
+        self._simulation.set_up(step, MethodCall("reply_from", (os.fspath(cassette),), {}))
 
     def service(self, name: str, url: str, *, reply: object = None) -> None:
         """Makes the requests under `url` attempts on the target "service/NAME", which take faults.

@@ -199,6 +199,11 @@ class Journal:
             calls.append(with_changes(finished, {"attempts": on_models}))
         return tuple(calls)
 
+    def texts_of(self, number: int | None) -> list[str]:
+        """The texts that a call was given, in folded case. Empty once it has ended."""
+        call = self._open_calls.get(number or 0)
+        return call.texts if call else []
+
     def _attempts_of(self, call: OpenCall) -> list[Attempt]:
         return [self.attempts[number - 1] for number in call.attempts]
 

@@ -23,6 +23,7 @@ from pytest_llmfault._provider.outside import Confinement
 from pytest_llmfault._provider.recorder import Recorder
 from pytest_llmfault._reports import printing
 from pytest_llmfault._reports.findings import explain
+from pytest_llmfault._reports.source import SourceWriter
 from pytest_llmfault._simulation import evidence
 from pytest_llmfault._simulation.calls import Caller
 from pytest_llmfault._simulation.keys import dummy_keys
@@ -66,6 +67,19 @@ class MethodCall(NamedTuple):
     method: str
     args: tuple[Any, ...]
     keywords: dict[str, Any]
+
+    def printed(self, source: SourceWriter) -> str:
+        numbered = enumerate(self.args, 1)
+        arguments = [source.write(each, f"{self.method}_{n}") for n, each in numbered]
+        arguments += (
+            f"{k}={source.write(v, k)}" for k, v in self.keywords.items() if v or _is_reply(k, v)
+        )
+        return printing.call(f"llmfault.{self.method}", arguments)
+
+
+def _is_reply(keyword: str, value: object) -> bool:
+    """An empty reply is a reply, while any other empty keyword is its default."""
+    return keyword == "reply" and value is not None
 
 
 SetupStep = Callable[["Simulation"], object]

@@ -189,6 +189,9 @@ class Program(Subject):
         learned.undeclared = provider.services.undeclared | learned.undeclared
         learned.refused_hosts.update(provider.outside.refused)
         learned.refused_programs.update(provider.outside.refused_programs)
+        learned.matched_patterns |= provider.replies.matched
+        if recorded := provider.replies.recorded:
+            learned.played_a_recording |= any(recorded.used.values())
         learned.changes_files |= bool(workspace.changed)
 
     async def _start_and_use(self, progress: _PlayState) -> None:

@@ -48,6 +48,8 @@ class Learned:
     refused_hosts: set[str] = field(default_factory=set)
     refused_programs: set[str] = field(default_factory=set)
     undeclared: dict[str, Undeclared] = field(default_factory=dict)  # by origin
+    matched_patterns: set[str] = field(default_factory=set)  # of the user's `reply_when`
+    played_a_recording: bool = False  # of the user's `reply_from`
     tasks_per_instance: dict[Hashable, int] = field(default_factory=dict)  # by kind
 
     def add(self, other: "Learned") -> None:
@@ -56,6 +58,8 @@ class Learned:
         self.changes_files |= other.changes_files
         self.refused_hosts |= other.refused_hosts
         self.refused_programs |= other.refused_programs
+        self.matched_patterns |= other.matched_patterns
+        self.played_a_recording |= other.played_a_recording
         self.tasks_per_instance |= other.tasks_per_instance
         self.undeclared = other.undeclared | self.undeclared
 

@@ -243,7 +243,7 @@ def test_a_thread_that_starts_at_import_keeps_the_audit_in_one_process(audit):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["--ignore", "no-timeouts"], "Did you mean 'no-timeout'?"),
+        (["--", "python", "app.py"], "Name one subject"),
         (["--json", "app.py"], "would overwrite app.py"),
         (["--json", "a", "--html", "a"], "the same file"),
         (["--html", "."], "Cannot write"),

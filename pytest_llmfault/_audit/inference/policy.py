@@ -13,6 +13,7 @@ from pytest_llmfault._model.snapshots import Reader
 from pytest_llmfault._model.targets import Target
 from pytest_llmfault._reports.printing import PrintedTest, argument, block
 from pytest_llmfault._reports.source import SourceWriter
+from pytest_llmfault._simulation.simulation import MethodCall
 from pytest_llmfault._specs import Spec
 from pytest_llmfault._subjects.program import Program
 
@@ -25,7 +26,7 @@ class VerifyCall:
     """What the printed test gives to `verify` beside the specs, to run as the audit did."""
 
     program: Program
-    replies: Sequence[str]
+    setup: Sequence[MethodCall]
     keywords: Mapping[str, object]  # Those with an empty value are not printed.
 
 
@@ -79,6 +80,6 @@ def _test(call: VerifyCall, specs: Sequence[Spec]) -> PrintedTest:
     arguments += (
         f"{key}={source.write(value, key)}," for key, value in call.keywords.items() if value
     )
-    body = [f"llmfault.reply({', '.join(map(repr, call.replies))})"] if call.replies else []
+    body = [each.printed(source) for each in call.setup]
     body += ["llmfault.verify(", block(arguments), ")"]
     return source.test("def test_policy(llmfault):", body)

@@ -5,7 +5,7 @@ import json
 import shlex
 import sys
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from enum import Enum
 from pathlib import PurePath
 from typing import Any
@@ -16,7 +16,6 @@ from pytest_llmfault._subjects.inputs import PROMPT, field_names, has_prompt
 _UNKNOWN = "..."
 _DEEPEST = 4  # A model may hold models of its own type.
 _BY_TYPE: dict[object, object] = {bool: False, int: 1, float: 1.0}
-MESSAGES = {"messages": [["user", PROMPT]]}  # the usual input of a LangGraph graph
 
 
 def flag_for(function: Callable[..., Any]) -> str:
@@ -33,8 +32,8 @@ def flag_for(function: Callable[..., Any]) -> str:
 def for_function(function: Callable[..., Any]) -> dict[str, Any]:
     """A value for each parameter that needs one. The first text among them is the prompt."""
     example = _for_parameters(function, 0)
-    if example and (graph_input := _graph_input(getattr(function, "__self__", None))):
-        example[next(iter(example))] = graph_input
+    if example and (state := _input_of_graph(getattr(function, "__self__", None))):
+        example[next(iter(example))] = state
     if has_prompt(example):
         return example
     marked: dict[str, Any] = json.loads(json.dumps(example).replace(_UNKNOWN, PROMPT, 1))
@@ -70,12 +69,15 @@ def _for_type(annotation: Any, depth: int) -> object:
     return _BY_TYPE.get(origin, _UNKNOWN)
 
 
-def _graph_input(graph: Any) -> dict[str, Any] | None:
+def _input_of_graph(graph: Any) -> dict[str, Any] | None:
     """LangGraph's methods take any input, and only the graph knows its fields."""
     langgraph = sys.modules.get("langgraph.pregel")
     if langgraph is None or not isinstance(graph, langgraph.Pregel):
         return None
     fields = list(graph.get_input_jsonschema().get("properties", ()))
-    if "messages" in fields:
-        return MESSAGES
-    return {fields[0]: PROMPT} if fields else None
+    return graph_input(fields) if fields else None
+
+
+def graph_input(fields: Sequence[str]) -> dict[str, Any]:
+    """An input for a graph whose state has these fields."""
+    return {"messages": [["user", PROMPT]]} if "messages" in fields else {fields[0]: PROMPT}
