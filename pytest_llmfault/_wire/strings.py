@@ -114,7 +114,7 @@ def _matching(pattern: str, least: int, most: int, nth: int) -> str | None:
                 found.append(text)
                 if len(found) > nth:
                     break
-    except (re.error, KeyError):  # syntax that Python, or rstr, does not have
+    except (re.error, LookupError):  # syntax or characters that Python, or rstr, does not have
         return None
     return found[nth % len(found)] if found else None
 

@@ -51,6 +51,7 @@ def expected_by(llmfault, tmp_path, monkeypatch):
     "body",
     [
         "return chat(prompt).strip()",
+        r"return re.search(r'[^\x00-\x7f]', chat(prompt))",
         "reply = chat(prompt)\nif prompt == 'quit' or len(reply) > 500: return ''\nreturn reply",
         "reply = chat(prompt.split(':')[0])\nreturn {'words': len(reply.split()), 'text': reply}",
     ],
@@ -71,6 +72,25 @@ def test_code_that_takes_any_text_has_no_candidates(expected_by, body):
         ("table = {'add': 1, 'drop': 2}\nreturn table[chat(prompt)]", ["add", "drop"]),
         ("return {'add': 1, 'drop': 2}.get(chat(prompt))", ["add", "drop"]),
         ("return int(chat(prompt))", ["1", "0"]),
+        ("return len(chat(prompt).split('---')) == 3", [f"{T}---{T}---{T}"]),
+        (
+            "a = chat(prompt)\nreturn 'A:' in a and 'B:' in a",
+            [f"A: {T}", f"B: {T}", f"A: {T}\nB: {T}"],
+        ),
+        ("import datetime\nreturn datetime.date.fromisoformat(chat(prompt))", ["2030-01-01"]),
+        ("import sqlite3\nsqlite3.connect(':memory:').execute(chat(prompt))", [f"SELECT '{T}'"]),
+        (
+            "d = json.loads(chat(prompt))\nreturn all(key in d for key in ('a', 'b'))",
+            ['{"a": "{text}", "b": "{text}"}'],
+        ),
+        (
+            """
+            def tag(text, name): return re.search(f"<{name}>(.*)</{name}>", text)[1]
+            reply = chat(prompt)
+            return tag(reply, "why"), int(tag(reply, "n"))
+            """,
+            [f"<why>{T}</why>\n<n>1</n>"],
+        ),
         ("return float(chat(prompt)) >= 0.7", ["0.7", "0.8", "0.6"]),
         ("return chat(prompt).split('Answer:')[1]", [f"{T}Answer:{T}"]),
         ("name, age, job = chat(prompt).split('|')\nreturn int(age)", [f"{T}|1|{T}"]),

@@ -75,6 +75,11 @@ def test_a_prompt_that_asks_for_no_form_has_no_candidates(turns):
             '"s": {"type": "string"}}}',
             {"n": 1, "s": T},
         ),
+        ('Antworte so:\n{"titel": "Ein kurzer Satz"}', {"titel": T}),
+        (
+            "Return JSON mapping each id to a title.\nT-11: crash\nT-12: slow",
+            {"T-11": T, "T-12": T},
+        ),
         ("Give me a JSON array of search terms.", [T]),
         (
             'Example input: {"text": "It broke"}\nExample output: {"cause": "A loose wire"}',
@@ -141,6 +146,16 @@ def test_json_mode_gets_only_bare_json_and_a_schema_gets_nothing():
         ("Translate each line.\n1. Hund\n2. Katze\n3. Maus", [f"1. {T}\n2. {T}\n3. {T}"]),
         ("Translate, and keep the ids.\n[a17] Hund\n[b4] Katze", [f"[a17] {T}\n[b4] {T}"]),
         ("Translate, with the same number of paragraphs.\n\nEins.\n\nZwei.", [f"{T}\n\n{T}"]),
+        (
+            'Translate each.\n<s id="7">Hund</s>\n<s id="9">Ei</s>',
+            [f'<s id="7">{T}</s>\n<s id="9">{T}</s>'],
+        ),
+        (
+            "Output CSV with the columns name and price.",
+            [f"name,price\n{T},{T}", "name,price\n1,1"],
+        ),
+        ("Use these sections:\n## Plan\n## Risks", [f"## Plan\n{T}\n## Risks\n{T}"]),
+        ("When is it due? Answer as YYYY-MM-DD.", ["2030-01-01"]),
         ("Write four search queries, one per line.", ["\n".join([T] * 4)]),
         ("List the topics, separated by commas.", [f"{T}, {T}, {T}"]),
         ("Write a SQL query that counts orders.", [f"```sql\nSELECT '{T}'\n```", f"SELECT '{T}'"]),

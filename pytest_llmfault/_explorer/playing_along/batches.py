@@ -19,11 +19,13 @@ from pytest_llmfault._wire.documents import load
 
 _FOR_EACH = re.compile(
     r"\b(?:each|every|same (?:number|order|ids?|keys|format|structure)|one per|per line|in order"
-    r"|numbered|numbering|keep|preserv\w+|these|batch|separated|exactly \d+|rank|reorder)\b",
+    r"|numbered|numbering|keep|preserv\w+|these|batch"
+    r"|separated|exactly \d+|rank|reorder|mapping|following)\b",
     re.IGNORECASE,
 )
 _AS_MANY_PARTS = re.compile(
-    r"(?:same number of|exactly \d+|each|keep|preserve)\b.{0,30}(?:paragraph|line|segment)|separat",
+    r"(?:same number of|exactly \d+|each|keep|preserve|these|following)\b"
+    r".{0,30}(?:paragraphs?|lines?|segments?)\b",
     re.IGNORECASE,
 )
 # "3. ", "[3] ", "(3) ", "id=a3: ", "Passage 3: ", "<3>"
@@ -32,6 +34,8 @@ _NUMBERED = re.compile(
     r"(?:[\])>][:.]?|[.:|\t])[ \t]?)(?!\d)",
     re.MULTILINE,
 )
+_DIVIDER = re.compile(r"\n{1,2}[^\w\s`]{2,20}\n{1,2}")  # a line of its own, such as "%%"
+_ID_KEY = re.compile(r"(?:\w+_)?(?:id|idx|index|number|key|n|i)", re.IGNORECASE)
 _COUNT_WORDS = ("two", "three", "four", "five", "six", "seven", "eight", "nine", "ten")
 _COUNT = re.compile(rf"\b([1-9]\d?|{'|'.join(_COUNT_WORDS)}) (?:[\w-]+ ){{0,3}}?\w+s\b")
 _LAYOUTS = {
@@ -42,12 +46,23 @@ _LAYOUTS = {
 }
 
 
+def is_batch(prompt: PromptText) -> bool:
+    return bool(_FOR_EACH.search(prompt.text))
+
+
 def list_replies(prompt: PromptText) -> Iterator[str]:
     return in_turns([_like_the_input(prompt), _laid_out_as_asked(prompt)])
 
 
 def for_each_input(form: Any, prompt: PromptText) -> Any:
-    """The JSON form, with an item in its list for each item of the input, under that item's id."""
+    """The JSON form, with an entry for each item of the input, under that item's id."""
+    if (
+        isinstance(form, dict)
+        and form
+        and all(re.search(r"\d\Z|\A<|(?:\b|_)id\Z", key) for key in form)
+    ):
+        ids = [str(each["id"]) for each in _input_items(prompt) if "id" in each]
+        return dict.fromkeys(ids, next(iter(form.values()))) or form
     if isinstance(form, dict):
         lists = [key for key, value in form.items() if isinstance(value, list)]
         return (
@@ -64,7 +79,7 @@ def for_each_input(form: Any, prompt: PromptText) -> Any:
 def _ids_for(item: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
     ids = {}
     for key, sample in item.items():
-        if re.search(r"(?i)(?:\A|_)(?:id|idx|index|number|key|n|i)\Z", key) and given:
+        if _ID_KEY.fullmatch(key) and given:
             value = given.get(key, given.get("id", sample))
             ids[key] = str(value) if isinstance(sample, str) and key not in given else value
     return ids
@@ -72,7 +87,7 @@ def _ids_for(item: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
 
 def _input_items(prompt: PromptText) -> list[dict[str, Any]]:
     """What is known of each item in the batch: its fields, or only its id."""
-    if not _FOR_EACH.search(prompt.text):
+    if not is_batch(prompt):
         return []
     text = _last_input(prompt)
     lists = [items for items in _json_lists(text) if len(items) > 1]
@@ -108,7 +123,7 @@ def _numbered(text: str) -> list[re.Match[str]]:
 
 
 def _like_the_input(prompt: PromptText) -> Iterator[str]:
-    if not _FOR_EACH.search(prompt.text):
+    if not is_batch(prompt):
         return
     text = _last_input(prompt).strip()
     if lines := _numbered(text):
@@ -119,7 +134,7 @@ def _like_the_input(prompt: PromptText) -> Iterator[str]:
     for found in list(loose_json_in(text))[-1:]:
         if re.search(r"(?i)\bsame\b|\bkeep\b|\bpreserv", prompt.text):
             yield from texts_of(_with_new_text(found.value, ""))
-    if not lines and _AS_MANY_PARTS.search(prompt.text):
+    if not lines and (_AS_MANY_PARTS.search(prompt.text) or _DIVIDER.search(text)):
         yield from _with_as_many_parts(text, prompt)
 
 
@@ -131,12 +146,12 @@ def _with_new_text(value: Any, key: str) -> Any:
     assert isinstance(value, Written)
     if value.string is None:
         return load(value.source)
-    return value.string if _ids_for({key: ""}, {"id": ""}) else FREE_TEXT
+    return value.string if _ID_KEY.fullmatch(key) else FREE_TEXT
 
 
 def _with_as_many_parts(text: str, prompt: PromptText) -> Iterator[str]:
     """The first part of the input may be the instruction, so one part fewer is tried too."""
-    divider = re.search(r"\n+[^\w\s`]{2,20}\n+", text)
+    divider = _DIVIDER.search(text)
     separator = divider[0] if divider else "\n\n" if "\n\n" in text else "\n"
     parts = [part for part in text.split(separator) if part.strip()]
     counts = [len(parts), len(parts) - 1]

@@ -2,19 +2,14 @@
 
 import ast
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
-from pytest_llmfault._explorer.playing_along.expectations import EACH, Expected
 from pytest_llmfault._explorer.reach.functions import Scope, last_name, module_of
 
-_MOST_STEPS = 8  # from one name to the next, and from a class to that of its field
-_KINDS = {
-    **{kind.__name__: kind for kind in (str, int, float, bool, list, dict)},
-    **dict.fromkeys(("List", "Sequence", "set", "Set", "tuple", "Tuple"), list),
-    **dict.fromkeys(("Dict", "Mapping"), dict),
-}
+_MOST_STEPS = 8  # from one name to the next
 _FLAGS = {
     "I": "i",
     "IGNORECASE": "i",
@@ -32,9 +27,11 @@ class Located(NamedTuple):
 
     node: ast.AST
     scope: Scope
+    # What the function's parameters were given, and what the variables of its loops run over.
+    given: Mapping[str, Any] = MappingProxyType({})  # each a `Located`
 
     def at(self, node: ast.AST) -> "Located":
-        return Located(node, self.scope)
+        return self._replace(node=node)
 
 
 def resolved(code: Located) -> Located:
@@ -103,7 +100,7 @@ def pattern_of(code: Located, flags: list[ast.expr]) -> str | None:
     match code.node:
         case ast.Call(function, [source, *others], keywords) if last_name(function) == "compile":
             code, flags = code.at(source), [*others, *(each.value for each in keywords)]
-    if not isinstance(pattern := constant(code), str):
+    if not isinstance(pattern := constant(code) or next(iter(members(code)), None), str):
         return None
     names = (
         node.attr for flag in flags for node in ast.walk(flag) if isinstance(node, ast.Attribute)
@@ -117,59 +114,10 @@ def pattern_of(code: Located, flags: list[ast.expr]) -> str | None:
     return pattern
 
 
-def expect_type(value: Expected, annotation: Located, steps: int = _MOST_STEPS) -> None:
-    """Notes that a JSON value must fit a type, such as a pydantic model or `list[int]`."""
-    if steps <= 0:
-        return
-    code = resolved(annotation)
-    match code.node:
-        case ast.ClassDef():
-            _expect_class(value, code.node, code, steps - 1)
-        case ast.Constant(str(name)):
-            expect_type(value, code.at(ast.Name(name)), steps - 1)
-        case ast.BinOp(first) | ast.Tuple([first, *_]) | ast.Call(ast.Name("TypeAdapter"), [first]):
-            expect_type(value, code.at(first), steps - 1)
-        case ast.Subscript(generic, given):
-            arguments = given.elts if isinstance(given, ast.Tuple) else [given]
-            if last_name(generic) == "Literal":
-                value.limit_to(members(code.at(ast.List(arguments))))
-            elif kind := _KINDS.get(last_name(generic)):
-                value.kind = kind
-                item = arguments[-1] if kind is dict else arguments[0]
-                expect_type(value.part(EACH), code.at(item), steps - 1)
-            else:  # `Optional`, `Union` or `Annotated`
-                expect_type(value, code.at(arguments[0]), steps - 1)
-        case ast.Name(name) if name in _KINDS:
-            value.kind = value.kind or _KINDS[name]
-
-
-def _expect_class(value: Expected, written: ast.ClassDef, code: Located, steps: int) -> None:
-    if choices := members(code):
-        value.limit_to(choices)
-    for base in written.bases:
-        expect_type(value, code.at(base), steps)
-    for each in written.body:
-        if isinstance(each, ast.AnnAssign) and "ClassVar" not in ast.unparse(each.annotation):
-            _expect_field(value, each, code, steps)
-
-
-def _expect_field(value: Expected, field: ast.AnnAssign, owner: Located, steps: int) -> None:
-    settings = {
-        node.arg: constant(owner.at(node.value))
-        for node in ast.walk(field)
-        if isinstance(node, ast.keyword)
-    }
-    part = value.part(settings.get("alias") or last_name(field.target))
-    expect_type(part, owner.at(field.annotation), steps)
-    part.values += [settings[bound] for bound in ("le", "ge") if settings.get(bound) is not None]
-    if isinstance(settings.get("pattern"), str) and (
-        pattern := pattern_of(owner.at(ast.Constant(settings["pattern"])), [])
-    ):
-        part.read_by("pattern", pattern)
-
-
 def _definitions(code: Located) -> Iterator[Located]:
     match code.node:
+        case ast.Name(name) if name in code.given:
+            yield code.given[name]
         case ast.Name(name):
             for scope in code.scope.with_all_outer():
                 if name in scope.parameters:

@@ -5,6 +5,7 @@ from typing import Any
 
 from pytest_llmfault._explorer.playing_along.alternatives import one_of
 from pytest_llmfault._model.reply_rules import FREE_TEXT
+from pytest_llmfault._wire import strings
 
 QUOTED = re.compile(
     r"""(?<!\w)(?:"([^"\n]{1,120})"|'([^'\n]{1,120})'|`([^`\n]{1,120})`|“([^”\n]{1,120})”)(?!\w)"""
@@ -40,6 +41,8 @@ _LITERALS = {"true": True, "false": False, "null": None}
 def value_described(description: str) -> Any:
     """Free text, unless the description lists options, gives a range or names another type."""
     description = description[:_LONGEST]
+    if date := date_described(description):
+        return date
     named = _TYPE.search(description)
     if named and named.lastgroup == "list":
         return [value_described(description[named.end() :])]
@@ -49,6 +52,12 @@ def value_described(description: str) -> Any:
         return one_of(map(_as_literal, options))
     kinds = {"boolean": one_of((True, False)), "object": {}, "number": 1}
     return kinds.get(named.lastgroup or "", FREE_TEXT) if named else FREE_TEXT
+
+
+def date_described(description: str) -> str | None:
+    if not (layout := re.search(r"(?i)YYYY-MM-DD(.HH)?", description)):
+        return None
+    return strings.fitting({"format": "date-time" if layout[1] else "date"}, "", 0)
 
 
 def numbers_in_range(description: str) -> list[float]:

@@ -10,6 +10,7 @@ from pytest_llmfault._explorer.playing_along.alternatives import (
 from pytest_llmfault._explorer.playing_along.batches import list_replies
 from pytest_llmfault._explorer.playing_along.json_examples import json_replies
 from pytest_llmfault._explorer.playing_along.listings import code_replies, edit_replies
+from pytest_llmfault._explorer.playing_along.named_fields import csv_and_yaml_replies
 from pytest_llmfault._explorer.playing_along.prompt_text import PromptText
 from pytest_llmfault._explorer.playing_along.short_answers import completions, short_replies
 from pytest_llmfault._explorer.playing_along.tags import tag_replies
@@ -31,6 +32,7 @@ def replies_shown_in(request: Request) -> Iterator[str]:
         template_replies,
         tag_replies,
         completions,
+        csv_and_yaml_replies,
         list_replies,
         code_replies,
     )

@@ -37,6 +37,7 @@ class Expected:
     suffixes: list[str] = field(default_factory=list)
     is_limited: bool = False  # to its `values`, by a declared type
     is_tested: bool = False  # for truth
+    length: "Expected | None" = None
     parts: dict[Key, "Expected"] = field(default_factory=dict)
     readings: dict[tuple[Method, str], "Expected"] = field(default_factory=dict)
 
@@ -60,26 +61,29 @@ def text_forms(text: Expected, depth: int = 0) -> list[Any]:
     """Forms of the text that meet one expectation or more, the best first."""
     if depth > _MOST_DEPTH:
         return []
-    bodies: list[Any] = []
-    matches: list[Any] = []
+    parsed: list[Any] = []
+    picked: list[Any] = []
     for reading in text.readings.values():
         if reading.method == "json":
-            bodies.insert(0, Joined((json_form(reading, depth + 1),)))
+            parsed.append(Joined((json_form(reading, depth + 1),)))
         elif reading.method == "split":
-            bodies += _split_forms(reading, depth + 1)
+            picked += _split_forms(reading, depth + 1)
         elif found := _matching_forms(reading, depth + 1):
-            matches.append(one_of(found))
-    if len(matches) > 1:  # Each pattern may pick one field out of the same reply.
-        matches.insert(0, joined("\n", matches))
-    bodies += matches
-    values = [*text.values, *([1, 0] if text.kind in (int, float) and not text.values else [])]
-    body = next(iter(bodies), values[0] if text.kind in (int, float) else FREE_TEXT)
-    marked = [_after(prefix, body, text) for prefix in text.prefixes]
-    marked += [Joined((body, " ", suffix)) for suffix in text.suffixes]
-    is_separator = any(
-        key[0] == "split" and key[1] in prefix for key in text.readings for prefix in text.prefixes
-    )
-    return [*marked, *bodies, *values] if is_separator else [*bodies, *values, *marked]
+            picked.append(one_of(found))
+    is_number = text.kind in (int, float)
+    values = text.values or ([1, 0] if is_number else [])
+    bodies = [*parsed, *_together(picked), *picked]
+    body = bodies[0] if bodies else values[0] if is_number else FREE_TEXT
+    marked = [_after(prefix, body, text) for prefix in dict.fromkeys(text.prefixes)]
+    marked += _together(marked) + [Joined((body, " ", suffix)) for suffix in text.suffixes]
+    if any(_split_within(prefix, text) for prefix in text.prefixes):
+        return [*marked, *bodies, *values]
+    return [*bodies, *values, *marked]
+
+
+def _together(forms: list[Any]) -> list[Any]:
+    """Code may look for each of several fields in the same text."""
+    return [joined("\n", forms)] if len(forms) > 1 else []
 
 
 def json_form(value: Expected, depth: int = 0) -> Any:
@@ -102,23 +106,32 @@ def json_form(value: Expected, depth: int = 0) -> Any:
 
 
 def _items(sequence: Expected, least: int) -> list[Expected]:
-    """A part for each position that the code reads."""
+    """A part for each position that the code reads or counts."""
     read = {key: part for key, part in sequence.parts.items() if isinstance(key, int)}
-    size = max([least, *(key + 1 if key >= 0 else -key for key in read)])
-    size = min(size, _MOST_PARTS)
-    each = sequence.parts.get(
-        EACH, Expected(sequence.method if sequence.method == "json" else None)
-    )
+    sizes = [least, _counted(sequence), *(key + 1 if key >= 0 else -key for key in read)]
+    size = min(max(sizes), _MOST_PARTS)
+    each = sequence.parts.get(EACH) or Expected()
     return [read.get(index) or read.get(index - size) or each for index in range(size)]
 
 
+def _counted(sequence: Expected) -> int:
+    """The first length that it is compared with, or 0."""
+    lengths = sequence.length.values if sequence.length else []
+    return next((each for each in lengths if isinstance(each, int) and each <= _MOST_PARTS), 0)
+
+
 def _after(prefix: str, body: Any, text: Expected) -> Joined:
-    """If the text is also split within the prefix, the prefix takes the place of the first part."""
-    for (method, separator), reading in text.readings.items():
-        if method == "split" and separator.strip() and separator in prefix:
-            rest = [_best(part, _MOST_DEPTH - 3) for part in _items(reading, least=2)[1:]]
-            return Joined((prefix, joined(separator, rest)))
+    if split := _split_within(prefix, text):  # The prefix takes the place of the first part.
+        rest = (_best(part, _MOST_DEPTH - 3) for part in _items(split, least=2)[1:])
+        return Joined((prefix, joined(split.argument, rest)))
     return Joined((prefix, "" if prefix[-1:].isspace() else " ", body))
+
+
+def _split_within(prefix: str, text: Expected) -> Expected | None:
+    splits = (each for each in text.readings.values() if each.method == "split")
+    return next(
+        (each for each in splits if each.argument.strip() and each.argument in prefix), None
+    )
 
 
 def _best(text: Expected, depth: int) -> Any:
@@ -126,10 +139,12 @@ def _best(text: Expected, depth: int) -> Any:
 
 
 def _split_forms(split: Expected, depth: int) -> list[Any]:
-    if not split.parts:
-        return [] if split.argument.isspace() else [joined(split.argument, [FREE_TEXT, FREE_TEXT])]
-    if list(split.parts) == [EACH]:  # One item meets each expectation, as of a line's first word.
-        items = text_forms(split.parts[EACH], depth)
+    if not split.parts and split.argument == " ":  # The code only counts words.
+        return []
+    if list(split.parts) == [EACH] and not _counted(split):
+        # Each item meets one expectation, as when code looks at the first word of each line.
+        forms = text_forms(split.parts[EACH], depth)
+        items = [form for form in forms if split.argument not in first_text_of(form)]
         return [joined(split.argument, items[:_MOST_PARTS] or [FREE_TEXT] * 3)]
     return [joined(split.argument, (_best(part, depth) for part in _items(split, least=2)))]
 

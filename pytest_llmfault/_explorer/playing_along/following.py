@@ -5,10 +5,12 @@
 
 import ast
 from collections.abc import Iterable
+from contextlib import suppress
+from itertools import chain
 
 from pytest_llmfault._explorer.playing_along import uses
-from pytest_llmfault._explorer.playing_along.definitions import Located, constant, members
-from pytest_llmfault._explorer.playing_along.expectations import EACH, Expected
+from pytest_llmfault._explorer.playing_along.definitions import Located, constant, members, resolved
+from pytest_llmfault._explorer.playing_along.expectations import Expected
 from pytest_llmfault._explorer.reach.functions import (
     FUNCTIONS,
     Functions,
@@ -19,19 +21,25 @@ from pytest_llmfault._explorer.reach.functions import (
 )
 from pytest_llmfault._model.events import Attempt, Record
 
+_Arguments = dict[str, Expected | Located]  # each a part of the reply, or another expression
+
 _MOST_CALLS = 4  # one within another, from a function that has the reply
 _MOST_VISITS = 500
 
 
 def expected_of_reply(record: Record, attempt: Attempt) -> Expected:
-    senders = _senders(attempt)
+    reply = Expected()
+    with suppress(RecursionError):  # After hundreds of `elif`s, what has been noted must do.
+        _follow(reply, record, _senders(attempt))
+    return reply
+
+
+def _follow(reply: Expected, record: Record, senders: dict[Scope, list[ast.Call]]) -> None:
     files = list(dict.fromkeys(function.file for function in senders))
     functions = Functions([*files, *(file for file, _ in record.lines)], record.lines)
-    requests = {
-        call for each in record.attempts for calls in _senders(each).values() for call in calls
-    }
-    walk = _Walk(functions, requests)
-    reply = returned = Expected()
+    sending = (calls for each in record.attempts for calls in _senders(each).values())
+    walk = _Walk(functions, set(chain.from_iterable(sending)))
+    returned = reply
     for function, calls in reversed(senders.items()):
         visit = _Visit(walk, function, {}, depth=0)
         visit.sent = dict.fromkeys(calls, returned)
@@ -41,7 +49,6 @@ def expected_of_reply(record: Record, attempt: Attempt) -> Expected:
         for function in module_of(file).with_all_inner():
             if walk.kept and isinstance(function.node, FUNCTIONS) and functions.has_run(function):
                 walk.call(function, {}, depth=1)
-    return reply
 
 
 def _senders(attempt: Attempt) -> dict[Scope, list[ast.Call]]:
@@ -74,8 +81,11 @@ class _Walk:
         self.kept: dict[str, Expected] = {}  # by the key or the attribute that holds it
         self._results: dict[object, Expected | None] = {}
 
-    def call(self, function: Scope, given: dict[str, Expected], depth: int) -> Expected | None:
-        key = function, *given.items()
+    def call(self, function: Scope, given: _Arguments, depth: int) -> Expected | None:
+        key = (
+            function,
+            *(each if isinstance(each, Expected) else each.node for each in given.values()),
+        )
         if key not in self._results and depth <= _MOST_CALLS and len(self._results) < _MOST_VISITS:
             self._results[key] = None  # This ends a recursion.
             self._results[key] = _Visit(self, function, given, depth).run()
@@ -85,10 +95,10 @@ class _Walk:
 class _Visit:
     """Reads a function once, with every branch. An expression's value is a part of the reply."""
 
-    def __init__(self, walk: _Walk, scope: Scope, given: dict[str, Expected], depth: int) -> None:
+    def __init__(self, walk: _Walk, scope: Scope, given: _Arguments, depth: int) -> None:
         self._walk, self._scope, self._depth = walk, scope, depth
-        self._variables = dict(given)
-        self._loops: dict[str, ast.expr] = {}  # what each loop's variable runs over
+        self._variables = {name: each for name, each in given.items() if isinstance(each, Expected)}
+        self._constants = {name: each for name, each in given.items() if isinstance(each, Located)}
         self._returned: list[Expected] = []
         self.sent: dict[ast.Call, Expected] = {}
 
@@ -99,9 +109,7 @@ class _Visit:
         )
 
     def _code(self, node: ast.expr) -> Located:
-        return Located(
-            self._loops.get(node.id, node) if isinstance(node, ast.Name) else node, self._scope
-        )
+        return Located(node, self._scope, self._constants)
 
     def _first(self, nodes: Iterable[ast.AST]) -> Expected | None:
         """Reads all the nodes."""
@@ -120,8 +128,8 @@ class _Visit:
                 return self._read_subscript(holder, index)
             case ast.Call():
                 return self._read_call(node)
-            case ast.BinOp(left, _, right):
-                return uses.result_of_arithmetic(node, self._first((left, right)))
+            case ast.BinOp(left, operator, right):
+                return self._read_operation(left, operator, right)
             case ast.ListComp() | ast.SetComp() | ast.GeneratorExp() | ast.DictComp():
                 return self._read_comprehension(node)
             case ast.Compare(left, operators, others):
@@ -179,10 +187,10 @@ class _Visit:
     def _read_comprehension(
         self, node: ast.ListComp | ast.SetComp | ast.GeneratorExp | ast.DictComp
     ) -> Expected | None:
-        """Its value is the reply's list, if its items are that list's items."""
+
         self._first(node.generators)
         item = self._first((node.key, node.value) if isinstance(node, ast.DictComp) else [node.elt])
-        return Expected("split", parts={EACH: item}) if item else None
+        return uses.list_of(item) if item else None
 
     def _bind_loop(self, target: ast.expr, given: ast.expr) -> None:
         match target, given:
@@ -198,7 +206,7 @@ class _Visit:
             case _ if value := self._read(given):
                 self._bind(target, uses.each_of(value))
             case ast.Name(name), _:
-                self._loops[name] = given
+                self._constants[name] = resolved(self._code(given))
 
     def _bind(self, target: ast.expr, value: Expected | None) -> None:
         match target:
@@ -223,10 +231,21 @@ class _Visit:
             used_as_key.values += members(self._code(holder)) if used_as_key.kind is not int else []
         if isinstance(index, ast.Slice):
             return value
+        if value:
+            uses.note_keys(value, self._code(index))
         key = constant(self._code(index))
         if key in self._walk.kept and not (value and value.method):
             return self._walk.kept[key]
         return uses.part_at(value, key) if value else None
+
+    def _read_operation(
+        self, left: ast.expr, operator: ast.operator, right: ast.expr
+    ) -> Expected | None:
+        values = self._read(left), self._read(right)
+        for value, other in zip(values, (right, left), strict=True):
+            if value:
+                uses.note_arithmetic(value, operator, self._code(other))
+        return values[0] or values[1]
 
     def _read_comparison(self, sides: list[ast.expr], operators: list[ast.cmpop]) -> None:
         values = [self._read(side) for side in sides]
@@ -254,30 +273,32 @@ class _Visit:
 
     def _read_call(self, call: ast.Call) -> Expected | None:
         name = last_name(call.func)
-        receiver = self._read(call.func.value) if isinstance(call.func, ast.Attribute) else None
-        if not isinstance(call.func, ast.Attribute | ast.Name):
-            self._read(call.func)
-        positional = [self._read(argument) for argument in call.args]
-        by_keyword = {each.arg: self._read(each.value) for each in call.keywords}
+        receiver = self._read(
+            call.func.value if isinstance(call.func, ast.Attribute) else call.func
+        )
+        positional = [self._read(each) or self._code(each) for each in call.args]
+        by_keyword = {
+            each.arg or "": self._read(each.value) or self._code(each.value)
+            for each in call.keywords
+        }
         if call in self._walk.requests:
             return self.sent.get(call)
-        arguments = [self._code(argument) for argument in call.args]
-        key = constant(arguments[0]) if name == "get" and arguments else None
+        key = constant(self._code(call.args[0])) if name == "get" and call.args else None
         if key in self._walk.kept and not (receiver and receiver.method):
             return self._walk.kept[key]
-        if receiver:
-            return uses.result_of_method(receiver, name, arguments)
-        if not (value := next(filter(None, (*positional, *by_keyword.values())), None)):
+        values = (
+            each for each in (*positional, *by_keyword.values()) if isinstance(each, Expected)
+        )
+        value = next(values, None)
+        if value and name in ("append", "extend") and isinstance(call.func, ast.Attribute):
+            self._bind(call.func.value, uses.list_of(value) if name == "append" else value)
             return None
-        if name in ("append", "extend") and isinstance(call.func, ast.Attribute):
-            self._bind(
-                call.func.value,
-                Expected("split", parts={EACH: value}) if name == "append" else value,
-            )
+        if receiver:
+            return uses.result_of_method(receiver, name, [*map(self._code, call.args)])
+        if not value:
             return None
         for callee in self._walk.functions.meant_by(call.func, self._scope)[:1]:
             names = [each for each in callee.parameters if each != callee.instance]
-            given = [*zip(names, positional, strict=False), *by_keyword.items()]
-            known = {key: each for key, each in given if key and each}
-            return self._walk.call(callee, known, self._depth + 1)
-        return uses.result_of_call(self._code(call), value)
+            given = dict(zip(names, positional, strict=False)) | by_keyword
+            return self._walk.call(callee, given, self._depth + 1)
+        return uses.result_of_call(call, self._code(call), value)

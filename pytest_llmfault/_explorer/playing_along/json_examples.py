@@ -13,7 +13,7 @@ from pytest_llmfault._explorer.playing_along.alternatives import (
     texts_of,
 )
 from pytest_llmfault._explorer.playing_along.batches import for_each_input
-from pytest_llmfault._explorer.playing_along.descriptions import quoted_in, value_described
+from pytest_llmfault._explorer.playing_along.descriptions import value_described
 from pytest_llmfault._explorer.playing_along.listed_tools import HOLDS_ARGUMENTS, NAMES_A_TOOL
 from pytest_llmfault._explorer.playing_along.loose_json import (
     FoundJson,
@@ -21,6 +21,7 @@ from pytest_llmfault._explorer.playing_along.loose_json import (
     loose_json_in,
     plain_value,
 )
+from pytest_llmfault._explorer.playing_along.named_fields import keys_in_prose
 from pytest_llmfault._explorer.playing_along.prompt_text import PromptText
 from pytest_llmfault._explorer.playing_along.prose_schemas import form_that_fits
 from pytest_llmfault._model.markers import has_marker
@@ -33,12 +34,10 @@ _LONGEST_LIST_OF_OPTIONS = 80  # A longer string is a sentence, which may well h
 _LABEL = re.compile(r"\S+|[A-Z]\w* [A-Z]\w*")
 
 _BLANK = re.compile(
-    r"\A[<\[{]|\.\.\.|…|\||\A(?:str|string|int|integer|float|number|bool|boolean|)\Z"
+    r"\A[<\[{]|YYYY-|\.\.\.|…|\||\A(?:str|string|int|integer|float|number|bool|boolean|)\Z"
 )
 _OUTPUT = re.compile(r"output|respon|reply|answer|return|result", re.IGNORECASE)
 _NO_OUTPUT = re.compile(r"input|args|not |wrong|incorrect|invalid", re.IGNORECASE)
-_KEYS = re.compile(r"\b(?:keys?|fields?|propert(?:y|ies)|attributes?)\b", re.IGNORECASE)
-_KEY_IN_BULLET = re.compile(r"""\s*(?:[-*•]|\d+\.)? *["'`*]*(\w+)["'`*]*(?:$|:| [-\u2013(])""")
 
 
 def json_replies(prompt: PromptText) -> Iterator[str]:
@@ -51,10 +50,13 @@ def json_replies(prompt: PromptText) -> Iterator[str]:
     for each in found[:_MOST_EXAMPLES]:
         by_shape.setdefault(_shape(each.value), []).append(_replies_like(each, prompt))
     sources = [in_turns(alike) for alike in by_shape.values()]
-    if keys := _keys_in_prose(prompt):
+    if keys := keys_in_prose("json", prompt):
         sources.append(_replies_with({key: prompt.value_named(key) for key in keys}, prompt))
     if not sources and re.search(r"(?i)\bjson (?:array|list)\b", prompt.text):
         sources.append(texts_of(for_each_input([FREE_TEXT], prompt)))
+    if not sources and re.search(r"(?i)\bjson\b.{0,40}\b(?:map|keyed)", prompt.text):
+        value = one_of(prompt.option_lists[0]) if prompt.option_lists else FREE_TEXT
+        sources.append(texts_of(for_each_input({"id": value}, prompt)))
     return in_turns(sources)
 
 
@@ -184,28 +186,3 @@ def _shape(value: Any) -> str:
     if isinstance(value, list):
         return f"[{_shape(value[0])}]"
     return repr(sorted(value)) if isinstance(value, dict) else ""
-
-
-def _keys_in_prose(prompt: PromptText) -> list[str]:
-    """As in "a JSON object with the keys name and age", or in the lines below such words."""
-    for mention in islice(re.finditer(r"(?i)\bjson\b[^\n]{0,300}", prompt.text), 20):
-        announced = _KEYS.search(mention[0])
-        sentence = re.split(r"\.(?: |\Z)", mention[0][announced.end() if announced else 0 :])[0]
-        if "{" in mention[0] or not (announced or " with " in sentence):
-            continue
-        without_asides = re.sub(r"\([^()]*\)", "", sentence if announced else mention[0])
-        keys = quoted_in(without_asides) or quoted_in(mention[0])
-        if announced and not keys:
-            keys = [key.strip(" :") for key in re.split(r",? and |, ?", without_asides)]
-        if keys := [key for key in keys if key.isidentifier()] or _keys_below(mention, prompt):
-            return keys
-    return []
-
-
-def _keys_below(mention: re.Match[str], prompt: PromptText) -> list[str]:
-    keys = []
-    for line in prompt.text[mention.end() : mention.end() + 3000].strip().split("\n"):
-        if not (bullet := _KEY_IN_BULLET.match(line)):
-            break
-        keys.append(bullet[1])
-    return keys

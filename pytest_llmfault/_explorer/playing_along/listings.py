@@ -14,12 +14,11 @@ _FILE_NAME = re.compile(r"(?<![\w./-])(?:[\w.-]{1,80}/){0,12}[\w-]{1,80}\.[A-Za-
 _DIVIDER = re.compile(r"([^\w\s])\1{2,}(?: \w+)?\Z|@@.*@@")
 _ASKS_FOR_CODE = re.compile(
     r"(?i)```(\w+)"
-    r"|\b(python|sql|sqlite|bash|shell) (?:code|query|script|command|function|statement)"
+    r"|\b(sql|(?:python|bash|shell)(?= (?:code|script|command|function|program)))"
 )
-# Harmless programs with free text in them.
-_PROGRAMS = {
+HARMLESS_PROGRAMS = {
     **dict.fromkeys(("python", "py"), f'print("{FREE_TEXT}")'),
-    **dict.fromkeys(("sql", "sqlite"), f"SELECT '{FREE_TEXT}'"),
+    **dict.fromkeys(("sql", "sqlite", "postgresql"), f"SELECT '{FREE_TEXT}'"),
     **dict.fromkeys(("bash", "sh", "shell"), f"echo {FREE_TEXT}"),
 }
 _COMMENTS = {
@@ -84,7 +83,7 @@ def code_replies(prompt: PromptText) -> Iterator[str]:
     ]
     programs = []
     for language in [name.lower() for name in languages if name.lower() != "json"][:1]:
-        program = _PROGRAMS.get(language, FREE_TEXT)
+        program = HARMLESS_PROGRAMS.get(language, FREE_TEXT)
         programs = (
             [f"```{language}\n{program}\n```", program]
             if program != FREE_TEXT or not examples

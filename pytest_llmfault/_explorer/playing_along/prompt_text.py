@@ -16,14 +16,14 @@ from pytest_llmfault._model.reply_rules import FREE_TEXT
 
 ASKS = re.compile(
     r"\b(?:answer|respon[ds]e?|reply|output|return|say|write|print|give|provide|put|wrap|enclose"
-    r"|think|explain|end|use"
+    r"|think|explain|end|use|generate|convert|translate|list"
     r"|classify|categori[sz]e|label|choose|pick|select|decide|route|rate|score|grade)\b",
     re.IGNORECASE,
 )
 _SHOWS_FORM = re.compile(
     r"\b(?:format|form\b|template|structure|schema|shape|example|as follows|like (?:this|so)"
     r"|exactly|json|yaml|csv|(?:respond|reply|answer) (?:only )?(?:with|in|as|using)"
-    r"|output|return)",
+    r"|output|return|sections|headings)",
     re.IGNORECASE,
 )
 _OFFERS_OPTIONS = re.compile(r"one of|(?:options|categories|labels):", re.IGNORECASE)
@@ -65,7 +65,14 @@ class PromptText:
     def is_shown_as_form(self, position: int) -> bool:
         """Whether what begins here is a model for the reply, and not the data to work on."""
         is_own_turn = self.role_at(position) == "assistant"
-        return is_own_turn or bool(_SHOWS_FORM.search(self.introduction(position)))
+        introduction = self.introduction(position)
+        # In another language, a colon is the only sign that can be read.
+        is_announced = introduction.endswith((":", "\uff1a")) and not self._is_english
+        return is_own_turn or is_announced or bool(_SHOWS_FORM.search(introduction))
+
+    @cached_property
+    def _is_english(self) -> bool:
+        return bool(self.instructions or re.search(r"(?i)\b(?:the|this|you|what|is)\b", self.text))
 
     def value_named(self, name: str) -> Any:
         """What the prompt says that a field of this name holds. By default that is free text."""

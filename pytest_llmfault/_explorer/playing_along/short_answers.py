@@ -5,7 +5,11 @@ from collections.abc import Iterator
 from itertools import takewhile
 
 from pytest_llmfault._explorer.playing_along.alternatives import as_text
-from pytest_llmfault._explorer.playing_along.descriptions import numbers_in_range, quoted_in
+from pytest_llmfault._explorer.playing_along.descriptions import (
+    date_described,
+    numbers_in_range,
+    quoted_in,
+)
 from pytest_llmfault._explorer.playing_along.prompt_text import ASKS, PromptText
 from pytest_llmfault._model.markers import has_marker
 
@@ -26,6 +30,8 @@ def short_replies(prompt: PromptText) -> Iterator[str]:
     yield from (turn for turn in turns if _SHORT_ANSWER.fullmatch(turn) and not has_marker(turn))
     for sentence in prompt.instructions:
         if asking := ASKS.search(sentence[0]):
+            if date := date_described(sentence[0]):
+                yield date
             yield from map(as_text, numbers_in_range(sentence[0]))
             yield from quoted_in(sentence[0][asking.end() :])
             yield from (

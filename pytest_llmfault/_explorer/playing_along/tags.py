@@ -6,9 +6,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from pytest_llmfault._explorer.playing_along.alternatives import Joined, joined, one_of, texts_of
+from pytest_llmfault._explorer.playing_along.batches import is_batch
 from pytest_llmfault._explorer.playing_along.json_examples import json_form_in
 from pytest_llmfault._explorer.playing_along.prompt_text import ASKS, PromptText
 from pytest_llmfault._explorer.playing_along.templates import value_for
+from pytest_llmfault._model.reply_rules import FREE_TEXT
 
 _MOST_DEPTH = 8
 _MOST_TAGS = 12
@@ -33,7 +35,12 @@ class _Element:
 
 
 def tag_replies(prompt: PromptText) -> Iterator[str]:
-    elements = list(_wanted(_elements(prompt.text), prompt))
+    everything = _elements(prompt.text)
+    # Tags that differ in their attributes, such as an id, mark the items of a batch.
+    items = [each for each in everything if each.opening[3] and each.content and not each.children]
+    if len(items) > 1 and is_batch(prompt):
+        yield "\n".join(f"{each.opening[0]}{FREE_TEXT}</{each.name}>" for each in items)
+    elements = list(_wanted(everything, prompt))
     # A tag that is only named takes its content from an example of it, if there is one.
     by_name: dict[str, _Element] = {}
     for element in elements:

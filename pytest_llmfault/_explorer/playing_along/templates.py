@@ -37,6 +37,7 @@ _LABEL = re.compile(
 )
 _DELIMITER = re.compile(r"( ?(?:<\|[^<>\s]{0,12}>|\|+|\t|;;+|::+|#{2,}|->) ?)")
 _SIGNAL = re.compile(r"[^\w\s`]\W*+(?:\w++\W*+){0,3}")  # such as "<|END|>" or "## Summary"
+_HEADING = re.compile(r"#+ \w")
 _GAPS = ("...", "…")
 _SENTENCE = re.compile(r'\w[^"() ]* [^"() ]* [^"()]*')
 _OTHER_SYNTAX = re.compile(r"""\A["'{}]\W*(?:\Z|\w+["']:)|\A\]|\A\[\Z|</""")
@@ -65,7 +66,10 @@ def _weight(template: _Template, prompt: PromptText) -> int:
     """How much there is to say that the reply should look like this."""
     lines = template.lines
     blanks = sum(line.has_blank for line in lines)
-    fields = sum(bool(line.label or line.has_blank or _is_record(line.source)) for line in lines)
+    fields = sum(
+        bool(line.label or line.has_blank or _is_record(line.source) or _HEADING.match(line.source))
+        for line in lines
+    )
     is_shown = prompt.is_shown_as_form(template.start)
     is_explanation = all(
         line.source.startswith(("-", "* ")) and not line.has_blank for line in lines
@@ -174,7 +178,8 @@ def _filled(lines: list[_Line], prompt: PromptText) -> Any:
 
 def _filled_line(source: str, prompt: PromptText) -> Any:
     if not (label := _LABEL.match(source)):
-        return _record(source, prompt)
+        line = _record(source, prompt)
+        return Joined((line, "\n", FREE_TEXT)) if _HEADING.match(source) else line
     return Joined((label[1], " ", _value_after(label[2], label[3], prompt))) if label[3] else source
 
 

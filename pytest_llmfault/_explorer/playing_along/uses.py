@@ -1,17 +1,19 @@
 """What one operation on a reply says about the reply: a comparison, a split, a parser's call."""
 
 import ast
+from datetime import UTC, datetime
 from typing import Any
 
+from pytest_llmfault._explorer.playing_along.declared_types import expect_type
 from pytest_llmfault._explorer.playing_along.definitions import (
     Located,
     constant,
-    expect_type,
     members,
     pattern_of,
     resolved,
 )
 from pytest_llmfault._explorer.playing_along.expectations import EACH, Expected
+from pytest_llmfault._explorer.playing_along.listings import HARMLESS_PROGRAMS
 from pytest_llmfault._explorer.reach.functions import last_name
 
 # The fields in which providers and frameworks wrap a reply's text.
@@ -42,6 +44,7 @@ _MODEL_PARSERS = frozenset(
         "validate_python",
     ]
 )
+_ANY_TIME = datetime(2030, 1, 1, tzinfo=UTC)
 _SEARCHES = frozenset(("search", "match", "fullmatch", "findall", "finditer"))
 _SPLITS = frozenset(("split", "rsplit", "partition", "rpartition", "splitlines"))
 
@@ -51,21 +54,30 @@ def note_comparison(value: Expected, operator: ast.cmpop, other: Located, *, is_
     if isinstance(operator, ast.In | ast.NotIn):
         if is_left:
             value.values += members(other)
-        elif value.method == "json" and isinstance(known, str) and value.kind is not str:
-            value.part(known)
-        else:  # `any(word in reply for word in WORDS)` has bound the name to the collection.
+        elif value.method == "json" and value.kind is not str:
+            note_keys(value, other)
+        else:
             value.prefixes += _strings(other)
     elif isinstance(known, int | float) and not isinstance(known, bool):
         step = 1 if isinstance(known, int) else 0.1
-        around = [known] if isinstance(operator, ast.Eq) else [known + step, known - step]
+        around = (
+            [known] if isinstance(operator, ast.Eq | ast.NotEq) else [known + step, known - step]
+        )
         is_inclusive = isinstance(operator, ast.GtE | ast.LtE)
         value.values += [round(each, 6) for each in ([known] * is_inclusive + around)]
     elif known not in (None, ""):
         value.values.append(known)
 
 
+def note_keys(value: Expected, keys: Located) -> None:
+    for key in _strings(keys) if value.method == "json" else ():
+        value.part(key)
+
+
 def part_at(value: Expected, key: Any) -> Expected:
     """What `value[key]` gives. `key` is None if it is no constant."""
+    if value.method == "json" and isinstance(key, int):  # The items of an array are alike.
+        return value.part(EACH)
     if value.method:
         return value.part(key)
     if isinstance(key, str) and key not in _ENVELOPE:  # A library has parsed the reply.
@@ -78,6 +90,11 @@ def each_of(value: Expected) -> Expected:
     if value.method == "pattern":
         return value
     return value.part(EACH) if value.method else value
+
+
+def list_of(item: Expected) -> Expected:
+    """A list that the code has built from parts of the reply."""
+    return Expected("split", parts={EACH: item})
 
 
 def as_text(value: Expected) -> Expected:
@@ -97,7 +114,7 @@ def result_of_method(value: Expected, name: str, arguments: list[Located]) -> Ex
         return value
     if name in ("items", "keys", "values") and value.method == "json":
         value.kind = dict
-        return None
+        return value if name == "keys" else None
     value = as_text(value)
     if value.method == "json" and not value.parts and hasattr(str, name):
         value.kind = value.kind or str
@@ -117,54 +134,74 @@ def result_of_method(value: Expected, name: str, arguments: list[Located]) -> Ex
     )
 
 
-def result_of_call(call: Located, value: Expected) -> Expected | None:
+def result_of_call(call: ast.Call, code: Located, value: Expected) -> Expected | None:
     """What a function that is not the application's gives, if `value` is among its arguments."""
-    assert isinstance(call.node, ast.Call)
-    function, arguments = call.node.func, call.node.args
+    function, arguments = call.func, [code.at(each) for each in call.args]
     name = last_name(function)
-    receiver = call.at(function.value if isinstance(function, ast.Attribute) else function)
+    receiver = code.at(function.value if isinstance(function, ast.Attribute) else function)
     if name in _JSON_PARSERS or name in _MODEL_PARSERS:
-        is_parsed = value.method == "json" and name not in _JSON_PARSERS
+        is_parsed = value.method == "json" and name in _MODEL_PARSERS
         parsed = value if is_parsed else as_text(value).read_by("json")
         if name in _MODEL_PARSERS:
             expect_type(parsed, receiver)
         return parsed
     if name in _SEARCHES:
-        flags = [*arguments[2:], *(each.value for each in call.node.keywords)]
-        pattern = pattern_of(receiver, []) or (
-            pattern_of(call.at(arguments[0]), flags) if arguments else None
-        )
+        flags = [*call.args[2:], *(each.value for each in call.keywords)]
+        patterns = (pattern_of(each, flags) for each in (receiver, *arguments[:1]))
+        pattern = next(filter(None, patterns), None)
         return as_text(value).read_by("pattern", pattern) if pattern else None
     if name in ("int", "float", "round", "Decimal"):
         as_text(value).kind = int if name == "int" else float
         return as_text(value)
-    if name in ("get", "index") and (keys := members(receiver)):
-        value.values += keys
-        return None
-    if name == "isinstance" and value.method == "json":
-        expect_type(value, call.at(arguments[-1]))
-    elif name == "join" and value.method:
+    if name == "len":
+        value.length = value.length or Expected()
+        return value.length
+    if name == "join":
         return each_of(value)
-    elif isinstance((called := resolved(call.at(function))).node, ast.ClassDef):
-        is_unpacked = any(each.arg is None for each in call.node.keywords)
-        if is_unpacked and value.method == "json":
-            expect_type(value, called)
-            return value
-        value.values += members(called)
-        return None
-    return None if name in ("len", "isinstance", "print", "hasattr", "dumps") else value
+    if isinstance(resolved(code.at(function)).node, ast.ClassDef):
+        is_unpacked = any(each.arg is None for each in call.keywords)
+        if is_unpacked or members(code.at(function)):  # `Model(**data)`, or an enum
+            expect_type(value, code.at(function))
+        return value if is_unpacked else None
+    return None if _note_final_use(value, name, receiver, arguments) else value
 
 
-def result_of_arithmetic(operation: ast.BinOp, value: Expected | None) -> Expected | None:
-    """`value` is one of the operands. Texts and lists can be added too, but not to a number."""
-    operands = (getattr(each, "value", None) for each in (operation.left, operation.right))
-    has_number = any(isinstance(each, int | float) for each in operands)
-    if value and value.method == "json" and (has_number or not isinstance(operation.op, ast.Add)):
+def _note_final_use(
+    value: Expected, name: str, receiver: Located, arguments: list[Located]
+) -> bool:
+    """Whether the function is one that gives nothing of the reply back."""
+    match name:
+        case "get" | "index" if keys := members(receiver):
+            value.values += keys
+        case "issubset":
+            note_keys(value, receiver)
+        case "isinstance" if value.method == "json":
+            expect_type(value, arguments[-1])
+        case "fromisoformat":
+            as_text(value).limit_to([_ANY_TIME.date().isoformat()])
+        case "strptime" if layouts := _strings(arguments[-1]):
+            as_text(value).limit_to([_ANY_TIME.strftime(layouts[0])])
+        case "execute" | "read_sql" | "read_sql_query":
+            as_text(value).values.append(HARMLESS_PROGRAMS["sql"])
+        case "exec":
+            as_text(value).values.append(HARMLESS_PROGRAMS["python"])
+        case _:
+            return name in ("isinstance", "print", "hasattr", "dumps")
+    return True
+
+
+def note_arithmetic(value: Expected, operator: ast.operator, other: Located) -> None:
+    """Texts and lists can be added too, but not to a number. Sets of keys can be subtracted."""
+    if members(other) and isinstance(operator, ast.Sub | ast.BitAnd):
+        note_keys(value, other)
+    elif value.method == "json" and (
+        isinstance(constant(other), int | float) or isinstance(operator, ast.Sub | ast.Mult)
+    ):
         value.kind = value.kind or int
-    return value
 
 
 def _strings(code: Located) -> list[str]:
+    """The variable of a loop stands for every string that it runs over."""
     return [
         each for each in members(code) or [constant(code)] if isinstance(each, str) and each.strip()
     ]
