@@ -105,6 +105,15 @@ def test_each_boolean_and_each_alternative_of_an_example_is_tried():
     ]
 
 
+def test_each_choice_of_a_quoted_schema_is_tried():
+    schema = {"properties": {"to": {"enum": ["sales", "legal"]}, "ok": {"type": "boolean"}}}
+    assert list(map(json.loads, shown_in(f"Follow this schema: {json.dumps(schema)}"))) == [
+        {"to": "sales", "ok": True},
+        {"to": "legal", "ok": True},
+        {"to": "sales", "ok": False},
+    ]
+
+
 def test_a_fenced_example_is_tried_with_its_fence_and_without():
     prompt = 'Answer like this:\n```json\n{"a": "..."}\n```'
     assert shown_in(prompt)[:2] == ['```json\n{"a": "{text}"}\n```', '{"a": "{text}"}']

@@ -22,7 +22,7 @@ class Joined:
 
 
 def one_of(values: Iterable[Any]) -> Any:
-    distinct = tuple({repr(value): value for value in values}.values())
+    distinct = tuple({repr(value): value for value in values}.values())  # 1 is not True
     return distinct[0] if len(distinct) == 1 else OneOf(distinct)
 
 

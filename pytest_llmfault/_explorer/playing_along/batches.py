@@ -7,6 +7,7 @@ from typing import Any
 
 from pytest_llmfault._explorer.playing_along.alternatives import (
     Joined,
+    OneOf,
     in_turns,
     joined,
     one_of,
@@ -56,6 +57,8 @@ def list_replies(prompt: PromptText) -> Iterator[str]:
 
 def for_each_input(form: Any, prompt: PromptText) -> Any:
     """The JSON form, with an entry for each item of the input, under that item's id."""
+    if isinstance(form, OneOf):
+        return one_of(for_each_input(each, prompt) for each in form.values)
     if (
         isinstance(form, dict)
         and form

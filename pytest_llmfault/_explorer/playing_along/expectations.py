@@ -161,8 +161,7 @@ def _matching_forms(match: Expected, depth: int) -> list[Any]:
 
 
 def _with_groups_filled(pattern: re.Pattern[str], sample: str, match: Expected, depth: int) -> Any:
-    plain = re.sub(r"[\t\r\v\f]", " ", sample)
-    found = pattern.fullmatch(plain) or pattern.search(plain) or pattern.search(sample)
+    found = pattern.search(re.sub(r"[\t\r\v\f]", " ", sample)) or pattern.search(sample)
     assert found
     text, names = found.string, {number: name for name, number in pattern.groupindex.items()}
     pieces: list[Any] = []
@@ -170,16 +169,18 @@ def _with_groups_filled(pattern: re.Pattern[str], sample: str, match: Expected, 
     for number in range(1, pattern.groups + 1) or [0]:
         if found.start(number) < end:  # It lies within another group, or took no part.
             continue
-        before, after = text[: found.start(number)], text[found.end(number) :]
         group = match.parts.get(number) or match.parts.get(names.get(number, "")) or Expected()
-        fitting = [
-            form
-            for form in (*text_forms(group, depth), FREE_TEXT, 1)
-            if pattern.fullmatch(
-                before + first_text_of(form).replace(FREE_TEXT, _SAMPLE_MARKER) + after
-            )
-        ]
-        specific = [form for form in fitting if form not in (FREE_TEXT, 1)]
-        pieces += (text[end : len(before)], one_of(specific or fitting[:1] or [found[number]]))
+        expected = [form for form in text_forms(group, depth) if _fits(form, found, number)]
+        plain = next((form for form in (FREE_TEXT, 1) if _fits(form, found, number)), found[number])
+        pieces += (text[end : found.start(number)], one_of(expected or [plain]))
         end = found.end(number)
     return Joined((*pieces, text[end:]))
+
+
+def _fits(form: Any, found: re.Match[str], group: int) -> bool:
+    """Whether the pattern still matches with this in place of a group."""
+    inside = first_text_of(form).replace(FREE_TEXT, _SAMPLE_MARKER)
+    changed = found.re.search(
+        found.string[: found.start(group)] + inside + found.string[found.end(group) :]
+    )
+    return changed is not None and inside in (changed[group] or "")

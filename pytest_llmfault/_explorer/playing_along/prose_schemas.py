@@ -1,15 +1,17 @@
 """Values that fit a JSON schema which is only quoted in the text of a prompt."""
 
-from collections.abc import Iterator
+import json
 from contextlib import suppress
+from itertools import islice
 from typing import Any
 
 from pytest_llmfault._explorer.playing_along.alternatives import one_of
 from pytest_llmfault._model.errors import HarnessError
-from pytest_llmfault._model.markers import has_marker
+from pytest_llmfault._model.markers import without_markers
 from pytest_llmfault._model.reply_rules import FREE_TEXT
-from pytest_llmfault._wire.schemas import example
+from pytest_llmfault._wire.schemas import Choices, example
 
+_MOST_ALTERNATIVES = 8
 _ANY_STAMP = "sim0x00000"
 _TYPES = ("object", "array", "string", "integer", "number", "boolean")
 
@@ -23,7 +25,14 @@ def form_that_fits(value: Any) -> Any:
             return None
         value = {"properties": value}
     with suppress(HarnessError):
-        return _with_alternatives(example(value, "the prompt", _ANY_STAMP), list(_enums(value)))
+        plainest = _fitting(value, choices := Choices())
+        picks = (
+            (*[0] * index, pick)
+            for index in sorted(choices.named)
+            for pick in range(1, choices.options[index])
+        )
+        others = (_fitting(value, Choices(each)) for each in islice(picks, _MOST_ALTERNATIVES))
+        return one_of((plainest, *others))
     return None
 
 
@@ -31,23 +40,6 @@ def _is_typed(schema: Any) -> bool:
     return isinstance(schema, dict) and (schema.get("type") in _TYPES or "anyOf" in schema)
 
 
-def _enums(schema: Any) -> Iterator[list[Any]]:
-    if isinstance(schema, dict):
-        if isinstance(schema.get("enum"), list):
-            yield schema["enum"]
-        schema = list(schema.values())
-    if isinstance(schema, list):
-        for each in schema:
-            yield from _enums(each)
-
-
-def _with_alternatives(value: Any, enums: list[list[Any]]) -> Any:
-    if isinstance(value, dict):
-        return {key: _with_alternatives(each, enums) for key, each in value.items()}
-    if isinstance(value, list):
-        return [_with_alternatives(each, enums) for each in value]
-    if isinstance(value, bool):
-        return one_of((value, not value))
-    if isinstance(value, str) and has_marker(value):
-        return FREE_TEXT
-    return one_of((value, *next((each for each in enums if value in each), ())))
+def _fitting(schema: dict[str, Any], choices: Choices) -> Any:
+    value = example(schema, "the prompt", _ANY_STAMP, choices)
+    return json.loads(without_markers(json.dumps(value), FREE_TEXT))
