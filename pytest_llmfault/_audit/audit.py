@@ -128,7 +128,7 @@ def audit(
 
         prober = Prober(explorer, leaks, progress)
         with explorer.observed_by(prober.note) if options.infers_policy else nullcontext():
-            tabulator = searching.search(explorer, profiles, progress)
+            tabulator = searching.search(explorer, profiles, progress, is_brief=options.is_brief)
         behaviours = tabulator.by_stage()
         _require_a_fault(explorer, options.only)
         records = [reaction.record for each in behaviours for reaction in each.reactions]

@@ -28,6 +28,8 @@ from pytest_llmfault._subjects.program import Program, finish
 from pytest_llmfault._subjects.web.application import WebApplication
 from pytest_llmfault._workspace import received_interrupt
 
+_BRIEFLY = " It shares its stages with an earlier route, and met fewer faults."
+
 AuditOne = Callable[[Program, AuditOptions], Audit]
 
 
@@ -46,7 +48,10 @@ def audit_routes(
             untried.append(route.name)
             continue
         progress.say(f"Auditing {route.name}")
-        own = replace(_with_share(options, len(found.routes) - index), is_brief=not route.is_new)
+        is_brief = bool(audits) and not (
+            route.is_new or options.exhaustive or options.infers_policy
+        )
+        own = replace(_with_share(options, len(found.routes) - index), is_brief=is_brief)
         try:
             audit = audit_one(load(replace(named, requests=route.requests)), own)
         except Unauditable as error:
@@ -55,7 +60,7 @@ def audit_routes(
             continue
         behaviours = [replace(each, route=route.name) for each in audit.behaviours]
         audits.append(replace(audit, behaviours=behaviours))
-        notes.append(f"Audited {route.describe(AS_FLAGS)}")
+        notes.append(f"Audited {route.describe(AS_FLAGS)}{_BRIEFLY if is_brief else ''}")
     if not audits:
         raise refusals[0]
     return _joined(audits, notes, [f"Not audited: {'; '.join(untried)}."] if untried else [])
@@ -102,11 +107,11 @@ def _has_stopped(options: AuditOptions) -> bool:
 
 
 def _with_share(options: AuditOptions, routes_left: int) -> AuditOptions:
-    """Each route gets an equal share of what is left of the budget."""
+    """The routes that do most come first, and each may take half of what is left of the budget."""
     if options.deadline is None:
         return options
     now = real_monotonic()
-    at = now + (options.deadline.at - now) / routes_left
+    at = now + (options.deadline.at - now) / min(routes_left, 2)
     return replace(options, deadline=replace(options.deadline, at=at))
 
 

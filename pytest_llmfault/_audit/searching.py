@@ -1,23 +1,32 @@
 """Runs the audit's search, tells the user how it is going, and keeps what the tables show."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 
 from pytest_llmfault._audit.behaviour import TOLD_TO_WAIT, Tabulator
 from pytest_llmfault._audit.progress import Progress
 from pytest_llmfault._explorer.budget import calls_in
 from pytest_llmfault._explorer.explorer import Explorer
+from pytest_llmfault._explorer.outcomes import meaning_of
 from pytest_llmfault._explorer.search import Search
 from pytest_llmfault._explorer.trials import Trial
 from pytest_llmfault._model.profiles import AppProfile
-from pytest_llmfault._model.scenarios import Scenario
+from pytest_llmfault._model.scenarios import Cancel, Scenario
 from pytest_llmfault._specs.defaults.scenarios import default_scenarios
 from pytest_llmfault._specs.spec import SETTLE
 from pytest_llmfault._subjects.program import finish
 
 
-def search(explorer: Explorer, profiles: Sequence[AppProfile], progress: Progress) -> Tabulator:
+def search(
+    explorer: Explorer,
+    profiles: Sequence[AppProfile],
+    progress: Progress,
+    *,
+    is_brief: bool = False,
+) -> Tabulator:
     """Every scenario has the same seed, so that faults treated alike get the same waits."""
-    searches = [Search(explorer, profile, _propose) for profile in profiles]
+    searches = [
+        Search(explorer, profile, _propose_few if is_brief else _propose) for profile in profiles
+    ]
     tabulator = Tabulator(explorer, profiles)
     scenarios_before, requests_before, calls = explorer.scenarios, explorer.requests, 0
 
@@ -54,3 +63,26 @@ def _propose(profile: AppProfile) -> Iterator[Scenario]:
             yield service.scenario(
                 "a service's Retry-After", *actions, aim=service.stages[0].aim(fault)
             )
+
+
+def _propose_few(profile: AppProfile) -> Iterator[Scenario]:
+    """For a route whose stages another route has had searched in full.
+
+    What is its own is how it reads a result or a failure, and what it does when its client leaves.
+    So its last stage meets one fault of each meaning, and the others only the commonest.
+    """
+    last = profile.healthy_endpoints[-1].stages[-1].key
+    seen: set[Hashable] = set()
+    for scenario in _propose(profile):
+        if aim := scenario.aim:
+            is_plain = aim.fault is not None and aim.fault.retry_after is None
+            kind = (
+                aim.target,
+                aim.stage,
+                meaning_of(aim.fault) if aim.stage == last and is_plain else None,
+            )
+            if kind not in seen:
+                seen.add(kind)
+                yield scenario
+        elif any(isinstance(action, Cancel) for action in scenario.actions):
+            yield scenario

@@ -97,9 +97,9 @@ def _no_route(lines: Sequence[str], tried: Sequence[TriedRequest]) -> NoRoute:
 
 
 def ending_of(tried: TriedRequest) -> str:
-    if not tried.record.calls:
+    if tried.call is None:
         return f"{tried.route} did not end. {tried.problem}".strip()
-    if error := tried.record.calls[0].raised:
+    if error := tried.call.raised:
         where = f" at {error.site.file}:{error.site.line}" if error.site else ""
         return f"{tried.route} raised {describe_error(error)}{where}."
     text = " ".join(re.sub(r"(?s)<(style|script).*?</\1>|<[^>]*>", " ", tried.response).split())
@@ -108,7 +108,7 @@ def ending_of(tried: TriedRequest) -> str:
 
 
 def _header_advice(tried: TriedRequest, spelling: Spelling) -> str | None:
-    response = tried.response.lower() if tried.status else ""
+    response = tried.response.lower()
     if tried.status == 403 and "csrf" in response:
         token = "0" * 32  # Django only compares the two.
         pair = (
@@ -128,8 +128,7 @@ def _header_advice(tried: TriedRequest, spelling: Spelling) -> str | None:
 
 def _body_asked_for(tried: TriedRequest) -> object:
     """FastAPI's refusal names the fields that are missing."""
-    response = tried.response if tried.status else ""
-    missing = re.findall(r'"missing",\s*"loc":\s*\["body",\s*"([^"]+)"\]', response)
+    missing = re.findall(r'"missing",\s*"loc":\s*\["body",\s*"([^"]+)"\]', tried.response)
     return dict.fromkeys(missing, "{prompt}") or _USUAL_BODY
 
 

@@ -1,7 +1,9 @@
 """Tries each route of a schema, and chooses the requests that are worth exploring."""
 
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 from pytest_llmfault._explorer.executor import Executor
@@ -53,27 +55,43 @@ class FoundRoutes(NamedTuple):
 
 @dataclass(frozen=True)
 class _Candidate:
-    """The request that has come furthest on one route, with a label in each of its free texts."""
+    """The request that has come furthest on one route."""
 
     draft: Draft
     tried: TriedRequest
+    sent_texts: tuple[int, ...]  # the numbers of its free texts that have reached a model
 
-    @property
-    def sent_texts(self) -> list[int]:
-        """Those that have reached a model."""
-        return [n for n in range(self.draft.texts) if self.tried.has_sent(_label(n))]
+    @classmethod
+    def of(cls, draft: Draft, tried: TriedRequest) -> "_Candidate":
+        """For a request with a label in each of its free texts."""
+        return cls(
+            draft, tried, tuple(n for n in range(draft.texts) if tried.has_sent(_label(draft, n)))
+        )
 
     @property
     def progress(self) -> tuple[bool, int, bool]:
         return bool(self.sent_texts), len(self.tried.stages), self.tried.has_succeeded
 
+    @property
+    def stores_its_text(self) -> bool:
+        """Whether it takes a text and has no answer for it, as an upload does."""
+        draft, tried = self.draft, self.tried
+        takes_text = bool(self.sent_texts or (draft.texts and not draft.is_guessed))
+        return (
+            takes_text and draft.method != "GET" and tried.has_succeeded and not tried.holds_a_reply
+        )
 
-def _label(number: int) -> str:
-    return f"text{number}x"
+
+_TextFor = Callable[[Draft, int], str]
 
 
-def _as_question(number: int) -> str:
-    return f"{PROMPT} {_label(number)}"
+def _label(draft: Draft, number: int) -> str:
+    """Each route has labels of its own, so that no cache answers it with another's reply."""
+    return f"text{number}x{zlib.crc32(draft.route.encode()) % 1000:03}"
+
+
+def _as_question(draft: Draft, number: int) -> str:
+    return f"{PROMPT} {_label(draft, number)}"
 
 
 class RouteFinder:
@@ -85,146 +103,136 @@ class RouteFinder:
         # Only the audit keeps an application from its own databases. Elsewhere a request that
         # takes no text, such as a reset, is more likely to do harm than to ask a model.
         self._is_confined = executor.project.confinement is not None
+        self._best: dict[str, _Candidate] = {}  # by route
 
     async def describe(self) -> Description:
         return await self._trier.describe(replace(self._given, request=None, earlier=()))
 
     async def require_accepted(self, description: Description) -> None:
         """Raises `NoRoute` if the user's own request is turned away before it asks a model."""
-        [tried] = await self._trier.try_all([self._given])
+        [tried] = await self._trier.each_alone([self._given])
         was_refused = tried.record.refused_hosts or tried.record.programs  # by us
-        if tried.record.calls and not (tried.stages or tried.has_succeeded or was_refused):
+        if not (tried.stages or tried.has_succeeded or was_refused):
             raise advice.refusal(tried, description, self._spelling)
 
     async def find(self, description: Description) -> FoundRoutes:
         """If the user has given a route with no body, this finds a body for just that route."""
         given = self._given.request
-        if description.failure and not given:
-            raise advice.never_answers(self._given, description)
         drafts = drafts_of(description.schema) if description.schema else {}
         if given and not (self._given.is_incomplete and drafts.get(given.route)):
             return FoundRoutes([Route(self._given)], are_made_up=False)
+        if description.failure:
+            raise advice.never_answers(self._given, description)
         if not description.schema:
             raise advice.without_schema(self._given, description, self._spelling)
         wanted = [given.route] if given else list(drafts)
-        found = await self._try_routes([drafts[route] for route in wanted])
-        if given and not found[given.route].tried.holds_a_reply:  # It may need what another stores.
-            found |= await self._try_routes([drafts[r] for r in drafts if r != given.route])
-        await self._create_first(found)
-        await self._store_first(found, wanted)
-        own = [found[route] for route in wanted if route in found]
-        asking = await self._settled([each for each in own if each.tried.stages])
-        if not asking and given:
+        await self._try_routes([drafts[route] for route in wanted])
+        if given and not self._best[given.route].tried.holds_a_reply:
+            await self._try_routes([drafts[route] for route in drafts if route != given.route])
+        await self._create_first(wanted)
+        await self._store_first(wanted)
+        own = [self._best[route] for route in wanted if route in self._best]
+        if asking := [each.tried for each in own if each.tried.stages]:
+            routes, notes = _distinct(asking)
+            return FoundRoutes(
+                routes, [*notes, *_left_out(own, [r for r in wanted if not drafts[r]])]
+            )
+        if given:
             raise advice.refusal(own[0].tried, description, self._spelling)
-        if not asking:
-            tried = [each.tried for each in own]
-            raise advice.none_asks_a_model(self._given, tried, description, self._spelling)
-        routes, notes = _distinct(asking)
-        return FoundRoutes(routes, [*notes, *_left_out(own, [r for r in wanted if not drafts[r]])])
+        tried = [each.tried for each in own]
+        raise advice.none_asks_a_model(self._given, tried, description, self._spelling)
 
-    async def _try_routes(self, routes: Iterable[list[Draft]]) -> dict[str, _Candidate]:
+    async def _try_routes(self, routes: Iterable[list[Draft]]) -> None:
         """Each round gives the routes that have got nowhere yet their next form of request."""
         waiting = [self._forms(drafts) for drafts in routes]
-        best: dict[str, _Candidate] = {}
         while round_ := [(forms, form) for forms in waiting if (form := next(forms, None))]:
-            tried = await self._trier.try_all([self._target(*form) for _, form in round_])
-            waiting = []
-            for (forms, (draft, _)), result in zip(round_, tried, strict=True):
-                new = _Candidate(draft, result)
-                if draft.route not in best or new.progress > best[draft.route].progress:
-                    best[draft.route] = new
-                is_settled = new.sent_texts or result.status in _NOT_ALLOWED
-                stores_its_text = result.has_succeeded and draft.texts and not result.stages
-                if not (is_settled or stores_its_text):
-                    waiting.append(forms)
-        return best
+            await self._try([form for _, form in round_])
+            best = [(forms, self._best[draft.route]) for forms, (draft, _) in round_]
+            waiting = [
+                forms
+                for forms, each in best
+                if not (
+                    each.sent_texts or each.stores_its_text or each.tried.status in _NOT_ALLOWED
+                )
+            ]
 
-    def _forms(self, drafts: list[Draft]) -> Iterator[tuple[Draft, Callable[[int], str]]]:
+    def _forms(self, drafts: list[Draft]) -> Iterator[tuple[Draft, _TextFor]]:
         for draft in drafts:
             takes_text = draft.texts and not draft.is_guessed
-            is_a_page = draft.method == "GET" and not draft.values["path"] and not takes_text
+            is_a_page = draft.method == "GET" and not draft.values["path"]
             if takes_text or self._given.request or (self._is_confined and not is_a_page):
                 yield draft, _as_question
         if drafts and drafts[0].texts > 1 and not drafts[0].is_guessed:
             yield drafts[0], _label  # One of the texts may have to be a single word.
 
-    def _target(
-        self,
-        draft: Draft,
-        text_for: Callable[[int], str | None],
-        earlier: Sequence[RequestTemplate] = (),
-    ) -> WebTarget:
-        request = draft.request(text_for, self._given.headers)
-        return replace(self._given, request=request, earlier=(*self._given.earlier, *earlier))
-
-    def _as_earlier(self, candidate: _Candidate) -> list[RequestTemplate]:
-        """The requests that have it do its work once, before the calls."""
-        sent, before = candidate.sent_texts, candidate.tried.target.earlier
-        request = candidate.draft.request(
-            lambda number: PROMPT if number in sent or not sent else None, self._given.headers
-        )
-        return [*before[len(self._given.earlier) :], request]
-
-    async def _create_first(self, found: dict[str, _Candidate]) -> None:
-        """A route such as /chats/{id}/messages needs the id that a POST to /chats gives."""
-        tries = []
-        for route, candidate in found.items():
-            parent = "POST " + candidate.draft.path.partition("{")[0].rstrip("/")
-            creator = found.get(parent) or found.get(f"{parent}/")
-            if (
-                "{" in route
-                and not candidate.tried.stages
-                and creator
-                and creator.tried.has_succeeded
-            ):
-                tries.append((candidate.draft.with_open_path(), self._as_earlier(creator)))
-        await self._keep_better(found, tries)
-
-    async def _store_first(self, found: dict[str, _Candidate], wanted: Sequence[str]) -> None:
-        """A route that searches may come to its answer only once another has stored a text."""
-        storing = [
-            each
-            for each in found.values()
-            if each.draft.method != "GET" and each.draft.texts and each.tried.has_succeeded
-            if not each.tried.holds_a_reply and (each.sent_texts or not each.draft.is_guessed)
-        ]
-        # Those that ask the same models store in the same way, and most likely something to find.
-        by_stages: dict[object, _Candidate] = {}
-        for each in storing:
-            by_stages.setdefault(each.tried.stages or each.draft.route, each)
-        likeliest = sorted(by_stages.values(), key=lambda each: not each.sent_texts)
-        for store in likeliest[:_MOST_STORING_ROUTES]:
-            tries = [
-                (each.draft, [*self._as_earlier(each)[:-1], *self._as_earlier(store)])
-                for route, each in found.items()
-                if route in wanted and each.draft.texts and not each.tried.holds_a_reply
-                if each.tried.status not in (*_NOT_ALLOWED, 422) and each is not store
-                if each.tried.stages or not store.tried.stages or not each.draft.is_guessed
-                if each.tried.stages != store.tried.stages or not store.tried.stages
-            ]
-            await self._keep_better(found, tries)
-
-    async def _keep_better(
-        self, found: dict[str, _Candidate], tries: Sequence[tuple[Draft, list[RequestTemplate]]]
+    async def _try(
+        self, forms: Sequence[tuple[Draft, _TextFor]], earlier: Sequence[RequestTemplate] = ()
     ) -> None:
-        targets = [self._target(draft, _as_question, earlier) for draft, earlier in tries]
-        for (draft, _), tried in zip(tries, await self._trier.try_all(targets), strict=True):
-            new = _Candidate(draft, tried)
-            if new.progress > found[draft.route].progress:
-                found[draft.route] = new
+        """Keeps each request that gets further than the best so far on its route.
 
-    async def _settled(self, candidates: Sequence[_Candidate]) -> list[TriedRequest]:
-        """The requests with `{prompt}` in just the texts that reach a model."""
-        targets = []
-        for each in candidates:
-            texts = dict.fromkeys(each.sent_texts, PROMPT)
-            request = each.draft.request(texts.get, self._given.headers)
-            targets.append(replace(each.tried.target, request=request))
-        settled = await self._trier.try_all(targets)
-        return [
-            new if len(new.stages) >= len(old.tried.stages) else old.tried
-            for old, new in zip(candidates, settled, strict=True)
+        One that asks a model is tried again alone, as it will be explored, and with `{prompt}` in
+        just the texts that have reached the model.
+        """
+        before = replace(self._given, earlier=(*self._given.earlier, *earlier))
+        targets = [
+            replace(before, request=draft.request(partial(text_for, draft), before.headers))
+            for draft, text_for in forms
         ]
+        tried = await self._trier.in_turn(targets)
+        seen = [_Candidate.of(draft, each) for (draft, _), each in zip(forms, tried, strict=True)]
+        better = list(filter(self._is_better, seen))
+        asking = [each for each in better if each.tried.stages]
+        alone = await self._trier.each_alone(
+            [replace(before, request=self._settled(c)) for c in asking]
+        )
+        kept = [each for each in better if not each.tried.stages]
+        kept += (replace(each, tried=again) for each, again in zip(asking, alone, strict=True))
+        self._best |= {each.draft.route: each for each in kept if self._is_better(each)}
+
+    def _is_better(self, new: _Candidate) -> bool:
+        best = self._best.get(new.draft.route)
+        return best is None or new.progress > best.progress
+
+    def _settled(self, candidate: _Candidate) -> RequestTemplate:
+        draft, texts = candidate.draft, candidate.sent_texts
+        if not candidate.tried.stages:  # Any of its texts may be the one that it stores.
+            texts = tuple(range(draft.texts))
+        return draft.request(dict.fromkeys(texts, PROMPT).get, self._given.headers)
+
+    def _earlier_of(self, candidate: _Candidate) -> tuple[RequestTemplate, ...]:
+        return candidate.tried.target.earlier[len(self._given.earlier) :]
+
+    async def _create_first(self, wanted: Sequence[str]) -> None:
+        """A route such as /chats/{id}/messages needs the id that a POST to /chats gives."""
+        for route, creator in list(self._best.items()):
+            if creator.draft.method != "POST" or not creator.tried.has_succeeded:
+                continue
+            prefix = route.removeprefix("POST ").rstrip("/") + "/{"
+            forms = [
+                (each.draft.with_open_path(), _as_question)
+                for each in map(self._best.get, wanted)
+                if each and each.draft.path.startswith(prefix) and not each.tried.stages
+            ]
+            await self._try(forms, [self._settled(creator)])
+
+    async def _store_first(self, wanted: Sequence[str]) -> None:
+        """A route that searches may come to its answer only once another has stored a text."""
+        storing: dict[object, _Candidate] = {}  # Those with the same stages store in the same way.
+        for route, each in self._best.items():
+            if each.stores_its_text:
+                storing.setdefault(each.tried.stages or route, each)
+        likeliest = sorted(storing.values(), key=lambda each: not each.sent_texts)
+        for store in likeliest[:_MOST_STORING_ROUTES]:
+            forms = [
+                (each.draft, _as_question)
+                for each in map(self._best.get, wanted)
+                if each and each is not store and each.draft.texts and not each.tried.holds_a_reply
+                if each.tried.status not in (*_NOT_ALLOWED, 422) and not self._earlier_of(each)
+            ]
+            before = dict(self._best)
+            await self._try(forms, [*self._earlier_of(store), self._settled(store)])
+            if any(each is not before[route] for route, each in self._best.items()):
+                return
 
 
 def _distinct(asking: Sequence[TriedRequest]) -> tuple[list[Route], list[str]]:
@@ -248,7 +256,7 @@ def _left_out(candidates: Sequence[_Candidate], unmade: Sequence[str]) -> Iterat
     refused = [
         f"{each.draft.route} ({each.tried.status or 'an exception'})"
         for each in candidates
-        if not each.tried.stages and not each.tried.has_succeeded
+        if not each.tried.stages and not each.tried.has_succeeded and each.draft.method != "GET"
     ]
     refused += (f"{route} (no request fits its schema)" for route in unmade)
     if refused:

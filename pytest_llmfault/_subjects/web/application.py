@@ -3,7 +3,7 @@
 import asyncio
 import re
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -92,9 +92,12 @@ class WebApplication(Program):
         self.starts_afresh = self._factory is not None
         self._entered: list[AsyncExitStack] = []
 
-    def aim(self, target: WebTarget) -> None:
-        """Later scenarios send the request of `target`, which has the same application."""
-        self.target = target
+    def aim(self, target: WebTarget, in_turn: Sequence[RequestTemplate] = ()) -> None:
+        """Later scenarios send the request of `target`, which has the same application.
+
+        With `in_turn`, each call of a scenario sends the next of those instead.
+        """
+        self.target, self._in_turn = target, in_turn
         self.takes_prompts = target.request is None or target.request.has_prompt
 
     def after(
@@ -136,17 +139,16 @@ class WebApplication(Program):
                 )
             client.remember(response)
 
-        async def ask(prompt: str) -> object:
-            return await self._answer(app, client, prompt)
+        in_turn = iter(self._in_turn)
+
+        async def ask(prompt: str) -> WebResponse | str:
+            if request := next(in_turn, self.target.request):
+                return await client.send(request, prompt)
+            return await describe(app, client, dict(self.target.headers))
 
         invoke = ask if on_loop else lambda prompt: finish(ask(prompt))
         invoke.__name__ = self.target.request.route if self.target.request else "request"
         return invoke
-
-    async def _answer(self, app: Any, client: WebClient, prompt: str) -> WebResponse | str:
-        if self.target.request is None:
-            return await describe(app, client, dict(self.target.headers))
-        return await client.send(self.target.request, prompt)
 
     async def _build(self, given: dict[str, object], exits: AsyncExitStack, on_loop: bool) -> Any:
         if self._factory is None:

@@ -122,6 +122,7 @@ class _SchemaReader:
     def __init__(self, document: Json) -> None:
         self._document = document
         self._components = self._as_a_user_would(document.get("components", {}))
+        self._known_values = dict(self._find_known_values())
 
     def drafts(
         self, method: str, path: str, operation: Json, shared: list[Json]
@@ -129,7 +130,7 @@ class _SchemaReader:
         places: Json = {place: _object({}, []) for place in ("path", "query", "header")}
         for parameter in map(self._resolved, [*shared, *operation.get("parameters", [])]):
             if place := places.get(parameter["in"]):
-                place["properties"][parameter["name"]] = _schema_of_parameter(parameter)
+                place["properties"][parameter["name"]] = self._schema_of(parameter)
                 if parameter.get("required"):
                     place["required"].append(parameter["name"])
         content_type, body = self._body_of(operation)
@@ -150,10 +151,28 @@ class _SchemaReader:
             for place in ("body", "query")
             for name, schema in places.get(place, {}).get("properties", {}).items()
             if name not in places[place].get("required", ()) and self._holds_text(schema)
+            if not (place == "query" and "body" in places)
         )
         for place, name in itertools.islice(optional, _MOST_OPTIONAL_TEXTS):
             required = [*places[place].get("required", ()), name]
             yield draft(places | {place: places[place] | {"required": required}})
+
+    def _schema_of(self, parameter: Json) -> Json:
+        """A path's parameter mostly names something that must exist, so a known value is kept."""
+        if parameter["in"] != "query" and parameter["name"] in self._known_values:
+            return {"const": self._known_values[parameter["name"]]}
+        schema: Json = parameter.get("schema", _TEXT)
+        return schema
+
+    def _find_known_values(self) -> Iterator[tuple[str, object]]:
+        """The defaults and examples that any operation gives for a parameter of each name."""
+        for item in self._document["paths"].values():
+            for holder in (item, *(item[method] for method in _METHODS if method in item)):
+                for parameter in map(self._resolved, holder.get("parameters", ())):
+                    schema = parameter.get("schema", {})
+                    known = [parameter.get("example"), schema.get("default")]
+                    known += schema.get("examples", ())
+                    yield from ((parameter["name"], value) for value in known if value is not None)
 
     def _body_of(self, operation: Json) -> tuple[str | None, Json | None]:
         """The content type, unless it is JSON, and the schema."""
@@ -190,6 +209,9 @@ class _SchemaReader:
 
     def _narrow_fields(self, schema: Json) -> None:
         fields = schema["properties"]
+        for name in schema.get("required", ()):
+            if name in fields and self._resolved(fields[name]).keys() <= {"title", "description"}:
+                fields[name] = {"const": {}}  # It takes any value, and is seldom a text.
         if self._is_from_user(schema):
             fields["role"] = {"const": "user"}
             schema["required"] = [*schema.get("required", ()), *({"content"} & fields.keys())]
@@ -216,6 +238,7 @@ class _SchemaReader:
     def _holds_text(self, schema: Any) -> bool:
         return any(
             each == _FILE
+            or each.get("items") == _TEXT
             or self._is_chat(each)
             or (each.get("type") == "string" and not {"enum", "const", "format"} & each.keys())
             for each in map(self._resolved, _branches(self._resolved(schema)))
@@ -244,16 +267,3 @@ def _is_any_object(schema: Any) -> bool:
     if not isinstance(schema, dict) or schema.get("type", "object") != "object":
         return False
     return not {"properties", "$ref", "anyOf", "oneOf", "allOf"} & schema.keys()
-
-
-def _schema_of_parameter(parameter: Json) -> Json:
-    """A path's parameter mostly names something that must exist, so an example of it is kept."""
-    schema: Json = parameter.get("schema", _TEXT)
-    known = [
-        holder[key]
-        for holder in (schema, parameter)
-        for key in ("default", "example")
-        if key in holder
-    ]
-    known += schema.get("examples", [])
-    return {"const": known[0]} if known and parameter["in"] != "query" else schema
