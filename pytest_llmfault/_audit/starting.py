@@ -22,10 +22,10 @@ from pytest_llmfault._audit.loading import load
 from pytest_llmfault._audit.loading.modules import reimporting
 from pytest_llmfault._audit.loading.named import NamedSubject
 from pytest_llmfault._audit.progress import Progress
-from pytest_llmfault._audit.stand_ins import StandInExecutor, TriedHosts
 from pytest_llmfault._explorer import prompts as prompting
 from pytest_llmfault._explorer.executor import Executor
 from pytest_llmfault._explorer.leaks import may_come_from_leaked_state
+from pytest_llmfault._explorer.stand_ins import StandInExecutor, StandInForkExecutor, TriedHosts
 from pytest_llmfault._model.errors import HarnessError
 from pytest_llmfault._model.scenarios import Ask, Inject, Scenario
 from pytest_llmfault._reports.baseline import Searched
@@ -76,7 +76,7 @@ class _Auditor:
         with self._with_keys(named):
             count, notes = _count_workers(self.simulation, self.wanted_workers)
             forks = functools.partial(
-                StandInExecutor, hosts=TriedHosts(), workers=count, own_networks=count > 1
+                StandInForkExecutor, hosts=TriedHosts(), workers=count, own_networks=count > 1
             )
             audit_one = functools.partial(self._audit_in_forks, forks, named.name)
             found = self._audit_by_kind(named, audit_one, forks, self._with_keys)
@@ -85,12 +85,13 @@ class _Auditor:
     def _audit_here(self, named: NamedSubject, note: str) -> Audit:
         keys = self.options.keys
         keys.add(keys.spare)  # Without a fork, no call can show which it needs.
+        here = functools.partial(StandInExecutor, hosts=TriedHosts())
 
         def audit_one(program: Program, options: AuditOptions) -> Audit:
-            return audit(self.simulation, program, named.name, options, self.progress)
+            return audit(self.simulation, program, named.name, options, self.progress, here)
 
         try:
-            found = self._audit_by_kind(named, audit_one, Executor, nullcontext)
+            found = self._audit_by_kind(named, audit_one, here, nullcontext)
         except HarnessError as error:
             error.add_note(note)
             raise

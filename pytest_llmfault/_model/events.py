@@ -329,6 +329,7 @@ class Record:
     undeclared: tuple[Undeclared, ...] = ()  # the first request to each origin
     reached_hosts: tuple[str, ...] = ()  # beyond this machine, by real connections
     refused_hosts: tuple[str, ...] = ()  # other hosts and local servers that were not allowed
+    unknown_hosts: tuple[str, ...] = ()  # names that could not be resolved
     programs: tuple[str, ...] = ()  # that a confined application started, or tried to
     given_keys: tuple[str, ...] = ()  # the unset variables for which an audit made up a key
     # In the order of their start. Here the `attempts` of a call are only those on models.

@@ -48,6 +48,7 @@ class Outside:
         self.is_repeated = False  # It is one of an explorer's hundreds of runs.
         self.reached: dict[str, None] = {}
         self.refused: dict[str, None] = {}
+        self.unknown: dict[str, None] = {}  # names that could not be resolved
         # Programs that it started, or tried to, while confined.
         self.programs: dict[str, None] = {}
         # Programs refused in a repeated run that is not confined.

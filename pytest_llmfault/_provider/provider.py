@@ -124,6 +124,7 @@ class Provider:
                 undeclared=tuple(self.services.undeclared.values()),
                 reached_hosts=tuple(self.outside.reached),
                 refused_hosts=tuple(self.outside.refused),
+                unknown_hosts=tuple(self.outside.unknown),
                 programs=tuple(self.outside.programs),
                 given_keys=tuple(self.outside.given_keys),
                 calls=self.journal.calls(),

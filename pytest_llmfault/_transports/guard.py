@@ -88,8 +88,13 @@ def install_in_uvloop(uvloop: ModuleType) -> None:
 def _guard_lookup(original: Callable[..., Any]) -> Callable[..., Any]:
     def lookup(host: Any, *args: Any, **kwargs: Any) -> Any:
         _check(host, args[0] if args else kwargs.get("port"))
-        found = original(host, *args, **kwargs)
         name = host.decode() if isinstance(host, bytes) else host
+        try:
+            found = original(host, *args, **kwargs)
+        except socket.gaierror:
+            if (provider := guarding_provider()) and isinstance(name, str):
+                provider.outside.unknown[name.lower()] = None
+            raise
         if isinstance(found, str):  # from `gethostbyname`
             addresses = [found]
         else:

@@ -14,10 +14,10 @@ from pytest_llmfault._explorer.budget import Deadline, SearchBudget
 from pytest_llmfault._explorer.cases import cases_of
 from pytest_llmfault._explorer.executor import Executor
 from pytest_llmfault._explorer.explorer import Explorer, SearchMode
-from pytest_llmfault._explorer.forks import ForkExecutor
 from pytest_llmfault._explorer.leaks import Canaries
 from pytest_llmfault._explorer.saving import Saved
 from pytest_llmfault._explorer.search import Search
+from pytest_llmfault._explorer.stand_ins import StandInExecutor, StandInForkExecutor
 from pytest_llmfault._model.errors import HarnessError
 from pytest_llmfault._model.profiles import AppProfile
 from pytest_llmfault._model.scenarios import Ask, Scenario
@@ -60,12 +60,12 @@ def executor_for(
     if not isolate:
         if workers > 1:
             raise ValueError(f"workers={workers} needs isolate=True: each worker is a fork.")
-        return Executor(
+        return StandInExecutor(
             as_program(make_app), Conditions(simulation, on_running_loop=on_running_loop)
         )
     if reason := obstacle_to_forking(simulation):
         raise HarnessError(f"isolate=True cannot be used: {plain(reason)}.")
-    return ForkExecutor(as_program(make_app), Conditions(simulation), workers)
+    return StandInForkExecutor(as_program(make_app), Conditions(simulation), workers)
 
 
 async def verify(

@@ -1,11 +1,11 @@
 """Simulates an undeclared host as a service, if the application accepts an empty reply from it."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, Self
 from urllib.parse import urlsplit
 
 from pytest_llmfault import _wire
-from pytest_llmfault._explorer.executor import Job
+from pytest_llmfault._explorer.executor import Executor, Job
 from pytest_llmfault._explorer.forks import ForkExecutor
 from pytest_llmfault._model.errors import HarnessError
 from pytest_llmfault._model.events import Record
@@ -25,68 +25,83 @@ _EMPTY_REPLIES: tuple[object, ...] = ({}, [])
 _MOST_HOSTS = 12  # An application may take its hosts from the replies.
 
 
+@dataclass
 class TriedHosts:
-    """The hosts that one audit has tried, and the services that it has declared for them."""
+    """The origins that one search has tried, and the services that stand in for some of them."""
 
-    def __init__(self) -> None:
-        self.tried: set[str] = set()
-        self.services: list[Service] = []
-
-    def notes(self) -> Iterator[str]:
-        for service in self.services:
-            yield (
-                f"{service.url} was simulated as the service {service.name}, which answers "
-                f"{service.reply}. To reach the code that reads a real answer, give one in a "
-                "[[tool.llmfault.audit.services]] table."
-            )
+    tried: set[str] = field(default_factory=set)
+    services: list[Service] = field(default_factory=list)
 
 
-class StandInExecutor(ForkExecutor):
+class StandInExecutor(Executor):
     """Decides on each host in the first scenario that meets it, and then plays that one again.
 
-    So no other part of the audit ever sees a host that is down at first and simulated later.
+    So no other part of a search ever sees a host that is down at first and simulated later.
     """
 
-    def __init__(self, *args: Any, hosts: TriedHosts, **kwargs: Any) -> None:
+    def __init__(self, *args: Any, hosts: TriedHosts | None = None, **kwargs: Any) -> None:
+        """Executors that play the same application may share their `hosts`."""
         super().__init__(*args, **kwargs)
-        self._hosts = hosts
+        self._hosts = hosts or TriedHosts()
 
-    def notes(self) -> list[str]:
-        return [*self._hosts.notes(), *super().notes()]
+    def __enter__(self) -> Self:
+        super().__enter__()
+        simulation = self.conditions.simulation
+        self._exits.callback(setattr, simulation, "shared_setup", simulation.shared_setup)
+        simulation.shared_setup += tuple(map(_declaration, self._hosts.services))
+        return self
+
+    def unchecked(self) -> list[str]:
+        is_audit = self.project.confinement and self.project.confinement.is_audit
+        how = "a [[tool.llmfault.audit.services]] table" if is_audit else "llmfault.service()"
+        notes = [
+            f"What follows a real answer from {service.url}. That was simulated as the service "
+            f"{service.name}, which answers {service.reply}. Give another reply with {how}."
+            for service in self._hosts.services
+        ]
+        return [*notes, *super().unchecked()]
 
     async def run(self, job: Job) -> tuple[Observation, Verdict]:
+        learned = self.subject.learned
         while True:
             try:
                 outcome = await super().run(job)
             except HarnessError:
                 raise
             except (Exception, SystemExit):  # It may need a host in order to start.
-                met = self.subject.learned.undeclared.values()
-                if not await self._declares_one_of(list(met), job.play):
+                met = Record(
+                    undeclared=tuple(learned.undeclared.values()),
+                    refused_hosts=tuple(learned.refused_hosts),
+                )
+                if not await self._declares_a_host(met, job.play):
                     raise
             else:
-                if not await self._declares_one_of(outcome[0].record.undeclared, job.play):
+                if not await self._declares_a_host(outcome[0].record, job.play):
                     return outcome
 
-    async def _declares_one_of(self, requests: Sequence[Undeclared], play: Play) -> bool:
+    async def _declares_a_host(self, record: Record, play: Play) -> bool:
+        """A host that the test's own mock or server has answered for is left alone."""
         learned, tried = self.subject.learned, self._hosts.tried
-        for request in requests:
-            if request.origin in tried or len(tried) >= _MOST_HOSTS:
+        for request in record.undeclared:
+            host = host_of(request)
+            is_down = host in record.refused_hosts or host in record.unknown_hosts
+            if not is_down or request.origin in tried or len(tried) >= _MOST_HOSTS:
                 continue
-            if host_of(request) not in learned.refused_hosts or not _may_be_a_service(request):
+            if download_from(host, request) or is_telemetry(host, request):
                 continue
             tried.add(request.origin)
             for reply in _EMPTY_REPLIES:
-                service = Service.parse(self._free_name(request), request.origin, reply)
+                service = Service.parse(self._free_name(request, record), request.origin, reply)
                 if await self._is_accepted(service, play):
-                    self._declare(service)
+                    self.conditions.simulation.shared_setup += (_declaration(service),)
+                    self._hosts.services.append(service)
                     learned.undeclared.pop(request.origin, None)
-                    learned.refused_hosts.discard(host_of(request))
+                    learned.refused_hosts.discard(host)
                     return True
         return False
 
     async def _is_accepted(self, service: Service, play: Play) -> bool:
-        simulation, learned = self._simulation, self.subject.learned
+        simulation, learned = self.conditions.simulation, self.subject.learned
         setup = simulation.shared_setup
         met = dict(learned.undeclared), set(learned.refused_hosts)
         self._end_forks()
@@ -105,24 +120,22 @@ class StandInExecutor(ForkExecutor):
             simulation.shared_setup = setup
             learned.undeclared, learned.refused_hosts = met
 
-    def _declare(self, service: Service) -> None:
-        self._simulation.set_up(*_declaration(service))
-        self._hosts.services.append(service)
+    def _end_forks(self) -> None:
+        """A fork keeps the services that were declared when it was made."""
 
-    def _free_name(self, request: Undeclared) -> str:
-        taken = self._simulation.provider.services.declared
+    def _free_name(self, request: Undeclared, record: Record) -> str:
+        taken = {*record.services, *(service.name for service in self._hosts.services)}
         names = (request.name, *(f"{request.name}-{n}" for n in range(2, len(taken) + 3)))
         return next(name for name in names if name not in taken)
+
+
+class StandInForkExecutor(StandInExecutor, ForkExecutor):
+    _end_forks = ForkExecutor._end_forks
 
 
 def _declaration(service: Service) -> tuple[Any, MethodCall]:
     call = MethodCall("service", (service.name, service.url), {"reply": service.reply})
     return lambda run: run.provider.services.declare(service), call
-
-
-def _may_be_a_service(request: Undeclared) -> bool:
-    host = host_of(request)
-    return not (download_from(host, request) or is_telemetry(host, request))
 
 
 def _has_accepted(observation: Observation, service: Service) -> bool:
