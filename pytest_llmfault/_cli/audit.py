@@ -129,6 +129,8 @@ def _print(text: str) -> None:
 
 
 def _set_replies(llm: LLMFault, job: AuditJob) -> None:
+    for service in job.arguments.services:
+        llm.service(service.name, service.url, reply=service.reply)
     for pattern, replies in job.arguments.replies:
         llm.reply_when(pattern, *replies)
     if job.arguments.reply is not None:

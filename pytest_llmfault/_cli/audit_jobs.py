@@ -42,7 +42,8 @@ def jobs_for(flags: argparse.Namespace, project: Pyproject) -> list[AuditJob]:
     if flags.subject or flags.argv:
         tables = _tables_of_the_subject(flags, project)
         if not tables:
-            table = AuditTable("", {"subject": flags.subject, "argv": flags.argv})
+            subject = {"subject": flags.subject, "argv": flags.argv}
+            table = AuditTable("", {**project.for_any_subject, **subject})
             return [_job(_merged(table, flags, Path.cwd()), table, Path.cwd())]
     jobs = []
     for number, table in enumerate(tables, 1):
@@ -83,7 +84,8 @@ def _tables_of_the_subject(flags: argparse.Namespace, project: Pyproject) -> lis
 
 
 def _merged(table: AuditTable, flags: argparse.Namespace, folder: Path) -> argparse.Namespace:
-    values: dict[str, Any] = {"subject": None, "argv": [], "replies": [], **table.values}
+    values: dict[str, Any] = {"subject": None, "argv": [], "replies": [], "services": []}
+    values |= table.values
     for option in OPTIONS:
         key, given = option.attribute, vars(flags)[option.attribute]
         values.setdefault(key, option.default)

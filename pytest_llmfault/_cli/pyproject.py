@@ -17,12 +17,15 @@ from pytest_llmfault._cli.console import UsageError
 from pytest_llmfault._model.messages import ToolCall
 from pytest_llmfault._model.reply_rules import ReplyRule
 from pytest_llmfault._model.validation import check_choice
+from pytest_llmfault._provider.services import Service, Services
+from pytest_llmfault._provider.sites import Sources
 
 T = TypeVar("T")
 
 FILE_NAME = "pyproject.toml"
 _MOST_BYTES = 1_000_000
 _OPTIONS = {option.name: option for option in OPTIONS}
+_SUBTABLES = ("replies", "services")
 _TYPE_NAMES = {bool: "true or false", str: "a string", list: "a list", dict: "a table"}
 
 
@@ -37,6 +40,8 @@ class Pyproject:
     folder: Path
     tables: list[AuditTable] = field(default_factory=list)
     document: Mapping[str, Any] = field(default_factory=dict)
+    # Replies and services that stand under no audit's heading, and so are for any subject.
+    for_any_subject: Mapping[str, Any] = field(default_factory=dict)
 
     def console_scripts(self) -> dict[str, str]:
         """Each command's name, with the `module:function` that it runs."""
@@ -68,7 +73,17 @@ def nearest(*, is_needed: bool) -> Pyproject:
     except ValueError as error:
         raise UsageError(f"{name}: {error}") from None
     places = (f"{name}, [[tool.llmfault.audit]] table {n}" for n in range(1, len(entries) + 1))
-    return Pyproject(folder, list(map(_table, places, entries)), document)
+    tables = list(map(_table, places, entries))
+    if len(tables) == 1 and _has_only_subtables(tables[0].values):
+        return Pyproject(folder, [], document, tables[0].values)
+    for table in tables:
+        if bool(table.values.get("subject")) == bool(table.values.get("argv")):
+            raise UsageError(f"{table.place}: it needs one of the keys 'subject' and 'command'.")
+    return Pyproject(folder, tables, document)
+
+
+def _has_only_subtables(values: Mapping[str, Any]) -> bool:
+    return bool(values) and values.keys() <= set(_SUBTABLES)
 
 
 def _parsed(data: bytes) -> dict[str, Any]:
@@ -108,7 +123,7 @@ def _table(place: str, entry: object) -> AuditTable:
     values: dict[str, Any] = {}
     try:
         for key, value in _keys_checked(
-            entry, ["subject", "command", "replies", *_OPTIONS]
+            entry, ["subject", "command", *_SUBTABLES, *_OPTIONS]
         ).items():
             with _within(f"key {key!r}"):
                 if key == "subject":
@@ -117,10 +132,10 @@ def _table(place: str, entry: object) -> AuditTable:
                     values["argv"] = _command(value)
                 elif key == "replies":
                     values["replies"] = _reply_rules(value)
+                elif key == "services":
+                    values["services"] = _services(value)
                 else:
                     values[_OPTIONS[key].attribute] = _option_value(_OPTIONS[key], value)
-        if bool(values.get("subject")) == bool(values.get("argv")):
-            raise ValueError("it needs one of the keys 'subject' and 'command'.")
     except ValueError as error:
         raise UsageError(f"{place}: {error}") from None
     return AuditTable(place, values)
@@ -184,6 +199,30 @@ def _reply_rule(entry: Mapping[str, Any]) -> ReplyRule:
     with _within("key 'arguments'"):
         arguments = json.loads(_as_json(_typed(entry.get("arguments", {}), dict)))
     return pattern, (ToolCall(tool, arguments), None)  # After the call, the model answers.
+
+
+def _services(value: object) -> list[Service]:
+    services = Services(None, Sources())
+    for number, entry in enumerate(_as_list(value), 1):
+        with _within(f"entry {number}"):
+            service = _service(_keys_checked(entry, ["name", "url", "reply"]))
+            if service.name in services.declared:
+                raise ValueError(f"there is a service called {service.name!r} already.")
+            services.declare(service)
+    return list(services.declared.values())
+
+
+def _service(entry: Mapping[str, Any]) -> Service:
+    if not entry.keys() >= {"name", "url"}:
+        raise ValueError("it needs 'name', 'url' and 'reply'.")
+    with _within("key 'reply'"):
+        reply = json.loads(_as_json(entry.get("reply")))
+    with _within("key 'url'"):
+        url = _typed(entry["url"], str)
+    service = Service.parse(entry["name"], url, reply)
+    if reply is None and not service.is_loopback:
+        raise ValueError("it needs 'reply', since only a server on this machine is contacted.")
+    return service
 
 
 def _keys_checked(entry: Any, known: Iterable[str]) -> Mapping[str, Any]:

@@ -42,7 +42,9 @@ def _refusal(*lines: str, shows_shape: bool) -> UsageError:
     wrapped = [
         line
         if line.startswith(" ")
-        else fill(line, WIDTH, subsequent_indent="  ", break_long_words=False)
+        else fill(
+            line, WIDTH, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False
+        )
         for line in shown
     ]
     if shows_shape:

@@ -73,6 +73,11 @@ class Outside:
         self.refused[name] = None
         raise OSError(errno.ENETUNREACH, _REFUSAL + name)
 
+    def note_unknown(self, hostname: str) -> None:
+        name = hostname.lower().rstrip(".")
+        self.reached.pop(name, None)
+        self.unknown[name] = None
+
     def admit_local(self, address: Address) -> None:
         """Notes a connection to this machine. If not allowed, it fails as if nothing listened."""
         if (confinement := self.confinement) is None:

@@ -93,7 +93,7 @@ def _guard_lookup(original: Callable[..., Any]) -> Callable[..., Any]:
             found = original(host, *args, **kwargs)
         except socket.gaierror:
             if (provider := guarding_provider()) and isinstance(name, str):
-                provider.outside.unknown[name.lower()] = None
+                provider.outside.note_unknown(name)
             raise
         if isinstance(found, str):  # from `gethostbyname`
             addresses = [found]

@@ -149,3 +149,29 @@ def chat(text: str):
 """
     status, _, errors = audit(APP + source, factory="app:app")
     assert (status, "--env SHOP_REGION=VALUE" in errors, "--route" in errors) == (2, True, False)
+
+
+def test_the_table_that_is_advised_works_as_it_is_pasted(run, audit, project):
+    source = f"def before(prompt): httpx.get('{SEARCH}/q').json()['hits']"
+    errors = audit(APP + source, factory="app:ask")[2]
+    table = errors[errors.index("  [[tool") :].replace("reply = {}", "reply = { hits = [] }")
+    (project.path / "pyproject.toml").write_text(table)
+    status, output = run(source)
+    assert status < 2
+    assert "When service/search fails" in output
+
+
+@pytest.mark.parametrize(
+    ("entry", "message"),
+    [
+        ('name = "a"', "entry 1: it needs 'name', 'url' and 'reply'"),
+        (f'name = "a"\nurl = "{SEARCH}"', "it needs 'reply'"),
+        ('name = "a"\nurl = "search"\nreply = 1', "must be a scheme, a host"),
+        (f'name = "a"\nurl = "{SEARCH}"\nreplay = 1', "'reply'?"),
+        (f'name = "a"\nurl = "{SEARCH}"\nreply = 2026-01-01', "key 'reply': JSON has no dates"),
+    ],
+)
+def test_a_wrong_service_is_refused(run, project, entry, message):
+    (project.path / "pyproject.toml").write_text(f"[[tool.llmfault.audit.services]]\n{entry}")
+    status, errors = run("")
+    assert (status, message in errors) == (2, True), errors

@@ -16,12 +16,10 @@ URL = "https://search.invalid/q"
 
 @pytest.fixture(autouse=True)
 def _no_name_is_known(monkeypatch):
-    """Being automatic, this comes before the harness, whose guard then wraps it."""
-
     def lookup(*args, **kwargs):
         raise socket.gaierror(socket.EAI_NONAME, "Name or service not known")
 
-    monkeypatch.setattr(socket, "getaddrinfo", lookup)
+    monkeypatch.setattr("_socket.getaddrinfo", lookup)
 
 
 def searching(read):
