@@ -170,6 +170,8 @@ def audit(
     notes = [*warnings, *_narrowing_notes(options.only), *options.keys.notes(given_keys)]
     if not program.takes_prompts:
         notes.append(_ONE_INPUT)
+    if is_a_main:
+        notes.append("What a function prints is not judged. To have that, audit it as a command.")
     return Audit(
         name=name,
         behaviours=[with_tiers(each, tier) for each in behaviours] if tier else behaviours,

@@ -52,13 +52,17 @@ def survey(explorer: Explorer, prompts: Sequence[str], *, each_prompt: bool) -> 
         call = record.calls[-1]
         if call.raised is None:
             continue
-        what = f"With no fault, ask({prompt[:60]!r}) raised {describe(call.raised)}."
+        what = f"With no fault, {_call_of(explorer, prompt)} raised {describe(call.raised)}."
         raise _with_advice(what, explorer.executor, prompt)
     try:
         return finish(find_profiles(explorer, prompts, each_prompt=each_prompt))
     except NotExercised:
-        what = f"ask({prompts[0][:60]!r}) sent no request to a model."
+        what = f"With no fault, {_call_of(explorer, prompts[0])} sent no request to a model."
         raise _with_advice(what, explorer.executor, prompts[0]) from None
+
+
+def _call_of(explorer: Explorer, prompt: str) -> str:
+    return f"ask({prompt[:60]!r})" if explorer.executor.subject.takes_prompts else "the call"
 
 
 def _with_advice(what: str, executor: Executor, prompt: str) -> Unauditable:

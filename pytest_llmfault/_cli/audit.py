@@ -15,7 +15,7 @@ from pytest_llmfault._audit.starting import audit_named
 from pytest_llmfault._audit.text import audit_lines, to_document
 from pytest_llmfault._cli import pyproject
 from pytest_llmfault._cli.audit_jobs import AuditJob, jobs_for
-from pytest_llmfault._cli.audit_setting import project_for, set_up_for, silenced
+from pytest_llmfault._cli.audit_setting import apply_entries, project_for, set_up_for, silenced
 from pytest_llmfault._cli.baseline import AuditBaseline, SharedSearches
 from pytest_llmfault._cli.console import Exit, InternalError, UsageError, paint, writing
 from pytest_llmfault._cli.progress_line import ProgressLine
@@ -129,10 +129,7 @@ def _print(text: str) -> None:
 
 
 def _set_replies(llm: LLMFault, job: AuditJob) -> None:
-    for service in job.arguments.services:
-        llm.service(service.name, service.url, reply=service.reply)
-    for pattern, replies in job.arguments.replies:
-        llm.reply_when(pattern, *replies)
+    apply_entries(llm, job)
     if job.arguments.reply is not None:
         llm.reply(job.arguments.reply)
     if job.cassette:

@@ -12,6 +12,7 @@ from unittest import mock
 from pytest_llmfault._audit.loading import command_line, search_path
 from pytest_llmfault._cli.audit_jobs import AuditJob
 from pytest_llmfault._cli.refusals import as_usage_errors
+from pytest_llmfault._harness.harness import LLMFault
 from pytest_llmfault._model.owners import owning
 from pytest_llmfault._provider.outside import Confinement
 from pytest_llmfault._simulation.project import Project
@@ -21,6 +22,14 @@ def project_for(job: AuditJob) -> Project:
     arguments = job.arguments
     confinement = Confinement(arguments.allow_host, arguments.allow_subprocess, is_audit=True)
     return Project(hosts=dict(arguments.map_host), confinement=confinement)
+
+
+def apply_entries(llm: LLMFault, job: AuditJob) -> None:
+    """Declares the replies and the services that the job's table lists."""
+    for pattern, replies in job.arguments.replies:
+        llm.reply_when(pattern, *replies)
+    for service in job.arguments.services:
+        llm.service(service.name, service.url, reply=service.reply)
 
 
 @contextmanager

@@ -6,6 +6,7 @@ import os
 import re
 import shlex
 import tomllib
+import unicodedata
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -94,14 +95,25 @@ def _parsed(data: bytes) -> dict[str, Any]:
     if re.search(rb"^<{7} ", data, re.MULTILINE):
         raise ValueError("it holds an unresolved merge conflict.")
     try:
-        return tomllib.loads(data.decode("utf-8-sig"))
+        text = data.decode("utf-8-sig")
+        return tomllib.loads(text)
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise ValueError(f"line {line} is not UTF-8 text. Save the file as UTF-8.") from None
     except tomllib.TOMLDecodeError as error:
-        raise ValueError(f"it is not valid TOML: {error}.") from None
+        raise ValueError(f"it is not valid TOML: {error}.{_odd_character(text, error)}") from None
     except RecursionError:
         raise ValueError("it is nested too deeply.") from None
+
+
+def _odd_character(text: str, error: tomllib.TOMLDecodeError) -> str:
+    """Names the character at the error if it is hard to see, as a typographic quote is."""
+    if place := re.search(r"line (\d+), column (\d+)", str(error)):
+        line = text.replace("\r\n", "\n").split("\n")[int(place[1]) - 1]
+        character = line[int(place[2]) - 1 :][:1]
+        if not (character.isascii() and character.isprintable()):
+            return f" The character there is {unicodedata.name(character, repr(character))}."
+    return ""
 
 
 def _audit_entries(document: Mapping[str, Any]) -> list[Any]:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from pytest_llmfault._audit.recording import record_one_call
 from pytest_llmfault._cli.audit_jobs import AuditJob
-from pytest_llmfault._cli.audit_setting import project_for, set_up_for, silenced
+from pytest_llmfault._cli.audit_setting import apply_entries, project_for, set_up_for, silenced
 from pytest_llmfault._cli.console import writing
 from pytest_llmfault._cli.worker import in_worker
 from pytest_llmfault._explorer.prompts import checked
@@ -41,5 +41,6 @@ def _recorded(job: AuditJob, cassette: Path) -> bytes:
     prompt = checked(job.arguments.prompt or None)[0]
     with set_up_for(job), silenced(), using(project_for(job)):
         with LLMFault(cassette=cassette, record=job.arguments.record) as llm:
+            apply_entries(llm, job)
             record_one_call(simulation_of(llm), job.named, prompt)
         return cassette.read_bytes()

@@ -13,6 +13,7 @@ from tests.audit.test_functions import BUGGY, assert_reproduced
 
 HEAD = '[[tool.llmfault.audit]]\nsubject = "app:ask"\n'
 REPLY = "[[tool.llmfault.audit.replies]]\n"
+SERVICE = "[[tool.llmfault.audit.services]]\n"
 QUICK = "--only", "hang", "--workers", "1"
 
 
@@ -83,6 +84,9 @@ def test_every_option_is_a_key_whose_type_is_checked(run, option):
         (HEAD + REPLY + 'when = "("\nreply = "a"', "entry 1: key 'when': it is not a regular"),
         (HEAD + REPLY + 'when = "a"\nreplay = "a"', "Did you mean 'reply'?"),
         (HEAD + REPLY + 'when = "a"\nreply = "a"\ntool = "b"', "either 'reply', or 'tool'"),
+        (HEAD + SERVICE + 'name = "a"\nurl = "a.test"\nreply = {}', "'services': entry 1: url"),
+        (HEAD + SERVICE + 'name = "a"', "it needs 'name', 'url' and 'reply'"),
+        (HEAD + "prompt = \u201cHi\u201d", "The character there is LEFT DOUBLE QUOTATION MARK"),
         (HEAD.replace("audit", "audits"), "Did you mean 'audit'?"),
         (HEAD.replace("llmfault", "pytest-llmfault"), "Did you mean [tool.llmfault]?"),
         (HEAD + "budget = ", "pyproject.toml: it is not valid TOML"),
