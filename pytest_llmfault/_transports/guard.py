@@ -124,7 +124,8 @@ def check_connection(hostname: object, port: object) -> None:
     if provider is None or not isinstance(hostname, str | bytes) or not isinstance(port, int):
         return
     if is_local(name := os.fsdecode(hostname).lower()):
-        provider.outside.admit_local(port)
+        if not _fetch_is_permitted.get():  # The provider that is recorded may be a local one.
+            provider.outside.admit_local(port)
     elif provider.outside.is_repeated:
         # The caller may resolve a name in C. The guarded lookup shows where that would lead.
         with suppress(socket.gaierror):

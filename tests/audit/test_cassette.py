@@ -1,7 +1,7 @@
 """`--cassette` and `--record`, against a provider of our own on this machine."""
 
 import json
-import threading
+import multiprocessing
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import openai
@@ -36,33 +36,37 @@ def completion(content, **more):
     return json.dumps({"id": "a", "object": "chat.completion", "model": "m", "choices": [choice]})
 
 
+class Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        request = self.rfile.read(int(self.headers["Content-Length"]))
+        with self.server.log.open("a") as log:
+            print(self.path, file=log)
+        body = completion("ZQ7" if b"topic" in request else "Dear customer").encode()
+        self.send_response(200 if KEY in self.headers["Authorization"] else 401)
+        self.send_header("Content-Type", "application/json")
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)
+
+    def log_message(self, *args):
+        pass
+
+
 @pytest.fixture
-def provider(monkeypatch):
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            server.seen.append(self.rfile.read(int(self.headers["Content-Length"])))
-            body = completion("ZQ7" if b"topic" in server.seen[-1] else "Dear customer").encode()
-            self.send_response(server.status)
-            self.send_header("Content-Type", "application/json")
-            self.send_header("Content-Length", str(len(body)))
-            self.end_headers()
-            self.wfile.write(body)
-
-        def log_message(self, *args):
-            pass
-
+def provider_log(monkeypatch, tmp_path):
+    """The server has its own process, or the audit would take it for the application's."""
     with HTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.seen, server.status = [], 200
-        monkeypatch.setenv("OPENAI_BASE_URL", f"http://127.0.0.1:{server.server_port}/v1")
-        monkeypatch.setenv("OPENAI_API_KEY", KEY)
-        thread = threading.Thread(target=server.serve_forever, args=(0.01,))
-        thread.start()
-        yield server
-        server.shutdown()
-        thread.join()
+        server.log = tmp_path / "requests.log"
+        process = multiprocessing.get_context("fork").Process(target=server.serve_forever)
+        process.start()
+    monkeypatch.setenv("OPENAI_BASE_URL", f"http://127.0.0.1:{server.server_port}/v1")
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    yield server.log
+    process.kill()
+    process.join()
 
 
-def test_one_call_is_recorded_and_serves_every_prompt(audit, project, provider):
+def test_one_call_is_recorded_and_serves_every_prompt(audit, project, provider_log):
     options = "--cassette", "tapes/a.yaml", "--record", "once", *QUICK
     _, output, errors = audit(APP, *options, factory="app:ask")
     assert "Reached 2 stages" in output, errors
@@ -75,12 +79,14 @@ def test_one_call_is_recorded_and_serves_every_prompt(audit, project, provider):
     assert_reproduced(project, output)
     _, output, _ = audit(APP, *options, "--prompt", "Something else", factory="app:ask")
     assert "Reached 2 stages" in output
-    assert len(provider.seen) == 2
+    assert len(provider_log.read_text().splitlines()) == 2
 
 
-def test_a_refused_call_writes_no_cassette(audit, project, provider):
-    provider.status = 401
-    status, _, errors = audit(APP, "--cassette", "a.yaml", "--record", "all", factory="app:ask")
+def test_a_refused_call_writes_no_cassette(audit, project, provider_log):
+    wrong_key = "--env", "OPENAI_API_KEY=wrong"
+    status, _, errors = audit(
+        APP, *wrong_key, "--cassette", "a.yaml", "--record", "all", factory="app:ask"
+    )
     assert status == 2
     assert "Nothing was recorded, since the call raised AuthenticationError" in errors
     assert not (project.path / "a.yaml").exists()

@@ -1,6 +1,8 @@
 """Finds the outermost definitions that lead to a model, by the names that each one mentions."""
 
 import ast
+import re
+import sys
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -13,43 +15,13 @@ from pytest_llmfault._audit.loading.example_arguments import graph_input
 SubjectKind = Literal["web", "graph", "script", "function", "other"]
 _Function = ast.FunctionDef | ast.AsyncFunctionDef
 
-# The functions and methods with which SDKs and frameworks ask a model.
-_ASKING = frozenset(
-    [
-        "create",
-        "parse",
-        "stream",
-        "chat",
-        "complete",
-        "completion",
-        "acompletion",
-        "acomplete",
-        "achat",
-        "generate",
-        "agenerate",
-        "generate_content",
-        "generate_content_stream",
-        "send_message",
-        "converse",
-        "converse_stream",
-        "invoke_model",
-        "invoke",
-        "ainvoke",
-        "astream",
-        "astream_events",
-        "batch",
-        "abatch",
-        "run",
-        "arun",
-        "run_sync",
-        "run_stream",
-        "run_streamed",
-        "kickoff",
-        "query",
-        "aquery",
-        "predict",
-    ]
+# The calls with which SDKs and frameworks ask a model.
+_ASKING = re.compile(
+    r"(completions|messages|responses|embeddings)\.(create|parse|stream)|a?completion|a?invoke"
+    r"|astream(_events)?|generate_content\w*|converse\w*|invoke_model\w*|run_sync|kickoff"
 )
+# These have many other meanings, so they count only in a file that imports a model's library.
+_PERHAPS_ASKING = re.compile(r"a?(chat|complete|generate|query|run|batch|stream)|send_message")
 _WEB = frozenset(
     [
         "FastAPI",
@@ -79,14 +51,16 @@ class DefinedName:
 
     def add(self, node: ast.AST) -> set[str]:
         """Takes in more of its code, and returns the names that this calls."""
-        called, has_an_address = set(), False
+        called = set()
         for each in ast.walk(node):
             self.mentions.add(_last_name(each))
             if isinstance(each, ast.Call):
                 called.add(_last_name(each.func))
+                self.asks_directly |= _is_asking(each, self.file)
             elif isinstance(each, ast.Constant) and isinstance(each.value, str):
-                has_an_address |= bool(MODEL_ADDRESS.search(each.value.encode(errors="replace")))
-        self.asks_directly |= has_an_address or bool(called & _ASKING)
+                self.asks_directly |= bool(
+                    MODEL_ADDRESS.search(each.value.encode(errors="replace"))
+                )
         return called
 
 
@@ -160,12 +134,12 @@ def _definitions_in(file: SourceFile) -> list[DefinedName]:
                 ast.Name(name), _, ast.expr() as value
             ):
                 _read_variable(named(name), value, module)
-            case ast.Expr(value) if _first_name(value) in found and not _is_asking(value):
+            case ast.Expr(value) if _first_name(value) in found and not _is_asking(value, file):
                 named(_first_name(value)).add(value)  # as in `builder.add_node(research)`
             case ast.If(test) if _SCRIPT in ast.unparse(test):
                 named(_SCRIPT).add(statement)
                 named(_SCRIPT).kind = "script"
-    if file.path.stem == _SCRIPT or any(map(_asks_as_it_runs, module.body)):
+    if file.path.stem == _SCRIPT or any(_asks_as_it_runs(each, file) for each in module.body):
         named(_SCRIPT).kind = "script"
     return list(found.values())
 
@@ -227,14 +201,21 @@ def _methods(node: ast.ClassDef) -> Iterator[_Function]:
     return (each for each in node.body if isinstance(each, _Function))
 
 
-def _is_asking(node: ast.AST) -> bool:
-    return isinstance(node, ast.Call) and _last_name(node.func) in _ASKING
+def _is_asking(node: ast.AST, file: SourceFile) -> bool:
+    if not isinstance(node, ast.Call):
+        return False
+    name = _last_name(node.func)
+    owner = _last_name(node.func.value) if isinstance(node.func, ast.Attribute) else ""
+    if _ASKING.fullmatch(name) or _ASKING.fullmatch(f"{owner}.{name}"):
+        return True
+    is_a_library_call = file.uses_a_model_library and owner not in sys.stdlib_module_names
+    return is_a_library_call and bool(_PERHAPS_ASKING.fullmatch(name))
 
 
-def _asks_as_it_runs(statement: ast.stmt) -> bool:
+def _asks_as_it_runs(statement: ast.stmt, file: SourceFile) -> bool:
     """Whether it belongs to a script that has no test of `__name__`."""
     is_run = isinstance(statement, ast.Expr | ast.Assign | ast.For | ast.While | ast.With)
-    return is_run and any(map(_is_asking, ast.walk(statement)))
+    return is_run and any(_is_asking(each, file) for each in ast.walk(statement))
 
 
 def _last_name(node: ast.AST) -> str:

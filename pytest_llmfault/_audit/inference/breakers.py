@@ -37,7 +37,7 @@ def infer(prober: Prober, behaviours: Sequence[Behaviour]) -> list[Breaker]:
             probes = [shared] if shared.opens and not any(p.opens for p in probes) else probes
         unguarded += (probe.target for probe in probes if not probe.opens)
         found += filter(None, (probe.spec() for probe in probes if probe.opens))
-    if unguarded:
+    if unguarded and len(behaviours[0].profile.prompts) > 1:  # With one input, none was tried.
         calls = count(min(_MOST_FAILURES, len(behaviours[0].profile.prompts) - 1), "failed call")
         prober.notes.append(f"No breaker opened on {join_names(unguarded)} within {calls}.")
     return found
