@@ -48,7 +48,7 @@ def audit_named(
     after_import: Callable[[], None],
 ) -> Audit:
     """With no number of `workers`, there is one for each core."""
-    progress.begin(f"Importing {named.module or named.name}")
+    progress.begin(f"Importing {named.module}" if named.module else f"Starting {named.name}")
     with keys_on_demand() as keys:
         with suppress(startup.Unauditable):  # It may only lack a key.
             load(named)
