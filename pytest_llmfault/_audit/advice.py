@@ -12,6 +12,7 @@ from pytest_llmfault._analysis.results import has_failed
 from pytest_llmfault._analysis.wording import describe_error, excerpt
 from pytest_llmfault._explorer.executor import Executor
 from pytest_llmfault._model.code import Raised, SeenError
+from pytest_llmfault._model.commands import CHOSEN_EXIT
 from pytest_llmfault._model.events import Record
 from pytest_llmfault._model.outside_hosts import download_from, host_of, is_telemetry
 from pytest_llmfault._model.scenarios import Ask, Scenario
@@ -112,7 +113,7 @@ def for_record(record: Record, confinement: Confinement | None, takes_prompts: b
 def _cause_in(record: Record) -> tuple[list[str], Raised | None]:
     """The lines on what went wrong first, and the exception that they are about."""
     call = record.calls[-1]
-    if call.raised and not call.raised.is_a(SystemExit):
+    if call.raised and not call.raised.is_a(SystemExit) and call.raised.classes[0] != CHOSEN_EXIT:
         return _cause_line(call.raised), call.raised
     if caught := _last_failure(record.errors):
         return [f"It caught {describe(caught)}.", *_cause_line(caught)], caught

@@ -4,7 +4,15 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 
-from pytest_llmfault._audit import advice, given_replies, outside, readers, searching, startup
+from pytest_llmfault._audit import (
+    advice,
+    given_replies,
+    outside,
+    readers,
+    real_time,
+    searching,
+    startup,
+)
 from pytest_llmfault._audit.behaviour import Behaviour, with_tiers
 from pytest_llmfault._audit.inference.policy import InferredPolicy, VerifyCall, infer_policy
 from pytest_llmfault._audit.inference.prober import Prober
@@ -89,6 +97,9 @@ def audit(
 ) -> Audit:
     """`name` is what the report calls the program."""
     options, progress = options or AuditOptions(), progress or Progress()
+    if program.keeps_real_time and options.infers_policy:
+        problem = f"--policy needs simulated time, and {name} asks through the server."
+        raise startup.Unauditable(problem, shows_shape=False)
     given = prompting.checked(options.prompts or None)
     answer, tier = (
         readers.reader("--answer", options.answer),
@@ -113,7 +124,10 @@ def audit(
             conditions.ignore += (INVALID_REQUEST.id,)
             leaks = startup.watch_for_leaks(executor, given)
         policy = Policy(answer=answer, ignore=conditions.ignore)
-        budget = SearchBudget.for_search(conditions, options.deadline)
+        deadline = options.deadline
+        if program.keeps_real_time and not options.exhaustive:
+            deadline = deadline or Deadline.after(real_time.BUDGET)
+        budget = SearchBudget.for_search(conditions, deadline)
         explorer = Explorer(executor, policy, _MODE, leaks, budget=budget, only=options.only)
         profiles: list[AppProfile] = []
         finish(survey.play_along(explorer, leaks, given if options.prompts else given[:1]))
@@ -168,7 +182,9 @@ def audit(
         confining=outside.confining_line(records, simulation.project.confinement),
     )
     notes = [*warnings, *_narrowing_notes(options.only), *options.keys.notes(given_keys)]
-    if not program.takes_prompts:
+    if program.keeps_real_time:
+        notes += real_time.notes(explorer.trials.values())
+    elif not program.takes_prompts:
         notes.append(_ONE_INPUT)
     if is_a_main:
         notes.append("What a function prints is not judged. To have that, audit it as a command.")

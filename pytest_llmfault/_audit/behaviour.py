@@ -109,7 +109,9 @@ class Tabulator:
 
     def _reactions(self, behaviour: Behaviour) -> Iterator[Reaction]:
         stage = behaviour.stage or behaviour.endpoint.stages[0]
-        for fault in (*stage.faults, *TOLD_TO_WAIT):
+        is_real = self._explorer.executor.subject.keeps_real_time
+        told_in_real_time = [faults.rate_limit(retry_after=1)] if is_real else []
+        for fault in (*stage.faults, *TOLD_TO_WAIT, *told_in_real_time):
             if trial := self._trials.get(stage.aim(fault)):
                 seen = trial.observation
                 analysis = Analysis(seen.body.record, self._explorer.policy.answer)
@@ -159,7 +161,7 @@ def _read(
     outlasted = was_finite and own[-1].fault is None
     halt = run.record.halt
     is_endless = outlasted or (halt is not None and halt.reason == "runaway")
-    traced = None if is_endless or halt else [*analysis.provenance][-1]
+    traced = None if is_endless or halt or run.unjudgeable else [*analysis.provenance][-1]
     later = [attempt for attempt in sent if attempt.number > own[0].number]
     others = [
         other.target

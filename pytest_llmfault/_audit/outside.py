@@ -12,7 +12,9 @@ def confining_line(records: Iterable[Record], confinement: Confinement | None) -
     if confinement is None:
         return []
     if not any(
-        r.refused_hosts or (r.programs and not confinement.allows_subprocess) for r in records
+        record.refused_hosts
+        or (record.programs and not (confinement.allows_subprocess and record.simulated))
+        for record in records
     ):
         return []
     arguments = [f"allow_hosts={list(confinement.hosts)!r}"] if confinement.hosts else []

@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from pytest_llmfault import faults
-from pytest_llmfault._audit import routes, startup
+from pytest_llmfault._audit import real_time, routes, startup
 from pytest_llmfault._audit.audit import Audit, AuditOptions, audit
 from pytest_llmfault._audit.first_call import settle_keys
 from pytest_llmfault._audit.keys import keys_on_demand
@@ -74,7 +74,7 @@ class _Auditor:
         if reason := obstacle_to_forking(self.simulation):
             return self._audit_here(named, f"The scenarios shared one process, since {reason}.")
         with self._with_keys(named):
-            count, notes = _count_workers(self.simulation, self.wanted_workers)
+            count, notes = _count_workers(self.simulation, self.wanted_workers, load(named))
             forks = functools.partial(
                 StandInForkExecutor, hosts=TriedHosts(), workers=count, own_networks=count > 1
             )
@@ -133,7 +133,7 @@ class _Auditor:
     def _audit_in_forks(
         self, forks: Callable[..., Executor], name: str, program: Program, options: AuditOptions
     ) -> Audit:
-        if program.needs_own_fork:
+        if program.calls_are_processes or program.keeps_real_time:
             return audit(self.simulation, program, name, options, self.progress, forks)
         known = self.simulation.project.known
         earlier = copy.deepcopy(known.searched) if known else Searched()
@@ -164,9 +164,11 @@ def _opening(program: Program, prompt: str) -> Play:
     return Play(Scenario((*abort, Ask(prompt))))
 
 
-def _count_workers(simulation: Simulation, wanted: int | None) -> tuple[int, list[str]]:
+def _count_workers(
+    simulation: Simulation, wanted: int | None, program: Program
+) -> tuple[int, list[str]]:
     """How many to use, and a note if that is fewer than the user has asked for."""
-    count = wanted or _usable_cores()
+    count = wanted or (real_time.WORKERS if program.keeps_real_time else _usable_cores())
     if count > 1 and (reason := _obstacle_to_workers(simulation)):
         note = f"One worker played the scenarios, and not {count}, since {reason}."
         return 1, [note] if wanted else []

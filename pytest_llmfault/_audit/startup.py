@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from pytest_llmfault._analysis.wording import describe_exit
 from pytest_llmfault._audit import advice
 from pytest_llmfault._audit.advice import describe as describe
 from pytest_llmfault._explorer.executor import Executor
@@ -14,6 +15,12 @@ from pytest_llmfault._model.scenarios import Ask, Scenario
 from pytest_llmfault._simulation.forking.messages import raised_by
 from pytest_llmfault._subjects.functions import NotCallable
 from pytest_llmfault._subjects.program import finish
+from pytest_llmfault._subjects.served import HEALTHY_LIMIT, OutOfTime
+
+_SENT_NOTHING = (
+    "With no fault, it sent nothing to the server. It must take the address from OPENAI_BASE_URL, "
+    "ANTHROPIC_BASE_URL or the like."
+)
 
 
 class Unauditable(Exception):
@@ -50,6 +57,14 @@ def survey(explorer: Explorer, prompts: Sequence[str], *, each_prompt: bool) -> 
         if record.failed_assertion:
             raise Unauditable(f"The application raised {describe(record.failed_assertion)}.")
         call = record.calls[-1]
+        if call.raised and call.snapshot.exit_status is not None:
+            what = f"With no fault, the command {describe_exit(call)}."
+            if explorer.executor.subject.keeps_real_time and not record.attempts:
+                raise Unauditable(what, _SENT_NOTHING, shows_shape=False)
+            raise _with_advice(what, explorer.executor, prompt)
+        if call.raised and call.raised.is_a(OutOfTime):
+            what = f"With no fault, a call took over {HEALTHY_LIMIT} s."
+            raise Unauditable(what, shows_shape=False)
         if call.raised is None:
             continue
         what = f"With no fault, {_call_of(explorer, prompt)} raised {describe(call.raised)}."
@@ -58,6 +73,10 @@ def survey(explorer: Explorer, prompts: Sequence[str], *, each_prompt: bool) -> 
         return finish(find_profiles(explorer, prompts, each_prompt=each_prompt))
     except NotExercised:
         what = f"With no fault, {_call_of(explorer, prompts[0])} sent no request to a model."
+        if explorer.executor.subject.keeps_real_time:
+            raise Unauditable(_SENT_NOTHING, shows_shape=False) from None
+        if explorer.executor.subject.calls_are_processes:
+            what = f"The command sent no request to a model. It {describe_exit(record.calls[-1])}."
         raise _with_advice(what, explorer.executor, prompts[0]) from None
 
 

@@ -114,7 +114,8 @@ def _behaviour(audit: Audit, paint: Paint) -> Iterator[str]:
     rows = [row for _, own in groups for row in own]
     widths = _widths([row.cells for row in rows])
     yield _title(f"What {audit.name} does", paint)
-    yield "In each row, one fault hits the model for the rest of one call. Time is simulated."
+    time = "real" if audit.reach.through_server else "simulated"
+    yield f"In each row, one fault hits the model for the rest of one call. Time is {time}."
     for title, own in groups:
         yield ""
         yield from (paint(line, "bold") for line in _wrapped(title, _WIDTH, _GAP))

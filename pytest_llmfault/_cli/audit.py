@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+from pytest_llmfault._audit import real_time
 from pytest_llmfault._audit.audit import AuditOptions
 from pytest_llmfault._audit.progress import Progress
 from pytest_llmfault._audit.starting import audit_named
@@ -22,7 +23,6 @@ from pytest_llmfault._cli.progress_line import ProgressLine
 from pytest_llmfault._cli.recording import record_if_asked
 from pytest_llmfault._cli.worker import in_worker
 from pytest_llmfault._explorer.budget import Deadline
-from pytest_llmfault._explorer.prompts import checked
 from pytest_llmfault._harness.harness import LLMFault, simulation_of
 from pytest_llmfault._model.findings import Impact, is_at_least
 from pytest_llmfault._model.owners import claimed_packages
@@ -96,10 +96,12 @@ def _run_one(job: AuditJob, searches: SharedSearches) -> Exit:
         def work(interrupts: Interrupts) -> _WorkerResult:
             # The SDKs' classes and the histories live to the end, and rescanning them is slow.
             gc.set_threshold(200_000)
+            known = baseline.known if baseline else None
             with set_up_for(job):
                 if job.arguments.serve:
-                    return _audit_served(job)
-                return _audit(job, baseline.known if baseline else None, interrupts)
+                    named = replace(job.named, server_port=real_time.reserve_address())
+                    return _audit(replace(job, named=named), known, interrupts)
+                return _audit(job, known, interrupts)
 
         result, interrupt = in_worker(work, job.arguments.allow_host)
     notes: list[str] = []
@@ -134,24 +136,6 @@ def _set_replies(llm: LLMFault, job: AuditJob) -> None:
         llm.reply(job.arguments.reply)
     if job.cassette:
         llm.reply_from(job.arguments.cassette)
-
-
-def _audit_served(job: AuditJob) -> _WorkerResult:
-    from pytest_llmfault._audit import served  # Few audits need the server.
-
-    arguments = job.arguments
-    with (
-        closing(ProgressLine()) as progress,
-        silenced(),
-        using(project_for(job)),
-        LLMFault(virtual_time=False) as llm,
-    ):
-        _set_replies(llm, job)
-        prompt = checked(arguments.prompt or None)[0]
-        found = served.audit_served(
-            simulation_of(llm), job.named, prompt, arguments.ignore, progress
-        )
-    return _WorkerResult(list(served.served_lines(found)), _fails(found.cases, arguments.fail_on))
 
 
 def _audit(job: AuditJob, known: KnownFindings | None, interrupts: Interrupts) -> _WorkerResult:

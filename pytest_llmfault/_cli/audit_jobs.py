@@ -110,7 +110,7 @@ def _job(arguments: argparse.Namespace, table: AuditTable, folder: Path) -> Audi
     with _blaming(table.place), chdir(folder):
         named = _named_subject(arguments)
         if arguments.serve:
-            _check_served(arguments)
+            _check_served()
         if arguments.policy and arguments.only:
             raise UsageError("--policy needs every fault, and cannot be used with --only.")
         if arguments.record not in (None, "none") and not arguments.cassette:
@@ -176,22 +176,6 @@ def _check_apart(jobs: Sequence[AuditJob]) -> None:
                 )
 
 
-def _check_served(arguments: argparse.Namespace) -> None:
-    if arguments.json or arguments.html or len(arguments.prompt) > 1:
-        raise UsageError("--serve takes one --prompt at most, and neither --json nor --html.")
-    if arguments.markdown or arguments.baseline:
-        raise UsageError("--serve takes neither --markdown nor --baseline.")
-    if arguments.answer or arguments.tier:
-        raise UsageError("--serve takes neither --answer nor --tier.")
-    if arguments.policy:
-        raise UsageError("--serve does not take --policy, which needs simulated time.")
-    if arguments.min_reach is not None:
-        raise UsageError(
-            "--serve cannot see the application's handlers, so it takes no --min-reach."
-        )
-    if (arguments.workers or 1) > 1:
-        raise UsageError("--serve plays one scenario at a time, and takes no --workers.")
-    if arguments.budget or arguments.exhaustive or arguments.only:
-        raise UsageError("--serve takes none of --budget, --exhaustive and --only.")
+def _check_served() -> None:
     if not hasattr(signal, "setitimer"):
         raise UsageError("--serve needs a system with interval timers, which Windows is not.")

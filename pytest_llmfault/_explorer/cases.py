@@ -125,6 +125,8 @@ def _control_hides(
     explorer: Explorer, bug: Bug, control: tuple[Action, ...], seen: Observation
 ) -> bool:
     """Whether a control hides the bug in a pasted test, where the two share the module's state."""
+    if explorer.executor.subject.calls_are_processes:
+        return False
     if not (isinstance(explorer.executor, ForkExecutor) and explorer.executor.is_isolated):
         return False
 

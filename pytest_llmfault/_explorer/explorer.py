@@ -244,6 +244,8 @@ class Explorer:
         rules_to_shrink = {bug.rule for bug in self.trials.examples}
 
     async def shrink_failures(self) -> None:
+        if self.executor.subject.keeps_real_time:
+            return  # Its scenarios are short already, and each try would take seconds.
         self.budget.allow_for_shrinking()
         with self.budget.until_stopped("shrinking what was found"):
             # Shrinking one failure may turn up another.
@@ -287,7 +289,8 @@ class Explorer:
         await shrink(replace(examples[bug].observation.scenario, aim=None), adopt)
 
     def _job_for(self, scenario: Scenario, *, epilogue: bool = True) -> Job:
-        tries_recovery = epilogue and self.mode.tries_recovery
+        can_wait = not self.executor.subject.keeps_real_time
+        tries_recovery = epilogue and self.mode.tries_recovery and can_wait
         return self.player.job(scenario, self.prompts if tries_recovery else None)
 
     async def _trial(self, scenario: Scenario, job: Job, *, is_kept: bool = True) -> Trial:

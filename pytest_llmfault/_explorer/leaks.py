@@ -14,6 +14,7 @@ from pytest_llmfault._model.scenarios import Ask, Heal, Inject, Outage, Scenario
 from pytest_llmfault._simulation.forking.children import ChildLost
 from pytest_llmfault._simulation.forking.messages import raised_by
 from pytest_llmfault._subjects.subject import Play
+from pytest_llmfault._workspace import is_overlaid
 
 __tracebackhide__ = True
 
@@ -44,6 +45,15 @@ def may_come_from_leaked_state(error: BaseException) -> bool:
     return isinstance(error, HarnessError | ChildLost) or raised_by(error).site is not None
 
 
+def _may_leak(executor: Executor) -> bool:
+    """False if it cannot, or if the outages that would show it cannot be waited for."""
+    subject, confinement = executor.subject, executor.project.confinement
+    if subject.keeps_real_time:
+        return False
+    reaches_nothing = confinement is not None and not confinement.hosts and is_overlaid()
+    return not (subject.calls_are_processes and executor.is_isolated and reaches_nothing)
+
+
 class LeakWatch:
     """Raises `StateLeak` if a scenario has changed what later ones do. This one never looks."""
 
@@ -67,6 +77,7 @@ class Canaries(LeakWatch):
 
     def __init__(self, executor: Executor, prompts: Sequence[str]) -> None:
         self._executor = executor
+        self._is_needed = _may_leak(executor)
         first, last = Ask(prompts[0]), Ask(prompts[-1])
         down = Inject((faults.unavailable(times=40),))
         # The short canary takes no time, so an open breaker stays open while it is replayed.
@@ -80,6 +91,9 @@ class Canaries(LeakWatch):
         self._unchecked = 0  # the explorer's scenarios since the last check
 
     async def start(self) -> None:
+        if not self._is_needed:
+            await self._executor.observe(Play(self._short, recording="nothing"))
+            return
         observation = await self._executor.observe(Play(self._long, recording="nothing"))
         self._replies = {
             a.reply.text for a in observation.record.attempts if a.reply and a.reply.text
@@ -99,6 +113,8 @@ class Canaries(LeakWatch):
 
     async def provoke(self, profile: AppProfile) -> None:
         """Fails enough calls to open a breaker, and looks whether it is still open."""
+        if not self._is_needed:
+            return
         new_calls = [*map(Ask, (profile.prompts * FAILED_CALLS)[-FAILED_CALLS:])]
         first, *others = profile.endpoints
         for target in (first.target, None) if others else (None,):
@@ -128,6 +144,8 @@ class Canaries(LeakWatch):
 
     async def _check(self, long_after: int) -> None:
         self._unchecked = 0
+        if not self._is_needed:
+            return
         for process in self._executor.processes():
             due = [
                 canary

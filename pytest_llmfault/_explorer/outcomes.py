@@ -43,12 +43,23 @@ def handling_of(aim: Aim, trial: Trial) -> Handling:
     return Handling(outcome, _layers(record, aim))
 
 
+def may_have_left_state(record: Record) -> bool:
+    """False for a command that has written no file and used no service."""
+    results = [call.snapshot for call in record.calls]
+    is_clean = all(each.exit_status is not None and not each.written for each in results)
+    return not is_clean or bool(record.attempts_on("service") or record.programs)
+
+
 def state_after(record: Record) -> int:
     """A hash that is equal for two runs that should leave the application in the same state.
 
     The very same faults must have struck as often. Two that run the same lines may still leave
     different data behind, such as the length of a pause.
     """
+    if record.calls and all(call.snapshot.exit_status is not None for call in record.calls):
+        # A command leaves only files: which it wrote, and which of those hold a reply.
+        files = [(call.snapshot.written, *call.snapshot.files) for call in record.calls]
+        return hash((frozenset(files), call_shapes(record)))
     troubles = [event for event in record.events if event.fault or event.outcome != "ok"]
     met = Counter((_place_of(each), each.outcome, _kind_and_wait(each.fault)) for each in troubles)
     failed_calls = len({event.call for event in troubles})

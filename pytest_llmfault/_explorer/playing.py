@@ -10,7 +10,7 @@ from pytest_llmfault._explorer.controls import Controls
 from pytest_llmfault._explorer.epilogues import LONG_PAUSE, epilogue_for, with_long_pause
 from pytest_llmfault._explorer.executor import Executor, Job, Judge
 from pytest_llmfault._explorer.leaks import LeakWatch
-from pytest_llmfault._explorer.outcomes import state_after
+from pytest_llmfault._explorer.outcomes import may_have_left_state, state_after
 from pytest_llmfault._explorer.reach import ReachTally
 from pytest_llmfault._explorer.recording import RecordedRuns, recording_for
 from pytest_llmfault._explorer.trials import Trial
@@ -69,7 +69,8 @@ class Player:
         if epilogue and self._budget.most_calls(calls) < calls:
             self._budget.leave_unfinished("the calls that show whether the application recovers")
             return self._job(play)
-        if scenario.aim or self._executor.conditions.exhaustive:
+        is_cheap = not self._executor.subject.calls_are_processes
+        if (scenario.aim and is_cheap) or self._executor.conditions.exhaustive:
             return self._job(play._replace(epilogue=epilogue))
         is_new = partial(_is_new_state, frozenset(self._states_tried))  # A worker gets it pickled.
         return self._job(play._replace(epilogue=epilogue, needs_epilogue=is_new))
@@ -177,7 +178,7 @@ class Player:
 
 
 def _is_new_state(known: frozenset[int], record: Record) -> bool:
-    return state_after(record) not in known
+    return may_have_left_state(record) and state_after(record) not in known
 
 
 def _traffic(record: Record) -> list[tuple[str, str]]:

@@ -122,7 +122,12 @@ class _Writer:
             steps = (action for action in actions if not isinstance(action, PlayAlong))
             return [self._statement(action, invoke) for action in steps]
 
-        return self._program.printed(self.source, statements)
+        lines = self._program.printed(self.source, statements)
+        if self._program.server_port is None:
+            return lines
+        self.source.imports.add(Import("unittest", "mock"))
+        patch = f"mock.patch.dict({self.source.module('os')}.environ, server.env)"
+        return [f"with llmfault.serve() as server, {patch}:", block(lines)]
 
     def _setup(self) -> Iterator[str]:
         setup = self._simulation.shared_setup

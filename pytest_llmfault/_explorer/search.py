@@ -14,6 +14,7 @@ from pytest_llmfault._explorer.outcomes import handling_of, meaning_of, reached_
 from pytest_llmfault._explorer.trials import Trial
 from pytest_llmfault._model.profiles import AppProfile, Handling
 from pytest_llmfault._model.scenarios import Aim, Scenario
+from pytest_llmfault._subjects.served import fits_real_time
 
 __tracebackhide__ = True
 
@@ -38,6 +39,7 @@ class Search:
         self._explorer, self._profile, self._draw = explorer, profile, draw
         self._propose = propose
         self._is_exhaustive = explorer.executor.conditions.exhaustive
+        self._is_real = explorer.executor.subject.keeps_real_time
         self._reached: set[Hashable] = set()
         self._worth_varying: list[Scenario] = []
         self._single_faults = [each for each in self._proposed(profile) if each.aim]
@@ -60,7 +62,7 @@ class Search:
             longer = self._longer_scenarios()
             self._calls_left = {each: calls_in(each) for each in longer}
             await explorer.attempt_all(_in_turn(longer, lambda each: each.clause))
-            if self._draw:
+            if self._draw and not self._is_real:
                 await self._vary(
                     self._draw(self._informed_profile(), [*self._single_faults, *longer])
                 )
@@ -97,7 +99,8 @@ class Search:
         return [each for each in self._proposed(self._informed_profile()) if each not in single]
 
     def _proposed(self, profile: AppProfile) -> list[Scenario]:
-        return list(dict.fromkeys(filter(self._explorer.is_wanted, self._propose(profile))))
+        wanted = filter(self._explorer.is_wanted, self._propose(profile))
+        return list(dict.fromkeys(filter(fits_real_time, wanted) if self._is_real else wanted))
 
 
 def _guess(aim: Aim) -> Handling:

@@ -251,6 +251,8 @@ async def _obstacle_to_overlap(
     subject = explorer.executor.subject
     if not subject.can_overlap:
         return "the program serves one call at a time"
+    if subject.learned.borrows:
+        return f"each call replaces {subject.learned.borrows}, which the whole process shares"
     if len(prompts) < 2:
         return "the application takes only one prompt"
     if shares_history and not await _keeps_turns_apart(explorer, prompts):

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import final
 
 from pytest_llmfault._simulation.simulation import Simulation
-from pytest_llmfault._transports import patches
+from pytest_llmfault._subjects import served
 
 __tracebackhide__ = True
 
@@ -36,15 +36,9 @@ class Served:
 
 @contextmanager
 def serving(simulation: Simulation) -> Iterator[Served]:
-    from pytest_llmfault._transports.server import Server  # Most tests need not load the server.
-
-    # Enclosing harnesses switch to real time too. Otherwise their clocks would take over, and
-    # simulate the sleeps.
-    for provider in reversed(patches.providers):
-        provider.keep_real_time()
     try:
-        with Server(simulation.provider) as server:
-            yield Served(server.url)
+        with served.serving(simulation.provider, shows_port=True) as url:
+            yield Served(url)
     except Exception as error:
         # If we refused a request, that is the cause, and the client's own error is only noise.
         simulation.raise_harness_errors(error)

@@ -71,7 +71,8 @@ class Snapshot:
         self.streamed_text: str | None = None
         self.has_error_event = False
         self.exit_status: int | None = None  # set if the value is a command's result
-        self.files: Mapping[str, str] = {}  # those in which a command wrote its call's replies
+        self.written: frozenset[str] = frozenset()  # the files that a command wrote
+        self.files: Mapping[str, str] = {}  # the text of those that hold a reply of its call
         # Of a traced call's result: the flags in it and on the call's arguments, when it ended.
         self.flags: frozenset[Leaf] = frozenset()
         # By the id of the reader, which is the same in a fork that was made after the reader was.
@@ -88,7 +89,7 @@ class Snapshot:
             snapshot.streamed_text = value.text if has_marker(value.text) else None
             snapshot.has_error_event = value.has_error_event
         elif type(value) is CommandResult:
-            snapshot.exit_status = value.status
+            snapshot.exit_status, snapshot.written = value.status, frozenset(value.files)
             snapshot.leaves = Leaf("stdout", value.stdout), Leaf("stderr", value.stderr)
         elif snapshot.status:
             snapshot.leaves = tuple(leaves(body_of(value), classes=True))

@@ -58,12 +58,13 @@ class Reach:
     tools: tuple[ToolReach, ...] = ()
     handlers: tuple[HandlerReach, ...] = ()
     unreadable: tuple[str, ...] = ()  # files with no source, whose handlers are not listed
+    through_server: bool = False  # Requests came through the server, from code that was not seen.
 
     @property
     def percent(self) -> float:
         """The share of the handlers that were reached. With none to reach, it is 100."""
         if not self.handlers:
-            return 0 if self.unreadable else 100
+            return 0 if self.unreadable or self.through_server else 100
         return 100 * sum(handler.reached for handler in self.handlers) / len(self.handlers)
 
     def __str__(self) -> str:
@@ -84,6 +85,7 @@ def merged(reaches: Iterable[Reach]) -> Reach:
         tools=tuple({tool.name: tool for tool in tools}.values()),
         handlers=tuple({(each.file, each.line): each for each in handlers}.values()),
         unreadable=tuple(sorted({file for reach in reaches for file in reach.unreadable})),
+        through_server=any(reach.through_server for reach in reaches),
     )
 
 
@@ -98,6 +100,7 @@ def reach_data(reach: Reach) -> Data:
         "tools": [tool._asdict() for tool in reach.tools],
         "handlers": [handler._asdict() for handler in reach.handlers],
         "unreadable": list(reach.unreadable),
+        **({"through_server": True} if reach.through_server else {}),
     }
 
 
@@ -115,6 +118,7 @@ def reach_from_data(data: Data) -> Reach:
         tools=tuple(ToolReach(t["name"], t["called"], t["reason"]) for t in data["tools"]),
         handlers=tuple(handlers),
         unreadable=tuple(data["unreadable"]),
+        through_server=data.get("through_server", False),
     )
 
 
@@ -168,6 +172,8 @@ def _counts(reach: Reach) -> str:
     if reach.tools:
         called = sum(tool.called for tool in reach.tools)
         parts.append(f"{called} of {count(len(reach.tools), 'tool')}")
+    if not reach.handlers and reach.through_server:
+        return f"Reached {' and '.join(parts)}. Error handlers cannot be seen through the server."
     if not reach.handlers:
         return f"Reached {' and '.join(parts)}, and found no error handler."
     reached = sum(handler.reached for handler in reach.handlers)

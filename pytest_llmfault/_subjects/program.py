@@ -5,20 +5,20 @@ import functools
 import inspect
 from abc import abstractmethod
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
-from contextlib import AsyncExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, AsyncExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from pytest_llmfault._clock import Stuck
 from pytest_llmfault._model.errors import HarnessError
 from pytest_llmfault._model.observations import Observation
-from pytest_llmfault._model.scenarios import Action, replies_in
+from pytest_llmfault._model.scenarios import Action, Ask, replies_in
 from pytest_llmfault._model.targets import Target
 from pytest_llmfault._provider.exceptions import as_raised
 from pytest_llmfault._provider.recorder import Recorder
 from pytest_llmfault._reports.source import SourceWriter
 from pytest_llmfault._simulation.simulation import Simulation
-from pytest_llmfault._subjects import actions
+from pytest_llmfault._subjects import actions, process_wide, served
 from pytest_llmfault._subjects.actions import Invoke
 from pytest_llmfault._subjects.leftovers import LeftoverTasks
 from pytest_llmfault._subjects.subject import Conditions, OpenWorkspace, Play, RecorderMode, Subject
@@ -63,6 +63,8 @@ class Program(Subject):
     suspends only on a loop that is running already. Otherwise `finish` runs it, with no loop.
     """
 
+    server_port: int | None = None  # set if it asks our server from this process
+
     @abstractmethod
     async def start(self, simulation: Simulation, exits: AsyncExitStack, on_loop: bool) -> Invoke:
         """Builds a fresh instance, leaves its teardown on `exits`, and returns what calls it.
@@ -82,6 +84,10 @@ class Program(Subject):
     def as_argument(self, source: SourceWriter) -> str:
         """The expression that a printed test gives to `verify` for this program."""
         return source.write(self, "make_app")
+
+    def ask_through_server(self, port: int) -> None:
+        self.server_port, self.keeps_real_time = port, True
+        self.can_overlap = self.can_cancel = False
 
     def uses_loop(self, conditions: Conditions) -> bool:
         learned = self.learned
@@ -144,6 +150,7 @@ class Program(Subject):
         may_skip_rounds = not (play.every_round or conditions.exhaustive)
         progress = _PlayState(play, simulation, on_loop, may_skip_rounds)
         failed_assertion = record = None
+        unjudgeable = ""
         try:
             with open_workspace() as workspace, simulation:
                 simulation.mark_repeated()
@@ -158,12 +165,14 @@ class Program(Subject):
                 if play.delay and simulation.options.virtual_time:
                     await actions.wait(play.delay, simulation, on_loop)
                 earlier_tasks = asyncio.all_tasks() if on_loop else set()
-                with _reading_files(progress):
+                with _reading_files(progress), self._server_for(simulation):
                     await self._start_and_use(progress)
                 if on_loop and (left := asyncio.all_tasks() - earlier_tasks):
                     record = simulation.provider.record()
                     self._leftovers.add(left, play.scenario.actions, record.now)
                     await _let_tasks_settle(simulation)
+        except served.OutOfTime:
+            unjudgeable = "it was stopped, since it took too long in real time"
         except (HarnessError, Stuck):
             if simulation.provider.record().halt is None:
                 raise
@@ -182,7 +191,13 @@ class Program(Subject):
             before_epilogue=progress.before_epilogue,
             skipped_rounds=simulation.provider.clock.has_skipped_rounds,
             written=progress.written,
+            unjudgeable=unjudgeable,
         )
+
+    def _server_for(self, simulation: Simulation) -> AbstractContextManager[None]:
+        if self.server_port is None:
+            return nullcontext()
+        return served.serving_this_process(simulation.provider, self.server_port)
 
     def _note_side_effects(self, simulation: Simulation, workspace: Workspace) -> None:
         learned, provider = self.learned, simulation.provider
@@ -199,7 +214,12 @@ class Program(Subject):
             invoke = await self.start(progress.simulation, exits, progress.on_loop)
             try:
                 await self._take_actions(progress, invoke)
-            except (NeedsLoop, KeyboardInterrupt, asyncio.CancelledError) as error:
+            except (
+                NeedsLoop,
+                KeyboardInterrupt,
+                asyncio.CancelledError,
+                served.OutOfTime,
+            ) as error:
                 if self._is_interrupted or not isinstance(error, asyncio.CancelledError):
                     # The teardown comes first. If this exception were thrown into a generator that
                     # built the program, the code after its `yield` would be skipped.
@@ -227,7 +247,18 @@ class Program(Subject):
             progress.played.append(action)
             watched = self._watching_first_call(invoke, progress.on_loop)
             skips_rounds = progress.may_skip_rounds and not actions.is_precise(planned)
-            await actions.take(action, simulation, watched, progress.on_loop, skips_rounds)
+            with self._watching_for_borrowing(action, simulation):
+                await actions.take(action, simulation, watched, progress.on_loop, skips_rounds)
+
+    def _watching_for_borrowing(
+        self, action: Action, simulation: Simulation
+    ) -> AbstractContextManager[None]:
+        def note(what: str) -> None:
+            self.learned.borrows = what
+
+        if not self.can_overlap or not isinstance(action, Ask):
+            return nullcontext()
+        return process_wide.watching_for_borrowing(simulation.provider, note)
 
     def _watching_first_call(self, invoke: Invoke, on_loop: bool) -> Invoke:
         """Only its result tells whether `lambda prompt: agent.ask(prompt)` is async."""

@@ -1,79 +1,86 @@
-"""A program whose HTTP stack cannot be intercepted, so that it asks our server, in real time."""
+"""Programs whose requests cannot be intercepted, so that they ask our server, in real time."""
 
-import os
 import signal
 import socket
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
-from dataclasses import replace
-from unittest import mock
+from collections.abc import Iterator
+from contextlib import contextmanager
 
-from pytest_llmfault._model.observations import Observation
-from pytest_llmfault._simulation.simulation import MethodCall, Simulation
-from pytest_llmfault._subjects.subject import Conditions, OpenWorkspace, Play, Subject
-from pytest_llmfault._transports.server import LOOPBACK, Server, variables
+from pytest_llmfault import faults
+from pytest_llmfault._model.scenarios import Ask, AskTogether, Cancel, Scenario, Wait
+from pytest_llmfault._provider import Provider
+from pytest_llmfault._transports import patches
 
-CALL_LIMIT = 10  # A scenario that takes more seconds than this is stopped, and not judged.
+__tracebackhide__ = True
+
+CALL_LIMIT = 6  # real seconds after its first fault. A call that takes longer is not judged.
+HEALTHY_LIMIT = 60
+LONGEST_RETRY_AFTER = 2
+# A socket cannot refuse a connection after it has read the request, so through the server these
+# faults would only repeat others.
+_REDUNDANT = (faults.connect_error().kind, faults.connect_timeout().kind)
+_LOOKS_EVERY = 0.1
 
 
-class _OutOfTime(BaseException):
-    """Not an `Exception`, which the application might catch."""
+class OutOfTime(BaseException):
+    """A call's real time is up. Not an `Exception`, which the application might catch."""
 
 
-class ServedProgram(Subject):
-    """Gives each scenario of another subject a server, always at the same address."""
+def fits_real_time(scenario: Scenario) -> bool:
+    """Whether it is one call, with no long wait."""
+    kinds = [type(action) for action in scenario.actions]
+    is_one_call = kinds.count(Ask) == 1 and not {AskTogether, Cancel, Wait}.intersection(kinds)
+    return is_one_call and not any(
+        fault.kind in _REDUNDANT or (fault.retry_after or 0) > LONGEST_RETRY_AFTER
+        for fault in scenario.faults
+    )
 
-    can_overlap = can_cancel = False
 
-    def __init__(self, simulation: Simulation, load: Callable[[], Subject]) -> None:
-        """`load` imports the program, which may read the server's address as it is imported."""
-        with socket.create_server((LOOPBACK, 0)) as probe:
-            self._port = probe.getsockname()[1]
-        self._outer = self._latest = simulation
-        simulation.set_up(self._serve, MethodCall("serve", (), {}))
-        environment = mock.patch.dict(os.environ, variables(f"http://{LOOPBACK}:{self._port}"))
-        environment.start()
-        simulation.on_stop(environment.stop)
-        self._program = load()
-        self.learned = self._program.learned
+class TimeLimit:
+    """Counts from the first fault, so that a program which is slow to start loses no time."""
 
-    @property
-    def name(self) -> str:
-        return self._program.name
+    def __init__(self, provider: Provider) -> None:
+        self._provider, self._started = provider, provider.clock.now
+        self._earlier = len(provider.journal.attempts)
 
-    def searching(self, conditions: Conditions) -> AbstractContextManager[object]:
-        return self._program.searching(conditions)
-
-    async def play(
-        self, play: Play, conditions: Conditions, open_workspace: OpenWorkspace
-    ) -> Observation:
-        try:
-            with _time_limit():
-                return await self._program.play(play, conditions, open_workspace)
-        except _OutOfTime:
-            return Observation(
-                scenario=play.scenario,
-                played=play.scenario.actions,
-                record=replace(self._latest.provider.record(), calls=()),
-                unjudgeable=f"still going after {CALL_LIMIT} s",
-            )
-
-    def _serve(self, simulation: Simulation) -> None:
-        if simulation is not self._outer:
-            server = Server(simulation.provider, port=self._port).__enter__()
-            simulation.on_stop(server.__exit__)
-            self._latest = simulation
+    def is_reached(self) -> bool:
+        attempts = self._provider.journal.attempts[self._earlier :]
+        ends = (attempt.started + CALL_LIMIT for attempt in attempts if attempt.fault)
+        return self._provider.clock.now > next(ends, self._started + HEALTHY_LIMIT)
 
 
 @contextmanager
-def _time_limit() -> Iterator[None]:
-    def stop(*_: object) -> None:
-        raise _OutOfTime
+def serving(
+    provider: Provider,
+    port: int = 0,
+    unbound: socket.socket | None = None,
+    shows_port: bool = False,
+) -> Iterator[str]:
+    """Gives the server's address. Time is real from then on."""
+    from pytest_llmfault._transports.server import Server  # Most runs need not load the server.
 
-    earlier = signal.signal(signal.SIGALRM, stop)
-    signal.setitimer(signal.ITIMER_REAL, CALL_LIMIT)
-    try:
-        yield
-    finally:
-        signal.setitimer(signal.ITIMER_REAL, 0)
-        signal.signal(signal.SIGALRM, earlier)
+    # Enclosing harnesses switch to real time too. Otherwise their clocks would take over, and
+    # simulate the sleeps.
+    for each in reversed(patches.providers):
+        each.keep_real_time()
+    with Server(provider, port=port, unbound=unbound, shows_port=shows_port) as server:
+        yield server.url
+
+
+@contextmanager
+def serving_this_process(provider: Provider, port: int) -> Iterator[None]:
+    """Raises `OutOfTime` on the main thread if the calls in the block take too long."""
+
+    def look(*_: object) -> None:
+        if limit.is_reached():
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            raise OutOfTime
+
+    with serving(provider, port):
+        limit = TimeLimit(provider)
+        earlier = signal.signal(signal.SIGALRM, look)
+        signal.setitimer(signal.ITIMER_REAL, _LOOKS_EVERY, _LOOKS_EVERY)
+        try:
+            yield
+        finally:
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            signal.signal(signal.SIGALRM, earlier)

@@ -45,6 +45,7 @@ class Learned:
     calls_async: bool | None = None  # None until the first call
     start_form: str = ""  # The subject's own note of how it started, for printing reproductions.
     changes_files: bool = False
+    borrows: str = ""  # what a call replaces for a while, although the whole process shares it
     refused_hosts: set[str] = field(default_factory=set)
     refused_programs: set[str] = field(default_factory=set)
     undeclared: dict[str, Undeclared] = field(default_factory=dict)  # by origin
@@ -55,6 +56,7 @@ class Learned:
     def add(self, other: "Learned") -> None:
         self.starts_async, self.calls_async = other.starts_async, other.calls_async
         self.start_form = other.start_form
+        self.borrows = self.borrows or other.borrows
         self.changes_files |= other.changes_files
         self.refused_hosts |= other.refused_hosts
         self.refused_programs |= other.refused_programs
@@ -91,8 +93,10 @@ class Subject(ABC):
     can_cancel = True
     # Each scenario builds new state. If False, all of the subject's state is in its modules.
     starts_afresh = True
-    # Where forks are used, no two of its scenarios share one.
-    needs_own_fork = False
+    # Each call is a new process, so that only files and servers carry anything to the next.
+    calls_are_processes = False
+    # It asks our server. So a scenario is one call, with no long wait.
+    keeps_real_time = False
 
     def __init__(self) -> None:
         self.learned = Learned()

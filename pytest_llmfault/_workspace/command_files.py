@@ -16,7 +16,7 @@ from pytest_llmfault._workspace.workspace import Workspace
 __tracebackhide__ = True
 
 _MOST_DESCRIPTORS, _LONGEST_MESSAGE = 16, 1 << 16
-_NAMESPACES = ("user", "mnt")  # The first gives the right to enter the second.
+_NAMESPACES = ("user", "mnt", "net")  # The first gives the right to enter the others.
 
 
 class CommandFiles:
@@ -26,8 +26,15 @@ class CommandFiles:
     A helper process mounts it and exits. It lasts as long as we hold its namespace open.
     """
 
-    def __init__(self, sockets: Callable[[], Collection[str]]) -> None:
-        """`sockets` gives the paths of the Unix sockets that must stay reachable."""
+    def __init__(
+        self, sockets: Callable[[], Collection[str]], *, own_network: bool = False
+    ) -> None:
+        """`sockets` gives the paths of the Unix sockets that must stay reachable.
+
+        With `own_network`, an overlay that is made here comes with a network that leads nowhere.
+        """
+        self._wants_network = own_network
+        self.unbound_socket: socket.socket | None = None  # in that network
         self._sockets = sockets
         self._namespaces: list[int] = []
         self._upper_folders: dict[str, int] = {}
@@ -41,6 +48,8 @@ class CommandFiles:
         return self
 
     def __exit__(self, *_: object) -> None:
+        if self.unbound_socket:
+            self.unbound_socket.close()
         for descriptor in (*self._namespaces, *self._upper_folders.values()):
             os.close(descriptor)
 
@@ -66,7 +75,9 @@ class CommandFiles:
         if message:
             for descriptor in descriptors:
                 os.set_inheritable(descriptor, False)
-            folders = json.loads(message)
+            folders, has_network = json.loads(message)
+            if has_network:
+                self.unbound_socket = socket.socket(fileno=descriptors.pop())
             self._upper_folders = dict(zip(folders, descriptors, strict=False))
             self._namespaces = descriptors[len(folders) :]
             self.is_private = True
@@ -80,8 +91,11 @@ class CommandFiles:
                 use_overlay(self._sockets())
                 if is_overlaid():
                     uppers = process.upper_folders
+                    has_network = self._wants_network and overlay.leave_network()
                     new = [os.open(p, os.O_RDONLY) for p in paths if os.readlink(p) != before[p]]
-                    message = json.dumps(list(uppers)).encode()
+                    if has_network:
+                        new.append(socket.socket().detach())
+                    message = json.dumps([list(uppers), has_network]).encode()
                     socket.send_fds(parent, [message], [*uppers.values(), *new])
         finally:
             os._exit(0)

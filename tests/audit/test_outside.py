@@ -1,5 +1,6 @@
 """Traffic that cannot be simulated: hosts beyond this machine, and stacks that need the server."""
 
+import re
 import socket
 from contextlib import suppress
 
@@ -7,7 +8,7 @@ import hypothesis
 import pytest
 
 from pytest_llmfault import LLMFault, ResilienceWarning
-from pytest_llmfault._audit import served
+from pytest_llmfault._subjects import served
 from tests.audit.test_command import CAREFUL
 from tests.loopback import loopback_server, other_process
 from tests.sdks import chat
@@ -124,12 +125,14 @@ def test_the_sweep_names_an_outside_host(project, outside):
 
 @pytest.mark.slow
 def test_the_audit_through_the_server(audit, monkeypatch):
-    monkeypatch.setattr(served, "CALL_LIMIT", 2)
-    status, output, _ = audit(OWN_STACK, "--serve")
-    rows = [" ".join(line.split()) for line in output.splitlines()]
+    monkeypatch.setattr(served, "CALL_LIMIT", 1)
+    status, output, _ = audit(OWN_STACK, "--serve", "--only", "auth_error,hang,max_tokens")
+    text = " ".join(output.split())
     assert status == 1
-    assert "auth_error 1 request; raises HTTPError" in rows
-    assert "hang 1 request; still going after 2 s, so not judged" in rows
+    assert "Reached 1 stage. Error handlers cannot be seen through the server." in text
+    assert re.search(r"1 - - [\d.]+ s HTTPError", text)
+    assert "Not judged: the calls that were still going 1 s after hang" in text
+    assert "with llmfault.serve() as server" in text
     assert "ERROR bad-reply-accepted" in output
 
 

@@ -15,6 +15,13 @@ def load(named: NamedSubject) -> Program:
     """Imports the subject if that is still to do, and returns a new program for it."""
     if named.command:
         return load_command(named)
+    program = _load_object(named)
+    if named.server_port is not None:
+        program.ask_through_server(named.server_port)
+    return program
+
+
+def _load_object(named: NamedSubject) -> Program:
     search_path.add_folders_for(named)
     import_module(named.module, is_subject=True)
     if not named.has_request and (method := load_method_of_new_object(named)):

@@ -30,6 +30,7 @@ class NamedSubject:
     requests: tuple[RequestTemplate, ...] = ()
     command: tuple[str, ...] = ()
     stdin: str | None = None
+    server_port: int | None = None  # set if it is to ask our server
 
     @property
     def module(self) -> str:

@@ -49,6 +49,7 @@ class ReachTally:
         self._arrivals: set[_Arrival] = set()
         self._lines: set[tuple[str, int]] = set()
         self._tools = ToolTally()
+        self._is_served = False
         # The sets only grow, so their sizes tell whether the source has to be read again.
         self._handlers_by_sizes: dict[tuple[int, ...], tuple[HandlerReach, ...]] = {}
 
@@ -65,6 +66,7 @@ class ReachTally:
                     _Arrival(run.site, is_finally, run.was_entered, classes, is_from_request)
                 )
         self._lines |= record.lines
+        self._is_served |= any(attempt.via_server for attempt in record.attempts)
         self._tools.add(record)
 
     def reach(self) -> Reach:
@@ -87,6 +89,7 @@ class ReachTally:
             stages=tuple(self._stages_reached()),
             tools=tuple(tool._replace(name=plain(tool.name)) for tool in tools),
             handlers=self._handlers_by_sizes[sizes],
+            through_server=self._is_served,
             unreadable=tuple(self._shown(file) for file in files if not module_of(file).node.body),
         )
         return merged([found])  # This sorts it.

@@ -3,7 +3,7 @@
 import os
 import shlex
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AsyncExitStack, contextmanager
+from contextlib import AsyncExitStack, ExitStack, contextmanager
 from dataclasses import replace
 
 from pytest_llmfault._model.commands import CommandResult
@@ -17,8 +17,9 @@ from pytest_llmfault._reports.printing import block, call
 from pytest_llmfault._reports.source import SourceWriter
 from pytest_llmfault._simulation.forking import warming
 from pytest_llmfault._simulation.simulation import Simulation
+from pytest_llmfault._subjects import served
 from pytest_llmfault._subjects.actions import Invoke
-from pytest_llmfault._subjects.commands import preloading, python_calls
+from pytest_llmfault._subjects.commands import preloading, python_calls, served_calls
 from pytest_llmfault._subjects.commands.command_lines import python_line
 from pytest_llmfault._subjects.commands.results import result_of
 from pytest_llmfault._subjects.inputs import has_prompt, with_prompt
@@ -34,7 +35,7 @@ class Command(Program):
     """Calling this gives a context manager, inside which the command can be run."""
 
     can_overlap = False
-    needs_own_fork = True
+    calls_are_processes = True
 
     def __init__(self, argv: Sequence[str | os.PathLike[str]], stdin: str | None = None) -> None:
         super().__init__()
@@ -46,6 +47,8 @@ class Command(Program):
             raise HarnessError("A command needs a platform with fork, such as Linux or macOS.")
         self._argv, self._stdin = tuple(os.fspath(word) for word in argv), stdin
         self._python = python_line(self._argv)
+        self.keeps_real_time = self._python is None
+        self.can_cancel = not self.keeps_real_time
         self.takes_prompts = has_prompt((self._argv, stdin))
         self._warmer, self._pid = warming.Warmer(), os.getpid()
         self._attempts: Sequence[Attempt] = ()  # of the latest scenario
@@ -75,23 +78,32 @@ class Command(Program):
     @contextmanager
     def _instance(self) -> Iterator[Callable[..., CommandResult]]:
         self._written = {}
-        with CommandFiles(unix_sockets) as files:
+        provider, url = _provider(), ""
+        confinement = provider.outside.confinement
+        # Only a network of its own can confine a program whose connections we cannot see.
+        is_cut_off = self.keeps_real_time and confinement is not None and not confinement.hosts
+        with ExitStack() as exits:
+            files = exits.enter_context(CommandFiles(unix_sockets, own_network=is_cut_off))
+            if self.keeps_real_time:
+                served_calls.require_harmless(provider, os.path.basename(self._argv[0]), files)
+                url = exits.enter_context(served.serving(provider, unbound=files.unbound_socket))
 
             def run(prompt: str = "") -> CommandResult:
-                return self._run(prompt, files)
+                return self._run(prompt, files, url)
 
             line = self._python
             program = line.target if line and line.kind != "code" else self._argv[0]
             run.__name__ = os.path.basename(program)
             yield run
 
-    def _run(self, prompt: str, files: CommandFiles) -> CommandResult:
-        provider = _provider()
-        stdin = with_prompt(self._stdin, prompt)
-        assert self._python
-        line = replace(self._python, arguments=with_prompt(self._python.arguments, prompt))
+    def _run(self, prompt: str, files: CommandFiles, url: str) -> CommandResult:
+        provider, stdin = _provider(), with_prompt(self._stdin, prompt)
         earlier = len(provider.journal.attempts)
-        ending = python_calls.call(provider, line, stdin, files)
+        if self._python:
+            line = replace(self._python, arguments=with_prompt(self._python.arguments, prompt))
+            ending = python_calls.call(provider, line, stdin, files)
+        else:
+            ending = served_calls.call(provider, with_prompt(self._argv, prompt), stdin, files, url)
         provider.journal.hang_up(since=earlier)
         self._written |= ending.files
         self.learned.changes_files |= bool(ending.files)

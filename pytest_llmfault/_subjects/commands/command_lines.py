@@ -45,10 +45,13 @@ class PythonLine:
         return None
 
 
-def find_program(name: str) -> str:
+def search_path() -> str:
     """A bare name is first looked for in this environment, as if that were activated."""
-    path = os.pathsep.join([_own_folder(), *os.get_exec_path()])
-    if found := shutil.which(name, path=path):
+    return os.pathsep.join([_own_folder(), *os.get_exec_path()])
+
+
+def find_program(name: str) -> str:
+    if found := shutil.which(name, path=search_path()):
         return found
     if os.path.isfile(name):
         how = f"python {name}" if name.endswith(".py") else "the program that runs it first"

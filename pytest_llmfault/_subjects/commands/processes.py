@@ -11,9 +11,9 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple, NoReturn
 
-from pytest_llmfault._clock import real_monotonic
 from pytest_llmfault._model.errors import HarnessError
 from pytest_llmfault._simulation.forking.children import NAP, end_with_parent
+from pytest_llmfault._subjects.served import OutOfTime
 from pytest_llmfault._workspace import SIGNALS, uninterrupted
 
 __tracebackhide__ = True
@@ -34,16 +34,14 @@ class Finished(NamedTuple):
     report: Any  # None if it left none
 
 
-class OutOfTime(Exception):
-    """The process was still at work when its real time was up, and has been killed."""
-
-
 class _OurError(NamedTuple):
     traceback: str
 
 
-def run_in_process(work: Callable[[LeaveReport], int], stdin: str, limit: float) -> Finished:
-    """Forks, and waits up to `limit` real seconds. `work` returns the exit status.
+def run_in_process(
+    work: Callable[[LeaveReport], int], stdin: str, is_overdue: Callable[[], bool]
+) -> Finished:
+    """Forks, and waits for the exit status that `work` returns. Raises `OutOfTime` if overdue.
 
     Whatever the process has started is killed when it ends.
     """
@@ -72,7 +70,7 @@ def run_in_process(work: Callable[[LeaveReport], int], stdin: str, limit: float)
             for descriptor in streams:
                 os.close(descriptor)
             signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
-        status = child.wait(limit)
+        status = child.wait(is_overdue)
         left = os.pread(report, os.fstat(report).st_size, 0)
     if isinstance(message := pickle.loads(left) if left else None, _OurError):
         raise HarnessError(f"The command's process could not be run.\n{message.traceback}")
@@ -134,16 +132,15 @@ class _Child:
         self._status: int | None = None
         self._is_killed = False
 
-    def wait(self, limit: float) -> int:
+    def wait(self, is_overdue: Callable[[], bool]) -> int:
         """A process that it has started may keep the pipes open, so their end is not awaited."""
-        deadline = real_monotonic() + limit
         while self._status is None:
             self._read(NAP / 10 if self._open else _SHORT_NAP)
             self._reap(os.WNOHANG)
-            if self._status is None and real_monotonic() > deadline:
+            if self._status is None and is_overdue():
                 raise OutOfTime
         self.kill()
-        while self._read(0) and real_monotonic() < deadline:
+        while self._read(0) and not is_overdue():
             pass
         return self._status
 

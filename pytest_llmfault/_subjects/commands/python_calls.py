@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, NoReturn
 
-from pytest_llmfault._clock import Patches
+from pytest_llmfault._clock import Patches, real_monotonic
 from pytest_llmfault._model.code import Raised
 from pytest_llmfault._model.commands import name_of_status
 from pytest_llmfault._model.errors import HarnessError
@@ -23,8 +23,9 @@ from pytest_llmfault._simulation.forking.messages import message_from, result_of
 from pytest_llmfault._simulation.forking.shared_state import SharedState, kept_for_the_process
 from pytest_llmfault._subjects.commands import interpreter, preloading, streams
 from pytest_llmfault._subjects.commands.command_lines import PythonLine
-from pytest_llmfault._subjects.commands.processes import LeaveReport, OutOfTime, run_in_process
+from pytest_llmfault._subjects.commands.processes import LeaveReport, run_in_process
 from pytest_llmfault._subjects.commands.results import ProcessEnding
+from pytest_llmfault._subjects.served import OutOfTime
 from pytest_llmfault._workspace import CommandFiles, Workspace, WrittenFiles, hearing_every_event
 
 __tracebackhide__ = True
@@ -49,10 +50,12 @@ def call(
     provider: Provider, line: PythonLine, stdin: str | None, files: CommandFiles
 ) -> ProcessEnding:
     is_first = not provider.journal.attempts
-    process = _Process(provider, line, files)
+    process, deadline = _Process(provider, line, files), real_monotonic() + _REAL_SECONDS
     try:
         with provider.clock.real_work():
-            finished = run_in_process(process.live, stdin or "", _REAL_SECONDS)
+            finished = run_in_process(
+                process.live, stdin or "", lambda: real_monotonic() > deadline
+            )
     except OutOfTime:
         provider.refuse(f"The command was still at work after {_REAL_SECONDS} real seconds.")
     report: _Report | None = finished.report
@@ -207,6 +210,7 @@ class _Process:
         files = self._written.read()
         with provider.lock:
             provider.record().release(())
+            provider.invocations.forget()
             errors = provider.errors[self._earlier_errors :]
             del provider.errors[self._earlier_errors :]  # They may not survive plain pickling.
             state = self.state.dump()

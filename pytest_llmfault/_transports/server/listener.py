@@ -22,9 +22,25 @@ class Server:
     It uses threads and plain sockets, because a test may have frozen or replaced asyncio's clock.
     """
 
-    def __init__(self, provider: Provider, host: str = LOOPBACK, port: int = 0) -> None:
+    def __init__(
+        self,
+        provider: Provider,
+        host: str = LOOPBACK,
+        port: int = 0,
+        unbound: socket.socket | None = None,
+        shows_port: bool = True,
+    ) -> None:
+        """`unbound` is a socket to listen on, if it must belong to another network.
+
+        Without `shows_port` the history leaves the port out, so that it is alike in every run.
+        """
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        self._listener = socket.create_server((host, port), family=family, backlog=socket.SOMAXCONN)
+        if unbound:
+            unbound.bind((host, port))
+            unbound.listen(socket.SOMAXCONN)
+        self._listener = unbound or socket.create_server(
+            (host, port), family=family, backlog=socket.SOMAXCONN
+        )
         self._listener.setblocking(False)
         bound, port = self._listener.getsockname()[:2]
         address = ipaddress.ip_address(bound)
@@ -35,7 +51,7 @@ class Server:
         self.url = f"http://{own}"
         self._names = {own, f"localhost:{port}"}
         self._provider = provider
-        self._handler = Handler(provider, own)
+        self._handler = Handler(provider, own if shows_port else bound)
         # A byte sent on one end, and never read, wakes every thread that watches the other.
         self._stopper, self._stop = socket.socketpair()
         self._acceptor = threading.Thread(target=self._accept, name="llmfault-server", daemon=True)
