@@ -247,7 +247,6 @@ def test_a_thread_that_starts_at_import_keeps_the_audit_in_one_process(audit):
         (["--json", "app.py"], "would overwrite app.py"),
         (["--json", "a", "--html", "a"], "the same file"),
         (["--html", "."], "Cannot write"),
-        (["--serve", "--policy"], "does not take --policy"),
     ],
 )
 def test_bad_options_are_refused_before_the_import(audit, arguments, message):

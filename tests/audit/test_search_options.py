@@ -90,7 +90,6 @@ def test_a_bad_value_is_refused(audit, capfd, arguments, complaint):
     [
         (["--only", "hang", "--policy"], "--policy needs every fault"),
         (["--only", "tool_loop"], "selects no fault"),
-        (["--serve", "--budget", "5"], "--serve takes none of"),
         (["--budget", "0.000001"], "was spent before any fault"),
     ],
 )

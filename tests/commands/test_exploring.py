@@ -61,7 +61,7 @@ def test_the_audit_of_a_script(write, capfd):
 
 @pytest.mark.slow
 def test_verify_takes_a_command(llmfault, write):
-    command = apps.command("python", write("from asking import chat; print(chat()[0])"), "One input")
+    command = apps.command("python", write("from asking import chat; print(chat().missing)"), "One input")
     with pytest.raises(SpecViolation) as caught:
         llmfault.verify(command, settings=QUICK)
     with pytest.raises(SpecViolation, match="unexpected-error"):

@@ -4,8 +4,6 @@ import contextlib
 import io
 
 from tests.explorer.pasting import QUICK
-from pytest_llmfault import SpecViolation
-import pytest
 from tests.sdks import chat
 
 OTHERS = ["bad-reply-accepted", "unexpected-error"]
@@ -21,16 +19,10 @@ def test_calls_that_redirect_the_output_do_not_overlap(llmfault):
     assert "each call replaces sys.stdout" in " ".join(str(result).split())
 
 
-def test_calls_that_share_a_variable_still_do(llmfault):
+def test_calls_overlap_if_the_factory_has_redirected_it(llmfault):
     def make_app():
-        shared = {}
+        with contextlib.redirect_stdout(io.StringIO()):
+            yield lambda prompt: chat(prompt, timeout=9, max_retries=0)
 
-        def ask(prompt):
-            shared["output"] = io.StringIO()
-            print(chat(prompt, timeout=9, max_retries=0), file=shared["output"])
-            return shared["output"].getvalue()
-
-        return ask
-
-    with pytest.raises(SpecViolation, match="wrong-answer"):
-        llmfault.verify(make_app, ignore=OTHERS, settings=QUICK)
+    result = llmfault.verify(make_app, ignore=OTHERS, settings=QUICK)
+    assert "Calls that overlap" not in " ".join(str(result).split())

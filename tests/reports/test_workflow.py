@@ -81,7 +81,6 @@ def test_it_passes_with_known_findings_and_fails_on_a_new_one(project):
         ("--update-baseline", "needs --baseline FILE"),
         ("--baseline known.json", "does not exist. Add --update-baseline"),
         ("--baseline known.json --json known.json", "--json and --baseline name the same file"),
-        ("--serve --markdown out.md", "neither --markdown nor --baseline"),
     ],
 )
 def test_the_audit_refuses_before_it_starts(project, capfd, flags, message):

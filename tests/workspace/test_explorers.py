@@ -244,7 +244,7 @@ def test_the_audit_leaves_no_trace(root, back_end, arguments):
     output = audit(root, back_end, *arguments.split())
     assert "bad-reply-accepted" in output
     assert "assertion-failed" not in output
-    assert ("llmfault.protect_files()" in output) == ("--serve" not in arguments)
+    assert "llmfault.protect_files()" in output
 
 
 SHELLING = """

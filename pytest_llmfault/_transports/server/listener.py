@@ -9,6 +9,7 @@ from typing import Self
 
 from pytest_llmfault._clock import real_sleep
 from pytest_llmfault._provider import Provider
+from pytest_llmfault._provider.sites import origins
 from pytest_llmfault._transports.server.connection import Connection
 from pytest_llmfault._transports.server.handler import Handler
 
@@ -60,6 +61,7 @@ class Server:
     def __enter__(self) -> Self:
         self._provider.listening |= self._names
         self._acceptor.start()
+        origins.pop(self._acceptor, None)  # The line that starts a server sends no request.
         return self
 
     def __exit__(self, *exc_info: object) -> None:
