@@ -15,9 +15,6 @@ from pytest_llmfault._specs.defaults.scenarios import default_scenarios
 from pytest_llmfault._specs.spec import SETTLE
 from pytest_llmfault._subjects.program import finish
 
-# Longer scenarios use up permits and open breakers, which end with a command's process.
-_MOST_PROCESSES = 4
-
 
 def search(
     explorer: Explorer,
@@ -27,14 +24,9 @@ def search(
     is_brief: bool = False,
 ) -> Tabulator:
     """Every scenario has the same seed, so that faults treated alike get the same waits."""
-    executor = explorer.executor
-    is_costly = executor.subject.calls_are_processes and not executor.conditions.exhaustive
-
-    def propose(profile: AppProfile) -> Iterator[Scenario]:
-        proposed = _propose_few(profile) if is_brief else _propose(profile)
-        return (each for each in proposed if not is_costly or calls_in(each) <= _MOST_PROCESSES)
-
-    searches = [Search(explorer, profile, propose) for profile in profiles]
+    searches = [
+        Search(explorer, profile, _propose_few if is_brief else _propose) for profile in profiles
+    ]
     tabulator = Tabulator(explorer, profiles)
     scenarios_before, requests_before, calls = explorer.scenarios, explorer.requests, 0
 

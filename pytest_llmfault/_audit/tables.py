@@ -89,14 +89,16 @@ def name_of(fault: Fault) -> str:
 
 def _traffic(reaction: Reaction) -> tuple[str, ...]:
     attempts = str(reaction.attempts)
-    waits = [*map(_number, reaction.waits[:_MOST_WAITS])]
+    # Real times differ by chance, which would give each fault a row of its own.
+    number = _number if reaction.record.simulated else "{:.0f}".format
+    waits = [*map(number, reaction.waits[:_MOST_WAITS])]
     if reaction.is_endless:
         # The audit stopped this retry loop, so the loop's own limit, if it has one, is not known.
         attempts += " or more"
         waits[_WAITS_OF_ENDLESS:] = ["..."]
     elif len(reaction.waits) > _MOST_WAITS:
         waits.append("...")
-    time = "stopped" if reaction.outcome == "nothing" else f"{_number(reaction.seconds)} s"
+    time = "stopped" if reaction.outcome == "nothing" else f"{number(reaction.seconds)} s"
     then = ", ".join(target.partition("/")[2] for target in reaction.then)
     return attempts, str(reaction.by_sdk or "-"), " ".join(waits) or "-", time, then or "-"
 

@@ -98,7 +98,7 @@ def audit_lines(audit: Audit, paint: Paint) -> Iterator[str]:
         yield from _behaviour(audit, paint)
     if audit.policy:
         yield from ("", *_policy(audit.policy, paint))
-    elif not audit.shortfall:
+    elif not audit.shortfall and not audit.reach.through_server:
         yield "Add --policy to get a test that keeps its retries, timeouts, breakers and fallbacks."
     if notes := [*(audit.policy.notes if audit.policy else ()), *audit.notes]:
         yield from ("", *_notes(notes))

@@ -49,6 +49,7 @@ _Observe = Callable[[Scenario], Awaitable[Observation]]
 _OUTAGES = (faults.context_overflow(), faults.unavailable(), faults.rate_limit())
 # Ends the survey of an application that invents a new model name for every attempt.
 _MOST_ENDPOINTS = 16
+_MOST_PROCESSES = 4
 _FEW_TURNS, _MANY_TURNS = 6, 24
 _MOST_TURNS = 3  # So many turns of a conversation each get scenarios of their own.
 
@@ -106,7 +107,7 @@ async def find_profiles(
 
 async def provoke_leaks(explorer: Explorer, leaks: Canaries, profile: AppProfile) -> None:
     """A search that cannot afford this plays no scenario that would open a breaker either."""
-    if explorer.budget.most_calls(FAILED_CALLS) == FAILED_CALLS:
+    if explorer.budget.most_calls(FAILED_CALLS) == FAILED_CALLS and not profile.most_calls:
         await leaks.provoke(profile)
 
 
@@ -169,6 +170,7 @@ async def _profile(explorer: Explorer, given: Sequence[str]) -> AppProfile:
         prompts=prompts,
         similar_prompts=similar_prompts,
         can_overlap=not obstacle,
+        most_calls=_most_calls(explorer),
         can_cancel=await _can_be_cancelled(explorer, prompts[0]),
         branches=find_branch_endpoints(branches, endpoints, name),
         services=await find_services(
@@ -180,6 +182,13 @@ async def _profile(explorer: Explorer, given: Sequence[str]) -> AppProfile:
         turns=tuple(_turns(calls, shares_history, name)),
         unchecked=tuple(unchecked),
     )
+
+
+def _most_calls(explorer: Explorer) -> int | None:
+    """Longer scenarios use up permits and open breakers, which end with a command's process."""
+    executor = explorer.executor
+    is_limited = executor.subject.calls_are_processes and not executor.conditions.exhaustive
+    return _MOST_PROCESSES if is_limited else None
 
 
 async def _can_be_cancelled(explorer: Explorer, prompt: str) -> bool:
@@ -207,7 +216,10 @@ async def _converse(
     explorer: Explorer, prompts: Sequence[str], *, is_long_allowed: bool
 ) -> tuple[tuple[Call[Any], ...], bool]:
     """A healthy conversation, long enough for a summary or a trim, and whether it is remembered."""
-    most_calls = explorer.budget.most_calls
+
+    def most_calls(wanted: int) -> int:
+        return explorer.budget.most_calls(min(wanted, _most_calls(explorer) or wanted))
+
     record = await explorer.rehearse(*map(Ask, prompts[: most_calls(_FEW_TURNS)]))
     if not remembers(Analysis(record)):
         return record.calls, False

@@ -127,6 +127,7 @@ class AppProfile:
     branches: tuple[BranchEndpoint, ...] = ()  # Nor are these.
     can_overlap: bool
     can_cancel: bool = False
+    most_calls: int | None = None  # in one of the default scenarios
     # The watched tools that a call can run, each with what makes the model call it.
     tools: Mapping[str, tuple[Action, ...]] = field(default_factory=dict)
     tool_setup: tuple[Inject, ...] = ()  # what makes it call one, if it does not by itself

@@ -126,14 +126,22 @@ def test_the_sweep_names_an_outside_host(project, outside):
 @pytest.mark.slow
 def test_the_audit_through_the_server(audit, monkeypatch):
     monkeypatch.setattr(served, "CALL_LIMIT", 1)
-    status, output, _ = audit(OWN_STACK, "--serve", "--only", "auth_error,hang,max_tokens")
+    status, output, _ = audit(
+        OWN_STACK, "--serve", "--only", "auth_error,hang,max_tokens", "--min-reach", "1"
+    )
     text = " ".join(output.split())
     assert status == 1
     assert "Reached 1 stage. Error handlers cannot be seen through the server." in text
-    assert re.search(r"1 - - [\d.]+ s HTTPError", text)
+    assert re.search(r"auth_error 1 \d s HTTPError", text)
     assert "Not judged: the calls that were still going 1 s after hang" in text
+    assert "reached 0% of the error handlers" in text
     assert "with llmfault.serve() as server" in text
     assert "ERROR bad-reply-accepted" in output
+
+
+def test_a_policy_needs_simulated_time(audit):
+    status, _, errors = audit(OWN_STACK, "--serve", "--policy")
+    assert (status, "--policy needs simulated time" in errors) == (2, True)
 
 
 def test_an_application_that_ignores_the_server_is_told_so(audit):

@@ -94,12 +94,6 @@ def test_the_audit_refuses_a_share_that_is_none(share, capsys):
     assert "must be a number from 0 to 100" in capsys.readouterr().err
 
 
-def test_a_served_audit_cannot_measure_its_reach(audit):
-    status, _, err = audit(ANSWERING, "--serve", "--min-reach", "0")
-    assert status == 2
-    assert "--min-reach" in err
-
-
 @pytest.mark.parametrize("share", BAD_SHARES)
 def test_pytest_refuses_a_share_that_is_none(project, share):
     result = project.runpytest(f"--llmfault-min-reach={share}")

@@ -13,6 +13,7 @@ from pytest_llmfault._model.scenarios import (
     Inject,
     Outage,
     Scenario,
+    prompts_of,
     scenario_for,
 )
 from pytest_llmfault._specs.defaults.recovery_scenarios import recovery_scenarios
@@ -29,6 +30,13 @@ _TOLD_TO_WAIT = (
 
 
 def default_scenarios(profile: AppProfile) -> Iterator[Scenario]:
+    for scenario in _of_any_length(profile):
+        calls = sum(len(prompts_of(action)) for action in scenario.actions)
+        if calls <= (profile.most_calls or calls):
+            yield scenario
+
+
+def _of_any_length(profile: AppProfile) -> Iterator[Scenario]:
     for endpoint in profile.endpoints:
         for stage in endpoint.stages:
             yield from _every_fault(endpoint, stage, profile.ask)

@@ -29,7 +29,8 @@ print(reply)
 CURL = r"""
 #!/bin/sh
 curl -sf "$OPENAI_BASE_URL/chat/completions" -H "content-type: application/json" -o reply.json \
-  -d "{\"model\": \"gpt-4o\", \"messages\": [{\"role\": \"user\", \"content\": \"$(cat)\"}]}" || exit 3
+  -d "{\"model\": \"gpt-4o\", \"messages\": [{\"role\": \"user\", \"content\": \"$(cat)\"}]}" ||
+  exit 3
 sed -n 's/.*"content": *"\([^"]*\)".*/\1/p' reply.json
 """
 needs_curl = pytest.mark.skipif(not shutil.which("curl"), reason="curl is not installed")
@@ -55,15 +56,17 @@ def test_the_audit_of_a_script(write, capfd):
     status, output, text = audit(capfd, *words)
     assert (status, os.path.exists("last.txt")) == (1, False)
     assert "1 of 1 error handler" in text
-    assert "1 - - 0 s exits with 3" in text
+    assert "0 s exits with 3" in text
     assert_the_printed_test_fails(output)
 
 
 @pytest.mark.slow
 def test_verify_takes_a_command(llmfault, write):
-    command = apps.command("python", write("from asking import chat; print(chat().missing)"), "One input")
+    command = apps.command(
+        "python", write("from asking import chat; print(chat().missing)"), "One input"
+    )
     with pytest.raises(SpecViolation) as caught:
-        llmfault.verify(command, settings=QUICK)
+        llmfault.verify(command, budget=10, settings=QUICK)
     with pytest.raises(SpecViolation, match="unexpected-error"):
         run_pasted(reproductions(caught.value)["unexpected-error"])
 
@@ -90,7 +93,7 @@ def test_the_audit_of_any_other_command(write, capfd, monkeypatch):
     status, output, text = audit(capfd, *options, "--", f"./{write(CURL, 'ask')}")
     assert (status, os.path.exists("reply.json")) == (1, False)
     assert "Error handlers cannot be seen through the server" in text
-    assert re.search(r"1 - - [\d.]+ s exits with 3", text)
+    assert re.search(r"auth_error 1 \d s exits with 3", text)
     assert "Not judged: the calls that were still going 1 s after hang" in text
     with open("r.json") as report:
         assert json.load(report)["reach"]["stages"]

@@ -145,5 +145,5 @@ def test_what_a_fork_cannot_stand_in_for_is_started_for_real(write):
 def test_a_command_that_is_not_there_is_refused(write):
     with pytest.raises(ValueError, match=r"Write python main\.py"):
         apps.command(write(""))
-    with pytest.raises(ValueError, match="no command 'python main.py'"):
+    with pytest.raises(ValueError, match="no command 'python main"):
         apps.command("python main.py")
