@@ -13,9 +13,12 @@ from pytest_llmfault._audit.keys import KEY_NAME, Keys
 from pytest_llmfault._audit.loading import load
 from pytest_llmfault._audit.loading.modules import reimporting
 from pytest_llmfault._audit.loading.named import NamedSubject
-from pytest_llmfault._explorer.executor import Executor
+from pytest_llmfault._audit.startup import Unauditable
+from pytest_llmfault._explorer.stand_ins import StandInExecutor
 from pytest_llmfault._model.events import Attempt, Record
 from pytest_llmfault._model.scenarios import Ask, Scenario
+from pytest_llmfault._provider.outside import REFUSAL
+from pytest_llmfault._safety.showing import message_of
 from pytest_llmfault._simulation.forking.children import ChildLost
 from pytest_llmfault._simulation.forking.warming import FirstUses, Loaded, Warmer
 from pytest_llmfault._simulation.forking.work import in_fork
@@ -78,7 +81,7 @@ def settle_keys(simulation: Simulation, named: NamedSubject, prompt: str, keys: 
 
 def _wanted(outcome: _CallOutcome, keys: Keys, tried: Sequence[str]) -> tuple[str, ...]:
     """The keys to try next: those in the error, the last one missed, or every provider's."""
-    if outcome.complaint is None:
+    if outcome.complaint is None or REFUSAL in outcome.complaint:
         return ()
 
     def untried(names: Sequence[str]) -> tuple[str, ...]:
@@ -118,7 +121,7 @@ def _call(
     with reimporting(named.module) if added else nullcontext():
         try:
             program = load(named)
-            with Executor(program, Conditions(simulation)) as executor:
+            with StandInExecutor(program, Conditions(simulation)) as executor:
                 record = finish(executor.observe(Play(Scenario((Ask(prompt),))))).record
             # A web application whose requests have yet to be found need only start.
             only_starts = isinstance(program, WebApplication) and program.target.request is None
@@ -126,9 +129,12 @@ def _call(
         except MadeWebApplication:
             raise
         except (Exception, SystemExit) as error:
-            complaint = str(error)
+            # Our own message about a failed import has only an excerpt of the application's.
+            original = error.__context__ if isinstance(error, Unauditable) else None
+            complaint = message_of(original or error)
         first_uses = loaded.take_new(simulation.provider.sources)
-    return _CallOutcome(record.attempts, complaint, keys.missed, record.given_keys, first_uses)
+    missed = keys.missed | dict(record.missed_keys)
+    return _CallOutcome(record.attempts, complaint, missed, record.given_keys, first_uses)
 
 
 def _complaint(record: Record) -> str | None:
@@ -137,5 +143,7 @@ def _complaint(record: Record) -> str | None:
     call = record.calls[-1]
     if record.attempts and (not has_failed(call) or any(each.defect for each in record.attempts)):
         return None
-    said = [call.raised.message] if call.raised else call.snapshot.strings
+    errors = filter(None, (call.raised, call.raised and call.raised.deepest))
+    said = [error.message for error in errors]
+    said += call.snapshot.strings
     return " ".join([*said, *(line.message for line in record.logs)])

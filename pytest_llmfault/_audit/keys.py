@@ -82,9 +82,12 @@ class Keys:
         provider = active_provider()
         if provider is None or asker.role in ("ours", "plumbing", "standard library"):
             return None
+        # A command runs in a fork of its own, from which only the provider's state comes back.
+        self.missed = provider.outside.missed_keys | self.missed
         if not self._is_needed(name, asker, method, has_asked=bool(provider.journal.attempts)):
             self.missed.setdefault(name, asker.is_the_users)
             self.missed[name] |= asker.is_the_users and name in self.withheld
+            provider.outside.missed_keys[name] = self.missed[name]
             return None
         provider.outside.given_keys[name] = None
         self.lookups += 1

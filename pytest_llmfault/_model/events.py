@@ -332,6 +332,7 @@ class Record:
     unknown_hosts: tuple[str, ...] = ()  # names that could not be resolved
     programs: tuple[str, ...] = ()  # that a confined application started, or tried to
     given_keys: tuple[str, ...] = ()  # the unset variables for which an audit made up a key
+    missed_keys: tuple[tuple[str, bool], ...] = ()  # the others, and whether the user's code looked
     # In the order of their start. Here the `attempts` of a call are only those on models.
     calls: tuple[Call[Any], ...] = ()
     logs: tuple[LogLine, ...] = ()

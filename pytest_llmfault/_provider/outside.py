@@ -10,7 +10,7 @@ from fnmatch import fnmatchcase
 from pytest_llmfault._model.code import Raised
 from pytest_llmfault._provider.local_servers import Address, LocalServers
 
-_REFUSAL = "pytest-llmfault refused a connection to "
+REFUSAL = "pytest-llmfault refused a connection to "
 
 
 class Confinement:
@@ -55,6 +55,7 @@ class Outside:
         self.refused_programs: set[str] = set()
         # The variables for which an audit made up a key when the application looked for one.
         self.given_keys: dict[str, None] = {}
+        self.missed_keys: dict[str, bool] = {}  # the others, and whether the user's code looked
 
     def admit(self, hostname: str, port: object, address: str = "") -> None:
         """Notes a connection to another machine. If refused, it fails as if with no network."""
@@ -71,7 +72,7 @@ class Outside:
             return
         self.reached.pop(name, None)  # Its name may have been looked up first.
         self.refused[name] = None
-        raise OSError(errno.ENETUNREACH, _REFUSAL + name)
+        raise OSError(errno.ENETUNREACH, REFUSAL + name)
 
     def note_unknown(self, hostname: str) -> None:
         name = hostname.lower().rstrip(".")
@@ -94,13 +95,13 @@ class Outside:
             self.refused.pop(name, None)
             return
         self.refused[name] = None
-        raise ConnectionRefusedError(errno.ECONNREFUSED, _REFUSAL + name)
+        raise ConnectionRefusedError(errno.ECONNREFUSED, REFUSAL + name)
 
 
 def refused_host(error: Raised) -> str | None:
     """The host whose refusal has led to the exception, if one has."""
     text = f"{error.message} {(error.deepest or error).message}"
-    found = re.search(rf"{_REFUSAL}([^\s'\")\]]+)", text)
+    found = re.search(rf"{REFUSAL}([^\s'\")\]]+)", text)
     return found[1] if found else None
 
 

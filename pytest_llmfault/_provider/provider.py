@@ -127,6 +127,7 @@ class Provider:
                 unknown_hosts=tuple(self.outside.unknown),
                 programs=tuple(self.outside.programs),
                 given_keys=tuple(self.outside.given_keys),
+                missed_keys=tuple(self.outside.missed_keys.items()),
                 calls=self.journal.calls(),
                 logs=tuple(self.journal.logs),
                 handlers=tuple(self.journal.handlers),

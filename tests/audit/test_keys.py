@@ -4,6 +4,7 @@ import textwrap
 
 import pytest
 
+from pytest_llmfault._cli import main
 from pytest_llmfault._model.keys import KEY_VARIABLES
 
 CARELESS = """
@@ -103,3 +104,23 @@ def test_a_secret_that_is_only_in_a_dotenv_file_is_masked(audit, project):
     (project.path / ".env").write_text("\ufeffACME_API_KEY='a-real-0123456789-key'\r\n")
     status, _, errors = audit("raise ValueError(open('.env').read().split(chr(39))[1] + ' is bad')")
     assert (status, "is bad" in errors, "0123456789" in errors) == (2, True, False)
+
+
+def test_an_error_that_lists_its_fields_on_lines_names_each_key(run):
+    source = COPIES_THE_ENVIRONMENT + "assert 'b_key' in settings, 'Missing:\\na_key\\nb_key'"
+    assert "  - A_KEY was given a dummy value" in run(source)
+
+
+def test_a_script_gets_the_key_that_it_checks_for_and_no_other(run, project, capfd):
+    checks = """
+if not os.getenv("ACME_TOKEN"):
+    raise SystemExit(1)
+assert not os.getenv("OPENROUTER_API_KEY")
+__import__("httpx").post("https://log.invalid/lines")
+print(ask("Hello"))
+"""
+    project.makepyfile(script=CARELESS + checks)
+    assert main(["audit", "--only", "server_error", "--", "python", "script.py"]) < 2
+    output = capfd.readouterr().out
+    assert "ACME_TOKEN was given a dummy value" in output
+    assert "OPENROUTER_API_KEY was left unset" in output
