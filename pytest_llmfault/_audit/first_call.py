@@ -42,6 +42,12 @@ class _CallOutcome(NamedTuple):
     def progress(self) -> tuple[bool, int]:
         return self.complaint is None, len(self.attempts)
 
+    def differs_from(self, earlier: "_CallOutcome", added: Sequence[str]) -> bool:
+        """Whether the keys that were added have changed anything."""
+        looks_further = self.missed.keys() - {*earlier.missed, *added}
+        ends_alike = (self.progress, self.complaint) == (earlier.progress, earlier.complaint)
+        return bool(looks_further) or not ends_alike
+
 
 def settle_keys(simulation: Simulation, named: NamedSubject, prompt: str, keys: Keys) -> None:
     """Adds to `keys` what a healthy call needs. The application must then be imported anew."""
@@ -68,7 +74,7 @@ def settle_keys(simulation: Simulation, named: NamedSubject, prompt: str, keys: 
                 break
             tried += wanted
             earlier, latest = latest, call(*tried)
-            if (latest.progress, latest.complaint) != (earlier.progress, earlier.complaint):
+            if latest.differs_from(earlier, wanted):
                 added, outcome = added + wanted, latest
         keys.missed |= outcome.missed
         extra = [name for name in _optional(outcome, keys) if name not in (*added, *outcome.given)]

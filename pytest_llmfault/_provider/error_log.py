@@ -27,8 +27,9 @@ def note_error(journal: Journal, frame: FrameType, error: BaseException) -> None
         raised = replace(raised, site=sources.site_of(frame))
     seen = SeenError(raised, last.number if last else None)
     # An exception is heard of in each frame that it passes, and may be wrapped on the way.
+    # An exit is no wrapper, and leaves the exception that led to it in the log.
     for index, earlier in enumerate(journal.errors):
-        if _origin_of(earlier.raised) == _origin_of(raised):
+        if raised.is_a(Exception) and _origin_of(earlier.raised) == _origin_of(raised):
             seen = seen._replace(after_attempt=journal.errors.pop(index).after_attempt)
             break
     journal.errors.append(seen)

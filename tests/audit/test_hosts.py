@@ -1,7 +1,9 @@
 """Undeclared hosts, and the advice when an application does not work with no fault."""
 
 import pytest
+import requests  # noqa: F401  (Each audit would otherwise import it again.)
 
+from pytest_llmfault._cli import main
 from tests.audit.test_keys import printed_test
 
 APP = """
@@ -175,3 +177,10 @@ def test_a_wrong_service_is_refused(run, project, entry, message):
     (project.path / "pyproject.toml").write_text(f"[[tool.llmfault.audit.services]]\n{entry}")
     status, errors = run("")
     assert (status, message in errors) == (2, True), errors
+
+
+def test_a_script_that_exits_shows_what_it_caught(audit, project, capfd):
+    source = "try:\n    os.environ['SHOP_REGION']\nexcept KeyError:\n    sys.exit('Bad settings')"
+    project.makepyfile(script=APP + source)
+    assert main(["audit", "--", "python", "script.py"]) == 2
+    assert "Set it with --env SHOP_REGION=VALUE." in capfd.readouterr().err
