@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 
+from pytest_llmfault._analysis.results import has_failed
 from pytest_llmfault._audit import (
     advice,
     given_replies,
@@ -224,7 +225,10 @@ def _refused_when_healthy(executor: Executor, leaks: Canaries, prompt: str) -> l
     explorer = Explorer(executor, Policy(), _MODE, leaks)
     explorer.ignored += tuple(others)
     calls = finish(explorer.observe(Scenario((Ask(prompt),)))).record.calls
-    if not any(call.raised and attempt.defect for call in calls for attempt in call.attempts[-1:]):
+    last_attempts = (
+        attempt for call in calls if has_failed(call) for attempt in call.attempts[-1:]
+    )
+    if not any(attempt.defect for attempt in last_attempts):
         return None
     note = "This happens with no fault. The rest of the audit ran as if the request were accepted."
     return [replace(case, notes=(note,)) for case in _cases(explorer)]

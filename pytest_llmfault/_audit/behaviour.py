@@ -7,7 +7,7 @@ from typing import Any
 from pytest_llmfault import faults
 from pytest_llmfault._analysis import Analysis
 from pytest_llmfault._analysis.attempts import is_cut_off, is_empty
-from pytest_llmfault._analysis.marks import is_blank
+from pytest_llmfault._analysis.marks import is_blank, mark_of
 from pytest_llmfault._analysis.provenance import TracedResult
 from pytest_llmfault._analysis.results import (
     describe_status,
@@ -196,6 +196,15 @@ def _outcome(traced: TracedResult, analysis: Analysis) -> str:
         return "text" if gave_items_before_failing(call) else ""
     if traced.failed:
         return describe_status(call.snapshot)
+    answer = _answer_in(traced, analysis)
+    # A service may tell of trouble in an event or a field of its own.
+    may_be_marked = call.snapshot.status and answer != "a whole reply"
+    is_marked = may_be_marked and mark_of(traced, analysis) == "marked"
+    return f"{answer}, marked" if is_marked else answer
+
+
+def _answer_in(traced: TracedResult, analysis: Analysis) -> str:
+    call = traced.call
     if traced.fresh:
         return _kind_of_reply(traced.fresh)
     tier = inferred_tier(traced, analysis)

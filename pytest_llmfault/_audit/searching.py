@@ -9,6 +9,7 @@ from pytest_llmfault._explorer.explorer import Explorer
 from pytest_llmfault._explorer.outcomes import meaning_of
 from pytest_llmfault._explorer.search import Search
 from pytest_llmfault._explorer.trials import Trial
+from pytest_llmfault._model.faults import StreamBreak
 from pytest_llmfault._model.profiles import AppProfile
 from pytest_llmfault._model.scenarios import Cancel, Scenario
 from pytest_llmfault._specs.defaults.scenarios import default_scenarios
@@ -75,12 +76,14 @@ def _propose_few(profile: AppProfile) -> Iterator[Scenario]:
     seen: set[Hashable] = set()
     for scenario in _propose(profile):
         if aim := scenario.aim:
-            is_plain = aim.fault is not None and aim.fault.retry_after is None
-            kind = (
-                aim.target,
-                aim.stage,
-                meaning_of(aim.fault) if aim.stage == last and is_plain else None,
-            )
+            kind: Hashable = aim.target, aim.stage
+            if aim.fault and aim.fault.retry_after is not None:
+                continue
+            if aim.fault and aim.stage == last:
+                # A stream that merely ends raises nothing, unlike one that breaks.
+                effect = aim.fault.effect
+                ends = isinstance(effect, StreamBreak) and effect.form == "truncated"
+                kind = kind, meaning_of(aim.fault), ends
             if kind not in seen:
                 seen.add(kind)
                 yield scenario

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from pytest_llmfault._analysis.results import describe_status, has_failed
 from pytest_llmfault._analysis.wording import describe_exit
 from pytest_llmfault._audit import advice
 from pytest_llmfault._audit.advice import describe as describe
@@ -65,9 +66,12 @@ def survey(explorer: Explorer, prompts: Sequence[str], *, each_prompt: bool) -> 
         if call.raised and call.raised.is_a(OutOfTime):
             what = f"With no fault, a call took over {HEALTHY_LIMIT} s."
             raise Unauditable(what, shows_shape=False)
-        if call.raised is None:
+        if call.raised:
+            what = f"With no fault, {_call_of(explorer, prompt)} raised {describe(call.raised)}."
+        elif call.snapshot.status and has_failed(call):
+            what = f"With no fault, the request was answered with {describe_status(call.snapshot)}."
+        else:
             continue
-        what = f"With no fault, {_call_of(explorer, prompt)} raised {describe(call.raised)}."
         raise _with_advice(what, explorer.executor, prompt)
     try:
         return finish(find_profiles(explorer, prompts, each_prompt=each_prompt))

@@ -74,6 +74,15 @@ def private(chat: Chat, authorization: str = Header("")):
 def broken():
     return FastAPI(lifespan=lambda app: {}["DATABASE_URL"])
 
+def never_content():
+    app = FastAPI()
+
+    @app.post("/")
+    def chat(message: Message):
+        raise HTTPException(502, complete(message.content) and "Not the right answer.")
+
+    return app
+
 def two_arguments(prompt, user):
     return prompt.strip()
 """
@@ -119,6 +128,7 @@ def test_a_route_takes_its_body_from_the_schema_and_its_secret_stays_hidden(audi
     ("factory", "arguments", "message"),
     [
         ("app:broken", (), "As it started, the application raised KeyError"),
+        ("app:never_content", (), "With no fault, the request was answered with status 502."),
         ("app:two_arguments", (), "--args"),
         ("app:complete", ("--route", "POST /chat"), "not an ASGI or a WSGI application"),
         ("app:app", ("--body", "{prompt}"), "A body needs a route"),

@@ -1,21 +1,16 @@
 """A web application or its factory, with the request that each call sends to it."""
 
 import asyncio
-import re
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
-from types import ModuleType
 from typing import Any
 
 from pytest_llmfault._model.errors import HarnessError
 from pytest_llmfault._model.web import WebResponse
-from pytest_llmfault._provider.sites import Sources
 from pytest_llmfault._reports.printing import block, call
 from pytest_llmfault._reports.source import SourceWriter
-from pytest_llmfault._safety.secrets import may_be_credential
 from pytest_llmfault._simulation.simulation import Simulation
 from pytest_llmfault._subjects.actions import Invoke
 from pytest_llmfault._subjects.functions import Factory, NotCallable
@@ -24,6 +19,7 @@ from pytest_llmfault._subjects.program import NeedsLoop, Program, finish
 from pytest_llmfault._subjects.web import lifespan
 from pytest_llmfault._subjects.web.client import WebClient, wsgi_client
 from pytest_llmfault._subjects.web.describing import describe
+from pytest_llmfault._subjects.web.printing import arguments_for, global_name_of
 from pytest_llmfault._subjects.web.requests import (
     RequestTemplate,
     checked_headers,
@@ -147,7 +143,8 @@ class WebApplication(Program):
             return await describe(app, client, dict(self.target.headers))
 
         invoke = ask if on_loop else lambda prompt: finish(ask(prompt))
-        invoke.__name__ = self.target.request.route if self.target.request else "request"
+        # A timeline puts the prompt after this name. The space keeps that out of the URL.
+        invoke.__name__ = f"{self.target.request.route} " if self.target.request else "request"
         return invoke
 
     async def _build(self, given: dict[str, object], exits: AsyncExitStack, on_loop: bool) -> Any:
@@ -208,43 +205,12 @@ class WebApplication(Program):
 
     @property
     def _path(self) -> str | None:
-        return self.target.path or (None if self._factory else _global_name_of(self.target.app))
+        return self.target.path or (None if self._factory else global_name_of(self.target.app))
 
     def _expression(self, source: SourceWriter, app: str) -> str:
         request = self.target.request
         assert request
-        text = call(f"{source.use('apps')}.http", [app, *_arguments(request, source)])
+        text = call(f"{source.use('apps')}.http", [app, *arguments_for(request, source)])
         for earlier in self.target.earlier:
-            text += call(".after", _arguments(earlier, source))
+            text += call(".after", arguments_for(earlier, source))
         return text
-
-
-def _arguments(request: RequestTemplate, source: SourceWriter) -> list[str]:
-    arguments = [repr(request.route)]
-    if request.body is not None:
-        arguments.append(f"body={request.body!r}")
-    if request.headers:
-        pairs = (f"{name!r}: {_header(name, v, source)}" for name, v in request.headers.items())
-        arguments.append(f"headers={{{', '.join(pairs)}}}")
-    return arguments
-
-
-def _header(name: str, value: str, source: SourceWriter) -> str:
-    """A printed test reads a secret from the environment."""
-    if may_be_credential(name) or name.lower() == "cookie":
-        variable = "HTTP_" + re.sub(r"\W", "_", name.upper())
-        return f"{source.module('os')}.environ[{variable!r}]"
-    return repr(value)
-
-
-def _global_name_of(app: object) -> str | None:
-    """The `module:name` of an object, which does not know where it was made."""
-    owners = Sources()
-    for name, module in list(sys.modules.items()):
-        names = vars(module) if type(module) is ModuleType else {}
-        is_importable = name != "__main__" and all(map(str.isidentifier, name.split(".")))
-        if is_importable and owners.source_of(names.get("__file__") or "<frozen"):
-            for key, value in list(names.items()):
-                if value is app:
-                    return f"{name}:{key}"
-    return None

@@ -15,7 +15,8 @@ from pytest_llmfault._wire.schemas import example
 
 # A DELETE is never made up: it asks no model, and may remove what nobody can restore.
 _METHODS = ("post", "put", "patch", "get")
-_FREE = "simulated"  # `example` begins each string with this, unless a format or a pattern forbids.
+# `example` begins each string with this, unless a format or a pattern forbids it.
+FREE_TEXT = "simulated"
 _MOST_OPTIONAL_TEXTS = 3
 _TEXT = {"type": "string"}
 _MESSAGE = {
@@ -92,7 +93,7 @@ class Draft:
                 return {key: filled(item) for key, item in value.items()}
             if isinstance(value, list):
                 return [filled(item) for item in value]
-            is_free = isinstance(value, str) and value.startswith(_FREE)
+            is_free = isinstance(value, str) and value.startswith(FREE_TEXT)
             return (text_for(next(numbers)) or value) if is_free else value
 
         return {place: filled(value) for place, value in self.values.items() if place != "header"}

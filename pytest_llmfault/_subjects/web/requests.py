@@ -10,6 +10,7 @@ from typing import Any
 from urllib.parse import quote, quote_plus, urlencode
 
 from pytest_llmfault._provider.asgi import ClientRequest
+from pytest_llmfault._safety import secrets
 from pytest_llmfault._subjects.inputs import PROMPT, has_prompt, with_prompt
 
 JSON, FORM = "application/json", "application/x-www-form-urlencoded"
@@ -61,13 +62,13 @@ class RequestTemplate:
 
 def request_template(route: str, body: Any, headers: Mapping[str, str]) -> RequestTemplate:
     """Checks what a user has given. A bare path is a POST, unless the prompt is in it."""
-    words = route.split() if isinstance(route, str) else []
+    words = route.strip().split(maxsplit=1) if isinstance(route, str) else []
     if len(words) == 1:
         words.insert(0, "GET" if body is None and PROMPT in route else "POST")
     if len(words) != 2 or words[0].upper() not in METHODS or not words[1].startswith("/"):
         raise ValueError(f"The route {route!r} must be a method and a path, as in 'POST /chat'.")
     template = RequestTemplate(words[0].upper(), words[1], checked_body(body, headers), headers)
-    template.filled("", {})  # A body that cannot be encoded is refused now.
+    secrets.note_url(template.filled("", {}).url)  # This also refuses a body that cannot be sent.
     return template
 
 
@@ -79,7 +80,13 @@ def checked_headers(headers: Mapping[str, str] | None) -> dict[str, str]:
             raise ValueError(f"{name!r} is not the name of a header.")
         if not isinstance(value, str) or "\n" in value or "\r" in value:
             raise ValueError(f"The value of the header {name} must be one line of text.")
+        if is_secret_header(name):  # The application may repeat it in an error.
+            secrets.note_sent([value])
     return dict(headers or {})
+
+
+def is_secret_header(name: str) -> bool:
+    return secrets.may_be_credential(name) or name.lower() == "cookie"
 
 
 def checked_body(body: Any, headers: Mapping[str, str]) -> Any:

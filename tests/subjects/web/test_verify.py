@@ -4,6 +4,7 @@ import asyncio
 import textwrap
 from functools import partial
 
+import flask
 import hypothesis
 import pytest
 
@@ -138,15 +139,19 @@ def switchable_wsgi():
 @pytest.mark.slow
 @pytest.mark.parametrize("factory", [switchable_asgi, switchable_wsgi])
 def test_a_reproduction_fails_until_the_bug_is_fixed(llmfault, monkeypatch, factory):
-    application = apps.http(factory, "POST /stream", body=BODY, headers={"X-Api-Key": "s3cr3t"})
+    route = "POST /stream?lang=en&token=s3cr3t&page=2"
+    application = apps.http(factory, route, body=BODY, headers={"X-Api-Key": "s3cr3t"})
     with pytest.raises(SpecViolation) as raised:
         llmfault.verify(application, settings=NO_DRAWING)
     text = str(raised.value)
     assert "s3cr3t" not in text
+    assert "call 1: POST /stream?lang=***&token=***&page=*** ('Where is my refund?')" in text
+    assert "'en&token=' + os.environ['HTTP_TOKEN'] + '&page=2'" in text
     start = text.index("    import ")
     end = text.index("llmfault.check()", start) + len("llmfault.check()")
     names = {}
     exec(textwrap.dedent(text[start:end]), names)
+    monkeypatch.setenv("HTTP_TOKEN", "s3cr3t")
     monkeypatch.setenv("HTTP_X_API_KEY", "s3cr3t")
 
     def run():
@@ -179,3 +184,14 @@ def test_a_reproduction_fails_until_the_bug_is_fixed(llmfault, monkeypatch, fact
 def test_a_request_that_asks_no_model_gets_advice(llmfault, application, message):
     with pytest.raises(NotExercised, match=message):
         llmfault.verify(application())
+
+
+def test_a_service_may_refuse_a_later_request_but_not_fail_it(llmfault):
+    app, statuses = flask.Flask(__name__), iter([200, 409, 503])
+    app.post("/")(lambda: (services.answer("Hello?")[0], next(statuses)))
+    with apps.http(app, "POST /") as ask:
+        llmfault.run(ask, "a")
+        llmfault.run(ask, "a")
+        assert not broken_rules(llmfault)
+        llmfault.run(ask, "a")
+    assert list(broken_rules(llmfault)) == ["unexpected-error"]
