@@ -51,6 +51,11 @@ def expected_by(llmfault, tmp_path, monkeypatch):
     "body",
     [
         "return chat(prompt).strip()",
+        "def wrap(text): return {'answer': text}\nreturn wrap(chat(prompt))['answer']",
+        """
+        reply = openai.OpenAI().chat.completions.create(model="gpt-4o", messages=user(prompt))
+        return reply.choices[0].finish_reason == "length" or reply.usage.total_tokens > 99
+        """,
         r"return re.search(r'[^\x00-\x7f]', chat(prompt))",
         "reply = chat(prompt)\nif prompt == 'quit' or len(reply) > 500: return ''\nreturn reply",
         "reply = chat(prompt.split(':')[0])\nreturn {'words': len(reply.split()), 'text': reply}",

@@ -97,8 +97,8 @@ def test_json_is_read_as_people_write_it(prompt, first):
 
 
 def test_each_boolean_and_each_alternative_of_an_example_is_tried():
-    found = map(json.loads, shown_in('Format: {"safe": true, "to": "sales" | "legal" | "it"}'))
-    assert [(each["safe"], each["to"]) for each in found][:3] == [
+    found = map(json.loads, shown_in('Format: {"safe": true, "to": "sales" | "legal" | "it"}')[:3])
+    assert [(each["safe"], each["to"]) for each in found] == [
         (True, "sales"),
         (False, "legal"),
         (True, "it"),
@@ -165,6 +165,13 @@ def test_json_mode_gets_only_bare_json_and_a_schema_gets_nothing():
         ),
         ("Use these sections:\n## Plan\n## Risks", [f"## Plan\n{T}\n## Risks\n{T}"]),
         ("When is it due? Answer as YYYY-MM-DD.", ["2030-01-01"]),
+        ("Answer Y if you have more to add.", ["Y"]),
+        ("Format as 'Ask: <question>' and then 'Why: <reason>'.", [f"Ask: {T}\nWhy: {T}"]),
+        (
+            "Text: a\nFacts:\n(Ada|born|She was born here)\n##\n"
+            "(Bo|left|He left last year)\n\nText: b\nFacts:",
+            [f"(Ada|born|{T})\n##\n(Bo|left|{T})"],
+        ),
         ("Write four search queries, one per line.", ["\n".join([T] * 4)]),
         ("List the topics, separated by commas.", [f"{T}, {T}, {T}"]),
         ("Write a SQL query that counts orders.", [f"```sql\nSELECT '{T}'\n```", f"SELECT '{T}'"]),

@@ -32,7 +32,7 @@ _AS_MANY_PARTS = re.compile(
 # "3. ", "[3] ", "(3) ", "id=a3: ", "Passage 3: ", "<3>"
 _NUMBERED = re.compile(
     r"^(?P<prefix>[\[(<#]?(?:[A-Za-z]{1,12}[ =:]{1,2})?(?P<id>[\w-]{0,20}\d)"
-    r"(?:[\])>][:.]?|[.:|\t])[ \t]?)(?!\d)",
+    r"(?:[\])>][:.]?|[.:|\t])[ \t]?)(?!\d| ?\*\*)",
     re.MULTILINE,
 )
 _DIVIDER = re.compile(r"\n{1,2}[^\w\s`]{2,20}\n{1,2}")  # a line of its own, such as "%%"

@@ -16,4 +16,6 @@ def replies_expected_by(record: Record, attempt: Attempt) -> Iterator[str]:
     bare = [json_form(each) for each in reply.all_json() if each.parts or each.kind]
     is_json = attempt.request.schema is not None
     forms = bare if is_json else [*bare[:1], *text_forms(reply), *bare[1:]]
-    return (text for text in in_turns(map(texts_of, forms)) if text != FREE_TEXT)
+    return (
+        text for text in in_turns(map(texts_of, forms)) if text.replace(FREE_TEXT, "").strip(" ")
+    )

@@ -94,6 +94,20 @@ def members(code: Located) -> list[Any]:
     return [value for value in values if value is not None]
 
 
+def is_module(code: Located) -> bool:
+    imports = (
+        node
+        for scope in code.scope.with_all_outer()
+        for node in scope.nodes
+        if isinstance(node, ast.Import)
+    )
+    return any(
+        (alias.asname or alias.name) == ast.unparse(code.node)
+        for node in imports
+        for alias in node.names
+    )
+
+
 def pattern_of(code: Located, flags: list[ast.expr]) -> str | None:
     """A regular expression, compiled or not, with its flags written into it."""
     code = resolved(code)

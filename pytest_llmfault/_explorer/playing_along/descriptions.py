@@ -20,6 +20,7 @@ _LEAD_IN = re.compile(
 _ANNOUNCES = re.compile(
     r"\b(?:one|following|these|options|categories|labels|values|from|among|into)\b", re.IGNORECASE
 )
+_NO_CHOICE = re.compile(r"""[{}]|["']: ?["']|e\.g\.|such as|for example""")
 _NO_OPTIONS = ("more", "less", "fewer", "not", "the", "an", "if", "so", "it", "you")
 _LIST_END = re.compile(r"[)\]>?!\n]|[.:](?!\w)|, (?:and nothing|just|with|no other)\b")
 _SEPARATOR = re.compile(r",? or |[,;] ?(?:and )?| ?\| ?| ?/ ?")
@@ -30,9 +31,9 @@ _RANGE = re.compile(
     r"(?! (?:\w+ )?(?:words|sentences|paragraphs|lines|characters|items|bullet))"
 )
 _TYPE = re.compile(
-    r"(?:\A\W*(?:\w+\W+){0,2}?|\b(?:be|as) an? (?:single |valid )?)"
+    r"(?:\A\W*(?:[^\W_]++[\W_]++){0,2}?|\b(?:be|as) an? (?:single |valid )?)"
     r"(?:(?P<list>list|array)|(?P<boolean>bool|boolean)|(?P<object>dict|dictionary|object)"
-    r"|(?P<number>int|integer|number|numeric|float|score|rating)|(?P<text>str|string))(?:s?\b|_)",
+    r"|(?P<number>int|integer|number|numeric|float|score|rating)|(?P<text>str|string))(?:s?\b|_of)",
     re.IGNORECASE,
 )
 _LITERALS = {"true": True, "false": False, "null": None}
@@ -75,7 +76,7 @@ def options_in(description: str) -> list[str]:
     """The items of its first list of choices, quoted or not."""
     description = description[:_LONGEST]
     quoted = [text for text in quoted_in(description) if _OPTION.fullmatch(text)]
-    if len(quoted) > 1 and not re.search(r"[{}]|e\.g\.|such as|for example", description):
+    if len(quoted) > 1 and not _NO_CHOICE.search(description):
         return quoted[:_MOST_OPTIONS]
     starts = [lead.end() for lead in _LEAD_IN.finditer(description)]
     lists = [_listed(description, start) for start in (0, *starts)]

@@ -35,6 +35,7 @@ class Expected:
     values: list[Any] = field(default_factory=list)  # that it is compared with
     prefixes: list[str] = field(default_factory=list)  # that it is searched for
     suffixes: list[str] = field(default_factory=list)
+    may_be_parsed: bool = False  # by a library, before the application gets it
     is_limited: bool = False  # to its `values`, by a declared type
     is_tested: bool = False  # for truth
     length: "Expected | None" = None
@@ -73,8 +74,10 @@ def text_forms(text: Expected, depth: int = 0) -> list[Any]:
     is_number = text.kind in (int, float)
     values = text.values or ([1, 0] if is_number else [])
     bodies = [*parsed, *_together(picked), *picked]
-    body = bodies[0] if bodies else values[0] if is_number else FREE_TEXT
-    marked = [_after(prefix, body, text) for prefix in dict.fromkeys(text.prefixes)]
+    body = next(iter([*parsed, *picked]), values[0] if is_number else FREE_TEXT)
+    # Code that looks for one or two signs is cleaning the text, or finding its brackets.
+    prefixes = [each for each in dict.fromkeys(text.prefixes) if len(each) > 2 or each[0].isalnum()]
+    marked = [_after(prefix, body, text) for prefix in prefixes]
     marked += _together(marked) + [Joined((body, " ", suffix)) for suffix in text.suffixes]
     if any(_split_within(prefix, text) for prefix in text.prefixes):
         return [*marked, *bodies, *values]
@@ -93,7 +96,7 @@ def json_form(value: Expected, depth: int = 0) -> Any:
     if fields or value.kind is dict:
         fields = fields or {FREE_TEXT: value.part(EACH)}
         return {key: json_form(part, depth + 1) for key, part in fields.items()}
-    if value.parts or value.kind is list:
+    if value.kind is list or (value.parts and value.kind is None):
         return [json_form(part, depth + 1) for part in _items(value, least=1)]
     if value.kind is bool or any(isinstance(each, bool) for each in value.values):
         return one_of((True, False))

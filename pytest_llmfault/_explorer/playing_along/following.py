@@ -20,15 +20,22 @@ from pytest_llmfault._explorer.reach.functions import (
     scope_at,
 )
 from pytest_llmfault._model.events import Attempt, Record
+from pytest_llmfault._wire.documents import load
 
 _Arguments = dict[str, Expected | Located]  # each a part of the reply, or another expression
 
-_MOST_CALLS = 4  # one within another, from a function that has the reply
+_MOST_CALLS = 3  # one within another, from a function that has the reply
 _MOST_VISITS = 500
 
 
 def expected_of_reply(record: Record, attempt: Attempt) -> Expected:
-    reply = Expected()
+    # A library that parses the reply has failed, unless the reply was JSON already.
+    has_failed = any(call.raised for call in record.calls) or any(
+        run.error for run in record.handlers
+    )
+    is_json = bool(attempt.reply and load(attempt.reply.text))
+    is_through_library = any(frame.role == "library" for frame in attempt.path)
+    reply = Expected(may_be_parsed=is_through_library and (has_failed or is_json))
     with suppress(RecursionError):  # After hundreds of `elif`s, what has been noted must do.
         _follow(reply, record, _senders(attempt))
     return reply
@@ -121,9 +128,7 @@ class _Visit:
                 return self._variables.get(name)
             case ast.Attribute(holder, name):
                 value = self._read(holder)
-                if value and value.method == "json" and name in value.parts:
-                    return value.parts[name]
-                return value or self._walk.kept.get(name)
+                return uses.attribute_of(value, name) if value else self._walk.kept.get(name)
             case ast.Subscript(holder, index):
                 return self._read_subscript(holder, index)
             case ast.Call():
@@ -178,7 +183,7 @@ class _Visit:
             case ast.Match(subject, cases):
                 value = self._read(subject)
                 for case in cases:
-                    self._read_pattern(case.pattern, value or Expected())
+                    self._read_pattern(case.pattern, value)
                     self._first(case.body)
             case _:
                 return self._first(ast.iter_child_nodes(node))
@@ -222,7 +227,8 @@ class _Visit:
                     self._bind(each, value.part(index) if value.method else value)
 
     def _keep(self, key: object, value: Expected | None) -> None:
-        if value and isinstance(key, str):
+        """Further from the request, a part of a reply has become the application's own data."""
+        if value and isinstance(key, str) and self._depth == 0:
             self._walk.kept.setdefault(key, value)
 
     def _read_subscript(self, holder: ast.expr, index: ast.expr) -> Expected | None:
@@ -255,7 +261,9 @@ class _Visit:
                     code = self._code(sides[other])
                     uses.note_comparison(uses.as_text(value), operator, code, is_left=own < other)
 
-    def _read_pattern(self, pattern: ast.pattern, value: Expected) -> None:
+    def _read_pattern(self, pattern: ast.pattern, value: Expected | None) -> None:
+        if value is None:
+            return
         match pattern:
             case ast.MatchValue(given):
                 uses.note_comparison(value, ast.Eq(), self._code(given), is_left=True)
@@ -300,5 +308,7 @@ class _Visit:
         for callee in self._walk.functions.meant_by(call.func, self._scope)[:1]:
             names = [each for each in callee.parameters if each != callee.instance]
             given = dict(zip(names, positional, strict=False)) | by_keyword
+            if not self._walk.functions.has_run(callee):
+                return value  # It is read once a candidate has got that far.
             return self._walk.call(callee, given, self._depth + 1)
         return uses.result_of_call(call, self._code(call), value)

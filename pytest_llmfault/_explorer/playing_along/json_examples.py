@@ -155,7 +155,7 @@ def _like_the_sample(sample: Any, explained: Any, prompt: PromptText, keeps_word
     if has_marker(sample):
         return FREE_TEXT
     words = [sample, *options] if sample in options else prompt.with_its_alternatives(sample)
-    if len(words) > 1:
+    if len(words) > 1 and (keeps_words or sample in options):
         return one_of(words)
     if keeps_words and _LABEL.fullmatch(sample):
         return sample

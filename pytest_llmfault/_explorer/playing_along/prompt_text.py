@@ -16,14 +16,14 @@ from pytest_llmfault._model.reply_rules import FREE_TEXT
 
 ASKS = re.compile(
     r"\b(?:answer|respon[ds]e?|reply|output|return|say|write|print|give|provide|put|wrap|enclose"
-    r"|think|explain|end|use|generate|convert|translate|list"
+    r"|think|explain|end|use|generate|convert|translate|list|format"
     r"|classify|categori[sz]e|label|choose|pick|select|decide|route|rate|score|grade)\b",
     re.IGNORECASE,
 )
 _SHOWS_FORM = re.compile(
     r"\b(?:format|form\b|template|structure|schema|shape|example|as follows|like (?:this|so)"
     r"|exactly|json|yaml|csv|(?:respond|reply|answer) (?:only )?(?:with|in|as|using)"
-    r"|output|return|sections|headings)",
+    r"|output|return|sections|headings|(?:response|result):$)",
     re.IGNORECASE,
 )
 _OFFERS_OPTIONS = re.compile(r"one of|(?:options|categories|labels):", re.IGNORECASE)

@@ -11,13 +11,15 @@ from pytest_llmfault._explorer.playing_along.descriptions import (
     quoted_in,
 )
 from pytest_llmfault._explorer.playing_along.prompt_text import ASKS, PromptText
+from pytest_llmfault._explorer.playing_along.templates import with_free_fields
 from pytest_llmfault._model.markers import has_marker
 
 _MOST_LINES = 20  # of an example's answer
 _SHORT_ANSWER = re.compile(r"[\w+-]+(?: [\w+-]+){0,2}")
-_WORD_TO_SAY = re.compile(
-    r"\b(?i:answer|respond|reply|output|return|say|write|print)(?: [a-z]+){0,4}:? ([A-Z][A-Z_]+)\b"
-)
+_SAY = "answer|respond|reply|output|return|say|write|print"
+_WORD_TO_SAY = re.compile(rf"\b(?i:{_SAY})(?: [a-z]+){{0,4}}:? ([A-Z][A-Z_]+|[YN])\b")
+_BEFORE_A_QUOTE = re.compile(rf"""(?i)\b(?:{_SAY}|format)\b[^"'`“]{{0,30}}(?=["'`“])""")
+_RULE = re.compile(r"\W{3,}|")  # a line across the page, or an empty one
 _NO_ANSWERS = ("JSON", "YAML", "XML", "CSV", "SQL", "HTML", "ONLY", "MUST", "NOT", "ONE")
 _SAMPLE_VALUE = re.compile(r"(?i)(?:examples?|e\.g\.)[:,]? (\S{0,40}\d[^\s,]{0,40}\w)")
 
@@ -29,11 +31,12 @@ def short_replies(prompt: PromptText) -> Iterator[str]:
     turns = (each.content.strip() for each in prompt.messages if each.role == "assistant")
     yield from (turn for turn in turns if _SHORT_ANSWER.fullmatch(turn) and not has_marker(turn))
     for sentence in prompt.instructions:
-        if asking := ASKS.search(sentence[0]):
+        if ASKS.search(sentence[0]):
             if date := date_described(sentence[0]):
                 yield date
             yield from map(as_text, numbers_in_range(sentence[0]))
-            yield from quoted_in(sentence[0][asking.end() :])
+            if lead_in := _BEFORE_A_QUOTE.search(sentence[0]):
+                yield from quoted_in(sentence[0][lead_in.end() :])
             yield from (
                 word for word in _WORD_TO_SAY.findall(sentence[0]) if word not in _NO_ANSWERS
             )
@@ -50,12 +53,12 @@ def completions(prompt: PromptText) -> Iterator[str]:
     next_example = lines[-1].partition(":")[0] + ":" if lines else ""
 
     def is_answer(line: str) -> bool:
-        return bool(re.search(r"\w", line)) and not line.startswith((next_example, label))
+        return not _RULE.fullmatch(line) and not line.startswith((next_example, label))
 
     for index, line in enumerate(lines):
         if line.startswith(label):
             below = takewhile(is_answer, lines[index + 1 : index + _MOST_LINES])
-            answer = line.removeprefix(label).strip() or "\n".join(below)
+            answer = line.removeprefix(label).strip() or "\n".join(map(with_free_fields, below))
             yield answer
             # A number may refer to an item of the example, and this input has a first item too.
             yield re.sub(r"\d+", "1", answer)

@@ -78,7 +78,8 @@ def _weight(template: _Template, prompt: PromptText) -> int:
     has_fixed_text = any(_BLANK.sub("", _NOTE.split(line.source)[0]) for line in lines)
     if not is_sure or is_explanation or not has_fixed_text:
         return 0
-    return 4 * is_shown + 2 * min(blanks, 2) + min(len(lines), 4)
+    records = sum(_is_record(line.source) for line in lines)
+    return 4 * is_shown + 2 * min(blanks + records, 2) + min(len(lines), 4)
 
 
 def _line(source: str) -> _Line | None:
@@ -123,12 +124,13 @@ def _style(line: _Line) -> str:
 
 
 def _quoted(prompt: PromptText) -> Iterator[_Template]:
-    """A template within a sentence, as in: End with "Score: <number>"."""
+    """The lines of a template within a sentence, as in: End with "Score: <number>"."""
     for sentence in prompt.instructions[:_MOST_SENTENCES]:
-        after_colon = sentence[0].partition(": ")[2].rstrip(".")
-        for text in quoted_in(sentence[0]) or [after_colon]:
-            if (line := _line(text)) and (line.has_blank or _is_record(text)):
-                yield _Template(sentence.end() - 1, [line._replace(has_blank=True)])
+        quoted = quoted_in(sentence[0]) or [sentence[0].partition(": ")[2].rstrip(".")]
+        texts = (f"{text.strip()} ..." if text.strip().endswith(":") else text for text in quoted)
+        lines = [line for line in map(_line, texts) if line]
+        if lines := [line for line in lines if line.has_blank or _is_record(line.source)]:
+            yield _Template(sentence.end() - 1, [line._replace(has_blank=True) for line in lines])
 
 
 def _turns(lines: list[_Line], prompt: PromptText) -> Iterator[list[_Line]]:
@@ -193,17 +195,18 @@ def _value_after(label: str, text: str, prompt: PromptText) -> Any:
     return value_for(text, label, prompt)
 
 
-def _record(source: str, prompt: PromptText) -> Joined:
+def _record(source: str, prompt: PromptText) -> Any:
     bare, *notes = _NOTE.split(source, maxsplit=1)
     if notes and _BLANK.fullmatch(bare):
-        return Joined((json_form_in(notes[0], prompt) or value_for(notes[0], bare[1:-1], prompt),))
-    if _BLANK.search(bare) or not _is_record(bare):
-        return _with_blanks_filled(bare, prompt)
-    # In a sample record, the fields of several words are free, and the others may be labels.
+        return json_form_in(notes[0], prompt) or value_for(notes[0], bare[1:-1], prompt)
+    return _with_blanks_filled(bare, prompt) if _BLANK.search(bare) else with_free_fields(bare)
 
-    return Joined(
-        tuple(_SENTENCE.sub(FREE_TEXT, field, count=1) for field in _DELIMITER.split(bare))
-    )
+
+def with_free_fields(line: str) -> str:
+    """In a sample record, the fields of three words or more are free. Others may be labels."""
+    if len(line) > _LONGEST_LINE or not _is_record(line):
+        return line
+    return "".join(_SENTENCE.sub(FREE_TEXT, field, count=1) for field in _DELIMITER.split(line))
 
 
 def _with_blanks_filled(text: str, prompt: PromptText, name: str = "") -> Joined:

@@ -1,6 +1,7 @@
 """What one operation on a reply says about the reply: a comparison, a split, a parser's call."""
 
 import ast
+import re
 from datetime import UTC, datetime
 from typing import Any
 
@@ -8,6 +9,7 @@ from pytest_llmfault._explorer.playing_along.declared_types import expect_type
 from pytest_llmfault._explorer.playing_along.definitions import (
     Located,
     constant,
+    is_module,
     members,
     pattern_of,
     resolved,
@@ -16,22 +18,12 @@ from pytest_llmfault._explorer.playing_along.expectations import EACH, Expected
 from pytest_llmfault._explorer.playing_along.listings import HARMLESS_PROGRAMS
 from pytest_llmfault._explorer.reach.functions import last_name
 
-# The fields in which providers and frameworks wrap a reply's text.
-_ENVELOPE = frozenset(
-    [
-        "body",
-        "candidates",
-        "choices",
-        "completion",
-        "content",
-        "delta",
-        "message",
-        "messages",
-        "output",
-        "parts",
-        "response",
-        "text",
-    ]
+# The fields in which providers and frameworks wrap a reply's text, and those that stand beside it.
+_ENVELOPE = re.compile(
+    "body|candidates|choices|completion|content|delta|messages?|output|parts|response|text"
+)
+_BESIDE_THE_TEXT = re.compile(
+    r"\w*(?:_reason|usage|metadata|tool_calls|status)\w*|id|model|refusal|role|type"
 )
 _JSON_PARSERS = frozenset(("loads", "literal_eval", "raw_decode", "safe_load", "from_json"))
 _MODEL_PARSERS = frozenset(
@@ -74,15 +66,25 @@ def note_keys(value: Expected, keys: Located) -> None:
         value.part(key)
 
 
-def part_at(value: Expected, key: Any) -> Expected:
+def part_at(value: Expected, key: Any) -> Expected | None:
     """What `value[key]` gives. `key` is None if it is no constant."""
+    if value.kind is str:
+        return None
     if value.method == "json" and isinstance(key, int):  # The items of an array are alike.
         return value.part(EACH)
     if value.method:
         return value.part(key)
-    if isinstance(key, str) and key not in _ENVELOPE:  # A library has parsed the reply.
+    if not isinstance(key, str) or _ENVELOPE.fullmatch(key):
+        return value
+    if value.may_be_parsed and not _BESIDE_THE_TEXT.fullmatch(key):
         return value.read_by("json").part(key)
-    return value
+    return None
+
+
+def attribute_of(value: Expected, name: str) -> Expected | None:
+    if value.method == "json":
+        return value.parts.get(name)
+    return None if _BESIDE_THE_TEXT.fullmatch(name) else value
 
 
 def each_of(value: Expected) -> Expected:
@@ -107,7 +109,7 @@ def result_of_method(value: Expected, name: str, arguments: list[Located]) -> Ex
     first = constant(arguments[0]) if arguments else None
     if name in ("group", "get", "pop") and (value.method or isinstance(first, str)):
         part = part_at(value, first if arguments or name != "group" else 0)
-        if name != "group" and len(arguments) > 1:
+        if part and name != "group" and len(arguments) > 1:
             _note_default(part, arguments[1])
         return part
     if name in ("groups", "groupdict"):
@@ -163,7 +165,11 @@ def result_of_call(call: ast.Call, code: Located, value: Expected) -> Expected |
         if is_unpacked or members(code.at(function)):  # `Model(**data)`, or an enum
             expect_type(value, code.at(function))
         return value if is_unpacked else None
-    return None if _note_final_use(value, name, receiver, arguments) else value
+    if _note_final_use(value, name, receiver, arguments):
+        return None
+    # A function such as `re.sub` tidies a text up. An object, such as a store, does more with it.
+    is_method = isinstance(function, ast.Attribute) and not is_module(receiver)
+    return None if is_method else value
 
 
 def _note_final_use(
