@@ -1,5 +1,6 @@
 """The audit from start to end: survey, observe, and gather the findings."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
@@ -23,7 +24,7 @@ from pytest_llmfault._audit.opening import Opening
 from pytest_llmfault._audit.progress import Progress
 from pytest_llmfault._explorer import prompts as prompting
 from pytest_llmfault._explorer import survey
-from pytest_llmfault._explorer.budget import Deadline, SearchBudget, SearchStopped
+from pytest_llmfault._explorer.budget import MOST_WORK, Deadline, SearchBudget, SearchStopped
 from pytest_llmfault._explorer.cases import cases_of, ranked
 from pytest_llmfault._explorer.executor import Executor
 from pytest_llmfault._explorer.explorer import Explorer, SearchMode
@@ -71,6 +72,13 @@ class AuditOptions:
     only: tuple[str, ...] = ()  # kinds of fault, severities or `resend` values
     env: Mapping[str, str] = field(default_factory=dict)  # These are set already.
     keys: Keys = field(default_factory=Keys)
+    share_of_work: float = 1  # The routes of a web application share the default bound.
+
+    @property
+    def most_work(self) -> float:
+        """A user who gives a budget has said how long to wait, and a policy needs every fault."""
+        is_lifted = self.deadline or self.exhaustive or self.infers_policy
+        return math.inf if is_lifted else self.share_of_work * MOST_WORK
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -128,11 +136,12 @@ def audit(
         deadline = options.deadline
         if program.keeps_real_time and not options.exhaustive:
             deadline = deadline or Deadline.after(real_time.BUDGET)
-        budget = SearchBudget.for_search(conditions, deadline)
+        most_work = math.inf if program.keeps_real_time else options.most_work
+        budget = SearchBudget.for_search(conditions, deadline, most_work)
         explorer = Explorer(executor, policy, _MODE, leaks, budget=budget, only=options.only)
         profiles: list[AppProfile] = []
         finish(survey.play_along(explorer, leaks, given if options.prompts else given[:1]))
-        warnings = [_DEAD_END] if explorer.routes.is_dead_end else []
+        warnings = [_DEAD_END] if explorer.healthy_runs.is_dead_end else []
         for warning in warnings:
             progress.say(warning)
         readers.require_readable(executor, given[0], {"--answer": answer, "--tier": tier})
@@ -221,15 +230,13 @@ def _require_a_fault(explorer: Explorer, only: Sequence[str]) -> None:
 
 def _refused_when_healthy(executor: Executor, leaks: Canaries, prompt: str) -> list[Case] | None:
     """None, unless a call with no fault fails because the provider refuses its request."""
+    call = leaks.first_call
+    if not (call and has_failed(call) and call.attempts and call.attempts[-1].defect):
+        return None
     others = [rule for rule in all_rules() if rule != INVALID_REQUEST.id]
     explorer = Explorer(executor, Policy(), _MODE, leaks)
     explorer.ignored += tuple(others)
-    calls = finish(explorer.observe(Scenario((Ask(prompt),)))).record.calls
-    last_attempts = (
-        attempt for call in calls if has_failed(call) for attempt in call.attempts[-1:]
-    )
-    if not any(attempt.defect for attempt in last_attempts):
-        return None
+    finish(explorer.observe(Scenario((Ask(prompt),))))
     note = "This happens with no fault. The rest of the audit ran as if the request were accepted."
     return [replace(case, notes=(note,)) for case in _cases(explorer)]
 

@@ -17,7 +17,7 @@ from pytest_llmfault._audit.startup import Unauditable, describe
 from pytest_llmfault._clock import real_monotonic
 from pytest_llmfault._explorer.cases import ranked
 from pytest_llmfault._explorer.executor import Executor
-from pytest_llmfault._explorer.routes import AS_FLAGS, FoundRoutes, RouteFinder
+from pytest_llmfault._explorer.routes import AS_FLAGS, FoundRoutes, Route, RouteFinder
 from pytest_llmfault._explorer.routes.advice import NoRoute, ending_of
 from pytest_llmfault._model.errors import HarnessError, NotExercised
 from pytest_llmfault._model.findings import Bug
@@ -29,6 +29,8 @@ from pytest_llmfault._subjects.web.application import WebApplication
 from pytest_llmfault._workspace import received_interrupt
 
 _BRIEFLY = " It shares its stages with an earlier route, and met fewer faults."
+
+_WEIGHT_OF_A_NEW_ROUTE = 3  # in the default bound on work, beside one whose stages are known
 
 AuditOne = Callable[[Program, AuditOptions], Audit]
 
@@ -43,6 +45,10 @@ def audit_routes(
     audits: list[Audit] = []
     refusals: list[Unauditable] = []
     notes, untried = [*found.notes], []
+
+    def weight_of(route: Route) -> int:
+        return _WEIGHT_OF_A_NEW_ROUTE if route.is_new else 1
+
     for index, route in enumerate(found.routes):
         if audits and _has_stopped(options):
             untried.append(route.name)
@@ -51,7 +57,11 @@ def audit_routes(
         is_brief = bool(audits) and not (
             route.is_new or options.exhaustive or options.infers_policy
         )
-        own = replace(_with_share(options, len(found.routes) - index), is_brief=is_brief)
+        own = replace(
+            _with_share(options, len(found.routes) - index),
+            is_brief=is_brief,
+            share_of_work=weight_of(route) / sum(map(weight_of, found.routes)),
+        )
         try:
             audit = audit_one(load(replace(named, requests=route.requests)), own)
         except Unauditable as error:

@@ -51,6 +51,7 @@ def search(
     progress.begin("Trying every fault")
     with explorer.observed_by(tabulator.note), explorer.observed_by(report):
         for each in searches:
+            explorer.budget.allow_work(1 / len(searches))
             with explorer.budget.until_stopped("choosing further scenarios"):
                 finish(each.run())
     return tabulator

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from pytest_llmfault._explorer.applicable import endpoint_for
 from pytest_llmfault._explorer.explorer import Explorer
-from pytest_llmfault._explorer.playing_along.routes import Branch
+from pytest_llmfault._explorer.playing_along.branches import Branch
 from pytest_llmfault._explorer.playing_along.runs import works
 from pytest_llmfault._model.events import Attempt
 from pytest_llmfault._model.profiles import BranchEndpoint, Endpoint, Name
@@ -15,7 +15,7 @@ __tracebackhide__ = True
 
 async def branches_for(explorer: Explorer, prompts: Sequence[str]) -> list[Branch]:
     """Whatever a branch's replies do to a call with no fault is excused from now on."""
-    branches = [each for each in explorer.routes.branches if each.prompt in prompts]
+    branches = [each for each in explorer.healthy_runs.branches if each.prompt in prompts]
     for branch in branches:
         if not works(branch.record):
             await explorer.excuse(Scenario((branch.replies, Ask(prompts[0]))))

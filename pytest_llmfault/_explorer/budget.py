@@ -1,12 +1,15 @@
 """How far a search may go, and what it had to leave out."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from pytest_llmfault._analysis.wording import count, seconds
 from pytest_llmfault._clock import real_monotonic
+from pytest_llmfault._model.events import Record
 from pytest_llmfault._model.scenarios import Scenario, prompts_of
 from pytest_llmfault._subjects.subject import Conditions
 from pytest_llmfault._workspace import received_interrupt
@@ -17,6 +20,13 @@ MOST_REQUESTS = 50_000
 _WIDE_CALL, _MOST_REQUESTS_IF_WIDE = 100, 15_000
 # A scenario of several calls is left out if it would send more than this with no fault.
 MOST_REQUESTS_OF_A_SCENARIO = 2000
+# An audit also bounds the work of the program itself, counted in calls of functions. This much
+# takes about half a minute of one core.
+MOST_WORK = 40_000_000
+_WORK_OF_A_REQUEST = 4000  # for the retries that a fault adds to a healthy call
+_FEWEST_CALLS = 20  # However dear a call is, the search may make so many.
+_FEWEST_IN_A_SCENARIO = 3  # a call and its epilogue
+_SHARE_OF_A_SCENARIO, _SHARE_FOR_SHRINKING = 0.04, 0.1
 
 
 class SearchStopped(Exception):
@@ -35,6 +45,13 @@ class Deadline:
         return cls(seconds, real_monotonic() + seconds)
 
 
+class Cost(NamedTuple):
+    """The work that a program's scenarios take."""
+
+    per_call: int = 0
+    per_scenario: int = 0  # for its process, if each has its own
+
+
 class SearchBudget:
     def __init__(
         self,
@@ -43,22 +60,51 @@ class SearchBudget:
         *,
         is_bounded: bool = False,
         takes_interrupts: bool = False,
+        most_work: float = math.inf,
     ) -> None:
         """Only a caller that will report on a stopped search may have it take interrupts."""
         self._conditions, self._deadline, self._is_bounded = conditions, deadline, is_bounded
         self._takes_interrupts = takes_interrupts
         self._limit_for_shrinking = 0
         self.requests = 0  # that scenarios and controls have sent
+        self.cost = Cost()  # It is measured only if the work is bounded.
+        self._most_work = most_work
+        self.work_left = math.inf  # The survey is not bounded, since a search depends on it.
         self.interrupt: KeyboardInterrupt | None = None  # Ctrl-C or SIGTERM, if either has come
         self._untried: Counter[str] = Counter()  # scenarios, by what they set out to test
         self._unfinished: list[str] = []
         self._cause = ""
 
     @classmethod
-    def for_search(cls, conditions: Conditions, deadline: Deadline | None) -> "SearchBudget":
+    def for_search(
+        cls, conditions: Conditions, deadline: Deadline | None, most_work: float = math.inf
+    ) -> "SearchBudget":
         return cls(
-            conditions, deadline, is_bounded=not conditions.exhaustive, takes_interrupts=True
+            conditions,
+            deadline,
+            is_bounded=not conditions.exhaustive,
+            takes_interrupts=True,
+            most_work=most_work,
         )
+
+    @property
+    def bounds_work(self) -> bool:
+        return self._most_work < math.inf
+
+    def allow_work(self, share: float) -> None:
+        """From now on, scenarios may take this share of the bound."""
+        self.work_left = share * self.all_work
+
+    def spend(self, record: Record) -> None:
+        """Notes a scenario or a control that has been played."""
+        requests = len(record.all_attempts)
+        self.requests += requests
+        self.work_left -= self._work_for(len(record.calls), requests)
+
+    def work_of(self, scenario: Scenario, more_calls: int = 0) -> int:
+        """An estimate, from what a healthy call takes."""
+        calls = calls_in(scenario) + more_calls
+        return self._work_for(calls, calls * self._per_call)
 
     @property
     def is_complete(self) -> bool:
@@ -80,11 +126,20 @@ class SearchBudget:
         """How many of the wanted calls one scenario may make."""
         if not self._is_bounded:
             return wanted
-        return min(wanted, max(MOST_REQUESTS_OF_A_SCENARIO // self._per_call, 1))
+        by_work = _SHARE_OF_A_SCENARIO * self.all_work / max(self.cost.per_call, 1)
+        return int(
+            min(
+                wanted,
+                max(MOST_REQUESTS_OF_A_SCENARIO // self._per_call, 1),
+                max(by_work, _FEWEST_IN_A_SCENARIO),
+            )
+        )
 
     def affords(self, *scenarios: Scenario) -> bool:
         calls = [calls_in(scenario) for scenario in scenarios]
         if self.has_stopped or any(self.most_calls(wanted) < wanted for wanted in calls):
+            return False
+        if sum(map(self.work_of, scenarios)) > self.work_left:
             return False
         limit = self._limit_for_shrinking or self._most_requests
         return not self._is_bounded or self.requests + sum(calls) * self._per_call <= limit
@@ -92,6 +147,7 @@ class SearchBudget:
     def allow_for_shrinking(self) -> None:
         """A search that has spent its bound must still be able to shrink what it found."""
         self._limit_for_shrinking = self.requests + self._most_requests // 2
+        self.work_left = max(self.work_left, _SHARE_FOR_SHRINKING * self.all_work)
 
     def leave_out(self, what: str) -> None:
         """Notes a scenario that was not tried."""
@@ -128,6 +184,14 @@ class SearchBudget:
         return lines
 
     @property
+    def all_work(self) -> float:
+        return max(self._most_work, _FEWEST_CALLS * self._work_for(1, self._per_call))
+
+    def _work_for(self, calls: int, requests: int) -> int:
+        retries = max(requests - calls * self._per_call, 0)
+        return self.cost.per_scenario + calls * self.cost.per_call + retries * _WORK_OF_A_REQUEST
+
+    @property
     def _most_requests(self) -> int:
         return _MOST_REQUESTS_IF_WIDE if self._per_call > _WIDE_CALL else MOST_REQUESTS
 
@@ -140,6 +204,12 @@ class SearchBudget:
             self._cause = "it was interrupted"
         elif self._deadline and self.has_stopped:
             self._cause = f"its budget of {seconds(self._deadline.seconds)} was spent"
+        elif self.bounds_work:
+            calls = round(self.all_work / max(self._work_for(1, 0), 1))
+            self._cause = (
+                f"the default bound on work allows about {count(calls, 'call')} of this "
+                "application. --budget SECONDS takes the place of that bound"
+            )
         else:
             self._cause = (
                 f"a healthy call sends {count(self._per_call, 'request')}, and only an exhaustive "

@@ -84,7 +84,7 @@ class Controls:
             record = (await self._executor.observe(play)).record
         except HarnessError:
             return None
-        self._budget.requests += len(record.all_attempts)
+        self._budget.spend(record)
         return record
 
 

@@ -3,7 +3,8 @@
 import math
 import signal
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import replace
 from textwrap import fill
 from typing import Any, NamedTuple, Protocol, Self
 
@@ -12,6 +13,7 @@ from pytest_llmfault._model.snapshots import Reader
 from pytest_llmfault._reports import plain
 from pytest_llmfault._specs import Verdict
 from pytest_llmfault._subjects.subject import Conditions, Play, Subject
+from pytest_llmfault._subjects.work import counting_work
 from pytest_llmfault._workspace import Interrupts, Workspace
 
 __tracebackhide__ = True
@@ -67,7 +69,9 @@ class Executor:
     async def run(self, job: Job) -> tuple[Observation, Verdict]:
         """With no judge, the verdict is empty."""
         self.played += 1
-        observation = await self.subject.play(job.play, self.conditions, self._open_workspace)
+        with counting_work() if job.play.counts_work else nullcontext(int) as work:
+            observation = await self.subject.play(job.play, self.conditions, self._open_workspace)
+            observation = replace(observation, work=work())
         verdict = job.judge(observation) if job.judge else Verdict()
         observation.release(self.readers)
         return observation, verdict

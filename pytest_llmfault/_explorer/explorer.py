@@ -10,7 +10,7 @@ from pytest_llmfault._explorer.executor import Executor, Job, Judge
 from pytest_llmfault._explorer.leaks import LeakWatch
 from pytest_llmfault._explorer.outcomes import evidence_in, reached_by
 from pytest_llmfault._explorer.playing import Player
-from pytest_llmfault._explorer.playing_along.routes import Routes
+from pytest_llmfault._explorer.playing_along.branches import HealthyRuns
 from pytest_llmfault._explorer.shrinking import shrink
 from pytest_llmfault._explorer.trials import Trial, Trials, length_of
 from pytest_llmfault._model.catalogue import is_selected
@@ -79,7 +79,7 @@ class Explorer:
         )
         self.controls, self.reach = self.player.controls, self.player.reach
         self.prompts: Sequence[str] = ()  # those that an epilogue may use, once they are known
-        self.routes = Routes()  # where made-up replies lead, once that is known
+        self.healthy_runs = HealthyRuns()  # where made-up replies lead, once that is known
         self.ignored = (*policy.ignore, *executor.project.ignore)
         self.scenarios = self.requests = 0  # of all trials, whether or not they are kept
         self._leaks = leaks
@@ -119,7 +119,7 @@ class Explorer:
             record = (await self.executor.observe(Play(scenario, recording="nothing"))).record
         except HarnessError:
             return Record()
-        self.budget.requests += len(record.all_attempts)
+        self.budget.spend(record)
         return record
 
     async def observe(self, scenario: Scenario) -> Observation:
@@ -142,12 +142,12 @@ class Explorer:
         except Inapplicable:
             return None
 
-    async def attempt_all(self, scenarios: Sequence[Scenario]) -> None:
+    async def attempt_all(self, scenarios: Sequence[Scenario], *, epilogue: bool = True) -> None:
         """Plays what the budget allows, notes the rest, and keeps what a report may need."""
         waiting = dict.fromkeys(scenarios)
         with self.budget.until_stopped():
             while batch := self._next_batch(waiting):
-                await self._attempt_batch(batch, waiting)
+                await self._attempt_batch(batch, waiting, epilogue)
         self.executor.expect(())
         for scenario in waiting:
             self.budget.leave_out(scenario.clause or "drawn scenarios")
@@ -159,8 +159,10 @@ class Explorer:
                 batch.append(scenario)
         return batch
 
-    async def _attempt_batch(self, batch: list[Scenario], waiting: dict[Scenario, None]) -> None:
-        jobs = {scenario: self._job_for(scenario) for scenario in batch}
+    async def _attempt_batch(
+        self, batch: list[Scenario], waiting: dict[Scenario, None], epilogue: bool
+    ) -> None:
+        jobs = {scenario: self._job_for(scenario, epilogue=epilogue) for scenario in batch}
         new = [job for each, job in jobs.items() if _planned(each, job) not in self._played]
         # A scenario is judged where it is played, so its control must be known before it starts.
         await self.controls.prepare(_planned(job.play.scenario, job) for job in new)

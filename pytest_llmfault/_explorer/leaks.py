@@ -85,6 +85,7 @@ class Canaries(LeakWatch):
         self._long = Scenario((first, down, last, Heal(), last))
         self._fresh: dict[tuple[int, str], str] = {}
         self._replies: set[str] = set()
+        self.first_call: Call[Any] | None = None  # of the application, with no fault
         self._replays_long = True
         # How many scenarios a process had played when it last passed a canary.
         self._passed_at: dict[tuple[Process, Scenario], int] = {}
@@ -98,6 +99,7 @@ class Canaries(LeakWatch):
         self._replies = {
             a.reply.text for a in observation.record.attempts if a.reply and a.reply.text
         }
+        self.first_call = observation.record.calls[0] if observation.record.calls else None
         self._fresh = dict(self._traits(observation))
         if len(observation.record.all_attempts) > MOST_REQUESTS_OF_A_SCENARIO:
             self._replays_long = self._executor.conditions.exhaustive  # No search could afford it.

@@ -5,7 +5,9 @@ may share a process only for as long as they leave all of that exactly as it was
 """
 
 import abc
+import asyncio
 import contextvars
+import functools
 import gc
 import io
 import logging
@@ -23,7 +25,13 @@ from pytest_llmfault._model.owners import Owners
 _MOST_OBJECTS = 20_000  # Looking at more would take longer than a fork.
 _VALUES = frozenset({str, bytes, int, float, bool, type(None)})
 # These change as they are used, in ways that no call depends on.
-_INERT: tuple[type, ...] = (ModuleType, CodeType, logging.Logger, type(vars(abc.ABC)["_abc_impl"]))
+_INERT: tuple[type, ...] = (
+    ModuleType,
+    CodeType,
+    logging.Logger,
+    asyncio.Runner,
+    type(vars(abc.ABC)["_abc_impl"]),
+)
 _INERT_OWNERS = ("sdk", "ours")
 _FILES = (io.TextIOWrapper, io.BufferedWriter, io.BufferedReader)  # A workspace restores these.
 # Python cannot see how far an iterator has got, or what a database holds.
@@ -90,8 +98,11 @@ class ModuleState:
             return lambda whole: [repr(whole)]
         if issubclass(kind, dict):  # The collector leaves out keys that are strings.
             return lambda whole: [*dict.keys(whole), *gc.get_referents(whole)]
+        if role == "library" and (computed := _cached_properties(kind)):
+            return lambda whole: [v for name, v in vars(whole).items() if name not in computed]
         special: dict[type, _PartsOf] = {
             FunctionType: self._parts_of_function,
+            type(functools.cache(len)): self._parts_of_cache,
             BuiltinFunctionType: lambda method: [method.__self__],
             contextvars.ContextVar: lambda variable: [variable.get(None)],
         }
@@ -100,12 +111,23 @@ class ModuleState:
     def _parts_of_class(self, kind: type) -> Sequence[object]:
         return _attributes(kind) if self._is_the_users(sys.modules.get(kind.__module__)) else ()
 
+    def _parts_of_cache(self, cached: Any) -> Sequence[object]:
+        """Python's own modules, such as `typing`, cache only what they could work out again."""
+        is_pythons = str(cached.__module__).partition(".")[0] in sys.stdlib_module_names
+        return () if is_pythons else gc.get_referents(cached)
+
     def _parts_of_function(self, function: FunctionType) -> Sequence[object]:
         parts = [function.__closure__, function.__defaults__, function.__kwdefaults__]
         # On a library's wrapper the attributes only report, as tenacity's `statistics` do.
         if self._owners.of(function.__code__.co_filename).is_the_users:
             parts.append(vars(function))
         return parts
+
+
+def _cached_properties(kind: type) -> set[str]:
+    """A library works these out from the object's other attributes, when they are first used."""
+    attributes = (pair for base in kind.__mro__ for pair in vars(base).items())
+    return {name for name, value in attributes if type(value) is functools.cached_property}
 
 
 def _nothing(whole: object) -> Sequence[object]:

@@ -151,7 +151,7 @@ class Player:
             trial = await self._play_once(self._job(play._replace(epilogue=())))
             self.lacks_epilogue = True
             return trial
-        self._budget.requests += len(observation.record.all_attempts)
+        self._budget.spend(observation.record)
         self._leaks.after_scenario(observation)
         self.reach.add(observation.record)
         return Trial(observation.compared_with(control), verdict)

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
 
+from pytest_llmfault import faults
 from pytest_llmfault._explorer.budget import SearchStopped, calls_in
 from pytest_llmfault._explorer.explorer import Explorer
 from pytest_llmfault._explorer.outcomes import handling_of, meaning_of, reached_by
@@ -17,6 +18,25 @@ from pytest_llmfault._model.scenarios import Aim, Scenario
 from pytest_llmfault._subjects.served import fits_real_time
 
 __tracebackhide__ = True
+
+# A search that cannot afford every fault begins with these, which tend to run different code.
+_MOST_TELLING = (
+    None,  # Every fault in one call.
+    faults.unavailable(),
+    faults.max_tokens(),
+    faults.context_overflow(),
+    faults.empty_reply(),
+    faults.hang(),
+    faults.stream_cut(),
+    faults.invalid_json(),
+    faults.auth_error(),
+    faults.rate_limit(retry_after=30),
+    faults.stream_truncated(),
+    faults.malformed_body(),
+    faults.refusal(),
+)
+_SHARE_OF_FIRST_FAULTS, _SHARE_OF_LONGER = 0.55, 0.5  # each of the work that is left
+_EPILOGUE_CALLS = 2
 
 Propose = Callable[[AppProfile], Iterable[Scenario]]
 # Makes a scenario, perhaps from one of those that are worth varying.
@@ -58,6 +78,9 @@ class Search:
         explorer = self._explorer
         explorer.prompts = self._profile.prompts
         with explorer.observed_by(self._learn):
+            if self._work_of(self._calls_left) > explorer.budget.work_left:
+                await self._run_the_most_telling()
+                return
             await explorer.attempt_all(_in_turn(self._single_faults, _likely_class))
             longer = self._longer_scenarios()
             self._calls_left = {each: calls_in(each) for each in longer}
@@ -66,6 +89,40 @@ class Search:
                 await self._vary(
                     self._draw(self._informed_profile(), [*self._single_faults, *longer])
                 )
+
+    async def _run_the_most_telling(self) -> None:
+        """For a program too dear to play every scenario on. Each stage and clause gets some."""
+        explorer, budget = self._explorer, self._explorer.budget
+        single = _in_turn(sorted(self._single_faults, key=_how_telling), _likely_class)
+        single = _in_turn(single, lambda each: each.aim and each.aim[:2])
+        first = self._within(single, _SHARE_OF_FIRST_FAULTS * budget.work_left, more_calls=0)
+        await explorer.attempt_all(first, epilogue=False)
+        longer = _in_turn(self._longer_scenarios(), lambda each: each.clause)
+        some = self._within(longer, _SHARE_OF_LONGER * budget.work_left, _EPILOGUE_CALLS)
+        await explorer.attempt_all(some)
+        await explorer.attempt_all([each for each in single if each not in first], epilogue=False)
+        longer = [each for each in self._longer_scenarios() if each not in some]
+        await explorer.attempt_all(_in_turn(longer, lambda each: each.clause))
+        again = self._within(single, budget.work_left, _EPILOGUE_CALLS)
+        await explorer.attempt_all(again)
+        if again != single:
+            budget.leave_unfinished("the calls that show whether the application recovers")
+
+    def _within(
+        self, scenarios: Iterable[Scenario], work: float, more_calls: int
+    ) -> list[Scenario]:
+        """As many of the first scenarios as take no more than this work."""
+        budget, taken = self._explorer.budget, []
+        for scenario in scenarios:
+            if (needed := budget.work_of(scenario, more_calls)) <= work and budget.affords(
+                scenario
+            ):
+                work -= needed
+                taken.append(scenario)
+        return taken
+
+    def _work_of(self, scenarios: Iterable[Scenario]) -> int:
+        return sum(self._explorer.budget.work_of(each, _EPILOGUE_CALLS) for each in scenarios)
 
     async def _vary(self, batches: Iterable[Sequence[Variation]]) -> None:
         explorer = self._explorer
@@ -105,6 +162,12 @@ class Search:
 
 def _guess(aim: Aim) -> Handling:
     return Handling(meaning_of(aim.fault))
+
+
+def _how_telling(scenario: Scenario) -> int:
+    assert scenario.aim
+    fault = scenario.aim.fault
+    return _MOST_TELLING.index(fault) if fault in _MOST_TELLING else len(_MOST_TELLING)
 
 
 def _likely_class(scenario: Scenario) -> Hashable:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pytest_llmfault import faults
 from pytest_llmfault._analysis.attempts import REQUEST_TIMEOUT
 from pytest_llmfault._explorer.explorer import Explorer
-from pytest_llmfault._explorer.playing_along.routes import Branch
+from pytest_llmfault._explorer.playing_along.branches import Branch
 from pytest_llmfault._model.catalogue import plain_faults
 from pytest_llmfault._model.events import Attempt, Record
 from pytest_llmfault._model.profiles import Endpoint, ServiceEndpoint, stages_among

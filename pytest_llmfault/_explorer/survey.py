@@ -1,6 +1,7 @@
 """Learns which models an application can reach, and how, by playing scenarios on it."""
 
 from collections.abc import Awaitable, Callable, Hashable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any
@@ -14,11 +15,12 @@ from pytest_llmfault._analysis.wording import describe_error
 from pytest_llmfault._explorer import prompts as prompting
 from pytest_llmfault._explorer.applicable import endpoint_for
 from pytest_llmfault._explorer.branch_survey import branches_for, find_branch_endpoints, tools_on
+from pytest_llmfault._explorer.budget import Cost
 from pytest_llmfault._explorer.explorer import Explorer
 from pytest_llmfault._explorer.leaks import FAILED_CALLS, Canaries
-from pytest_llmfault._explorer.playing_along import routes as playing_along
+from pytest_llmfault._explorer.playing_along import branches as playing_along
 from pytest_llmfault._explorer.service_survey import calling_every_tool, find_services
-from pytest_llmfault._model.errors import NotExercised
+from pytest_llmfault._model.errors import HarnessError, NotExercised
 from pytest_llmfault._model.events import Attempt, Call, Record
 from pytest_llmfault._model.faults import Fault
 from pytest_llmfault._model.messages import Request
@@ -39,6 +41,8 @@ from pytest_llmfault._reports.findings import place
 from pytest_llmfault._safety.text import plain
 from pytest_llmfault._simulation.evidence import requests_seen
 from pytest_llmfault._specs.spec import SLOW
+from pytest_llmfault._subjects.subject import Play
+from pytest_llmfault._subjects.work import rounded, work_of_a_fork
 
 __tracebackhide__ = True
 
@@ -59,10 +63,24 @@ WORK = "finding out what the application does with no fault"
 async def play_along(explorer: Explorer, leaks: Canaries, prompts: Sequence[str]) -> None:
     """Finds the healthy replies on which the rest of the survey and every scenario build."""
     with explorer.budget.until_stopped(playing_along.WORK):
-        routes = await playing_along.find_routes(explorer.executor, explorer.budget, leaks, prompts)
-        explorer.routes = routes
-        for record in routes.records:
+        await _weigh(explorer, prompts[0])
+        found = await playing_along.find_replies(explorer.executor, explorer.budget, leaks, prompts)
+        if explorer.executor.conditions.replies:
+            await _weigh(explorer, prompts[0])
+        explorer.healthy_runs = found
+        for record in found.records:
             explorer.reach.add(record)
+
+
+async def _weigh(explorer: Explorer, prompt: str) -> None:
+    """Tells a budget that bounds the work what a healthy call takes."""
+    if not explorer.budget.bounds_work:
+        return
+    executor = explorer.executor
+    play = Play(Scenario((Ask(prompt),)), recording="nothing", counts_work=True)
+    with suppress(HarnessError):  # The survey will meet it too, and report it.
+        work = (await executor.processes()[0].observe(play)).work
+        explorer.budget.cost = Cost(rounded(work), work_of_a_fork() if executor.is_isolated else 0)
 
 
 async def find_profiles(

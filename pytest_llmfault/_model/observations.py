@@ -22,6 +22,7 @@ class Observation:
     skipped_rounds: bool = False  # Workers that only poll missed some rounds in a long wait.
     # With `Play.reads_files`: the text of each file that the program wrote, by its absolute path.
     written: Mapping[str, str] = field(default_factory=dict)
+    work: int = 0  # With `Play.counts_work`: about how many functions were called.
 
     @property
     def skipped_epilogue(self) -> bool:

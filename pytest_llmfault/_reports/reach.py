@@ -14,9 +14,9 @@ _WIDTH = 96
 _MOST_NAMED = 12
 
 # Why a tool was not called.
-NEVER_ALLOWED = "which no request's tool_choice allowed"
-NEVER_ASKED_FOR = "which no reply asked for"
-NEVER_RAN = "which a reply asked for, but whose code never ran"
+NEVER_ALLOWED = "which needs a tool_choice that allows it"
+NEVER_ASKED_FOR = "which needs a reply that calls it"
+NEVER_RAN = "which needs other arguments or an approval, since its code never ran"
 _HOW_NEAR = {NEVER_ALLOWED: 1, NEVER_ASKED_FOR: 2, NEVER_RAN: 3}
 
 
@@ -190,5 +190,8 @@ def _not_reached(reach: Reach) -> Iterator[str]:
         if not tool.called:
             names_by_reason.setdefault(tool.reason, []).append(tool.name)
     for reason, names in names_by_reason.items():
-        noun = "tool" if len(names) == 1 else "tools"
-        yield f"the {noun} {', '.join(abridged(names, _MOST_NAMED))}, {reason}"
+        listed = ", ".join(abridged(names, _MOST_NAMED))
+        if len(names) == 1:
+            yield f"the tool {listed}, {reason}"
+        else:
+            yield f"the tools {listed}, each of {reason}"

@@ -35,6 +35,7 @@ class Play(NamedTuple):
     # Given the history so far, says whether the epilogue is to be played. None always plays it.
     needs_epilogue: Callable[[Record], bool] | None = None
     reads_files: bool = False  # Fills `Observation.written`.
+    counts_work: bool = False  # Fills `Observation.work`.
 
 
 @dataclass

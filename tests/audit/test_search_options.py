@@ -156,3 +156,27 @@ def test_a_signal_ends_in_a_report_of_what_was_found_and_not_tried(project, numb
     rules, summary = rules_in(project)
     assert "error-as-answer" in rules
     assert summary["complete"] is False
+
+
+@pytest.mark.parametrize("lifted", [[], ["--budget", "600"]], ids=["by default", "with a budget"])
+def test_a_dear_program_gets_the_most_telling_scenarios_at_each_stage(
+    audit, project, monkeypatch, lifted
+):
+    monkeypatch.setattr("pytest_llmfault._audit.audit.MOST_WORK", 1)
+    _, output, _ = audit(TWO_STAGES, "--json", "audit.json", *lifted, factory="app:make_pipeline")
+    rules, summary = rules_in(project)
+    assert "bad-reply-accepted" in rules
+    assert output.count("When openai/gpt-4o fails at") == 2
+    assert summary["complete"] == bool(lifted)
+    assert ("--budget SECONDS takes the place" in " ".join(output.split())) == (not lifted)
+    assert (summary["scenarios"] < 60) == (not lifted)
+
+
+def test_the_bound_on_work_stops_every_run_at_the_same_place(audit, project, monkeypatch):
+    monkeypatch.setattr("pytest_llmfault._audit.audit.MOST_WORK", 1_000_000)
+    summaries = []
+    for workers in ("1", "2"):
+        audit(APP, "--json", "audit.json", "--workers", workers)
+        summaries.append(rules_in(project)[1])
+    assert not summaries[0]["complete"]
+    assert summaries[0]["requests"] == summaries[1]["requests"]

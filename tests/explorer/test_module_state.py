@@ -40,6 +40,7 @@ NOT_KEEPING = {
     "lazy client": "client = functools.cache(openai.OpenAI)\ndef ask(p): chat(p, client=client())",
     "tenacity": "@tenacity.retry(stop=tenacity.stop_after_attempt(2))\ndef ask(p): chat(p)",
     "http": ("http = httpx2.Client()\ndef ask(p): chat(p, client=openai.OpenAI(http_client=http))"),
+    "typing": "import typing\nkind = typing.Literal.__getitem__\ndef ask(p): typing.Literal[p]",
     "logger": "log = logging.getLogger('bot')\ndef ask(p): log.isEnabledFor(ord(p[0]))",
     "put back": "load = {'now': 1000}\ndef ask(p):\n    load['now'] += 1\n    load['now'] -= 1",
     "dataclass": "@dataclasses.dataclass\nclass Answer: text: str\ndef ask(p): repr(Answer(p))",

@@ -630,14 +630,17 @@ def reasons(reach):
 def test_a_tool_is_called_once_a_reply_asks_for_it_and_its_code_runs(app):
     app.write(AGENT)
     reach = app.reach(faults.tool_loop())
-    assert reasons(reach) == {"search": "", "send": "which no reply asked for"}
+    assert reasons(reach) == {"search": "", "send": "which needs a reply that calls it"}
     assert str(reach).startswith("Reached 1 stage and 1 of 2 tools")
 
 
 def test_a_tool_that_the_application_refuses_to_run_is_not_called(app):
     app.write(AGENT + "TOOLS.clear()")
     reach = app.reach(faults.tool_loop())
-    assert reasons(reach)["search"] == "which a reply asked for, but whose code never ran"
+    assert (
+        reasons(reach)["search"]
+        == "which needs other arguments or an approval, since its code never ran"
+    )
 
 
 def test_a_run_without_the_recorder_does_not_overrule_one_with_it(app):
@@ -652,12 +655,14 @@ def test_a_run_without_the_recorder_does_not_overrule_one_with_it(app):
 def test_a_damaged_call_does_not_count(app):
     app.write(AGENT)
     reach = app.reach(faults.bad_tool_arguments(), faults.unknown_tool())
-    assert "Not reached: the tools search, send, which no reply asked for." in str(reach)
+    assert "Not reached: the tools search, send, each of which needs a reply that calls it." in str(
+        reach
+    )
 
 
 def test_a_tool_that_no_request_allows(app):
     app.write(AGENT + "ask = functools.partial(ask, tool_choice='none')")
-    assert set(reasons(app.reach()).values()) == {"which no request's tool_choice allowed"}
+    assert set(reasons(app.reach()).values()) == {"which needs a tool_choice that allows it"}
 
 
 def test_handlers_on_the_path_of_a_tool(app):

@@ -1,10 +1,12 @@
 """One healthy call with made-up replies, and how far it has taken the program."""
 
+import itertools
 from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
 from pytest_llmfault._analysis import Analysis
+from pytest_llmfault._analysis.attempts import text_of
 from pytest_llmfault._analysis.results import has_failed
 from pytest_llmfault._explorer.playing_along.kinds import ChosenReplies, RequestKind
 from pytest_llmfault._explorer.reach.clauses import clause_at
@@ -65,6 +67,13 @@ class Run:
     def delivers(self) -> bool:
         """Whether a reply's free text has come into the result."""
         return any(has_marker("".join(call.snapshot.strings)) for call in self.record.calls)
+
+    def passes_on(self, kind: RequestKind) -> bool:
+        """Whether the reply to that kind has come, word for word, into a request or the result."""
+        reply = text_of(self.requests[kind][0])
+        later = (turn.content for each in self.record.attempts for turn in each.request.messages)
+        results = ("".join(call.snapshot.strings) for call in self.record.calls)
+        return self.works and any(reply in text for text in itertools.chain(results, later))
 
     @property
     def is_dead_end(self) -> bool:

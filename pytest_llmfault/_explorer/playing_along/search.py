@@ -32,13 +32,15 @@ _Replies = tuple[RuleReply, ...]
 _MOST_RUNS, _MOST_REQUESTS = 300, 5000
 _MOST_KINDS = 24
 _MOST_TEXTS = 10  # from the request, and as many from the code each time that it gets further
+_FEW_TEXTS = 2
+_RUNS_IF_CHEAP, _PATIENCE = 500, 2
 _MOST_STEPS_INTO_THE_CODE = 3
 _MOST_UNNAMED_CHOICES = 8  # of one schema, such as an empty list or a high number
 # A candidate that keeps a loop going is stopped after this many more rounds than a usual call has.
 _SPARE_ROUNDS = 12
 
 
-@dataclass
+@dataclass(eq=False)
 class _Try:
     """The replies that one kind of request was given, and the run that came of them."""
 
@@ -55,7 +57,6 @@ class ReplySearch:
     ) -> None:
         self._executor, self._budget, self._kinds, self._prompt = executor, budget, kinds, prompt
         self.runs: list[Run] = []
-        self.is_cut_short = False
         self._reached: set[Hashable] = set()
         self._played = self._requests = 0
 
@@ -76,8 +77,13 @@ class ReplySearch:
         if not self._is_ours_to_answer(attempt, start):
             return
         tries = [_Try((None,), start, is_new=False)]
-        for structured in structured_replies(attempt.request):
-            tries += await self._vary(structured, kind, start)
+        plainest = list(structured_replies(attempt.request))
+        tries += await self._try(
+            kind, start, (each.replies() for each in plainest if not each.is_usual)
+        )
+        for structured in plainest:
+            own = (each.run for each in tries if each.replies == structured.replies())
+            tries += await self._vary(structured, kind, next(own, start))
         if attempt.request.schema in (None, {}) and not attempt.request.required_tools:
             tries += await self._try_texts(kind, start)
         await self._combine(kind, start, tries)
@@ -87,23 +93,18 @@ class ReplySearch:
         is_ruled = rule_for(attempt.request, self._kinds.rules_for(run.chosen)) is not None
         return attempt.source == "synthetic" or (attempt.source == "reply" and is_ruled)
 
-    async def _vary(self, plainest: StructuredReply, kind: RequestKind, start: Run) -> list[_Try]:
+    async def _vary(self, best: StructuredReply, kind: RequestKind, best_run: Run) -> list[_Try]:
         """Takes each choice of the schema in turn, and keeps its best option for the next."""
-
-        def replies_of(each: StructuredReply) -> _Replies:
-            return (each.reply(), None) if each.is_optional else (each.reply(),)
-
-        is_usual = plainest.tool is None or plainest.request.required_tools == (plainest.tool,)
-        tries = [] if is_usual else await self._try(kind, start, [replies_of(plainest)])
-        best, best_run, unnamed = plainest, tries[0].run if tries else start, 0
+        tries: list[_Try] = []
+        unnamed = 0
         for index in itertools.count():
             if index >= best.choices:
                 break
             unnamed += not best.is_named_choice(index)
             if not best.is_named_choice(index) and unnamed > _MOST_UNNAMED_CHOICES:
                 continue
-            others = {repr(replies_of(each)): each for each in best.alternatives(index)}
-            for each in await self._try(kind, start, map(replies_of, others.values())):
+            others = {repr(each.replies()): each for each in best.alternatives(index)}
+            for each in await self._try(kind, best_run, (one.replies() for one in others.values())):
                 tries.append(each)
                 if self._best([best_run, each.run]) is each.run:
                     best, best_run = others[repr(each.replies)], each.run
@@ -111,19 +112,44 @@ class ReplySearch:
 
     async def _try_texts(self, kind: RequestKind, start: Run) -> list[_Try]:
         """Code that reads a reply shows more of what it expects each time that one gets further."""
-        shown = replies_shown_in(start.requests[kind][0].request)
-        texts = list(itertools.islice(shown, _MOST_TEXTS))
+        shown = list(
+            itertools.islice(replies_shown_in(start.requests[kind][0].request), _MOST_TEXTS)
+        )
         tries: list[_Try] = []
-        furthest = [start]
+        furthest = start
         for _ in range(_MOST_STEPS_INTO_THE_CODE):
-            tried = {*texts, *(each.replies[0] for each in tries)}
-            for run in furthest:
-                expected = replies_expected_by(run.record, run.requests[kind][0])
-                texts += itertools.islice((t for t in expected if t not in tried), _MOST_TEXTS)
-            latest = await self._try(kind, start, ((text,) for text in dict.fromkeys(texts)))
+            tried = {*shown, *(each.replies[0] for each in tries)}
+            expected = replies_expected_by(furthest.record, furthest.requests[kind][0])
+            in_code = list(itertools.islice((t for t in expected if t not in tried), _MOST_TEXTS))
+            if not in_code and start.passes_on(kind):
+                shown = shown[:_FEW_TEXTS]  # Nothing suggests that the form of the reply matters.
+            # Each source has its best candidates first, so they take turns.
+            texts = [
+                t for pair in itertools.zip_longest(shown, in_code) for t in pair if t is not None
+            ]
+            latest = await self._try_while_rewarding(kind, start, texts)
             tries += latest
             further = [each.run for each in latest if each.is_new and kind in each.run.requests]
-            furthest, texts = [self._best(further)] if further else [], []
+            if not further:
+                break
+            furthest, shown = self._best(further), []
+        return tries
+
+    async def _try_while_rewarding(
+        self, kind: RequestKind, start: Run, texts: list[str]
+    ) -> list[_Try]:
+        """A program that is dear to run gets a few more tries for each that reaches something."""
+        is_dear = (
+            self._budget.work_of(Scenario((Ask(""),))) * _RUNS_IF_CHEAP > self._budget.all_work
+        )
+        size = _PATIENCE if is_dear else max(len(texts), 1)
+        tries: list[_Try] = []
+        for first in range(0, len(texts), size):
+            batch = await self._try(kind, start, ((text,) for text in texts[first : first + size]))
+            tries += batch
+            has_progress = self._best([start, *(each.run for each in tries)]) is not start
+            if has_progress and not any(each.is_new for each in batch):
+                break
         return tries
 
     async def _combine(self, kind: RequestKind, start: Run, tries: Sequence[_Try]) -> None:
@@ -132,11 +158,11 @@ class ReplySearch:
         def rounds(each: _Try) -> int:
             return len(each.run.requests.get(kind, ()))
 
-        fewest = min(map(rounds, tries))
-        endings = [each for each in tries if rounds(each) == fewest]
+        fewest = min(rounds(each) for each in tries if len(each.replies) == 1)
+        endings = [each for each in tries if rounds(each) == fewest and len(each.replies) == 1]
         best_ending = self._best(each.run for each in endings)
         ending = next(each.replies[-1] for each in endings if each.run is best_ending)
-        steps = [each for each in tries if rounds(each) > fewest]
+        steps = [each for each in tries if each not in endings]
         steps = [each for each in steps if each.is_new or each.run is start]
         ended = await self._try(kind, start, ((each.replies[0], ending) for each in steps))
         sound = [each.replies[0] for each in ended if each.run.works]
@@ -172,7 +198,6 @@ class ReplySearch:
         played = []
         for chosen, job in zip(choices, jobs, strict=True):
             if self._played >= _MOST_RUNS or self._requests >= _MOST_REQUESTS:
-                self.is_cut_short = True
                 break
             if run := await self._play(chosen, job):
                 is_new = not run.reached <= self._reached

@@ -9,7 +9,7 @@ from typing import Any
 from pytest_llmfault._model.errors import HarnessError
 from pytest_llmfault._model.markers import without_markers
 from pytest_llmfault._model.messages import Request, ToolCall
-from pytest_llmfault._model.reply_rules import FREE_TEXT
+from pytest_llmfault._model.reply_rules import FREE_TEXT, RuleReply
 from pytest_llmfault._wire.apis import APIS
 from pytest_llmfault._wire.schemas import Choices, example
 
@@ -30,7 +30,20 @@ class StructuredReply:
         """Whether it calls a tool although the model could also have answered."""
         return self.tool is not None and not self.request.required_tools
 
-    def reply(self) -> str | ToolCall:
+    @property
+    def is_usual(self) -> bool:
+        """Whether the simulated provider gives this reply by itself."""
+        return (
+            not any(self.picks)
+            and self.request.required_tools in ((self.tool,), ())
+            and not self.is_optional
+        )
+
+    def replies(self) -> tuple[RuleReply, ...]:
+        """After a tool that it was free to call, the model answers."""
+        return (self._reply(), None) if self.is_optional else (self._reply(),)
+
+    def _reply(self) -> str | ToolCall:
         value, _ = self._made()
         if self.tool is None:
             text = APIS[self.request.api].write_value(self.request, value)
@@ -67,5 +80,5 @@ def structured_replies(request: Request) -> Iterator[StructuredReply]:
     answers = [None] if request.schema and not request.required_tools else []
     for tool in (*answers, *tools):
         with suppress(HarnessError, KeyError):  # No value fits, or it is the provider's own tool.
-            (candidate := StructuredReply(request, tool)).reply()
+            (candidate := StructuredReply(request, tool)).replies()
             yield candidate

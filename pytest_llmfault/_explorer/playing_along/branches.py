@@ -30,15 +30,15 @@ class Branch:
 
 
 @dataclass(frozen=True)
-class Routes:
+class HealthyRuns:
     branches: tuple[Branch, ...] = ()
     records: tuple[Record, ...] = ()  # of the healthy calls that reached something new
     is_dead_end: bool = False  # No reply was seen to come into a result or a file.
 
 
-async def find_routes(
+async def find_replies(
     executor: Executor, budget: SearchBudget, leaks: Canaries, prompts: Sequence[str]
-) -> Routes:
+) -> HealthyRuns:
     """Makes the replies that take the program furthest the usual ones, and returns the others."""
     kinds = RequestKinds()
     usual: ChosenReplies = {}
@@ -58,7 +58,7 @@ async def find_routes(
         for prompt, main, runs in found
         for run in _branches(main, runs)
     )
-    return Routes(
+    return HealthyRuns(
         branches=tuple(branches),
         records=tuple(run.record for _, _, runs in found for run in runs),
         is_dead_end=bool(found) and all(_is_dead_end(runs) for _, _, runs in found),
