@@ -194,7 +194,10 @@ class Recorder(execution.ExecutionListener):
 
     def _note_sleep(self, frame: FrameType) -> None:
         caller = frame.f_back
-        if not caller or self._owners.of(caller.f_code.co_filename).role != "sdk":
+        role = self._owners.of(caller.f_code.co_filename).role if caller else None
+        if role == "plumbing" and frame.f_locals.get("delay") == 0:
+            return  # anyio lets other tasks run in this way, as in a middleware's own task.
+        if role != "sdk":
             self._handlers.note_sleep(frame)
         elif not asyncio._get_running_loop():
             execution.spare_thread()  # The SDK is about to retry, and no other task can run.

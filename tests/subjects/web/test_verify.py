@@ -6,7 +6,10 @@ from functools import partial
 
 import flask
 import hypothesis
+import openai
 import pytest
+from fastapi import FastAPI
+from fastapi.responses import StreamingResponse
 
 from pytest_llmfault import LLMFault, NotExercised, SpecViolation, apps, faults
 from tests.subjects.web import services
@@ -195,3 +198,35 @@ def test_a_service_may_refuse_a_later_request_but_not_fail_it(llmfault):
         assert not broken_rules(llmfault)
         llmfault.run(ask, "a")
     assert list(broken_rules(llmfault)) == ["unexpected-error"]
+
+
+def test_a_middleware_is_not_blamed_for_the_wait_before_a_retry(llmfault):
+    app = FastAPI()
+
+    @app.middleware("http")
+    async def passing(request, call_next):
+        return await call_next(request)
+
+    create = openai.AsyncOpenAI(**services.OPTIONS).chat.completions.create
+
+    async def retrying():
+        for _ in range(2):
+            try:
+                async with await create(**services.request_for("Hello?"), stream=True) as stream:
+                    async for chunk in stream:
+                        yield chunk.choices[0].delta.content or ""
+                return
+            except openai.OpenAIError:
+                await asyncio.sleep(1)
+
+    @app.post("/")
+    async def chat(question: services.Question):
+        return StreamingResponse(retrying())
+
+    async def scenario():
+        async with apps.http(app, "POST /", body=BODY) as ask:
+            llmfault.inject(faults.rate_limit(retry_after=30))
+            await llmfault.arun(ask, "Hello?")
+
+    asyncio.run(scenario())
+    assert broken_rules(llmfault)["retry-after-ignored"].site.function == "retrying"
