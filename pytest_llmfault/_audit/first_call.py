@@ -13,7 +13,7 @@ from pytest_llmfault._audit.keys import KEY_NAME, Keys
 from pytest_llmfault._audit.loading import load
 from pytest_llmfault._audit.loading.modules import reimporting
 from pytest_llmfault._audit.loading.named import NamedSubject
-from pytest_llmfault._audit.startup import Unauditable
+from pytest_llmfault._audit.startup import Unauditable, require_in_time
 from pytest_llmfault._explorer.stand_ins import StandInExecutor
 from pytest_llmfault._model.events import Attempt, Record
 from pytest_llmfault._model.scenarios import Ask, Scenario
@@ -139,6 +139,7 @@ def _call(
             original = error.__context__ if isinstance(error, Unauditable) else None
             complaint = message_of(original or error)
         first_uses = loaded.take_new(simulation.provider.sources)
+    require_in_time(record)
     missed = keys.missed | dict(record.missed_keys)
     return _CallOutcome(record.attempts, complaint, missed, record.given_keys, first_uses)
 

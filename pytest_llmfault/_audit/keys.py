@@ -171,7 +171,8 @@ def _named_by_the_user(names: Collection[str], missed: dict[str, bool]) -> set[s
     for module in list(sys.modules.values()):
         variables = getattr(module, "__dict__", {})
         if Owners().of(variables.get("__file__") or "").is_the_users:
-            classes = [each for each in variables.values() if issubclass(type(each), type)]
-            for kind in classes:
-                named.update(map(str.upper, vars(kind).get("__annotations__", ())))
+            for kind in [each for each in variables.values() if issubclass(type(each), type)]:
+                # A built-in class, such as that of modules, has a descriptor under this name.
+                if isinstance(fields := vars(kind).get("__annotations__"), dict):
+                    named.update(map(str.upper, fields))
     return named.intersection(names)

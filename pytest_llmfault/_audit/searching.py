@@ -48,7 +48,8 @@ def search(
         progress.announce(f for f in trial.verdict.findings if not explorer.is_known(trial, f))
         progress.explain_if_slow(why_slow)
 
-    progress.begin("Trying every fault")
+    with explorer.budget.until_stopped():  # From this line on, Ctrl-C must end in a report.
+        progress.begin("Trying every fault")
     with explorer.observed_by(tabulator.note), explorer.observed_by(report):
         for each in searches:
             explorer.budget.allow_work(1 / len(searches))

@@ -11,6 +11,7 @@ from pytest_llmfault._explorer.explorer import Explorer
 from pytest_llmfault._explorer.leaks import Canaries
 from pytest_llmfault._explorer.survey import find_profiles
 from pytest_llmfault._model.errors import HarnessError, NotExercised
+from pytest_llmfault._model.events import Record
 from pytest_llmfault._model.profiles import AppProfile
 from pytest_llmfault._model.scenarios import Ask, Scenario
 from pytest_llmfault._simulation.forking.messages import raised_by
@@ -21,6 +22,10 @@ from pytest_llmfault._subjects.served import HEALTHY_LIMIT, OutOfTime
 _SENT_NOTHING = (
     "With no fault, it sent nothing to the server. It must take the address from OPENAI_BASE_URL, "
     "ANTHROPIC_BASE_URL or the like."
+)
+_WAITS_FOR_THE_NETWORK = (
+    "The audit has no network. If the program waits for one, as a check for updates may, turn that "
+    "off with one of its own options or with --env."
 )
 
 
@@ -58,14 +63,15 @@ def survey(explorer: Explorer, prompts: Sequence[str], *, each_prompt: bool) -> 
         if record.failed_assertion:
             raise Unauditable(f"The application raised {describe(record.failed_assertion)}.")
         call = record.calls[-1]
+        if call.raised and record.halt and record.halt.reason == "runaway":
+            what = f"With no fault, {_call_of(explorer, prompt)} never stops sending requests."
+            raise _with_advice(what, explorer.executor, prompt)
         if call.raised and call.snapshot.exit_status is not None:
             what = f"With no fault, the command {describe_exit(call)}."
             if explorer.executor.subject.keeps_real_time and not record.attempts:
                 raise Unauditable(what, _SENT_NOTHING, shows_shape=False)
             raise _with_advice(what, explorer.executor, prompt)
-        if call.raised and call.raised.is_a(OutOfTime):
-            what = f"With no fault, a call took over {HEALTHY_LIMIT} s."
-            raise Unauditable(what, shows_shape=False)
+        require_in_time(record)
         if call.raised:
             what = f"With no fault, {_call_of(explorer, prompt)} raised {describe(call.raised)}."
         elif call.snapshot.status and has_failed(call):
@@ -82,6 +88,13 @@ def survey(explorer: Explorer, prompts: Sequence[str], *, each_prompt: bool) -> 
         if explorer.executor.subject.calls_are_processes:
             what = f"The command sent no request to a model. It {describe_exit(record.calls[-1])}."
         raise _with_advice(what, explorer.executor, prompts[0]) from None
+
+
+def require_in_time(healthy: Record) -> None:
+    """Refuses a program that was stopped in real time, which each further call would wait for."""
+    if any(call.raised and call.raised.is_a(OutOfTime) for call in healthy.calls):
+        what = f"With no fault, a call took over {HEALTHY_LIMIT} s."
+        raise Unauditable(what, _WAITS_FOR_THE_NETWORK, shows_shape=False)
 
 
 def _call_of(explorer: Explorer, prompt: str) -> str:

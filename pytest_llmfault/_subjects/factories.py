@@ -38,6 +38,9 @@ class BuiltCall(Factory):
         function = operator.attrgetter(self._method)(made) if self._method else made
         return self._arguments.invoker(super()._invoker_of(function))
 
+    def _refuse_web_application(self, made: Invoke) -> None:
+        """The user has said how to call it, whatever its parameters suggest."""
+
     def printed(self, source: SourceWriter, statements: Callable[[str], list[str]]) -> list[str]:
         def calling(built: str) -> list[str]:
             function = f"{built}.{self._method}" if self._method else built

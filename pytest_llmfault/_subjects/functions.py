@@ -131,12 +131,15 @@ class Factory(Program):
     async def start(self, simulation: Simulation, exits: AsyncExitStack, on_loop: bool) -> Invoke:
         given = {"llmfault": simulation.make_harness(simulation)} if self.takes_harness else {}
         made = await self.build(given, exits, on_loop)
+        self._refuse_web_application(made)
+        return made
+
+    def _refuse_web_application(self, made: Invoke) -> None:
         if interface := interface_of(made):
             raise MadeWebApplication(
                 f"{_USAGE} What it returned takes the arguments of a web application ({interface})."
                 " If it is one, give verify() apps.http(make_app)."
             )
-        return made
 
     def can_be_called(self) -> bool:
         """Whether it needs no argument but the harness."""

@@ -25,9 +25,14 @@ class WrittenFiles:
     write.
     """
 
+    def __init__(self, *, is_new_process: bool = False) -> None:
+        """The files that a new process finds open are its parent's, and others may write them."""
+        self._is_new_process = is_new_process
+
     def __enter__(self) -> Self:
         self._before: dict[str, _Stamp] = {}
-        for path in (*map(path_of, open_for_writing()), *_in_overlays()):
+        already_open = () if self._is_new_process else open_for_writing()
+        for path in (*map(path_of, already_open), *_in_overlays()):
             self._note(path)
         process.followers.append(self._note)
         return self

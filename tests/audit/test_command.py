@@ -9,6 +9,8 @@ import textwrap
 
 import pytest
 
+from pytest_llmfault._cli import main
+
 CLIENT = """
 import openai
 
@@ -162,7 +164,7 @@ def make_app():
 """
     source = CAREFUL + picky
     assert "--prompt" in audit(source)[2]
-    assert "--reply" in audit(source, "--prompt", "#1")[2]
+    assert "[[tool.llmfault.audit.replies]]" in audit(source, "--prompt", "#1")[2]
     options = "--prompt", "#1", "--reply", '{"a": 1}', "--map-host", "llm.example.com=gateway"
     _, output, _ = audit(source, "--policy", *options)
     for part in ("gateway/gpt-4o", "prompts=['#1']", "reply('{\"a\": 1}')", "llmfault_hosts"):
@@ -268,3 +270,20 @@ def test_ctrl_c_ends_it_quietly(project):
     assert run.returncode == 130
     assert "The search is not complete, since it was interrupted." in output
     assert "Traceback" not in errors
+
+
+@pytest.mark.parametrize("subject", [["app:ask"], ["--", "python", "app.py"]])
+def test_a_call_that_no_reply_ends_is_refused(project, capfd, subject):
+    loop = """
+def ask(prompt):
+    while len(complete(prompt).message.content or "") < 10_000:
+        pass
+
+if __name__ == "__main__":
+    ask("Hi")
+"""
+    project.makepyfile(app=CLIENT + loop)
+    assert main(["audit", *subject]) == 2
+    errors = capfd.readouterr().err
+    assert "never stops sending requests" in errors
+    assert "[[tool.llmfault.audit.replies]]" in errors

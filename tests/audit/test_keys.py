@@ -62,6 +62,9 @@ def printed_test(output):
         COPIES_THE_ENVIRONMENT + "assert 'azure_openai_api_key' not in settings",
         "key = os.environ['ACME_API_KEY']",
         "client = openai.OpenAI()",
+        "from types import ModuleType\n"
+        + COPIES_THE_ENVIRONMENT
+        + "assert 'acme_api_key' in settings, 'acme_api_key is required'",
         "assert os.getenv('ACME_TOKEN')\nassert os.getenv('OTHER_API_KEY')",
         COPIES_THE_ENVIRONMENT + "assert 'acme_api_key' in settings, 'acme_api_key is required'",
         "def afterwards(): assert os.getenv('TAVILY_API_KEY')",

@@ -1,5 +1,6 @@
 """Traffic that cannot be simulated: hosts beyond this machine, and stacks that need the server."""
 
+import os
 import re
 import socket
 from contextlib import suppress
@@ -137,6 +138,18 @@ def test_the_audit_through_the_server(audit, monkeypatch):
     assert "reached 0% of the error handlers" in text
     assert "with llmfault.serve() as server" in text
     assert "ERROR bad-reply-accepted" in output
+
+
+def test_a_healthy_call_that_takes_too_long_is_waited_for_once(audit, monkeypatch):
+    monkeypatch.setattr(served, "HEALTHY_LIMIT", 0.3)
+    source = "import time\ndef ask(prompt):\n    print('Called.', file=LOG)\n    time.sleep(60)"
+    reading, writing = os.pipe()
+    with open(reading) as calls:
+        with open(writing, "w", buffering=1) as log:
+            monkeypatch.setattr("builtins.LOG", log, raising=False)
+            status, _, errors = audit(source, "--serve", factory="app:ask")
+        assert calls.read() == "Called.\n"
+    assert (status, "The audit has no network" in errors) == (2, True)
 
 
 def test_a_policy_needs_simulated_time(audit):

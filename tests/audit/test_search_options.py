@@ -180,3 +180,26 @@ def test_the_bound_on_work_stops_every_run_at_the_same_place(audit, project, mon
         summaries.append(rules_in(project)[1])
     assert not summaries[0]["complete"]
     assert summaries[0]["requests"] == summaries[1]["requests"]
+
+
+def test_a_dear_program_has_a_caller_who_leaves(audit, monkeypatch):
+    monkeypatch.setattr("pytest_llmfault._audit.audit.MOST_WORK", 1)
+    source = (
+        APP
+        + """
+import asyncio
+
+async def ask(prompt):
+    create = openai.AsyncOpenAI(timeout=30).chat.completions.create
+    try:
+        for _ in range(3):
+            await create(model="gpt-4o", messages=[{"role": "user", "content": prompt}])
+        reply = await create(model="gpt-4o", messages=[{"role": "user", "content": prompt}])
+    except asyncio.CancelledError:
+        raise
+    return reply.choices[0].message.content
+"""
+    )
+    _, output, _ = audit(source, factory="app:ask")
+    assert "1 of 1 error handler" in output
+    assert "The search is not complete" in output

@@ -38,7 +38,7 @@ def make_once():
 def crash_after_the_survey(project, monkeypatch):
     """Makes our own code fail, and say whether the audit was isolating scenarios by then."""
 
-    def crash(explorer, profiles, progress):
+    def crash(explorer, *_, **__):
         raise ZeroDivisionError(f"a bug of ours, isolated: {explorer.executor.is_isolated}")
 
     project.makepyfile(forked_app=APP)

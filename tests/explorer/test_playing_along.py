@@ -187,6 +187,17 @@ def test_a_loop_that_no_reply_ends_is_no_finding(llmfault):
         verify(llmfault, lambda: ask)
 
 
+def test_a_run_that_ends_is_preferred_to_one_that_only_goes_further(llmfault):
+    def ask(prompt):
+        if say(f"Answer yes or no: {prompt}") == "yes":
+            while True:
+                say("Go on.")
+        return bytes.fromhex(say(prompt)), say("Is that all?")
+
+    with pytest.raises(NotExercised, match="raises ValueError"):
+        verify(llmfault, lambda: ask)
+
+
 def test_a_reply_that_cannot_be_read_is_no_finding(llmfault):
     def ask(prompt):
         return bytes.fromhex(say(prompt))

@@ -114,7 +114,8 @@ class Ranking:
         embedding = (each for each in run.record.attempts if not has_text(each.request))
         stages = len(run.requests) + len(set(map(stage_of, embedding)))
         outputs = run.files_with_a_reply + run.delivers, run.files_written
-        return run.works, stages - failures, -failures, -len(run.tools_called), *outputs
+        ending = run.works, not run.record.halt
+        return *ending, stages - failures, -failures, -len(run.tools_called), *outputs
 
     def rank(self, run: Run) -> tuple[int, ...]:
         return *self.progress(run), len(run.record.lines)

@@ -114,7 +114,7 @@ class _Process:
         self._provider.clock.continue_in_fork()
         self._start_interpreter()
         self._loaded = warming.Loaded()
-        with WrittenFiles() as self._written, hearing_every_event(self._hear):
+        with WrittenFiles(is_new_process=True) as self._written, hearing_every_event(self._hear):
             patches = Patches()
             self._watch_for_sudden_ends(patches)
             slow_loads.reuse_parsed_texts(patches)

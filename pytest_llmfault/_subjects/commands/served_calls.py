@@ -45,7 +45,7 @@ def call(
     def supervise(leave_report: LeaveReport) -> int:
         patches.providers.clear()  # Starting the command has been allowed.
         files.enter_in_fork()
-        with WrittenFiles() as written:
+        with WrittenFiles(is_new_process=True) as written:
             try:
                 status = subprocess.call(argv, executable=program, env=variables)
             except OSError as error:
