@@ -26,6 +26,7 @@ from pytest_llmfault._workspace import is_overlaid
 
 _VARIABLE = re.compile(r"\b[A-Z][A-Z0-9]*(?:_[A-Z0-9]+)+\b")
 _MISSING_FIELD = re.compile(r"^(\w+)\n\s+Field required", re.MULTILINE)
+_LINES_OF_OUTPUT = 12
 _NEEDS_A_REPLY = (
     "It may need a reply of some form. Give one in pyproject.toml, for the requests that match:",
     "  [[tool.llmfault.audit.replies]]",
@@ -118,12 +119,22 @@ def _cause_in(record: Record) -> tuple[list[str], Raised | None]:
     if caught := _last_failure(record.errors):
         return [f"It caught {describe(caught)}.", *_cause_line(caught)], caught
     said = [line.message for line in record.logs if line.level >= logging.WARNING]
+    if call.snapshot.exit_status and (printed := _last_lines(call.snapshot.strings))[1:]:
+        # The last line is often only a hint, and the cause stands above it.
+        complaint = Raised(name="", classes=("",), message="\n".join(printed), identity=0)
+        return ["Its output ended with:", *(f"  {line}" for line in printed)], complaint
     if has_failed(call):
         said += (text.strip().rpartition("\n")[2] for text in call.snapshot.strings if text.strip())
     if not said:
         return [], call.raised
     complaint = Raised(name="", classes=("",), message=said[-1], identity=0)
     return [f"It said {excerpt(said[-1], 200)}."], complaint
+
+
+def _last_lines(outputs: Sequence[str]) -> list[str]:
+    """Those of standard error, unless it is empty."""
+    text = next((each for each in reversed(outputs) if each.strip()), "")
+    return [line.strip() for line in text.splitlines() if line.strip()][-_LINES_OF_OUTPUT:]
 
 
 def _last_failure(errors: Sequence[SeenError]) -> Raised | None:

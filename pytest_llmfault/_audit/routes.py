@@ -69,7 +69,9 @@ def audit_routes(
             untried.append(f"{route.name} ({error.args[0].rstrip('.')})")
             continue
         behaviours = [replace(each, route=route.name) for each in audit.behaviours]
-        audits.append(replace(audit, behaviours=behaviours))
+        cause, missing = audit.shortfall[:1], audit.shortfall[1:]
+        shortfall = [*cause, *(f"{route.name}: {line}" for line in missing)]
+        audits.append(replace(audit, behaviours=behaviours, shortfall=shortfall))
         notes.append(f"Audited {route.describe(AS_FLAGS)}{_BRIEFLY if is_brief else ''}")
     if not audits:
         raise refusals[0]

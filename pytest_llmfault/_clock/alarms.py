@@ -56,7 +56,7 @@ def ring_if_due(me: Participant) -> bool:
     scheduler = me.scheduler
     alarm, interruption = scheduler.alarm, scheduler.interruption
     if interruption and me is scheduler.test and interruption.deadline <= scheduler.now:
-        scheduler.interruption = None
+        scheduler.interruption, scheduler.was_interrupted = None, True
         interruption.action()
         return True
     if alarm is None or me is not scheduler.test or alarm.deadline > scheduler.now:

@@ -54,6 +54,8 @@ _NUDGE = 1000
 # Time has run away after `_MAX_JUMPS` jumps with no request, or after `_RUNAWAY_JUMPS` jumps that
 # span more than a day.
 _RUNAWAY_JUMPS, _MAX_JUMPS, _DAY = 100_000, 1_000_000, 86_400 * NS
+# Nobody waits a day for a command that they have interrupted, and its workers are slow to simulate.
+_JUMPS_AFTER_CTRL_C, _SPAN_AFTER_CTRL_C = 1000, 3600 * NS
 
 
 class Kind(enum.Enum):
@@ -237,6 +239,7 @@ class Scheduler:
         self.reads_at_yield = 0
         self.alarm: Alarm | None = None
         self.interruption: Interruption | None = None
+        self.was_interrupted = False
         self.skips_until: int | None = None  # the end of a wait in which idle rounds are skipped
         self.has_skipped = False
         self.aborted: str | None = None
@@ -502,9 +505,10 @@ class Scheduler:
         if test is not None and test is not waiter and test.deadline and test.loop is None:
             return False  # The polling stops when the test's own wait ends.
         self._idle_jumps += 1
-        return self._idle_jumps > _RUNAWAY_JUMPS and (
-            self._idle_jumps > _MAX_JUMPS or self.now - self._idle_since > _DAY
-        )
+        jumps, span = self._idle_jumps, self.now - self._idle_since
+        if self.was_interrupted and jumps > _JUMPS_AFTER_CTRL_C and span > _SPAN_AFTER_CTRL_C:
+            return True
+        return jumps > _RUNAWAY_JUMPS and (jumps > _MAX_JUMPS or span > _DAY)
 
     def waiters(self) -> list[Waiter]:
         return [p.waiter for p in list(self.participants.values()) if p.waiter is not None]

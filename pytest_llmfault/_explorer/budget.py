@@ -25,6 +25,7 @@ MOST_REQUESTS_OF_A_SCENARIO = 2000
 MOST_WORK = 40_000_000
 _WORK_OF_A_REQUEST = 4000  # for the retries that a fault adds to a healthy call
 _FEWEST_CALLS = 20  # However dear a call is, the search may make so many.
+_CALLS_IF_CHEAP = 500
 _FEWEST_IN_A_SCENARIO = 3  # a call and its epilogue
 _SHARE_OF_A_SCENARIO, _SHARE_FOR_SHRINKING = 0.04, 0.1
 
@@ -90,6 +91,11 @@ class SearchBudget:
     @property
     def bounds_work(self) -> bool:
         return self._most_work < math.inf
+
+    @property
+    def is_dear(self) -> bool:
+        """Whether a call takes so much of the bound on work that each one must be worth it."""
+        return self._work_for(1, self._per_call) * _CALLS_IF_CHEAP > self.all_work
 
     def allow_work(self, share: float) -> None:
         """From now on, scenarios may take this share of the bound."""
@@ -205,10 +211,9 @@ class SearchBudget:
         elif self._deadline and self.has_stopped:
             self._cause = f"its budget of {seconds(self._deadline.seconds)} was spent"
         elif self.bounds_work:
-            calls = round(self.all_work / max(self._work_for(1, 0), 1))
             self._cause = (
-                f"the default bound on work allows about {count(calls, 'call')} of this "
-                "application. --budget SECONDS takes the place of that bound"
+                "the application's calls have used up the default bound on work. --budget SECONDS "
+                "takes the place of that bound"
             )
         else:
             self._cause = (

@@ -123,8 +123,12 @@ class Explorer:
         return record
 
     async def observe(self, scenario: Scenario) -> Observation:
-        """Plays and judges the scenario, and returns it as it was before its epilogue."""
-        return (await self._trial(scenario, self._job_for(scenario))).observation.body
+        """Plays and judges the scenario, and returns it as it was before its epilogue.
+
+        The epilogues of a dear program wait until its search can afford them.
+        """
+        job = self._job_for(scenario, epilogue=not self.budget.is_dear)
+        return (await self._trial(scenario, job)).observation.body
 
     async def excuse(self, healthy: Scenario) -> None:
         """What this scenario's made-up replies cause in it is no finding where they are used."""

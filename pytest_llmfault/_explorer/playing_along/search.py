@@ -33,7 +33,7 @@ _MOST_RUNS, _MOST_REQUESTS = 300, 5000
 _MOST_KINDS = 24
 _MOST_TEXTS = 10  # from the request, and as many from the code each time that it gets further
 _FEW_TEXTS = 2
-_RUNS_IF_CHEAP, _PATIENCE = 500, 2
+_PATIENCE = 2
 _MOST_STEPS_INTO_THE_CODE = 3
 _MOST_UNNAMED_CHOICES = 8  # of one schema, such as an empty list or a high number
 # A candidate that keeps a loop going is stopped after this many more rounds than a usual call has.
@@ -139,10 +139,7 @@ class ReplySearch:
         self, kind: RequestKind, start: Run, texts: list[str]
     ) -> list[_Try]:
         """A program that is dear to run gets a few more tries for each that reaches something."""
-        is_dear = (
-            self._budget.work_of(Scenario((Ask(""),))) * _RUNS_IF_CHEAP > self._budget.all_work
-        )
-        size = _PATIENCE if is_dear else max(len(texts), 1)
+        size = _PATIENCE if self._budget.is_dear else max(len(texts), 1)
         tries: list[_Try] = []
         for first in range(0, len(texts), size):
             batch = await self._try(kind, start, ((text,) for text in texts[first : first + size]))

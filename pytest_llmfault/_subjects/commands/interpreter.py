@@ -22,6 +22,7 @@ from typing import Any, NamedTuple
 from pytest_llmfault._clock import Aborted, private
 from pytest_llmfault._model.errors import Crashed
 from pytest_llmfault._model.owners import Owners
+from pytest_llmfault._provider import execution
 from pytest_llmfault._subjects.commands.command_lines import PythonLine
 from pytest_llmfault._workspace import every_file_object, flush
 
@@ -163,6 +164,7 @@ def _print_traceback(error: BaseException) -> None:
     start: TracebackType | None = error.__traceback__
     while start and start.tb_frame.f_globals is globals():
         start = start.tb_next
+    execution.spare_thread()  # A hook that highlights source may take longer than the program did.
     with suppress(Exception, SystemExit):
         sys.excepthook(type(error), error.with_traceback(start), start)
 

@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+from contextlib import nullcontext
 
 import pytest
 
@@ -81,6 +82,24 @@ def test_a_caller_leaves_by_pressing_control_c(llmfault, write, source, status):
         call = llmfault.run(ask)
     llmfault.heal()
     assert (call.value.status, call.cancelled_at, call.ended) == (status, 2, 2)
+
+
+@pytest.mark.parametrize(("seconds", "is_stuck"), [(3500, False), (3700, True)])
+def test_polling_after_control_c_may_last_an_hour(write, seconds, is_stuck):
+    source = f"""
+        import time
+        from asking import chat
+        try:
+            chat()
+        except KeyboardInterrupt:
+            for _ in range({seconds}):
+                time.sleep(1)
+    """
+    ending = pytest.raises(HarnessError, match="call-stuck") if is_stuck else nullcontext()
+    with ending, LLMFault() as llmfault, python(write(source)) as ask:
+        llmfault.inject(faults.latency(20))
+        llmfault.cancel(2)
+        assert llmfault.run(ask).ended == 2 + seconds
 
 
 def test_a_command_that_asks_again_after_control_c_is_found(llmfault, write):

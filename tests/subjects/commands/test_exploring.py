@@ -75,6 +75,7 @@ def test_verify_takes_a_command(llmfault, write):
     ("source", "said"),
     [
         ("import sys; sys.exit('Give a file')", "exited with 1, and printed 'Give a file'"),
+        ("print('No author is set\\n\\nSee --help'); exit(1)", "with: No author is set See --help"),
         ("print('Nothing to do')", "sent no request to a model. It exited with 0"),
         ("input()", "Give it some with --stdin TEXT"),
     ],
