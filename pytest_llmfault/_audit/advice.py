@@ -26,6 +26,7 @@ from pytest_llmfault._workspace import is_overlaid
 
 _VARIABLE = re.compile(r"\b[A-Z][A-Z0-9]*(?:_[A-Z0-9]+)+\b")
 _MISSING_FIELD = re.compile(r"^(\w+)\n\s+Field required", re.MULTILINE)
+_TERMINAL_CODE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _LINES_OF_OUTPUT = 12
 _NEEDS_A_REPLY = (
     "It may need a reply of some form. Give one in pyproject.toml, for the requests that match:",
@@ -134,7 +135,9 @@ def _cause_in(record: Record) -> tuple[list[str], Raised | None]:
 def _last_lines(outputs: Sequence[str]) -> list[str]:
     """Those of standard error, unless it is empty."""
     text = next((each for each in reversed(outputs) if each.strip()), "")
-    return [line.strip() for line in text.splitlines() if line.strip()][-_LINES_OF_OUTPUT:]
+    return [line.strip() for line in _TERMINAL_CODE.sub("", text).splitlines() if line.strip()][
+        -_LINES_OF_OUTPUT:
+    ]
 
 
 def _last_failure(errors: Sequence[SeenError]) -> Raised | None:

@@ -45,6 +45,8 @@ _LIBRARIES: dict[str, Callable[[ModuleType], None]] = {
     "botocore.retries.quota": cloud_sdks.install_in_retry_quota,
     "aiobotocore.session": cloud_sdks.install_in_aiobotocore,
     "google.auth": cloud_sdks.install_in_google_auth,
+    "azure.identity": cloud_sdks.install_in_azure_identity,
+    "azure.identity.aio": cloud_sdks.install_in_azure_identity,
     "psycopg.generators": postgres.install_in_psycopg,
     "psycopg2": postgres.install_in_psycopg2,
     "uvloop": guard.install_in_uvloop,

@@ -5,9 +5,11 @@ They get dummy credentials before they can ask a metadata server or STS for any.
 
 import os
 import sys
+import time
 from collections.abc import Callable
 from functools import partial
 from importlib import import_module
+from inspect import iscoroutinefunction
 from types import ModuleType
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
@@ -16,6 +18,10 @@ from pytest_llmfault._model.keys import AWS_KEY_VARIABLES, DUMMY_KEY
 from pytest_llmfault._transports.patches import active_provider, before, installed
 
 _PROJECT = "llmfault-dummy-project"
+# The scopes of a token for Azure OpenAI and for Foundry.
+_AZURE_MODEL_SCOPES = ("https://cognitiveservices.azure.", "https://ai.azure.")
+_AZURE_TOKENS = {"get_token": "AccessToken", "get_token_info": "AccessTokenInfo"}  # by method
+_TOKEN_SECONDS = 3600
 _refilled: WeakKeyDictionary[object, WeakSet[object]] = WeakKeyDictionary()
 
 
@@ -40,6 +46,14 @@ def install_in_retry_quota(quota: ModuleType) -> None:
 
 def install_in_google_auth(auth: ModuleType) -> None:
     installed.wrap(auth, "default", _with_dummy_default)
+
+
+def install_in_azure_identity(identity: ModuleType) -> None:
+    """Its credentials share no base class, so each one is patched."""
+    for credential in (getattr(identity, name) for name in identity.__all__):
+        for method, token in _AZURE_TOKENS.items():
+            if hasattr(credential, method):
+                installed.wrap(credential, method, partial(_with_dummy_token, token))
 
 
 def _needs_no_real_credentials() -> bool:
@@ -73,3 +87,27 @@ def _with_dummy_default(original: Callable[..., Any]) -> Callable[..., Any]:
         return credentials, os.environ.get("GOOGLE_CLOUD_PROJECT", _PROJECT)
 
     return default
+
+
+def _with_dummy_token(token: str, original: Callable[..., Any]) -> Callable[..., Any]:
+    def get(credential: object, *scopes: str, **options: Any) -> Any:
+        return _azure_token(token, scopes) or original(credential, *scopes, **options)
+
+    async def get_async(credential: object, *scopes: str, **options: Any) -> Any:
+        return _azure_token(token, scopes) or await original(credential, *scopes, **options)
+
+    return get_async if iscoroutinefunction(original) else get
+
+
+def _azure_token(class_name: str, scopes: tuple[str, ...]) -> object | None:
+    """None if a real token is needed, as by a test that uses a real storage account."""
+    provider = active_provider()
+    if provider is None or provider.may_go_live:
+        return None
+    confinement = provider.outside.confinement
+    reaches_no_host = confinement is not None and not confinement.hosts
+    if not reaches_no_host and not any(each.startswith(_AZURE_MODEL_SCOPES) for each in scopes):
+        return None
+    make = getattr(import_module("azure.core.credentials"), class_name)
+    token: object = make(DUMMY_KEY, int(time.time()) + _TOKEN_SECONDS)
+    return token

@@ -139,3 +139,23 @@ def test_what_cannot_be_audited_is_explained(audit, factory, arguments, message)
     status, _, errors = audit(SERVICE, *arguments, factory=factory)
     assert status == 2
     assert message in in_one_line(errors)
+
+
+@pytest.mark.parametrize(
+    ("field", "status", "message"),
+    [
+        ("question", 1, """Audited POST /chat with --body '{"question": "{prompt}"}'."""),
+        ("frage", 2, "POST /chat raised KeyError"),
+        ("frage", 2, "llmfault audit app:site --route 'POST /chat' --body"),
+    ],
+)
+def test_with_no_schema_the_usual_fields_are_tried(audit, field, status, message):
+    site = f"""
+import flask
+site = flask.Flask(__name__)
+site.post("/chat", endpoint="chat")(lambda: complete(flask.request.json[{field!r}]))
+site.post("/users/<name>", endpoint="rename")(lambda name: complete(name))
+"""
+    found, out, errors = audit(SERVICE + site, *FEW, factory="app:site")
+    assert (found, message in in_one_line(out + errors)) == (status, True), out + errors
+    assert "Audited POST /users" not in out

@@ -51,20 +51,19 @@ def never_answers(target: WebTarget, description: Description) -> NoRoute:
     )
 
 
-def without_schema(target: WebTarget, description: Description, spelling: Spelling) -> NoRoute:
-    lines = ["The application has no OpenAPI schema, so its requests cannot be made up."]
-    return NoRoute("\n".join([*lines, *_how_to_give_one(target, description.routes, spelling)]))
-
-
 def none_asks_a_model(
     target: WebTarget, tried: Sequence[TriedRequest], description: Description, spelling: Spelling
 ) -> NoRoute:
-    lines = ["No route of the OpenAPI schema asked a model."]
+    lines = [
+        "No route of the OpenAPI schema asked a model."
+        if description.schema
+        else "The application has no OpenAPI schema, and no request was found that asks a model."
+    ]
     refused = [each for each in tried if not each.has_succeeded]
     lines += (f"  {ending_of(each)}" for each in refused[:_MOST_REFUSALS])
     if option := next(filter(None, (_header_advice(each, spelling) for each in refused)), None):
         return NoRoute("\n".join([*lines, option]))
-    routes = [each.route for each in refused] or _routes_in(description)
+    routes = [each.route for each in refused if description.schema] or _routes_in(description)
     return _no_route([*lines, *_how_to_give_one(target, routes, spelling)], refused)
 
 

@@ -12,7 +12,7 @@ from pytest_llmfault._explorer.routes.trying import TriedRequest, Trier
 from pytest_llmfault._subjects.inputs import PROMPT
 from pytest_llmfault._subjects.web.application import WebApplication, WebTarget
 from pytest_llmfault._subjects.web.describing import Description
-from pytest_llmfault._subjects.web.openapi import Draft, drafts_of
+from pytest_llmfault._subjects.web.openapi import Draft, drafts_of, schema_for
 from pytest_llmfault._subjects.web.requests import RequestTemplate
 
 __tracebackhide__ = True
@@ -118,13 +118,14 @@ class RouteFinder:
     async def find(self, description: Description) -> FoundRoutes:
         """If the user has given a route with no body, this finds a body for just that route."""
         given = self._given.request
-        drafts = drafts_of(description.schema) if description.schema else {}
+        may_guess = self._is_confined and not given
+        drafts = drafts_of(
+            description.schema or schema_for(description.routes if may_guess else ())
+        )
         if given and not (self._given.is_incomplete and drafts.get(given.route)):
             return FoundRoutes([Route(self._given)], are_made_up=False)
         if description.failure:
             raise advice.never_answers(self._given, description)
-        if not description.schema:
-            raise advice.without_schema(self._given, description, self._spelling)
         wanted = [given.route] if given else list(drafts)
         await self._try_routes([drafts[route] for route in wanted])
         if given and not self._best[given.route].tried.holds_a_reply:

@@ -1,7 +1,8 @@
 """Makes up requests that fit the operations of an OpenAPI schema."""
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -18,6 +19,7 @@ _METHODS = ("post", "put", "patch", "get")
 # `example` begins each string with this, unless a format or a pattern forbids it.
 FREE_TEXT = "simulated"
 _MOST_OPTIONAL_TEXTS = 3
+_FIXED_POST = re.compile(r"POST (/[\w/.-]*)")
 _TEXT = {"type": "string"}
 _MESSAGE = {
     "type": "object",
@@ -117,6 +119,12 @@ def drafts_of(document: Json) -> dict[str, list[Draft]]:
             with suppress(HarnessError, LookupError):
                 own += reader.drafts(method.upper(), path, item[method], item.get("parameters", []))
     return drafts
+
+
+def schema_for(routes: Iterable[str]) -> Json:
+    """Stands in for a missing schema, with those routes that take a POST at a fixed path."""
+    paths = (found[1] for route in routes if (found := _FIXED_POST.fullmatch(route)))
+    return {"paths": {path: {"post": {}} for path in paths}}
 
 
 class _SchemaReader:
