@@ -31,7 +31,8 @@ test-slow: .venv/test.installed .venv/lint.installed .venv-frameworks/installed
 	env -u LLMFAULT_TEST_REDIS $(BIN)/pytest tests/verify/test_helpdesk.py -k each_bug
 	.venv-frameworks/bin/pytest -n auto tests/frameworks tests/test_docs.py
 
-bench: .venv/test.installed .venv-llmock/installed .venv-aider/installed .venv-lightrag/installed
+bench: .venv/test.installed .venv-llmock/installed .venv-aider/installed .venv-lightrag/installed \
+		.venv-commands/installed
 	$(BIN)/python -m benchmarks
 
 define new_environment
@@ -71,3 +72,6 @@ endef
 
 .venv-lightrag/installed: pyproject.toml | .venv/test.installed
 	$(call install_application,lightrag-hku==1.5.7 openai)
+
+.venv-commands/installed: pyproject.toml | .venv/test.installed
+	$(call install_application,shell-gpt==1.5.1 click gpt-po-translator==2.0.4 "smolagents[openai]==1.26.0")

@@ -20,7 +20,11 @@ from benchmarks.measuring import judge, not_measured
 ROOT = Path(__file__).parents[1]
 RELEASE, RELEASE_COMMIT = "0.2.0", "0c1e4a2"
 OFFLINE = f"{(ROOT / 'tests' / 'offline.py').read_text()}\nblock_network()\n"
-AUDIT = "from pytest_llmfault._cli import main; sys.exit(main(sys.argv[1:]))"
+AUDIT = """
+from pytest_llmfault._cli import main
+*arguments, report = sys.argv[1:]
+sys.exit(main(["audit", "--json", report, *arguments]))
+"""
 VERIFY = "import timed_verify; timed_verify.main(*sys.argv[1:])"
 
 
@@ -39,6 +43,8 @@ class Run:
     scenarios: int = 0
     requests: int = 0
     rules: list[str] = field(default_factory=list)
+    reach: dict | None = None  # as in the JSON report
+    changed_files: int = 0  # in its working folder and its home
 
     def __str__(self):
         if self.stopped:  # The forks that were killed are missing from what it used.
@@ -65,12 +71,13 @@ class Version:
         run, _, report = self._run(VERIFY, module, json.dumps(options), limit=limit)
         return run if run.stopped else replace(run, **report)
 
-    def audit(self, name, *, limit):
-        run, output, report = self._run(AUDIT, "audit", name, "--json", limit=limit)
+    def audit(self, *arguments, limit):
+        run, output, report = self._run(AUDIT, *arguments, limit=limit)
         if run.stopped:
             return run
         scenarios, requests = counts_of_audit(report["summary"], output)
         rules = sorted({finding["rule"] for finding in report["findings"]})
+        run = replace(run, reach=report.get("reach"))
         return replace(run, verdict="audited", scenarios=scenarios, requests=requests, rules=rules)
 
     def _run(self, code, *arguments, limit):
@@ -86,10 +93,12 @@ class Version:
                 str(limit),
             ]
             command = [self.python, "-c", OFFLINE + code, *arguments, report]
+            environment = self._environment(scratch)
+            before = files_in(work, scratch / "home")
             process = subprocess.run(
                 [*self.wrapper, *stopwatch, *command],
                 cwd=work,
-                env=self._environment(scratch),
+                env=environment,
                 stdin=subprocess.DEVNULL,
                 capture_output=True,
                 text=True,
@@ -97,6 +106,7 @@ class Version:
             assert process.returncode == 0, process.stderr
             cost = json.loads(cost_file.read_text())
             run = Run(**cost, call_wall=cost["wall"], call_cpu=cost["cpu"])
+            run = replace(run, changed_files=len(before ^ files_in(work, scratch / "home")))
             if run.stopped:
                 return run, process.stdout, None
             assert report.exists(), process.stdout + process.stderr
@@ -115,6 +125,12 @@ class Version:
             "ANTHROPIC_API_KEY": "dummy",
             "OPENAI_API_KEY": "dummy",
         }
+
+
+def files_in(*folders):
+    """Each path with its content, apart from Python's own caches."""
+    paths = (path for folder in folders for path in folder.rglob("*") if path.is_file())
+    return {(path, path.read_bytes()) for path in paths if "__pycache__" not in path.parts}
 
 
 def counts_of_audit(summary, output):

@@ -23,6 +23,7 @@ from pytest_llmfault._audit.loading.modules import reimporting
 from pytest_llmfault._audit.loading.named import NamedSubject
 from pytest_llmfault._audit.progress import Progress
 from pytest_llmfault._explorer import prompts as prompting
+from pytest_llmfault._explorer.cases import with_distinct_tests
 from pytest_llmfault._explorer.executor import Executor
 from pytest_llmfault._explorer.leaks import may_come_from_leaked_state
 from pytest_llmfault._explorer.stand_ins import StandInExecutor, StandInForkExecutor, TriedHosts
@@ -57,9 +58,10 @@ def audit_named(
         options = replace(options, keys=keys)
         auditor = _Auditor(simulation, options, progress, workers, after_import)
         try:
-            return auditor.audit(named)
+            found = auditor.audit(named)
         except MadeWebApplication:  # Only calling a factory shows what it makes.
-            return auditor.audit(replace(named, is_web=True))
+            found = auditor.audit(replace(named, is_web=True))
+    return replace(found, cases=list(with_distinct_tests(found.cases)))
 
 
 @dataclass

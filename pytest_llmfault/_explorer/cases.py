@@ -1,6 +1,7 @@
 """Turns each bug that a search reports into a case: its example, a test to paste, and notes."""
 
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from pytest_llmfault._explorer.controls import without_faults
@@ -52,6 +53,19 @@ def ranked(cases: Iterable[Case]) -> list[Case]:
         return IMPACTS.index(case.finding.impact), not case.fails, *harm, positions[rule.id]
 
     return sorted(cases, key=rank)
+
+
+def with_distinct_tests(cases: Iterable[Case]) -> Iterator[Case]:
+    """Numbers the tests that share a name, since in one file the last would hide the others."""
+    seen: Counter[str] = Counter()
+    for case in cases:
+        if test := case.reproduction:
+            start, _, parameters = test.header.rpartition("(")
+            name = start.rpartition(" ")[2]
+            seen[name] += 1
+            if seen[name] > 1:
+                test = replace(test, header=f"{start}_{seen[name]}({parameters}")
+        yield replace(case, reproduction=test)
 
 
 async def _notes(explorer: Explorer, finding: Finding) -> tuple[str, ...]:

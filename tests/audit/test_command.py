@@ -287,3 +287,20 @@ if __name__ == "__main__":
     errors = capfd.readouterr().err
     assert "never stops sending requests" in errors
     assert "[[tool.llmfault.audit.replies]]" in errors
+
+
+def test_two_findings_of_one_rule_have_a_test_each(audit, project):
+    source = """
+def ask(prompt):
+    try:
+        plan = complete(prompt).message.content
+    except openai.APIError as error:
+        return str(error)
+    try:
+        return complete(f"Write: {plan}", "gpt-4o-mini").message.content
+    except openai.APIError as error:
+        return str(error)
+"""
+    _, output, _ = audit(CLIENT + source, "--only", "bad_request", factory="app:ask")
+    project.makepyfile(test_pasted=code_in(output, "Findings"))
+    project.runpytest("test_pasted.py", "-k", "error_as_answer").assert_outcomes(failed=2)
