@@ -32,7 +32,7 @@ test-slow: .venv/test.installed .venv/lint.installed .venv-frameworks/installed
 	.venv-frameworks/bin/pytest -n auto tests/frameworks tests/test_docs.py
 
 bench: .venv/test.installed .venv-llmock/installed .venv-aider/installed .venv-lightrag/installed \
-		.venv-commands/installed
+		.venv-commands/installed .venv-translator/installed
 	$(BIN)/python -m benchmarks
 
 define new_environment
@@ -74,4 +74,7 @@ endef
 	$(call install_application,lightrag-hku==1.5.7 openai)
 
 .venv-commands/installed: pyproject.toml | .venv/test.installed
-	$(call install_application,shell-gpt==1.5.1 click gpt-po-translator==2.0.4 "smolagents[openai]==1.26.0")
+	$(call install_application,shell-gpt==1.5.1 click "smolagents[openai]==1.26.0")
+
+.venv-translator/installed: pyproject.toml | .venv/test.installed
+	$(call install_application,gpt-po-translator==2.0.4)

@@ -23,7 +23,7 @@ COMMANDS = {
         "commands",
         "-- smolagent {prompt} --model-type OpenAIModel --model-id gpt-4o --tools",
     ),
-    "gpt-po-translator": ("commands", "-- gpt-po-translator --folder locale --lang fr --bulk -y"),
+    "gpt-po-translator": ("translator", "-- gpt-po-translator --folder locale --lang fr --bulk -y"),
     "aider": (
         "aider",
         "-- aider --model gpt-4o --yes-always --no-git --no-check-update --no-analytics "

@@ -9,6 +9,7 @@ from textwrap import fill
 from typing import Any, NamedTuple, Protocol, Self
 
 from pytest_llmfault._model.observations import Observation
+from pytest_llmfault._model.outside_hosts import host_of
 from pytest_llmfault._model.snapshots import Reader
 from pytest_llmfault._reports import plain
 from pytest_llmfault._specs import Verdict
@@ -104,8 +105,10 @@ class Executor:
         """What the subject was kept from doing, and so what no scenario could show."""
         learned = self.subject.learned
         confinement = self.project.confinement
-        is_audit = confinement is not None and confinement.is_audit  # It has advice of its own.
-        advice = [] if is_audit else [each.advice for each in learned.undeclared.values()]
+        # The audit has advice of its own for the hosts that it has refused.
+        refused = learned.refused_hosts if confinement and confinement.is_audit else ()
+        explained = {host.partition(":")[0] for host in refused}
+        advice = [e.advice for e in learned.undeclared.values() if host_of(e) not in explained]
         if learned.refused_hosts and not self.project.confinement:
             advice.append(
                 f"What follows a connection to {', '.join(sorted(learned.refused_hosts))}. That "

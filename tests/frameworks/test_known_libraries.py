@@ -9,7 +9,7 @@ from traceback import extract_tb
 import pytest
 
 from pytest_llmfault import HarnessError, SpecViolation, faults, specs
-from pytest_llmfault._audit.keys import Keys, Lookups, watching
+from pytest_llmfault._audit.keys import dummy_for, keys_on_demand
 from pytest_llmfault._harness.harness import simulation_of
 from pytest_llmfault._model.libraries import LIBRARIES, Library
 from pytest_llmfault._model.owners import Owners
@@ -183,15 +183,16 @@ def test_a_transport_into_an_application_is_known(library, name, use):
 
 @for_each_row_with("sends_keys")
 def test_a_key_is_read_as_by_an_sdk(library, llmfault, use):
-    with watching(seen := Lookups()):
+    with keys_on_demand() as keys:
+        assert "DEEPSEEK_API_KEY" in keys.withheld
         use(library)
-    assert "DEEPSEEK_API_KEY" in seen.by_sdks
+    assert [attempt.status for attempt in llmfault.history.attempts] == [200]
 
 
 @for_each_row_with("key_prefixes")
 def test_a_dummy_key_is_taken_for_the_librarys_own(library, name, use):
     for variable, prefix in LIBRARIES[name].key_prefixes:
-        value = Keys(added=(variable,)).values[variable]
+        value = dummy_for(variable)
         assert use(library, value)
         assert not use(library, value.removeprefix(prefix))
 

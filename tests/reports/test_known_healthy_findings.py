@@ -35,7 +35,7 @@ SOUND = {"timeout": 30, "options": "", "check": "", "result": "'Noted.'"}
             {"result": "reply.choices[0].message.content"},
             "bad-reply-accepted",
         ),
-        ({"check": "{}['missing']"}, {"timeout": None}, "no-timeout"),
+        ({"check": "turns.missing"}, {"timeout": None}, "no-timeout"),
     ],
     ids=["a refused request", "a bug behind a refused request", "a crash"],
 )

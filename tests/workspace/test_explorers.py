@@ -26,13 +26,12 @@ client = openai.OpenAI(max_retries=0, timeout=9)
 # The audit is cut short, and can be made to do without an overlay.
 COMMAND = """
 import sys
-from pytest_llmfault._audit import searching, served
+from pytest_llmfault._audit import searching
 from pytest_llmfault._cli import main
 from pytest_llmfault._workspace import overlay
 
 every = searching.default_scenarios
 searching.default_scenarios = lambda profile: (each for each in every(profile) if each.aim)
-served._faults_for = lambda healthy: [served.faults.max_tokens()]
 if sys.argv.pop(1) == "undo log":
     overlay.mount_over = lambda folders, kept: []
 sys.exit(main())
@@ -235,7 +234,9 @@ WRITING = """
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("arguments", ["app:make_app", "app:ask", "app:ask --serve"])
+@pytest.mark.parametrize(
+    "arguments", ["app:make_app", "app:ask", "app:ask --serve --only max_tokens"]
+)
 def test_the_audit_leaves_no_trace(root, back_end, arguments):
     write_app(root, WRITING)
     make_database(root / "work/cache.db", "wal")
