@@ -11,6 +11,7 @@ from functools import partial
 from types import ModuleType
 
 import wrapt
+from wrapt.importer import ImportHookFinder  # type: ignore[import-untyped]
 
 from pytest_llmfault._clock import work_is_left
 from pytest_llmfault._provider import Provider
@@ -81,6 +82,9 @@ def _install() -> None:
             # Importing it ourselves would be slow, and would break `httpx2.alias_httpx()`.
             _awaited.add(name)
             wrapt.register_post_import_hook(partial(_on_import, name), name)
+    # wrapt adds its finder only once, and a test may have restored the list, as pytester does.
+    if _awaited and not any(isinstance(each, ImportHookFinder) for each in sys.meta_path):
+        sys.meta_path.insert(0, ImportHookFinder())
 
 
 def _on_import(name: str, module: ModuleType) -> None:

@@ -48,6 +48,18 @@ with LLMFault() as harness:
 """)
 
 
+def test_a_late_import_is_seen_after_the_finders_were_restored(run):
+    run("""
+finders = [*sys.meta_path]
+with LLMFault():
+    pass
+sys.meta_path[:] = finders
+with LLMFault() as harness:
+    harness.outage()
+    assert harness.run(with_aiohttp).result() == 503
+""")
+
+
 def test_vcr_imported_inside_the_test_keeps_none_of_our_patches(run):
     run("""
 for _ in range(2):
