@@ -107,6 +107,8 @@ def for_record(record: Record, confinement: Confinement | None, takes_prompts: b
         return [*lines, *map(_unknown_api, record.undeclared)]
     if record.programs:
         return [*lines, _NEEDS_THE_SERVER]
+    if call.snapshot.exit_status:
+        return lines
     if call.raised and call.raised.is_a(TypeError, AttributeError):
         return [*lines, _NEEDS_ARGUMENTS]
     return [*lines, _NEEDS_A_PROMPT] if takes_prompts else lines

@@ -77,12 +77,14 @@ def test_verify_takes_a_command(llmfault, write):
         ("import sys; sys.exit('Give a file')", "exited with 1, and printed 'Give a file'"),
         ("print('No author is set\\n\\nSee --help'); exit(1)", "with: No author is set See --help"),
         ("print('Nothing to do')", "sent no request to a model. It exited with 0"),
+        ("len(1)", "exited with 1 on TypeError"),
         ("input()", "Give it some with --stdin TEXT"),
     ],
 )
 def test_a_command_that_does_not_work_with_no_fault(write, capfd, source, said):
     status, _, text = audit(capfd, "--", "python", write(source))
     assert (status, said in text) == (2, True), text
+    assert "--args" not in text
 
 
 @pytest.mark.slow
