@@ -81,7 +81,8 @@ class ForkExecutor(Executor):
         self.is_isolated, self.can_isolate = opening is None, opening is not None
         self._simulation = conditions.simulation
         self._workers, self._opening, self._own_networks = workers, opening, own_networks
-        self._children = Children()
+        # Each call of a command has a limit of its own.
+        self._children = Children(kills_slow=not self.subject.calls_are_processes)
         self._shared: dict[Child, _SharedFork] = {}
         self._busy: dict[Child, _Task | None] = {}  # None if nobody wants the result
         self._expected: dict[Job, _Task] = {}

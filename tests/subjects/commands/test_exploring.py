@@ -61,6 +61,16 @@ def test_the_audit_of_a_script(write, capfd):
 
 
 @pytest.mark.slow
+def test_a_call_that_is_slow_under_one_fault_does_not_end_the_audit(write, capfd, monkeypatch):
+    monkeypatch.setattr("pytest_llmfault._simulation.forking.children.PATIENCE", 0.1)
+    monkeypatch.setattr("pytest_llmfault._simulation.forking.children._TIMES_LONGEST", 0)
+    slow = SUMMARY.replace("sys.exit(3)", "__import__('subprocess').run(['sleep', '0.5']); exit(3)")
+    words = "--allow-subprocess", "--only", "auth_error", "--", "python", write(slow), "Hi"
+    status, _, text = audit(capfd, *words)
+    assert (status, "1 of 1 error handler" in text) == (0, True), text
+
+
+@pytest.mark.slow
 def test_verify_takes_a_command(llmfault, write):
     command = apps.command(
         "python", write("from asking import chat; print(chat().missing)"), "One input"
