@@ -137,9 +137,8 @@ def _cause_in(record: Record) -> tuple[list[str], Raised | None]:
 def _last_lines(outputs: Sequence[str]) -> list[str]:
     """Those of standard error, unless it is empty."""
     text = next((each for each in reversed(outputs) if each.strip()), "")
-    return [line.strip() for line in _TERMINAL_CODE.sub("", text).splitlines() if line.strip()][
-        -_LINES_OF_OUTPUT:
-    ]
+    lines = map(str.strip, _TERMINAL_CODE.sub("", text).splitlines())
+    return [line for line in lines if line][-_LINES_OF_OUTPUT:]
 
 
 def _last_failure(errors: Sequence[SeenError]) -> Raised | None:

@@ -159,3 +159,14 @@ site.post("/users/<name>", endpoint="rename")(lambda name: complete(name))
     found, out, errors = audit(SERVICE + site, *FEW, factory="app:site")
     assert (found, message in in_one_line(out + errors)) == (status, True), out + errors
     assert "Audited POST /users" not in out
+
+
+@pytest.mark.parametrize("allowed", [(), ("--allow-host", "localhost:1")])
+def test_nothing_is_guessed_where_a_real_server_can_be_reached(audit, allowed):
+    site = """
+import flask
+site = flask.Flask(__name__)
+site.post("/reset", endpoint="reset")(lambda: flask.abort(418))
+"""
+    status, _, errors = audit(SERVICE + site, *allowed, factory="app:site")
+    assert (status, "status 418" in errors) == (2, not allowed)

@@ -100,9 +100,10 @@ class RouteFinder:
         assert isinstance(executor.subject, WebApplication)
         self._given, self._spelling = executor.subject.target, spelling
         self._trier = Trier(executor, prompt)
-        # Only the audit keeps an application from its own databases. Elsewhere a request that
-        # takes no text, such as a reset, is more likely to do harm than to ask a model.
-        self._is_confined = executor.project.confinement is not None
+        # Where the application can reach its own databases, a request that takes no text, such as
+        # a reset, is more likely to do harm than to ask a model.
+        confinement = executor.project.confinement
+        self._is_confined = confinement is not None and not confinement.hosts
         self._best: dict[str, _Candidate] = {}  # by route
 
     async def describe(self) -> Description:
