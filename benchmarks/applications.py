@@ -54,7 +54,7 @@ def versions_in(environment):
 
 
 def one_command():
-    """Each application as its users run it, with no code of ours around it."""
+    """Each application by its own command. LightRAG is a library, and so has a script."""
     for name, (environment, arguments) in COMMANDS.items():
         if reason := obstacle(environment):
             not_measured(name, reason)

@@ -11,7 +11,7 @@ from pytest_llmfault._explorer.search import Search
 from pytest_llmfault._explorer.trials import Trial
 from pytest_llmfault._model.faults import StreamBreak
 from pytest_llmfault._model.profiles import AppProfile
-from pytest_llmfault._model.scenarios import Cancel, Scenario
+from pytest_llmfault._model.scenarios import Scenario
 from pytest_llmfault._specs.defaults.scenarios import default_scenarios
 from pytest_llmfault._specs.spec import SETTLE
 from pytest_llmfault._subjects.program import finish
@@ -89,5 +89,5 @@ def _propose_few(profile: AppProfile) -> Iterator[Scenario]:
             if kind not in seen:
                 seen.add(kind)
                 yield scenario
-        elif any(isinstance(action, Cancel) for action in scenario.actions):
+        elif scenario.has_cancel:
             yield scenario

@@ -11,6 +11,7 @@ from pytest_llmfault._model.events import Attempt, Call
 from pytest_llmfault._model.observations import Observation
 from pytest_llmfault._model.profiles import AppProfile
 from pytest_llmfault._model.scenarios import Ask, Heal, Inject, Outage, Scenario
+from pytest_llmfault._provider.outside import reaches_no_host
 from pytest_llmfault._simulation.forking.children import ChildLost
 from pytest_llmfault._simulation.forking.messages import raised_by
 from pytest_llmfault._subjects.subject import Play
@@ -50,7 +51,7 @@ def _may_leak(executor: Executor) -> bool:
     subject, confinement = executor.subject, executor.project.confinement
     if subject.keeps_real_time:
         return False
-    reaches_nothing = confinement is not None and not confinement.hosts and is_overlaid()
+    reaches_nothing = reaches_no_host(confinement) and is_overlaid()
     return not (subject.calls_are_processes and executor.is_isolated and reaches_nothing)
 
 

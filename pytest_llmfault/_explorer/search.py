@@ -14,7 +14,7 @@ from pytest_llmfault._explorer.explorer import Explorer
 from pytest_llmfault._explorer.outcomes import handling_of, meaning_of, reached_by
 from pytest_llmfault._explorer.trials import Trial
 from pytest_llmfault._model.profiles import AppProfile, Handling
-from pytest_llmfault._model.scenarios import Aim, Cancel, Scenario
+from pytest_llmfault._model.scenarios import Aim, Scenario
 from pytest_llmfault._subjects.served import fits_real_time
 
 __tracebackhide__ = True
@@ -96,7 +96,7 @@ class Search:
         single = _in_turn(sorted(self._single_faults, key=_how_telling), _likely_class)
         single = _in_turn(single, lambda each: each.aim and each.aim[:2])
         # No fault leads to the code that handles a cancellation or Ctrl-C.
-        leaving = sorted(filter(_has_a_caller_who_leaves, self._longer_scenarios()), key=calls_in)
+        leaving = sorted((s for s in self._longer_scenarios() if s.has_cancel), key=calls_in)
         await explorer.attempt_all(leaving[:1], epilogue=False)
         first = self._within(single, _SHARE_OF_FIRST_FAULTS * budget.work_left, more_calls=0)
         await explorer.attempt_all(first, epilogue=False)
@@ -171,10 +171,6 @@ def _how_telling(scenario: Scenario) -> int:
     assert scenario.aim
     fault = scenario.aim.fault
     return _MOST_TELLING.index(fault) if fault in _MOST_TELLING else len(_MOST_TELLING)
-
-
-def _has_a_caller_who_leaves(scenario: Scenario) -> bool:
-    return any(isinstance(action, Cancel) for action in scenario.actions)
 
 
 def _likely_class(scenario: Scenario) -> Hashable:

@@ -90,6 +90,10 @@ class Scenario:
             elif isinstance(action, Outage):
                 yield action.fault
 
+    @property
+    def has_cancel(self) -> bool:
+        return any(isinstance(action, Cancel) for action in self.actions)
+
 
 def prompts_of(action: Action) -> tuple[str, ...]:
     if isinstance(action, AskTogether):

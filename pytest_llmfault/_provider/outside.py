@@ -37,6 +37,11 @@ class Confinement:
         return False
 
 
+def reaches_no_host(confinement: Confinement | None) -> bool:
+    """Whether every server that the application has not started itself is out of its reach."""
+    return confinement is not None and not confinement.hosts
+
+
 class Outside:
     """Allows or refuses, and records, what one run reaches outside the simulation.
 

@@ -15,6 +15,7 @@ from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
 from pytest_llmfault._model.keys import AWS_KEY_VARIABLES, DUMMY_KEY
+from pytest_llmfault._provider.outside import reaches_no_host
 from pytest_llmfault._transports.patches import active_provider, before, installed
 
 _PROJECT = "llmfault-dummy-project"
@@ -104,9 +105,8 @@ def _azure_token(class_name: str, scopes: tuple[str, ...]) -> object | None:
     provider = active_provider()
     if provider is None or provider.may_go_live:
         return None
-    confinement = provider.outside.confinement
-    reaches_no_host = confinement is not None and not confinement.hosts
-    if not reaches_no_host and not any(each.startswith(_AZURE_MODEL_SCOPES) for each in scopes):
+    is_for_a_model = any(each.startswith(_AZURE_MODEL_SCOPES) for each in scopes)
+    if not (is_for_a_model or reaches_no_host(provider.outside.confinement)):
         return None
     make = getattr(import_module("azure.core.credentials"), class_name)
     token: object = make(DUMMY_KEY, int(time.time()) + _TOKEN_SECONDS)

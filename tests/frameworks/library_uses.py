@@ -186,9 +186,15 @@ FAILURES = {
     "xdist": lambda xdist: xdist.is_xdist_worker(None),
 }
 
-# `sends_keys`: a request that takes its key from DEEPSEEK_API_KEY.
+# `sends_keys`: a request that takes its key from DEEPSEEK_API_KEY, once that is seen to be set.
 
-KEY_READERS = {"litellm": lambda litellm: litellm.completion("deepseek/deepseek-chat", MESSAGES)}
+
+def ask_deepseek(litellm):
+    assert litellm.validate_environment("deepseek/deepseek-chat")["keys_in_environment"]
+    litellm.completion("deepseek/deepseek-chat", MESSAGES)
+
+
+KEY_READERS = {"litellm": ask_deepseek}
 
 # `key_prefixes`: whether the library takes a value for a key of its own.
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from pytest_llmfault._explorer.executor import Executor
 from pytest_llmfault._explorer.routes import advice
 from pytest_llmfault._explorer.routes.trying import TriedRequest, Trier
+from pytest_llmfault._provider.outside import reaches_no_host
 from pytest_llmfault._subjects.inputs import PROMPT
 from pytest_llmfault._subjects.web.application import WebApplication, WebTarget
 from pytest_llmfault._subjects.web.describing import Description
@@ -102,8 +103,7 @@ class RouteFinder:
         self._trier = Trier(executor, prompt)
         # Where the application can reach its own databases, a request that takes no text, such as
         # a reset, is more likely to do harm than to ask a model.
-        confinement = executor.project.confinement
-        self._is_confined = confinement is not None and not confinement.hosts
+        self._is_confined = reaches_no_host(executor.project.confinement)
         self._best: dict[str, _Candidate] = {}  # by route
 
     async def describe(self) -> Description:

@@ -13,6 +13,7 @@ from pytest_llmfault._model.observations import Observation
 from pytest_llmfault._model.owners import claim_package_of, owning
 from pytest_llmfault._provider import Provider
 from pytest_llmfault._provider.local_servers import unix_sockets
+from pytest_llmfault._provider.outside import reaches_no_host
 from pytest_llmfault._reports.printing import block, call
 from pytest_llmfault._reports.source import SourceWriter
 from pytest_llmfault._simulation.forking import warming
@@ -81,7 +82,7 @@ class Command(Program):
         provider, url = _provider(), ""
         confinement = provider.outside.confinement
         # Only a network of its own can confine a program whose connections we cannot see.
-        is_cut_off = self.keeps_real_time and confinement is not None and not confinement.hosts
+        is_cut_off = self.keeps_real_time and reaches_no_host(confinement)
         with ExitStack() as exits:
             files = exits.enter_context(CommandFiles(unix_sockets, own_network=is_cut_off))
             if self.keeps_real_time:
